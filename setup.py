@@ -1,0 +1,35 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="sageserve",
+    version="0.1.0",
+    description="The container entrypoint that serves PyTorch models on Amazon SageMaker",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    classifiers=["Operating System :: POSIX :: Linux", "Programming Language :: Python :: 3"],
+    python_requires=">=3.10",
+    package_dir={"": "src"},
+    packages=find_packages("src"),
+    package_data={"sageserve": ["py.typed", "torchserve/*.xml", "torchserve/*.yaml"]},
+    install_requires=[
+        "torch>=2.6",  # A wide range, so that an image's own build is kept.
+        "torchserve==0.12.0",  # Exact: the worker speaks this release's wire protocol.
+        "torch-model-archiver==0.12.0",
+        "sagemaker-inference>=1.10.1,<2",
+        "boto3",
+        "httptools>=0.6",
+        "numpy",
+        "orjson>=3.9",
+        "packaging>=22",
+        "Pillow",
+        "prometheus-client",
+        "psutil>=5.9",
+        "PyYAML",
+        "retrying",
+        "uvloop>=0.19",
+    ],
+    entry_points={"console_scripts": ["serve = sageserve.entrypoint:main"]},
+)

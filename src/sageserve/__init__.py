@@ -1,0 +1,1 @@
+"""Serve PyTorch models on Amazon SageMaker."""

@@ -1,0 +1,78 @@
+"""Error types. Each carries the HTTP status and the exit code that report it.
+
+A message names the cause and the way out, because it is often all that the user will see.
+"""
+
+import json
+
+
+class SageserveError(Exception):
+    """A failure that its message explains in full, so that no traceback is shown."""
+
+    status = 500
+    exit_code = 1
+
+
+class SettingError(SageserveError):
+    """A variable or a configuration file holds a value that is not allowed."""
+
+    exit_code = 2
+
+
+class ModelError(SageserveError):
+    """The model's files, requirements or code keep it from loading."""
+
+    exit_code = 3
+
+
+class BadRequest(SageserveError):
+    status = 400
+
+
+class NotFound(SageserveError):
+    status = 404
+
+
+class MethodNotAllowed(SageserveError):
+    status = 405
+
+
+class NotAcceptable(SageserveError):
+    status = 406
+
+
+class Conflict(SageserveError):
+    status = 409
+
+
+class BodyTooLarge(SageserveError):
+    status = 413
+
+
+class UnsupportedMediaType(SageserveError):
+    status = 415
+
+
+class HeadTooLarge(SageserveError):
+    status = 431
+
+
+class Unavailable(SageserveError):
+    """The request did not run, so the caller may safely send it again."""
+
+    status = 503
+
+
+class TimedOut(SageserveError):
+    status = 504
+
+
+class OutOfResources(ModelError):
+    """Memory or disk ran out. On a multi-model endpoint, 507 makes SageMaker evict and retry."""
+
+    status = 507
+
+
+def error_body(status: int, message: str, request_id: str) -> bytes:
+    """The JSON body of every error reply."""
+    return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()

@@ -1,0 +1,1 @@
+"""The public port: SageMaker's routes, admission, and the way to TorchServe and back."""

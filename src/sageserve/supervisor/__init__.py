@@ -1,0 +1,1 @@
+"""Start-up order, signals, child processes, and the life of each model."""

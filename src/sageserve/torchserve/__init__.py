@@ -1,0 +1,1 @@
+"""What the serving side knows of TorchServe: its files, its command line and its API."""

@@ -1,0 +1,1 @@
+"""The processes that run models: the fork server and its workers."""
