@@ -1,0 +1,281 @@
+"""Every environment variable that sageserve reads, declared once.
+
+`docs/settings.md` is generated from these declarations by `scripts/write_settings_doc.py`.
+"""
+
+import difflib
+import logging
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from sageserve.errors import SettingError
+
+MIB = 2**20
+LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The values that a setting allows. `convert` raises ValueError or KeyError for others."""
+
+    allowed: str
+    convert: Callable[[str], Any]
+
+    def parse(self, value: object, source: str) -> Any:
+        try:
+            return self.convert(str(value).strip())
+        except (ValueError, KeyError):
+            raise SettingError(f"{source} is {value!r}, but it must be {self.allowed}.") from None
+
+
+def whole(least: int, most: int = LARGEST_INT) -> Kind:
+    def convert(text: str) -> int:
+        number = int(text.removesuffix(".0"))
+        if not least <= number <= most:
+            raise ValueError
+        return number
+
+    return Kind(f"a whole number from {least} to {most}", convert)
+
+
+def one_of(*words: str) -> Kind:
+    table = {word.lower(): word for word in words}
+    return Kind("one of " + ", ".join(words), lambda text: table[text.lower()])
+
+
+def _flag(text: str) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+
+
+def _log_level(text: str) -> int:
+    return int(text if text.isdigit() else logging.getLevelName(text.upper()))
+
+
+def _port_range(text: str) -> range:
+    low, high = (PORT.convert(part.strip()) for part in text.split("-"))
+    if low > high:
+        raise ValueError
+    return range(low, high + 1)
+
+
+def _media_type(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+/[ -~]+", text):
+        raise ValueError
+    return text
+
+
+TEXT = Kind("text", str)
+FLAG = Kind("true or false", _flag)
+PORT = whole(1, 65535)
+COUNT = whole(1, 100_000)
+SECONDS = whole(1, 2_000_000)
+MILLISECONDS = whole(0)
+BYTES = whole(1)
+BATCH_MODE = one_of("loop", "concat")
+ARGUMENTS = Kind("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    kind: Kind
+    help: str
+    shown_default: str | None  # For the docs, where the default is worked out later.
+
+
+def _var(name: str, kind: Kind, default: Any, help: str, shown: str | None = None) -> Any:
+    return field(default=default, metadata={"variable": Variable(name, kind, help, shown)})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    """The environment's values. `None` means unset: `models.config` then asks other sources."""
+
+    base_dir: Path = _var(
+        "SAGEMAKER_BASE_DIR", Kind("a path", lambda text: Path(text).absolute()), Path("/opt/ml"),
+        "Holds `model/`, or `models/` on a multi-model endpoint.")
+    model_dir: Path | None = _var(
+        "SAGESERVE_MODEL_DIR", Kind("a path", lambda text: Path(text).absolute()), None,
+        "The folder to use in place of that `model/` or `models/`.")
+    program: str | None = _var(
+        "SAGEMAKER_PROGRAM", TEXT, None, "The inference script.", "`inference.py`")
+    submit_directory: str | None = _var(
+        "SAGEMAKER_SUBMIT_DIRECTORY", TEXT, None,
+        "The last place to look for the script: a folder, a `file://` path or an `s3://` tarball.")
+    handler: str | None = _var(
+        "SAGEMAKER_HANDLER", TEXT, None,
+        "A custom handler service, as a module name or a file path.")
+    multi_model: bool = _var(
+        "SAGEMAKER_MULTI_MODEL", FLAG, False, "Serve the multi-model routes.")
+    install_requirements: bool = _var(
+        "SAGESERVE_INSTALL_REQUIREMENTS", FLAG, True, "Install a model's `requirements.txt`.")
+    repository_arn: str | None = _var(
+        "CA_REPOSITORY_ARN", TEXT, None, "The CodeArtifact repository to install from.")
+    preload: tuple[str, ...] = _var(
+        "SAGESERVE_PRELOAD",
+        Kind("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
+        "Modules to import once, so that all workers share them.")
+
+    host: str = _var(
+        "SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
+    port: int = _var(
+        "SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
+    safe_ports: range | None = _var(
+        "SAGEMAKER_SAFE_PORT_RANGE", Kind("two ports, such as 9000-9100", _port_range), None,
+        "Where TorchServe's two loopback gRPC ports come from.", "any free ports")
+
+    batch_size: int | None = _var(
+        "SAGEMAKER_TS_BATCH_SIZE", COUNT, None, "The most requests in one batch.", "`1`")
+    max_batch_delay: int | None = _var(
+        "SAGEMAKER_TS_MAX_BATCH_DELAY", MILLISECONDS, None,
+        "Milliseconds to wait for a batch to fill. `0` takes what is waiting.", "`100`")
+    batch_mode: str | None = _var(
+        "SAGESERVE_BATCH_MODE", BATCH_MODE, None,
+        "`concat` joins a batch into one call. Use it only if rows are independent.", "`loop`")
+    min_workers: int | None = _var(
+        "SAGEMAKER_TS_MIN_WORKERS", COUNT, None, "Workers to start with.", "see below")
+    max_workers: int | None = _var(
+        "SAGEMAKER_TS_MAX_WORKERS", COUNT, None,
+        "Workers to grow to while requests keep waiting.", "the minimum")
+    default_workers: int | None = _var(
+        "TS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
+        "A weaker source of the minimum. `0` means unset.")
+    server_workers: int | None = _var(
+        "SAGEMAKER_MODEL_SERVER_WORKERS", whole(0, 100_000), None,
+        "A still weaker source of the minimum. `0` means unset.")
+    gpu_per_worker: bool = _var(
+        "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own card, as id 0.")
+    number_of_gpu: int | None = _var(
+        "TS_NUMBER_OF_GPU", whole(0), None, "Use at most this many cards.", "all")
+    memory_limit_mb: int | None = _var(
+        "SAGESERVE_MEMORY_LIMIT_MB", whole(1), None,
+        "A budget in MiB for all our processes together, beside the container's own limit.")
+
+    response_timeout: int | None = _var(
+        "SAGEMAKER_TS_RESPONSE_TIMEOUT", SECONDS, None,
+        "Seconds that a request may run.", "`120`; `600` in batch transform")
+    default_timeout: int | None = _var(
+        "TS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, None, "A weaker source of that timeout.")
+    server_timeout_seconds: int | None = _var(
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, None, "A still weaker source of it.")
+    server_timeout: int | None = _var(
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None, "The weakest variable for it.")
+    startup_timeout: int | None = _var(
+        "SAGEMAKER_STARTUP_TIMEOUT", SECONDS, None,
+        "Seconds that a worker may take to load its model.", "`3600`")
+    default_startup_timeout: int | None = _var(
+        "TS_DEFAULT_STARTUP_TIMEOUT", SECONDS, None, "A stronger source of that limit.")
+    queue_size: int | None = _var(
+        "TS_JOB_QUEUE_SIZE", COUNT, None, "Requests that may wait for each model.", "`100`")
+    queue_timeout: int = _var(
+        "SAGESERVE_QUEUE_TIMEOUT", SECONDS, 3600, "Seconds that a request may wait for a worker.")
+    client_timeout: int = _var(
+        "SAGESERVE_CLIENT_TIMEOUT", SECONDS, 30,
+        "Seconds that a caller may stall while it sends a request or reads a reply.")
+
+    max_request_size: int = _var(
+        "TS_MAX_REQUEST_SIZE", BYTES, 25 * MIB, "The largest request body, in bytes.")
+    max_response_size: int = _var(
+        "TS_MAX_RESPONSE_SIZE", BYTES, 25 * MIB, "The largest reply or stream chunk, in bytes.")
+    default_accept: str = _var(
+        "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", Kind("a media type", _media_type),
+        "application/json", "The reply type when `Accept` is missing or `*/*`.")
+    input_dtype: str | None = _var(
+        "SAGESERVE_INPUT_DTYPE",
+        one_of("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"),
+        None, "The type that the default predict gives the model.", "what the model needs")
+    allow_pickle: bool = _var(
+        "SAGESERVE_ALLOW_PICKLE", FLAG, False,
+        "Unpickle NPY bodies that hold objects. Any caller can then run code in the worker.")
+    max_image_pixels: int = _var(
+        "SAGESERVE_MAX_IMAGE_PIXELS", whole(1), 50_000_000,
+        "The largest image that the default decoder opens.")
+
+    batch_transform: bool = _var(
+        "SAGEMAKER_BATCH", FLAG, False, "Set by SageMaker in a batch transform job.")
+    max_payload_mb: int | None = _var(
+        "SAGEMAKER_MAX_PAYLOAD_IN_MB", whole(0), None,
+        "Raises both size limits to this many MiB. `0` raises them to 2 GiB.")
+    max_concurrent_transforms: int | None = _var(
+        "SAGEMAKER_MAX_CONCURRENT_TRANSFORMS", whole(0), None,
+        "The job's concurrency, which `/execution-parameters` repeats.")
+    batch_strategy: str | None = _var(
+        "SAGEMAKER_BATCH_STRATEGY",
+        one_of("SINGLE_RECORD", "MULTI_RECORD", "SingleRecord", "MultiRecord"), None,
+        "The job's strategy, which `/execution-parameters` repeats.")
+
+    log_level: int = _var(
+        "SAGEMAKER_CONTAINER_LOG_LEVEL", Kind("a level such as 20 or INFO", _log_level),
+        logging.INFO, "The level of our log and of scripts' root logger.")
+    access_log: bool = _var(
+        "SAGESERVE_ACCESS_LOG", FLAG, False, "Log a line for every request.")
+    config_file: str | None = _var(
+        "TS_CONFIG_FILE", TEXT, None, "Your own `config.properties`, merged into ours.")
+    vmargs: tuple[str, ...] = _var(
+        "SAGEMAKER_MODEL_SERVER_VMARGS", ARGUMENTS, (), "More flags for TorchServe's JVM.")
+    decode_input_request: bool = _var(
+        "TS_DECODE_INPUT_REQUEST", FLAG, True,
+        "Parse JSON and text bodies for a prebuilt archive's handler.")
+    service_envelope: str | None = _var(
+        "TS_SERVICE_ENVELOPE", TEXT, None, "TorchServe's envelope for a prebuilt archive's handler.")
+    default_service_handler: str | None = _var(
+        "TS_DEFAULT_SERVICE_HANDLER", TEXT, None, "The handler for an archive that names none.")
+    hidden_variables: str | None = _var(
+        "TS_BLACKLIST_ENV_VARS", TEXT, None, "A pattern of variable names to hide from workers.")
+
+    # Where each value that was given came from, by field name.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    # fmt: on
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str], file: Mapping[str, str] | None = None) -> "Settings":
+        """Parse the environment. `file` has the user's properties, which `TS_*` variables beat."""
+        values: dict[str, Any] = {}
+        sources: dict[str, str] = {}
+        for attribute, variable in variables().items():
+            text, source = environ.get(variable.name, ""), variable.name
+            if not text.strip() and file and variable.name.startswith("TS_"):
+                key = variable.name.removeprefix("TS_").lower()
+                text, source = file.get(key, ""), f"{key} in TS_CONFIG_FILE"
+            if text.strip():
+                values[attribute] = variable.kind.parse(text, source)
+                sources[attribute] = source
+
+        if (payload := values.get("max_payload_mb")) is not None:
+            raised = min(payload * MIB, LARGEST_INT) or LARGEST_INT
+            for limit in ("max_request_size", "max_response_size"):
+                if raised > values.get(limit, getattr(cls, limit)):
+                    values[limit], sources[limit] = raised, sources["max_payload_mb"]
+        return cls(**values, sources=sources)
+
+    @property
+    def model_folder(self) -> Path:
+        """The model, or the folder of models on a multi-model endpoint."""
+        return self.model_dir or self.base_dir / ("models" if self.multi_model else "model")
+
+
+IGNORED = {
+    "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": "Elastic Inference is not supported",
+    "SM_TELEMETRY_LOG_REV_2022_12": "no telemetry is kept",
+    "LOG_LOCATION": "logs go to standard output",
+    "METRICS_LOCATION": "metrics are at /metrics",
+}
+
+
+def variables() -> dict[str, Variable]:
+    """The declarations, by field name."""
+    return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
+
+
+def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
+    """A warning for each name that looks like one of ours and is not."""
+    known = [variable.name for variable in variables().values()]
+    for name in sorted(environ):
+        if name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")) and name not in known:
+            nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+            yield f"{name} is not a setting, so it has no effect. Did you mean {nearest}?"

@@ -1,0 +1,72 @@
+"""What the gateway and the workers say to each other.
+
+TorchServe queues, batches and routes requests, but it mangles forms and headers, reads bodies
+4 KB at a time, and carries neither cancellation nor back-pressure. So it is handed an opaque
+envelope each way, and three things go around it:
+
+- the *board*, shared memory that says which request is still wanted and who is running it;
+- large request bodies, which lie in memory files that the worker opens;
+- *direct* replies (large, streamed or early), each on its own connection to the gateway.
+"""
+
+import marshal
+import mmap
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+# Bodies above this size go around TorchServe.
+LARGE = 16 * 1024
+
+Headers = list[tuple[bytes, bytes]]
+# Slot, ticket, request id, query string, headers, and the body or the path of its memory file.
+# Both ends are this package on one interpreter version, so marshal is safe, and it is quick.
+Envelope = tuple[int, int, str, bytes, Headers, bytes | str]
+pack_request = marshal.dumps
+unpack_request = marshal.loads
+
+# A reply is this prefix (ticket, status, length of the header lines), those lines, and the body.
+REPLY = struct.Struct("<qHI")
+# The status of a reply with nothing in it: the request was not wanted, or was answered directly.
+NOTHING = 0
+
+# A direct reply is a series of frames, each behind its length. The first is a reply as above, but
+# with no body. The others are the body, and an empty one ends it. A stream says so in its headers.
+FRAME = struct.Struct("<I")
+CHUNKED = b"transfer-encoding: chunked\r\n"
+
+# The board has a row of 64-bit cells for each slot, that is, for each request inside TorchServe.
+TICKET = 0  # By the gateway: the request's ticket, negated once its answer is no longer wanted.
+TAKER = 1  # By the worker: its pid, once TorchServe has handed it the request.
+BATCH = 2  # By the worker: the size of that batch, in its first request's row only.
+STARTED = 3  # By the worker: when the request began to run, in monotonic nanoseconds.
+CELLS = 4
+
+
+def map_board(fd: int) -> memoryview:
+    return memoryview(mmap.mmap(fd, 0)).cast("q")
+
+
+@dataclass
+class WorkerSpec:
+    """All that a worker needs to know of its model. It is stored as JSON."""
+
+    name: str
+    root: str
+    import_paths: list[str]
+    module: str | None
+    script_file: str | None
+    native_handler: str | None
+    custom_handler: str | None
+    python: str | None  # An environment of the model's own, which needs a cold worker.
+    yaml: str  # What `context.model_yaml_config` holds, as YAML.
+    options: dict[str, Any]
+    max_response_size: int
+    decode_input: bool
+    envelope: str | None
+    log_level: int
+    threads: int | None  # None when the user has set thread variables.
+    own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
+    board: str
+    reply_socket: str
+    environment: dict[str, str] = field(default_factory=dict)
