@@ -1,0 +1,51 @@
+"""Choosing the reader or the writer for a media type."""
+
+from typing import Any
+
+from sageserve.errors import BadRequest
+from sageserve.handler.codecs.csv_reader import read_csv
+from sageserve.handler.codecs.csv_writer import to_csv
+from sageserve.handler.codecs.json_text import read_json, read_json_lines, to_json, to_json_lines
+from sageserve.handler.codecs.media import Format, MediaType
+from sageserve.handler.codecs.npy import read_npy, to_npy
+from sageserve.handler.codecs.npz import read_npz, to_npz
+from sageserve.handler.codecs.text import Body, to_text
+from sageserve.handler.options import Options
+
+
+def read_body(body: Body | str, media: MediaType, options: Options, *, allow_missing: bool) -> Any:
+    """An array at the body's full precision, a container of arrays, or a parsed value."""
+    if not body:
+        raise BadRequest(f"The body is empty. Send the model's input as {media.name}.")
+    _, kind, charset = media
+    if isinstance(body, str):
+        body, charset = body.encode(errors="surrogatepass"), None
+    if kind is Format.JSON:
+        return read_json(body, charset)
+    if kind is Format.NPY:
+        return read_npy(body, allow_pickle=options.allow_pickle)
+    if kind is Format.CSV:
+        text = to_text(body, charset)
+        return read_csv(text, allow_missing=allow_missing, batch_transform=options.batch_transform)
+    if kind is Format.JSON_LINES:
+        return read_json_lines(body, charset, batch_transform=options.batch_transform)
+    if kind is Format.NPZ:
+        return read_npz(
+            body, max_request_size=options.max_request_size, allow_pickle=options.allow_pickle
+        )
+    from sageserve.handler.codecs.image import read_image  # Most models never need Pillow.
+
+    return read_image(body, options.max_image_pixels)
+
+
+def write_body(prediction: Any, media: MediaType, options: Options) -> bytes:
+    kind = media.format
+    if kind is Format.JSON:
+        return to_json(prediction)
+    if kind is Format.NPY:
+        return to_npy(prediction, widen=media.name != "tensor/pt")
+    if kind is Format.CSV:
+        return to_csv(prediction, batch_transform=options.batch_transform)
+    if kind is Format.JSON_LINES:
+        return to_json_lines(prediction)
+    return to_npz(prediction)

@@ -1,0 +1,109 @@
+"""JSON and JSON Lines.
+
+orjson does the usual case. The standard library does what orjson cannot: NaN and Infinity,
+a BOM, integers beyond 64 bits and keys that are not strings.
+"""
+
+import datetime
+import enum
+import json
+import uuid
+from typing import Any
+
+import numpy as np
+import orjson
+import torch
+
+from sageserve.errors import BadRequest, SageserveError
+from sageserve.handler.codecs.text import Body, not_a_record, to_lines, to_text
+from sageserve.handler.codecs.values import as_numbers, fields_of, to_numpy, to_records
+
+
+def read_json(body: Body, charset: str | None) -> Any:
+    """An array if the body is one of numbers, else the body as parsed."""
+    if b'"' not in body:
+        try:
+            value = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            pass
+        else:
+            if (array := as_numbers(value)) is not None:
+                return array
+    # Other values may hold long ids, which orjson would round to floats.
+    return _array_if_numbers(_parse(to_text(body, charset)))
+
+
+def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:
+    """What `read_json` gives for the list of the lines' values."""
+    records = []
+    for number, line in enumerate(to_lines(to_text(body, charset)), 1):
+        if line.strip():
+            # Joining files leaves a BOM at the start of each.
+            records.append(_parse(line.removeprefix("\ufeff"), number))
+        elif batch_transform:
+            raise not_a_record(f"Line {number} is blank")
+    return _array_if_numbers(records)
+
+
+def to_json(value: Any) -> bytes:
+    """Serialize a value that may hold tensors, arrays, dataclasses, NaN and Infinity."""
+    try:
+        body = orjson.dumps(value, default=_simplify, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+        if b"null" not in body:  # orjson writes NaN and Infinity as null.
+            return body
+    except TypeError:
+        pass
+    try:
+        return json.dumps(value, default=_simplify, separators=(",", ":")).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SageserveError(
+            f"The prediction cannot be written as JSON: {error}. Return tensors, arrays, numbers, "
+            "strings, or lists and dicts of them, or serialize it yourself in output_fn."
+        ) from None
+
+
+def to_json_lines(prediction: Any) -> bytes:
+    return b"".join(to_json(record) + b"\n" for record in to_records(prediction))
+
+
+def _array_if_numbers(value: Any) -> Any:
+    array = as_numbers(value)
+    return value if array is None else array
+
+
+def _parse(text: str, line: int | None = None) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg}: line {line or error.lineno}, column {error.colno}"
+        several = error.msg == "Extra data" and error.lineno > 1
+    except RecursionError:
+        problem, several = "it is nested too deeply", False
+    except ValueError:
+        problem, several = "a number has too many digits", False
+    if line:
+        way_out = "Put one whole JSON value on each line."
+    elif several:
+        way_out = "For one value on each line, use Content-Type application/jsonlines."
+    else:
+        way_out = "Correct the body, or send the Content-Type of its real format."
+    raise BadRequest(f"The body is not valid JSON ({problem}). {way_out}")
+
+
+def _simplify(value: Any) -> Any:
+    """One step from a value that JSON lacks towards those it has."""
+    if isinstance(value, torch.Tensor):
+        plain = value.layout is torch.strided and not value.is_quantized
+        return (value if plain else to_numpy(value)).tolist()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if (fields := fields_of(value)) is not None:
+        return fields
+    if isinstance(value, tuple | set | frozenset | range):
+        return list(value)
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    # orjson writes these three by itself, and a NaN beside them must not change that.
+    if isinstance(value, datetime.date | datetime.time | uuid.UUID | enum.Enum):
+        return orjson.loads(orjson.dumps(value))
+    raise TypeError(f"it holds a value of type {type(value).__name__}")

@@ -1,0 +1,48 @@
+"""What the text formats share: bytes to lines, and the rule for blank ones."""
+
+import json
+import re
+
+from sageserve.errors import BadRequest
+
+Body = bytes | bytearray
+
+# Only real character sets: Python also has codecs, such as punycode, that take quadratic time.
+_LEGACY_CHARSET = re.compile(
+    r"(windows-|cp)125[0-8]|iso-8859-([1-9]|1[03-6])|latin-?1|macintosh"
+    r"|shift[-_]jis|euc-(jp|kr)|gb(k|2312|18030)|big5"
+)
+
+
+def to_text(body: Body, charset: str | None = None) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32 with or without a BOM, or a declared legacy charset."""
+    if charset is None or not _LEGACY_CHARSET.fullmatch(charset):
+        charset = json.detect_encoding(body)
+    try:
+        return body.decode(charset)
+    except UnicodeDecodeError as error:
+        raise BadRequest(
+            f"The body is not valid {charset} at byte {error.start}. Send it as UTF-8, or name "
+            "its encoding in the Content-Type, as in 'charset=windows-1252'."
+        ) from None
+
+
+def to_lines(text: str) -> list[str]:
+    """Split at LF, CRLF or CR, less trailing blank lines.
+
+    `str.splitlines` would also split at characters that a JSON string may hold.
+    """
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if not lines:
+        raise BadRequest("The body holds only blank lines. Send at least one record.")
+    return lines
+
+
+def not_a_record(what: str) -> BadRequest:
+    """Batch transform pairs output lines with input lines, so none may be skipped."""
+    return BadRequest(
+        f"{what}. Batch transform needs one reply for each line, and dropping this one would "
+        "shift the joined output. Remove it from the input file."
+    )

@@ -1,0 +1,105 @@
+"""Moving between nested lists, arrays and records."""
+
+import dataclasses
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+MAX_DIMENSIONS = 32  # The limit of NumPy 1.
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def as_numbers(value: object) -> Array | None:
+    """A number or evenly nested lists of numbers as an array, and anything else as None.
+
+    `np.array` alone will not do: it pads every string to the longest, so that a small body
+    could take terabytes, and given a dtype it turns strings and nulls into numbers.
+    """
+    shape: list[int] = []
+    level: list[Any] = [value]
+    kinds: set[type] = {type(value)}
+    while kinds == {list}:
+        length = len(level[0])
+        if len(level) == 1:
+            level = level[0]
+        elif set(map(len, level)) == {length}:
+            level = list(chain.from_iterable(level))
+        else:
+            return None
+        shape.append(length)
+        kinds = set(map(type, level))
+    if len(shape) > MAX_DIMENSIONS or not kinds <= {float, int, bool}:
+        return None
+    exact = bool if kinds == {bool} else np.int64 if int in kinds and float not in kinds else float
+    for dtype in (exact, float):
+        try:
+            return np.array(level, dtype).reshape(shape)
+        except OverflowError:
+            continue
+    return None
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def fields_of(value: object) -> dict[Any, Any] | None:
+    """The entries of a mapping or a dataclass. Hugging Face outputs are both."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def without_tensors(value: Any) -> Any:
+    """The same structure in dicts, lists and tuples, with an array for each tensor."""
+    if isinstance(value, torch.Tensor):
+        return to_numpy(value)
+    if isinstance(value, list):
+        return [without_tensors(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(without_tensors(item) for item in value)
+    if (fields := fields_of(value)) is not None:
+        return {name: without_tensors(item) for name, item in fields.items()}
+    return value
+
+
+def to_records(prediction: Any) -> list[Any]:
+    """One item for each input row.
+
+    A model with several outputs returns a dict or a tuple of them, each with a row for every
+    input, so those are regrouped by row.
+    """
+    if (fields := fields_of(prediction)) is not None:
+        if not _are_columns(list(fields.values()), (torch.Tensor, np.ndarray, list)):
+            return [fields]
+        rows = zip(*map(to_records, fields.values()), strict=True)
+        return [dict(zip(fields, row, strict=True)) for row in rows]
+    if isinstance(prediction, tuple) and _are_columns(prediction, (torch.Tensor, np.ndarray)):
+        return list(zip(*map(to_records, prediction), strict=True))
+    if isinstance(prediction, list | tuple):
+        return list(prediction)
+    if isinstance(prediction, torch.Tensor):
+        prediction = to_numpy(prediction)
+    if hasattr(prediction, "__array__"):
+        return list(np.atleast_1d(prediction).tolist())
+    return [prediction]
+
+
+def _are_columns(values: Any, kinds: tuple[type, ...]) -> bool:
+    if not all(isinstance(value, kinds) and getattr(value, "ndim", 1) for value in values):
+        return False
+    return len(set(map(len, values))) == 1
