@@ -1,0 +1,61 @@
+"""Look at a model's files, leaving out what editors and operating systems drop among them."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sageserve.errors import ModelError, OutOfResources
+
+_LITTER = frozenset(
+    {".DS_Store", "__MACOSX", ".ipynb_checkpoints", "__pycache__", ".git", "Thumbs.db"}
+)
+_WEIGHT_SUFFIXES = frozenset(
+    {".pt", ".pth", ".pt2", ".bin", ".safetensors", ".ckpt", ".onnx", ".gguf", ".pkl", ".joblib"}
+)
+
+
+def is_litter(name: str) -> bool:
+    return name in _LITTER or name.startswith("._") or name.endswith(".sagemaker-uploaded")
+
+
+def is_weights(path: Path) -> bool:
+    return path.suffix.lower() in _WEIGHT_SUFFIXES
+
+
+def entries(folder: Path) -> list[Path]:
+    """What lies directly in a folder, in order. A missing folder is an empty one."""
+    if not folder.is_dir():
+        return []
+    return [folder / name for name in sorted(os.listdir(folder)) if not is_litter(name)]
+
+
+def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file and folder below this one, in order, following links except in circles."""
+    above = _above | {folder.resolve()}
+    for path in entries(folder):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield path
+            yield from walk(path, above)
+
+
+def name_some(paths: Sequence[Path], root: Path, limit: int = 12) -> str:
+    """List paths for a message."""
+    names = ", ".join(os.path.relpath(path, root) for path in paths[:limit])
+    return names if len(paths) <= limit else f"{names} and {len(paths) - limit} more"
+
+
+def file_error(doing: str, error: OSError) -> ModelError:
+    """Explain a failure of the file system. `doing` completes the words "Could not"."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return OutOfResources(
+            f"Could not {doing}: the disk is full. Free some space or use a larger volume."
+        )
+    if isinstance(error, PermissionError):
+        return ModelError(
+            f"Could not {doing}: user {os.getuid()} has no access to {error.filename}. "
+            "Change its permissions (chmod -R a+rX makes a model readable by everyone)."
+        )
+    return ModelError(f"Could not {doing}: {error}.")

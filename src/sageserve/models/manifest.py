@@ -1,0 +1,81 @@
+"""Read the manifest of an unpacked TorchServe archive."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from sageserve.errors import ModelError
+from sageserve.models.layout import Layout, Script
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+FORMAT = 1  # Of the "sageserve" key, which marks the archives that we package.
+
+_REBUILD = "Build the archive again with torch-model-archiver or sageserve package."
+
+
+def has_manifest(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def read_manifest(root: Path, origin: Path) -> Layout:
+    """The layout of the archive in `root`. Messages call it `origin`, which the user knows."""
+    where = f"{MANIFEST} in {origin}"
+    try:
+        manifest = json.loads((root / MANIFEST).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{where} is not valid JSON: {error}. {_REBUILD}") from error
+    if not isinstance(manifest, dict):
+        raise ModelError(f"{where} must hold a JSON object. {_REBUILD}")
+
+    def value(section: dict[str, Any], key: str, kind: type) -> Any:
+        found = section.get(key)
+        if found is not None and not isinstance(found, kind):
+            raise ModelError(f"{where} has {found!r} for {key!r}, a wrong type. {_REBUILD}")
+        return found.strip() if isinstance(found, str) else found or kind()
+
+    def inside(name: object) -> Path:
+        path = Path(os.path.normpath(root / str(name).replace("\\", "/")))
+        if not path.is_relative_to(os.path.normpath(root)):
+            raise ModelError(f"{where} names {name!r}, which is outside the archive. {_REBUILD}")
+        return path
+
+    model = value(manifest, "model", dict)
+    warnings = []
+
+    def optional_file(key: str) -> Path | None:
+        name = value(model, key, str)
+        if name and not inside(name).is_file():
+            warnings.append(f"{where} names the {key} {name!r}, which is not in the archive.")
+            return None
+        return inside(name) if name else None
+
+    script, handler, import_paths = None, None, [root]
+    if ours := value(manifest, "sageserve", dict):
+        _check_format(ours.get("format"), origin)
+        import_paths = [inside(name) for name in value(ours, "importPaths", list)]
+        if module := value(ours, "module", str):
+            file = value(ours, "file", str)
+            script = Script(module, inside(file) if file else None)
+        note = f"Serving {origin}, an archive made by sageserve, with the installed handler."
+    else:
+        handler = value(model, "handler", str)
+        note = f"Serving the TorchServe archive {origin} with its own handler {handler!r}."
+    return Layout(
+        root=root,
+        script=script,
+        native_handler=handler,
+        import_paths=tuple(import_paths),
+        requirements=optional_file("requirementsFile"),
+        config_file=optional_file("configFile"),
+        notes=(note,),
+        warnings=tuple(warnings),
+    )
+
+
+def _check_format(number: object, origin: Path) -> None:
+    if not isinstance(number, int) or not 1 <= number <= FORMAT:
+        raise ModelError(
+            f"{origin} was packaged in sageserve's archive format {number!r}, and this release "
+            f"reads format {FORMAT}. Upgrade sageserve, or package the model again with this one."
+        )

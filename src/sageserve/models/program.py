@@ -1,0 +1,127 @@
+"""Find the script that SAGEMAKER_PROGRAM names, without running any of the user's code."""
+
+import importlib.machinery
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from sageserve.errors import ModelError
+from sageserve.models.files import entries, name_some, walk
+from sageserve.models.layout import Script
+
+DEFAULT_PROGRAM = "inference.py"
+
+_HOOK = re.compile(rb"\b(model|input|predict|output|transform)_fn\b")
+
+
+@dataclass(frozen=True)
+class Found:
+    script: Script
+    folders: tuple[Path, ...] = ()  # What the script needs first on the import path.
+
+
+@dataclass(frozen=True)
+class Program:
+    """A file name, a path or a module's name, with or without `.py`."""
+
+    name: str
+
+    @property
+    def _path(self) -> PurePosixPath:
+        # The SDK passes on what the user typed, also on Windows.
+        return PurePosixPath(self.name.strip().replace("\\", "/").removesuffix(".py"))
+
+    @property
+    def is_default(self) -> bool:
+        return f"{self._path}.py" == DEFAULT_PROGRAM
+
+    @property
+    def module(self) -> str | None:
+        """The name to import, if this could be an installed module."""
+        name = str(self._path)
+        return name if all(part.isidentifier() for part in name.split(".")) else None
+
+    def at(self, folder: Path) -> Found | None:
+        """The script that lies exactly where the name says, counting from `folder`."""
+        path = self._path
+        if path.is_absolute() and path.is_relative_to(folder):
+            path = path.relative_to(folder)
+        if path.is_absolute() or ".." in path.parts or not path.name:
+            return None
+        if self.module and (file := _module_file(folder, self.module)):
+            return Found(Script(self.module, file), (folder,))
+        file = folder / f"{path}.py"
+        return _by_file(file, folder) if file.is_file() else None
+
+    def by_base_name(self, folder: Path) -> Found | None:
+        """The script directly in `folder`, for a name whose folders exist only on the client."""
+        return Program(self._path.name).at(folder)
+
+    def below(self, folder: Path) -> Found | None:
+        """The one script of this base name, however deep. The SDK drops the name's folders."""
+        if found := self.by_base_name(folder):
+            return found
+        matches = [path for path in walk(folder) if path.name == f"{self._path.name}.py"]
+        if self.is_default or len(matches) > 1:
+            # Many a library has an inference.py that has nothing to do with serving.
+            matches = [path for path in matches if mentions_hook(path)] or (
+                [] if self.is_default else matches
+            )
+        if len(matches) > 1:
+            raise ModelError(
+                f"The program {self.name!r} could be any of these in {folder}: "
+                f"{name_some(matches, folder)}. Set SAGEMAKER_PROGRAM to the path of one of them."
+            )
+        return _by_file(matches[0], folder) if matches else None
+
+    def installed(self) -> Found | None:
+        """The script in the image: an importable module, or a file given by its full path."""
+        if self._path.is_absolute():
+            return self.by_base_name(Path(self._path.parent))
+        if self.module is None:
+            return None
+        # Given a dotted name, find_spec would import the parent packages.
+        top, _, rest = self.module.partition(".")
+        try:
+            spec = importlib.util.find_spec(top)
+        except ValueError:
+            return None
+        if spec is None:
+            return None
+        if rest:
+            folders = spec.submodule_search_locations or ()
+            exists = any(_module_file(Path(folder), rest) for folder in folders)
+        else:
+            exists = spec.has_location
+        # A missing code.py or test.py must not turn into the standard library's.
+        return Found(Script(self.module)) if exists and top not in sys.stdlib_module_names else None
+
+
+def mentions_hook(file: Path) -> bool:
+    return file.is_file() and _HOOK.search(file.read_bytes()) is not None
+
+
+def list_scripts(root: Path) -> list[Path]:
+    """The files in a model that the user may have meant as its script."""
+    code = root / "code"
+    in_code = [path for path in walk(code) if not path.is_relative_to(code / "lib")]
+    return [path for path in in_code + entries(root) if path.suffix == ".py"]
+
+
+def _module_file(folder: Path, module: str) -> Path | None:
+    """Where an import would find a module: a package first, and compiled forms too."""
+    base = folder.joinpath(*module.split("."))
+    suffixes = importlib.machinery.all_suffixes()
+    candidates = (Path(f"{stem}{end}") for stem in (base / "__init__", base) for end in suffixes)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _by_file(file: Path, top: Path) -> Found:
+    """Import a script as a part of its package if it has one, so that relative imports work."""
+    names, home = [file.stem.replace(".", "_")], file.parent
+    while home != top and home.name != "code" and (home / "__init__.py").is_file():
+        names.insert(0, home.name)
+        home = home.parent
+    return Found(Script(".".join(names), file), (home, file.parent))

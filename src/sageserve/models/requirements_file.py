@@ -1,0 +1,211 @@
+"""Read a requirements file and those that it includes.
+
+pip stays the judge of what a line means. This reader learns only enough to skip pip when nothing
+is missing, to tell when two files ask for the same, and to hand pip a copy that works from any
+folder without writing to the model.
+"""
+
+import codecs
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from sageserve.errors import ModelError
+from sageserve.models.files import is_weights, walk
+
+_OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
+_INCLUDES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}
+_LOCATIONS = {"-f", "--find-links", "-i", "--index-url", "--extra-index-url"}
+_HARMLESS = {"--no-index", "--trusted-host", "--pre", "--prefer-binary", "--only-binary"}
+_PACKAGES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar", ".zip")
+_PATH = re.compile(
+    r"(?P<name>[\w.-]+\s*(\[[^]]*\])?\s*@\s*)?(?P<path>.+?)(?P<rest>(\[[^]]*\])?\s*(;.*|\s--.*)?)"
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line for pip: `text`, then the local path or included file if any, then `rest`."""
+
+    number: int
+    text: str
+    requirement: Requirement | None = None
+    is_option: bool = False  # It says where or how to install, and asks for nothing.
+    local: Path | None = None
+    included: "RequirementsFile | None" = None
+    rest: str = ""
+
+
+@dataclass(frozen=True)
+class RequirementsFile:
+    path: Path
+    lines: tuple[Line, ...]
+    constrains: bool = False
+
+    def files(self) -> Iterator["RequirementsFile"]:
+        yield self
+        for line in self.lines:
+            if line.included:
+                yield from line.included.files()
+
+    def fingerprint(self) -> str:
+        """Equal for files that ask for the same things, wherever they lie."""
+        digest = hashlib.sha256()
+        for line in self.lines:
+            inner = line.included.fingerprint() if line.included else ""
+            local = list(_contents(line.local, line.is_option)) if line.local else []
+            digest.update(ascii((line.text, inner, local, line.rest)).encode())
+        return digest.hexdigest()
+
+    def write_copy(self, folder: Path) -> Path:
+        """Write this for pip as UTF-8 with full paths, each line under its own number."""
+        folder.mkdir()
+        rows = [""] * (self.lines[-1].number if self.lines else 0)
+        for line in self.lines:
+            place = folder / str(line.number)
+            if line.included:
+                target = line.included.write_copy(place).as_uri()
+            elif line.local and line.local.is_dir() and not line.is_option:
+                target = _copy_project(line.local, place / line.local.name).as_uri()
+            else:
+                target = line.local.as_uri() if line.local else ""
+            rows[line.number - 1] = f"{line.text}{target}{line.rest}"
+        copy = folder / self.path.name
+        # The mark keeps pip from trying the locale's encoding.
+        copy.write_text("\n".join(rows) + "\n", encoding="utf-8-sig")
+        return copy
+
+
+def read_requirements(
+    path: Path,
+    environ: Mapping[str, str],
+    *,
+    constrains: bool = False,
+    parents: tuple[Path, ...] = (),
+) -> RequirementsFile:
+    if path.resolve() in (parent.resolve() for parent in parents):
+        raise ModelError(f"{path} includes itself by way of {parents[-1]}. Remove that line.")
+    lines = []
+    for number, raw in _logical_lines(path):
+        text = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: environ.get(m[1]) or m[0], raw)
+        option = _OPTION.fullmatch(text)
+        name, value = (option[1], _unquoted(option[2])) if option else ("", text)
+        local = _local_path(value, (path, *parents))
+        if name in _INCLUDES and local:
+            if not local.is_file():
+                raise ModelError(
+                    f"Line {number} of {path} includes {local}, which does not exist. "
+                    "Add that file to the model, or remove the line."
+                )
+            included = read_requirements(
+                local, environ, constrains=_INCLUDES[name], parents=(path, *parents)
+            )
+            line = Line(number, f"{name} ", is_option=True, included=included)
+        elif name in _LOCATIONS and local and local.exists():
+            line = Line(number, f"{name} ", is_option=True, local=local)
+        elif name in _LOCATIONS or name in _HARMLESS:
+            line = Line(number, text, is_option=True)
+        elif name in ("-e", "--editable"):
+            # Nobody edits a deployed model, and an editable install would write into it.
+            line = _package_line(number, value, (path, *parents))
+            line = line if line.local else replace(line, text=text, requirement=None)
+        elif name:
+            line = Line(number, text)
+        else:
+            line = _package_line(number, text, (path, *parents))
+        lines.append(line)
+    return RequirementsFile(path, tuple(lines), constrains)
+
+
+def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Lines without their comments, joined where they end with a backslash."""
+    data = path.read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A stray byte is nearly always in a comment. Elsewhere pip names the line.
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ModelError(f"{path} is not UTF-8 text, or UTF-16 with a BOM. Save it as UTF-8.")
+    pending, first = "", 0
+    for number, row in enumerate([*text.splitlines(), ""], start=1):
+        first = first or number
+        pending += re.sub(r"(^|\s)#.*", "", row).rstrip()
+        if pending.endswith("\\"):
+            pending = pending[:-1]
+            continue
+        if pending.strip():
+            yield first, pending.strip()
+        pending, first = "", 0
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+
+
+def _package_line(number: int, text: str, files: tuple[Path, ...]) -> Line:
+    parts = _PATH.fullmatch(text)
+    written = _unquoted(parts["path"]) if parts else ""
+    is_path = written.startswith(".") or "/" in written or written.endswith(_PACKAGES)
+    if parts and is_path and (local := _local_path(written, files)):
+        if not local.exists():
+            return Line(number, text)  # Its marker may rule it out; otherwise pip names it.
+        return Line(number, parts["name"] or "", local=local, rest=_after_url(parts["rest"]))
+    try:
+        return Line(number, text, Requirement(re.split(r"\s--", text)[0]))
+    except InvalidRequirement:
+        return Line(number, text)
+
+
+def _after_url(rest: str) -> str:
+    """A URL needs spaces around the semicolon of a marker."""
+    return rest.replace(";", " ; ", 1)
+
+
+def _local_path(value: str, files: tuple[Path, ...]) -> Path | None:
+    """A path counts from its own file or, as it does for pip run by hand, from the first one."""
+    if value.startswith("file:"):
+        value = unquote(re.sub(r"^file:(//(localhost)?)?", "", value).partition("#")[0])
+    elif "://" in value or not value:
+        return None
+    value = value.replace("\\", "/")
+    paths = [Path(os.path.abspath(file.parent / value)) for file in (files[0], files[-1])]
+    return next((path for path in paths if os.path.exists(path)), paths[0])
+
+
+def _contents(local: Path, only_packages: bool) -> Iterator[tuple[str, str]]:
+    if local.is_file():
+        yield local.name, _digest(local)
+    for path in walk(local):
+        if path.is_file() and (not only_packages or path.name.endswith((*_PACKAGES, ".html"))):
+            yield str(path.relative_to(local)), _digest(path)
+
+
+def _digest(file: Path) -> str:
+    if is_weights(file):  # Too large to read at every load.
+        return f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}"
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while piece := stream.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _copy_project(source: Path, target: Path) -> Path:
+    """pip builds a project inside its folder, and the model's folder is not ours to write to."""
+    target.mkdir(parents=True)
+    for path in walk(source):
+        copy = target / path.relative_to(source)
+        if path.is_dir():
+            copy.mkdir()
+        elif is_weights(path):
+            copy.symlink_to(path)
+        elif path.is_file():
+            shutil.copyfile(path, copy)
+            copy.chmod(path.stat().st_mode & 0o777 | 0o200)
+    return target

@@ -1,0 +1,27 @@
+"""Build tiny wheels, so that tests can install packages without an index."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def build_wheel(
+    folder: Path, name: str, version: str, source: str = "", requires: Sequence[str] = ()
+) -> Path:
+    """Write a wheel of one module, which holds `__version__` and then `source`."""
+    module = name.replace("-", "_")
+    info = f"{module}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    files = {
+        f"{module}.py": f"__version__ = {version!r}\n{source}",
+        f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {need}\n" for need in requires),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    record = f"{info}/RECORD"
+    files[record] = "".join(f"{path},,\n" for path in [*files, record])
+    folder.mkdir(parents=True, exist_ok=True)
+    wheel = folder / f"{module}-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for path, text in files.items():
+            archive.writestr(zipfile.ZipInfo(path), text)  # No dates: equal wheels, equal bytes.
+    return wheel
