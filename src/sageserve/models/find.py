@@ -31,9 +31,7 @@ def find_layout(
     wanted = Program(program or DEFAULT_PROGRAM)
     with _reading(folder):
         root = find_root(folder, wanted)
-        # On a multi-model endpoint the one name cannot fit every model, so it is never binding.
-        binding = not (multi_model or wanted.is_default)
-        layout = _own_layout(root, wanted, scratch, multi_model=multi_model, binding=binding)
+        layout = _own_layout(root, wanted, scratch, multi_model=multi_model)
         if layout is None:
             if not multi_model:
                 shared = _outside(wanted, submit_directory, scratch, folder.with_name("code"))
@@ -88,9 +86,7 @@ def _holds_model(folder: Path, wanted: Program) -> bool:
     )
 
 
-def _own_layout(
-    root: Path, wanted: Program, scratch: Path, *, multi_model: bool, binding: bool
-) -> Layout | None:
+def _own_layout(root: Path, wanted: Program, scratch: Path, *, multi_model: bool) -> Layout | None:
     """The layout of a model that brings its own script or archive."""
     # Scripts in an unzipped archive are its handler's files, whatever their names.
     unzipped = read_manifest(root, root) if has_manifest(root) else None
@@ -107,9 +103,15 @@ def _own_layout(
             names = name_some(archives, root)
             layout = _noted(layout, f"Ignoring {names}: a script beats an archive beside it.")
         return layout
-    if unzipped is None and archives and not binding and not has_torchscript(root):
+    if unzipped is not None or not archives or has_torchscript(root):
+        return unzipped
+    # On a multi-model endpoint the one name cannot fit every model, so it is never binding.
+    if multi_model or wanted.is_default:
         return open_archive(archives, root, scratch)
-    return unzipped
+    if wanted.installed():
+        return None
+    layout = open_archive(archives, root, scratch)
+    return layout if _own_script(layout.root, wanted) else None
 
 
 def _own_script(root: Path, wanted: Program) -> Found | None:
@@ -208,7 +210,7 @@ def _without_script(
             note = f"{missing} Expecting {REQUIREMENTS} to install it."
             return _warned(replace(layout, script=Script(program)), note)
         raise ModelError(f"{missing} {advice}")
-    if archives := find_archives(root):
+    if archives := find_archives(root):  # Passed over for the TorchScript file.
         layout = _warned(
             layout,
             f"Ignoring {name_some(archives, root)} and serving the TorchScript file beside it. "

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import os
 import re
 import subprocess
 import time
@@ -31,41 +32,63 @@ _TRANSIENT = re.compile(
 
 
 class Pip:
-    """One installation. Every file that it needs besides the packages goes to `work`."""
+    """One installation of `copy`, which messages call `original`, as the user knows it.
+
+    Every file that it needs besides the packages goes to `work`.
+    """
 
     def __init__(
-        self, python: Path, work: Path, environ: Mapping[str, str], index: Index | None
+        self,
+        python: Path,
+        copy: Path,
+        original: Path,
+        work: Path,
+        environ: Mapping[str, str],
+        index: Index | None,
     ) -> None:
         self._python = python
+        self._copy = copy
+        self._original = original
         self._work = work
         self._index = index
+        self._real_home = Path(environ.get("HOME") or os.path.expanduser("~"))
         self._log = work / "pip.log"
         self._environ = {name: value for name, value in environ.items() if name not in _REDIRECTS}
         self._environ.update(
+            HOME=str(work / "home"),
             TMPDIR=str(work),
             XDG_CACHE_HOME=str(work),
             PYTHONDONTWRITEBYTECODE="1",  # Not even bytecode goes to the image's packages.
             PYTHONUNBUFFERED="1",
         )
 
-    async def install(self, copy: Path, original: Path) -> None:
-        """Install the file `copy`, which messages call by the name that the user knows."""
+    async def install(self) -> None:
+        await in_thread(self._make_home)
         if self._index is not None:
             await in_thread(self._use_index, self._index)
         for pause in (*_PAUSES, None):
-            code, output = await self._run(copy)
+            code, output = await self._run()
             if code == 0:
                 return
             reason = "\n".join([*await in_thread(self._unreachable_pages), *output])
             if pause is None or not _TRANSIENT.search(reason):
-                raise _failure(original, code, reason.replace(str(copy), str(original)))
+                raise _failure(self._original, code, reason)
             logger.warning("pip met a network failure. Trying again in %g s.", pause)
             await asyncio.sleep(pause)
+
+    def _make_home(self) -> None:
+        """Build tools write to the home folder, and pip and git read their settings from it."""
+        home = self._work / "home"
+        home.mkdir()
+        with contextlib.suppress(OSError):
+            for path in self._real_home.glob(".*"):
+                if path.name != ".cache":
+                    (home / path.name).symlink_to(path)
 
     def _use_index(self, index: Index) -> None:
         """Pass the token in a netrc file: pip puts the index's URL on its builds' command lines."""
         netrc = self._work / "netrc"
-        own = Path(self._environ.get("NETRC") or f"{self._environ.get('HOME', '')}/.netrc")
+        own = Path(self._environ.get("NETRC") or self._real_home / ".netrc")
         others = b""
         with contextlib.suppress(OSError):
             others = own.read_bytes()
@@ -74,9 +97,9 @@ class Pip:
         netrc.write_bytes(others + entry.encode())
         self._environ.update(NETRC=str(netrc), PIP_INDEX_URL=index.url)
 
-    async def _run(self, copy: Path) -> tuple[int, list[str]]:
+    async def _run(self) -> tuple[int, list[str]]:
         process = await asyncio.create_subprocess_exec(
-            *(str(self._python), "-m", "pip", "install", "--requirement", str(copy)),
+            *(str(self._python), "-m", "pip", "install", "--requirement", str(self._copy)),
             *("--no-input", "--no-user", "--no-cache-dir", "--disable-pip-version-check"),
             *("--no-color", "--progress-bar=off", "--no-warn-script-location", "--retries=1"),
             # Only the log says why an index gave nothing. With a log, builds need --verbose.
@@ -108,6 +131,7 @@ class Pip:
     async def _follow(self, stream: asyncio.StreamReader, output: collections.deque[str]) -> None:
         async for raw in stream:
             line = self._redact(raw.decode(errors="replace").rstrip())
+            line = line.replace(str(self._copy), str(self._original))
             if _PROGRESS.match(line.lstrip()):
                 logger.info("pip: %s", line.lstrip())
             if not _NOISE.match(line.lstrip()):

@@ -135,7 +135,7 @@ class Environments:
             python, work = home / "bin" / "python", home / "work"
             await _to_the_end(_create, python, work, base)
             copy = await _to_the_end(wanted.write_copy, work / "requirements")
-            await Pip(python, work, self._environ, index).install(copy, wanted.path)
+            await Pip(python, copy, wanted.path, work, self._environ, index).install()
             await _to_the_end(_remove, work)
             installed = await in_thread(versions_in, _site_folder(python))
         except OSError as error:

@@ -9,6 +9,7 @@ import codecs
 import hashlib
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -71,7 +72,7 @@ class RequirementsFile:
         for line in self.lines:
             place = folder / str(line.number)
             if line.included:
-                target = line.included.write_copy(place).as_uri()
+                target = shlex.quote(str(line.included.write_copy(place)))
             elif line.local and line.local.is_dir() and not line.is_option:
                 target = _copy_project(line.local, place / line.local.name).as_uri()
             else:

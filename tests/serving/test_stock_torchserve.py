@@ -1,0 +1,132 @@
+"""A packaged .mar on stock TorchServe, in a Python that cannot import sageserve."""
+
+import contextlib
+import http.client
+import io
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import ts
+from support.trees import write_tree
+
+from sageserve.models.packaging import package_mar
+
+SCRIPT = """
+import json
+from pathlib import Path
+
+from dependency import EXCLAMATION
+from sibling import shout
+
+
+def model_fn(model_dir):
+    return Path(model_dir, "mon modèle.txt").read_text()
+
+
+def transform_fn(model, body, content_type, accept):
+    return json.dumps([shout(model) + EXCLAMATION, type(body).__name__]), accept
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def bare_python(folder):
+    """It sees our dependencies, but neither the package nor the .pth file of an editable one."""
+    venv.create(folder, symlinks=True)
+    site = next(folder.glob("lib/python*/site-packages"))
+    for path in Path(ts.__file__).parents[1].iterdir():
+        if "sageserve" not in path.name and path.suffix != ".pth":
+            (site / path.name).symlink_to(path)
+    python = folder / "bin" / "python"
+    attempt = subprocess.run([python, "-Ic", "import sageserve"], capture_output=True, text=True)
+    assert "No module named 'sageserve'" in attempt.stderr
+    return python
+
+
+def fill_store(store, source):
+    files = {
+        "mon modèle.txt": "hello",
+        "code/src/run.py": SCRIPT,
+        "code/src/sibling.py": "shout = str.upper",
+        "code/lib/dependency.py": "EXCLAMATION = '!'",
+        "code/requirements.txt": "numpy",
+    }
+    package_mar(write_tree(source / "script", files), store / "a.mar", program="run.py", name="a")
+    weights = write_tree(source / "weights", {})
+    program = torch.export.export(torch.nn.ReLU(), (torch.zeros(1, 2),))
+    torch.export.save(program, weights / "model.pt2")
+    package_mar(weights, store / "b.mar", name="b")
+    shutil.rmtree(source)
+
+
+@pytest.fixture(scope="module")
+def predict(tmp_path_factory):
+    home, port = tmp_path_factory.mktemp("ts"), free_port()
+    fill_store(write_tree(home / "store", {}), home / "source")
+    settings = {
+        "inference_address": f"http://127.0.0.1:{port}",
+        "management_address": f"http://127.0.0.1:{free_port()}",
+        "grpc_inference_port": 0,
+        "grpc_management_port": 0,
+        "enable_metrics_api": "false",
+        "disable_system_metrics": "true",
+        "default_workers_per_model": 1,
+    }
+    (home / "config.properties").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
+    environ = {name: os.environ[name] for name in ("PATH", "JAVA_HOME") if name in os.environ}
+    environ.update(TMPDIR=str(home), TEMP=str(home), LC_ALL="C.UTF-8")
+    command = [bare_python(home / "python"), "-c", "from ts.model_server import start; start()"]
+    options = "--start --foreground --ncs --disable-token-auth --model-store store --models all"
+
+    def predict(model, body, content_type, accept="application/json"):
+        deadline = time.monotonic() + 60
+        while server.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+            with contextlib.closing(connection), contextlib.suppress(ConnectionRefusedError):
+                headers = {"Content-Type": content_type, "Accept": accept}
+                connection.request("POST", f"/predictions/{model}", body, headers)
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+            time.sleep(0.1)
+        pytest.fail("TorchServe did not start.")
+
+    with subprocess.Popen(
+        [*command, *options.split()], cwd=home, env=environ, start_new_session=True
+    ) as server:
+        yield predict
+        os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "kind"),
+    [
+        ("application/json", "str"),
+        ("text/csv", "str"),
+        ("text/plain", "bytearray"),
+        ("application/octet-stream", "bytearray"),
+    ],
+)
+def test_a_script_gets_its_files_and_the_usual_body_types(predict, content_type, kind):
+    status, body = predict("a", b"[1]", content_type)
+    assert (status, json.loads(body)) == (200, ["HELLO!", kind])
+
+
+def test_the_defaults(predict):
+    status, body = predict("b", b"[[-1, 2]]", "application/json")
+    assert (status, json.loads(body)) == (200, [[0, 2]])
+    status, body = predict("b", b"-1,2", "text/csv", accept="application/x-npy")
+    assert (status, np.load(io.BytesIO(body)).tolist()) == (200, [[0, 2]])
+    assert predict("b", b"x", "video/mp4")[0] == 415
