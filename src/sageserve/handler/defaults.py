@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 
-from sageserve.handler.codecs import negotiate, parse_content_type, read_body, write_body
+from sageserve.handler.codecs import (
+    is_one_line,
+    negotiate,
+    parse_content_type,
+    read_body,
+    write_body,
+)
 from sageserve.handler.inputs import ModelInputs, ScriptInputs
 from sageserve.handler.loaders import load_model
 from sageserve.handler.options import Options
@@ -53,7 +59,11 @@ class Defaults:
     def check_accept(self, accept: str) -> None:
         negotiate(accept, self._options.default_accept)
 
-    def encode(self, prediction: Any, accept: str) -> tuple[bytes, str]:
+    def is_one_record(self, body: bytes | bytearray, content_type: str | None) -> bool:
+        """Whether a batch transform job expects just one line back for this decoded body."""
+        return self._options.batch_transform and is_one_line(body, parse_content_type(content_type))
+
+    def encode(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
         """The reply's body and its Content-Type."""
         media = negotiate(accept, self._options.default_accept)
-        return write_body(prediction, media, self._options), media.name
+        return write_body(prediction, media, self._options, one_record=one_record), media.name

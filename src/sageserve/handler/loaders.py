@@ -9,6 +9,7 @@ import torch
 
 from sageserve.errors import ModelError
 from sageserve.handler.compiled import load_compiled
+from sageserve.handler.failures import is_out_of_memory
 
 _SUFFIXES = (".pt", ".pth", ".pt2")
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl", ".safetensors")
@@ -23,11 +24,14 @@ class _Kind(enum.Enum):
 
 
 def load_model(model_dir: str, device: torch.device) -> Any:
-    path = _find_file(Path(model_dir))
     try:
+        path = _find_file(Path(model_dir))
         kind = _identify(path)
     except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}. Check the file.") from None
+        raise ModelError(
+            f"{error.filename} cannot be read: {error.strerror}. "
+            "Check that it exists and that the server's user may read it."
+        ) from None
     if kind is _Kind.PICKLE:
         raise ModelError(_needs_model_fn(path))
     try:
@@ -37,7 +41,7 @@ def load_model(model_dir: str, device: torch.device) -> Any:
             return _load_exported(path, device)
         return load_compiled(path, device)
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         raise ModelError(
             f"{path} is {kind.value}, but torch {torch.__version__} cannot load it. Save it again "
@@ -49,15 +53,19 @@ def load_model(model_dir: str, device: torch.device) -> Any:
 def _find_file(folder: Path) -> Path:
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("._"))
     files = [path for path in entries if path.is_file()]
-    # A folder that holds TorchScript keeps meaning that, whatever was exported beside it.
-    for candidates in (
-        [path for path in files if path.name == "model.pt"],
-        [path for path in files if path.suffix in (".pt", ".pth")],
-        [path for path in files if path.name == "model.pt2"],
-        [path for path in files if path.suffix.lower() in _SUFFIXES],
+    candidates = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    # TorchScript comes first, so that exporting a model beside it changes nothing.
+    for group in (
+        [path for path in candidates if path.name == "model.pt"],
+        [path for path in candidates if path.suffix in (".pt", ".pth")],
+        [path for path in candidates if path.name == "model.pt2"],
     ):
-        if len(candidates) == 1:
-            return candidates[0]
+        if len(group) == 1 and _identify(group[0]) is not _Kind.PICKLE:
+            return group[0]
+    if len(candidates) == 1:
+        return candidates[0]
+    if (folder / "model.pt") in candidates:
+        return folder / "model.pt"
     if candidates:
         raise ModelError(
             f"{folder} holds several model files: {', '.join(path.name for path in candidates)}. "
@@ -145,9 +153,3 @@ def _holds_module(path: Path) -> bool:
     except (zipfile.BadZipFile, StopIteration):
         return False
     return b"_parameters" in start and b"_buffers" in start
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return any(text in str(error) for text in ("out of memory", "allocate memory", "bad_alloc"))

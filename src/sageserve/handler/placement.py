@@ -1,5 +1,6 @@
 """Which device a model and its inputs go to."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,9 @@ CPU = torch.device("cpu")
 
 def worker_device(gpu_id: int | None) -> torch.device:
     """This worker's card, plain `cuda` if it was given none, or the CPU."""
-    return torch.device("cuda", gpu_id) if torch.cuda.is_available() else CPU
+    if not torch.cuda.is_available():
+        return CPU
+    return torch.device("cuda" if gpu_id is None else f"cuda:{gpu_id}")
 
 
 def weights_of(model: Any) -> Iterator[torch.Tensor]:
@@ -22,18 +25,13 @@ def weights_of(model: Any) -> Iterator[torch.Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     if is_frozen(model):
-        for node in model.graph.findAllNodes("prim::Constant"):  # type: ignore[operator,union-attr]
-            value = (
-                node.output().toIValue() if node.output().type().kind() == "TensorType" else None
-            )
-            if value is not None and value.ndim:  # Python numbers are kept as CPU scalars.
-                yield value
+        yield from _graph_constants(model)
 
 
 def is_frozen(model: Any) -> bool:
     """Freezing TorchScript folds the layers and their weights into the graph."""
     is_script = isinstance(model, torch.jit.ScriptModule) and hasattr(model, "forward")
-    return is_script and not hasattr(model, "training")
+    return is_script and next(model.parameters(), None) is None
 
 
 def input_device(model: Any, unknown: torch.device) -> torch.device:
@@ -49,7 +47,11 @@ def prepare(model: Any, device: torch.device) -> None:
     if device != CPU and hasattr(model, "to") and all(w.is_cpu for w in weights_of(model)):
         model.to(device)
     if callable(getattr(model, "eval", None)):
-        try:
+        with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
             model.eval()
-        except NotImplementedError:  # An exported program's mode is fixed.
-            return
+
+
+def _graph_constants(model: Any) -> Iterator[torch.Tensor]:
+    outputs = (node.output() for node in model.graph.findAllNodes("prim::Constant"))
+    tensors = (output.toIValue() for output in outputs if output.type().kind() == "TensorType")
+    return (tensor for tensor in tensors if tensor.ndim)  # Scalars stand for Python numbers.

@@ -1,6 +1,7 @@
 """What a model takes, as far as that can be told without running it."""
 
 import inspect
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from sageserve.handler.compiled import is_compiled
+from sageserve.handler.compiled import call_spec, is_compiled
 from sageserve.handler.placement import is_frozen, weights_of
 
 _EMBEDDINGS = ("embedding", "embeddingbag", "embedding_bag")
-_CONTAINERS = ("dict", "mapping", "list", "tuple", "sequence")
+_FILLER = {"class", "none", "nonetype", "optional", "torch", "typing", "union"}
+_PLAIN_TYPES = {"bool", "float", "int", "list", "sequence", "str"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _python_inputs(model: Any) -> tuple[list[Input], bool]:
         parameters = inspect.signature(model.forward if is_module else model).parameters.values()
     except (TypeError, ValueError):
         return [], True
-    inputs = []
+    inputs: list[Input] = []
     for parameter in parameters:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -90,10 +92,11 @@ def _script_inputs(model: Any) -> list[Input]:
 
 
 def _names_tensor(annotation: str) -> bool | None:
-    annotation = annotation.lower()
-    if "tensor" in annotation:
-        return None if any(word + "[" in annotation for word in _CONTAINERS) else True
-    return None if "any" in annotation or "dict" in annotation else False
+    """True for a tensor, False for plain numbers, strings and lists of them, else None."""
+    words = set(re.findall(r"\w+", annotation.lower())) - _FILLER
+    if words and all(word.endswith("tensor") for word in words):
+        return True
+    return False if words and words <= _PLAIN_TYPES else None
 
 
 def _exported_inputs(model: Any) -> list[Input]:
@@ -103,8 +106,7 @@ def _exported_inputs(model: Any) -> list[Input]:
 
 
 def _compiled_inputs(model: Any) -> list[Input]:
-    spec = pytree.treespec_loads(model.loader.get_call_spec()[0])
-    return _fixed_inputs(spec, getattr(model, "input_dtypes", []), [])
+    return _fixed_inputs(call_spec(model), getattr(model, "input_dtypes", []), [])
 
 
 def _fixed_inputs(spec: Any, dtypes: list[Any], names: list[str]) -> list[Input]:

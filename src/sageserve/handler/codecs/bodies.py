@@ -10,6 +10,7 @@ from sageserve.handler.codecs.media import Format, MediaType
 from sageserve.handler.codecs.npy import read_npy, to_npy
 from sageserve.handler.codecs.npz import read_npz, to_npz
 from sageserve.handler.codecs.text import Body, to_text
+from sageserve.handler.codecs.values import to_records
 from sageserve.handler.options import Options
 
 
@@ -38,8 +39,15 @@ def read_body(body: Body | str, media: MediaType, options: Options, *, allow_mis
     return read_image(body, options.max_image_pixels)
 
 
-def write_body(prediction: Any, media: MediaType, options: Options) -> bytes:
+def is_one_line(body: Body, media: MediaType) -> bool:
+    return media.format in (Format.CSV, Format.JSON_LINES) and b"\n" not in body.strip()
+
+
+def write_body(prediction: Any, media: MediaType, options: Options, *, one_record: bool) -> bytes:
+    """With `one_record`, a prediction that lost its row axis still takes just one line."""
     kind = media.format
+    if one_record and kind in (Format.CSV, Format.JSON_LINES) and len(to_records(prediction)) > 1:
+        prediction = [prediction]
     if kind is Format.JSON:
         return to_json(prediction)
     if kind is Format.NPY:

@@ -3,6 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass
+from itertools import compress, cycle
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from sageserve.handler.codecs.values import Array
 MAX_HEADING_ROWS = 100
 
 # np.savetxt writes its header as a comment. A spreadsheet's #N/A or #DIV/0! is a cell.
-_COMMENT = re.compile(r"(?<!\S)#(?!(?i:n/a)|[A-Z/0]{3,6}[!?]).*")
+_COMMENT = re.compile(r"(?<![^\s\d])#(?!(?i:n/a)|[A-Z/0]{3,6}[!?]).*")
 _ANY_CELL = re.compile(r'"[^"]*"|[^,;\t"]+')
 _TAB_BETWEEN_CELLS = re.compile(r"[^,\s] *\t[\t ]*[^,\s]")
 _SPACE_AFTER_QUOTE = re.compile(r'" +(?=[,;\t]|$)')
@@ -24,13 +25,23 @@ _SPACE_AFTER_QUOTE = re.compile(r'" +(?=[,;\t]|$)')
 class _Table:
     cells: list[str]  # Row after row.
     row_numbers: list[int]
+    column_numbers: list[int]
+
+    def drop_padding(self, header: list[str]) -> None:
+        """Drop the columns that a header leaves unnamed, if they are just the empty ones."""
+        width = len(self.column_numbers)
+        named = [bool(name.strip('" ')) for name in header]
+        if len(named) != width or all(named):
+            return
+        if named == [any(map(str.strip, self.cells[index::width])) for index in range(width)]:
+            self.cells = list(compress(self.cells, cycle(named)))
+            self.column_numbers = list(compress(self.column_numbers, named))
 
     def error(self, cell: str, problem: str) -> BadRequest:
-        row, column = divmod(self.cells.index(cell), len(self.cells) // len(self.row_numbers))
+        row, column = divmod(self.cells.index(cell), len(self.column_numbers))
+        where = f"CSV row {self.row_numbers[row]}, column {self.column_numbers[column]}"
         shown = repr(cell.strip()[:40]) if cell.strip() else "the empty cell"
-        return BadRequest(
-            f"CSV row {self.row_numbers[row]}, column {column + 1}: {shown} {problem}."
-        )
+        return BadRequest(f"{where}: {shown} {problem}.")
 
 
 def read_csv(text: str, *, allow_missing: bool, batch_transform: bool) -> Array:
@@ -50,6 +61,8 @@ def read_csv(text: str, *, allow_missing: bool, batch_transform: bool) -> Array:
             lines.pop()
     delimiter = _delimiter("\n".join(lines[start:]))
     table = _split(lines, start, delimiter)
+    if start:
+        table.drop_padding(lines[start - 1].split(delimiter))
     distinct = dict.fromkeys(table.cells)
     try:
         values = parse_cells(distinct, delimiter)
@@ -110,7 +123,8 @@ def _delimiter(data: str) -> str:
 
 
 def _split(lines: list[str], start: int, delimiter: str) -> _Table:
-    table = _Table([], [])
+    cells: list[str] = []
+    row_numbers: list[int] = []
     width = 0
     for number, line in enumerate(lines[start:], start + 1):
         if not line.strip() and delimiter not in line:
@@ -119,14 +133,14 @@ def _split(lines: list[str], start: int, delimiter: str) -> _Table:
         width = width or len(row)
         if len(row) != width:
             raise BadRequest(
-                f"CSV row {number} has {len(row)} cells, but row {table.row_numbers[0]} has "
-                f"{width}. Give every row the same number of cells."
+                f"CSV row {number} is {len(row)} wide, but row {row_numbers[0]} is {width} wide. "
+                "Give every row the same number of cells."
             )
-        table.cells += row
-        table.row_numbers.append(number)
-    if not table.cells:
+        cells += row
+        row_numbers.append(number)
+    if not cells:
         raise BadRequest("The CSV body holds only comments. Send at least one row of numbers.")
-    return table
+    return _Table(cells, row_numbers, list(range(1, width + 1)))
 
 
 def _split_quoted(line: str, number: int, delimiter: str) -> list[str]:

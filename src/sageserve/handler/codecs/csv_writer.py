@@ -14,7 +14,7 @@ from sageserve.handler.codecs.values import fields_of, to_numpy, to_records, wit
 def to_csv(prediction: Any, *, batch_transform: bool) -> bytes:
     if isinstance(prediction, torch.Tensor):
         rows = _rows_of(to_numpy(prediction)).tolist()
-        return "".join([",".join(map(str, row)) + "\n" for row in rows]).encode()
+        return "".join([",".join(map(repr, row)) + "\n" for row in rows]).encode()
     prediction = without_tensors(prediction)
     # Existing clients get a tuple of vectors as one line each, which a batch job cannot join.
     by_record = batch_transform and isinstance(prediction, tuple)

@@ -7,6 +7,7 @@ a BOM, integers beyond 64 bits and keys that are not strings.
 import datetime
 import enum
 import json
+import re
 import uuid
 from typing import Any
 
@@ -18,19 +19,21 @@ from sageserve.errors import BadRequest, SageserveError
 from sageserve.handler.codecs.text import Body, not_a_record, to_lines, to_text
 from sageserve.handler.codecs.values import as_numbers, fields_of, to_numpy, to_records
 
+# Every digit becomes 0, and all else but the decimal point a space.
+_DIGIT_RUNS = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b" ", bytes(range(256))))
+_LONG_INTEGER = b" " + b"0" * 19
+
 
 def read_json(body: Body, charset: str | None) -> Any:
     """An array if the body is one of numbers, else the body as parsed."""
-    if b'"' not in body:
-        try:
-            value = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            pass
-        else:
-            if (array := as_numbers(value)) is not None:
-                return array
-    # Other values may hold long ids, which orjson would round to floats.
-    return _array_if_numbers(_parse(to_text(body, charset)))
+    try:
+        value = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return _array_if_numbers(_parse(to_text(body, charset)))
+    if (array := as_numbers(value)) is not None:
+        return array
+    # orjson rounds an id beyond 64 bits to a float.
+    return _parse(body.decode()) if _LONG_INTEGER in body.translate(_DIGIT_RUNS) else value
 
 
 def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -49,14 +50,19 @@ def read_npy(body: Body, *, allow_pickle: bool) -> Any:
         raise _invalid(f"shape {shape} of {dtype} needs more than its {len(body) - start} bytes")
     array = np.ndarray(shape, dtype, body, start, order="F" if fortran_order else "C")
     # A copy, because hooks edit in place and a retried batch reads the body again.
-    return array.astype(dtype.newbyteorder("="), order="C")
+    array = array.astype(dtype.newbyteorder("="), order="C")
+    if dtype.kind == "U" and (array.reshape(-1).view(np.uint32) > sys.maxunicode).any():
+        raise _invalid("its strings are not Unicode")
+    return array
 
 
 def to_npy(prediction: Any, *, widen: bool) -> bytes:
     """With `widen`, a bare tensor leaves as float64 or int64, which existing clients expect."""
     array = to_array(prediction)
     if widen and isinstance(prediction, torch.Tensor) and array.dtype != np.uint64:
-        array = array.astype(_WIDEST.get(array.dtype.kind, array.dtype), order="C", copy=False)
+        array = array.astype(_WIDEST.get(array.dtype.kind, array.dtype), copy=False)
+    if array.dtype.char in _TENSOR_TYPES:
+        return _write_header(array.shape, array.dtype.str) + array.tobytes()
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
@@ -73,7 +79,16 @@ def to_array(prediction: Any) -> Array:
         return np.fromiter(prediction, object)
 
 
-@lru_cache(maxsize=64)  # Parsing costs more than the rest of a small request, and shapes repeat.
+# A header costs more than the rest of a small request, and shapes repeat.
+@lru_cache(maxsize=64)
+def _write_header(shape: tuple[int, ...], dtype: str) -> bytes:
+    file = io.BytesIO()
+    fields = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
+
+
+@lru_cache(maxsize=64)
 def _parse_header(head: bytes) -> _Header:
     file = io.BytesIO(head)
     try:

@@ -46,6 +46,7 @@ def as_numbers(value: object) -> Array | None:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
+    """In the same dtype, or in float32 where NumPy lacks it."""
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
     if tensor.is_quantized:

@@ -1,0 +1,121 @@
+import random
+
+import pytest
+import torch
+from support.defaults import CSV, bound, for_model, for_script, random_array
+
+from sageserve.errors import BadRequest
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "1.5,2\n-3,4000.25",
+        "\ufeff1.5,2\r\n-3,4000.25\r\n",
+        "1.5,2\r-3,4000.25",
+        "\n1.5,2\n\n  \n-3,4000.25\n,\n,\n",
+        '"1.5" , "2"\n"-3","4,000.25"',
+        " 1.5 ,\t2\t\n-3,\xa04000.25",
+        "a,b\n1.5,2\n-3,4000.25",
+        'Sales report,\n,\n"a, in kg","b\nnet"\n1.5,2\n-3,4000.25',
+        "a,b,\n1.5,2,\n-3,4000.25,",
+        ",a,,b\n,1.5,,2\n,-3,,4000.25",
+        "# a,b\n1.5,2 # first\n-3,4000.25#second",
+        "a\tb\n1.5\t2\n-3\t4000.25",
+        "1,5\t2\n-3\t4000,25",
+        "sep=;\na;b\n1,5;2\n\N{MINUS SIGN}3;4.000,25",
+        "1.5;2\n-3;4000.25",
+        '"1,5",2\n-3,"4 000,25"',
+        "a\tb\r\n1.5\t2\r\n-3\t4000.25".encode("utf-16"),
+    ],
+)
+def test_every_way_to_save_a_table_gives_the_same_one(body):
+    assert for_model(body, CSV).tolist() == [[1.5, 2], [-3, 4000.25]]
+
+
+def test_declared_charset():
+    body = "Größe\n1".encode("cp1252")
+    assert for_model(body, "text/csv; charset=Windows-1252").tolist() == [[1]]
+    with pytest.raises(BadRequest, match="charset=windows-1252"):
+        for_model(body, CSV)
+
+
+@pytest.mark.parametrize(
+    ("body", "script_shape", "model_shape"),
+    [("1,2,3", (3,), (1, 3)), ("1\n2\n3", (3,), (3, 1)), ("1", (), (1, 1))],
+)
+def test_one_row_or_column(body, script_shape, model_shape):
+    tensor = for_script(body, CSV)
+    assert (tensor.shape, tensor.dtype) == (script_shape, torch.float32)
+    assert for_model(body, CSV).shape == model_shape
+
+
+@pytest.mark.parametrize("cell", ["", " ", '""', "NA", "null", "?", "#N/A"])
+def test_missing_value(cell):
+    body = f"a,b\n1,2\n3,{cell}"
+    assert for_script(body, CSV).isnan().tolist() == [[False, False], [False, True]]
+    with pytest.raises(BadRequest, match=r"row 3, column 2.*missing value"):
+        for_model(body, CSV)
+
+
+@pytest.mark.parametrize("body", ["NA,?\n1,2", "#N/A,1\n1,2", ",\n1,2", "1,2\n,", "nan,nan\n1,2"])
+def test_a_row_of_missing_values_is_still_a_row(body):
+    assert for_script(body, CSV).shape == (2, 2)
+
+
+def test_booleans_and_semicolon_decimals():
+    assert for_model("TRUE,false\n1,2", CSV).tolist() == [[1, 0], [1, 2]]
+    assert for_model("1,234;2", CSV).tolist() == [[1.234, 2]]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("a,b\n1,2\n\n3", "row 4 is 1 wide, but row 2 is 2 wide"),
+        ("1;2\n3", "row 2 is 1 wide"),
+        ("1,2\n3;4", "row 2 is 2 wide"),
+        ("1 2\n3", "row 1, column 1: '1 2' is not a number"),
+        ("cat,1\n2,3", "row 1, column 1: 'cat' is not a number"),
+        ("1,2\na,b\n3,4", "row 2, column 1"),
+        ("a,b", "row 1, column 1"),
+        ("1,2\n,\n3,4", "row 2, column 1: the empty cell"),
+        ("Title,,\n1,2,", "row 2, column 3: the empty cell"),
+        ("1,2\n#DIV/0!,3", "row 2, column 1: '#DIV/0!'"),
+        ("1_0,2", "not a number"),
+        ('"1,234",2', "could mean 1234 or 1.234"),
+        ("1,234\t2", "could mean 1234 or 1.234"),
+        ("1.234;2", "could mean 1234 or 1.234"),
+        ("1,5;2.5", "another decimal mark"),
+        ('1,"2\n3,4', "row 1 .* quotes"),
+        ("# nothing", "only comments"),
+        ("a\n" * 101 + "1", "row 1, column 1"),
+    ],
+)
+def test_bad_or_ambiguous_csv_names_the_place(body, message):
+    with pytest.raises(BadRequest, match=message):
+        for_model(body, CSV)
+
+
+def test_long_ids_stay_exact():
+    ids = bound(torch.nn.Embedding(1, 1)).decode(f"{2**62 + 1},2.0", CSV)
+    assert ids.tolist() == [[2**62 + 1, 2]]
+
+
+@pytest.mark.parametrize("body", ["a,b\n1,2", "1,2\n\n3,4", "# a,b\n1,2"])
+def test_batch_transform_never_skips_a_row(body):
+    with pytest.raises(BadRequest, match="shift the joined output"):
+        for_model(body, CSV, batch_transform=True)
+
+
+def test_any_table_in_any_dialect_arrives_exactly():
+    rng = random.Random(0)
+    for _ in range(300):
+        rows = random_array(rng, 2).tolist()
+        delimiter = rng.choice(",;\t") if len(rows[0]) > 1 else ","
+        mark = "." if delimiter == "," else rng.choice(".,")
+        cell = rng.choice(("{}", '"{}"', " {} ", ' "{}" '))
+        lines = [delimiter.join(cell.format(x).replace(".", mark) for x in row) for row in rows]
+        heading = ["A title", "", delimiter.join("x" * len(rows[0]))][rng.randint(0, 3) :]
+        text = rng.choice(("\n", "\r\n", "\r", "\n\n")).join(heading + lines)
+        body = text.encode(rng.choice(("utf-8", "utf-8-sig", "utf-16")))
+        assert for_model(body, CSV).tolist() == rows, text

@@ -1,0 +1,141 @@
+import json
+import shutil
+import textwrap
+
+import pytest
+import torch
+from support.defaults import JSON
+from torch import nn
+
+from sageserve.errors import BadRequest, ModelError
+from sageserve.handler.defaults import Defaults
+from sageserve.handler.loaders import load_model
+from sageserve.handler.options import Options
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+LAYER = nn.Linear(2, 1)
+ROWS = torch.tensor([[1.0, 2.0]])
+
+
+def save_script(path):
+    torch.jit.script(LAYER).save(str(path))
+
+
+def save_export(path):
+    with path.open("wb") as file:
+        torch.export.save(torch.export.export(LAYER, (ROWS,)), file)
+
+
+def serve(folder, body="[[1, 2]]"):
+    defaults = Defaults(Options(), None)
+    model = defaults.load(str(folder))
+    defaults.bind(model, default_predict=True, default_loader=True)
+    return defaults.predict(defaults.decode(body, JSON), model)
+
+
+@pytest.mark.parametrize("save", [save_script, save_export])
+@pytest.mark.parametrize("name", ["model.pt", "mön modèle.pth", "net.pt2"])
+def test_the_only_model_file_loads_whatever_its_name(tmp_path, save, name):
+    save(tmp_path / name)
+    (tmp_path / f"._{name}").write_bytes(b"litter")
+    (tmp_path / "folder.pt").mkdir()
+    assert serve(tmp_path) == LAYER(ROWS)
+
+
+@pytest.mark.parametrize(("name", "other"), [("model.pt", "a.pth"), ("net.pth", "model.pt2")])
+def test_torchscript_comes_first(tmp_path, name, other):
+    save_script(tmp_path / name)
+    (tmp_path / other).write_bytes(b"not a model")
+    assert serve(tmp_path) == LAYER(ROWS)
+
+
+def test_exported_model_beats_the_weights_beside_it(tmp_path):
+    save_export(tmp_path / "model.pt2")
+    torch.save(LAYER.state_dict(), tmp_path / "weights.pth")
+    assert serve(tmp_path) == LAYER(ROWS)
+
+
+@pytest.mark.parametrize("save", [save_script, save_export])
+def test_model_loads_onto_the_given_device(tmp_path, save):
+    save(tmp_path / "model.pt")
+    assert next(load_model(str(tmp_path), torch.device("meta")).parameters()).is_meta
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
+def test_aotinductor_package(tmp_path):
+    class Scorer(nn.Embedding):
+        def forward(self, ids, *, offsets):
+            return super().forward(ids) + offsets
+
+    layer, rows = Scorer(5, 2), {0: torch.export.Dim("rows", min=1, max=3)}
+    example = (torch.tensor([1, 4]),), {"offsets": torch.ones(2, 2)}
+    program = torch.export.export(layer, *example, dynamic_shapes={"ids": rows, "offsets": rows})
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+
+    def send(ids, offsets):
+        return serve(tmp_path, json.dumps({"offsets": offsets, "arg0": ids}))
+
+    assert torch.equal(send([4.0], [[1, 1]]), layer.weight[4:] + 1)
+    for ids, offsets, message in (
+        ([1], [[1]], r"shape \[1..3, 2\], but got .* \[1, 1\]"),
+        ([1], [1, 1], r"shape \[1..3, 2\]"),
+        ([1] * 4, [[1, 1]] * 4, r"shape \[1..3\]"),
+        ([1, 2], [[1, 1]], "share an axis"),
+    ):
+        with pytest.raises(BadRequest, match=message):
+            send(ids, offsets)
+
+
+@pytest.mark.parametrize("as_zip", [True, False])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(LAYER.state_dict(), "state dict"), (LAYER, "pickled module")]
+)
+def test_file_from_torch_save_gets_a_model_fn_that_works(tmp_path, as_zip, content, cause):
+    torch.save(content, tmp_path / "best.pth", _use_new_zipfile_serialization=as_zip)
+    with pytest.raises(ModelError, match=f"best.pth is a {cause}") as caught:
+        serve(tmp_path)
+    lines = [line for line in str(caught.value).splitlines() if line.startswith(" ")]
+    script = {"MyModel": lambda: nn.Linear(2, 1)}
+    exec(textwrap.dedent("\n".join(line for line in lines if "my_model" not in line)), script)
+    assert script["model_fn"](str(tmp_path))(ROWS) == LAYER(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "It holds: nothing"),
+        ({"model.safetensors": b""}, "your own code can rebuild a model from model.safetensors"),
+        ({"a.pt": b"", "b.pth": b"", "c.pt2": b""}, "several model files: a.pt, b.pth, c.pt2"),
+        ({"model.pt": b"PK\x03\x04"}, r"model.pt \(4 bytes\) is cut short"),
+        ({"model.pt": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+    ],
+)
+def test_unusable_folder_names_the_cause(tmp_path, files, message):
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        serve(tmp_path)
+
+
+def test_missing_folder(tmp_path):
+    with pytest.raises(ModelError, match="absent cannot be read: No such file"):
+        serve(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("Unknown builtin op: torchvision::nms"), ModelError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), RuntimeError),
+        (MemoryError("no memory"), MemoryError),
+    ],
+)
+def test_load_errors_keep_their_cause(tmp_path, monkeypatch, error, expected):
+    def fail(*args, **kwargs):
+        raise error
+
+    save_script(tmp_path / "model.pt")
+    monkeypatch.setattr(torch.jit, "load", fail)
+    with pytest.raises(expected, match=str(error)):
+        serve(tmp_path)
