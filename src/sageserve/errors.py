@@ -11,6 +11,7 @@ class SageserveError(Exception):
 
     status = 500
     exit_code = 1
+    details = ""  # For the log only, above the message: a user's traceback, or a child's output.
 
 
 class SettingError(SageserveError):
@@ -58,7 +59,7 @@ class HeadTooLarge(SageserveError):
 
 
 class Unavailable(SageserveError):
-    """The request did not run, so the caller may safely send it again."""
+    """The server cannot take the request now, and the caller may send it again."""
 
     status = 503
 

@@ -73,3 +73,9 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(result)
+
+
+def python_command(python: str, module: str, *arguments: str) -> list[str]:
+    """Run a module's `main`. Unlike `-m`, this lets nothing in the working folder shadow ours."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.main()"
+    return [python, "-c", code, *arguments]

@@ -222,9 +222,11 @@ class Settings:
         "TS_DECODE_INPUT_REQUEST", FLAG, True,
         "Parse JSON and text bodies for a prebuilt archive's handler.")
     service_envelope: str | None = _var(
-        "TS_SERVICE_ENVELOPE", TEXT, None, "TorchServe's envelope for a prebuilt archive's handler.")
+        "TS_SERVICE_ENVELOPE", TEXT, None, "The envelope around a prebuilt archive's handler.")
     default_service_handler: str | None = _var(
         "TS_DEFAULT_SERVICE_HANDLER", TEXT, None, "The handler for an archive that names none.")
+    metrics_config: str | None = _var(
+        "TS_METRICS_CONFIG", TEXT, None, "A yaml file that declares `context.metrics` ahead.")
     hidden_variables: str | None = _var(
         "TS_BLACKLIST_ENV_VARS", TEXT, None, "A pattern of variable names to hide from workers.")
 

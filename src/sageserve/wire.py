@@ -11,8 +11,9 @@ envelope each way, and three things go around it:
 
 import marshal
 import mmap
+import signal
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 # Bodies above this size go around TorchServe.
@@ -42,6 +43,9 @@ BATCH = 2  # By the worker: the size of that batch, in its first request's row o
 STARTED = 3  # By the worker: when the request began to run, in monotonic nanoseconds.
 CELLS = 4
 
+# Makes a worker print where its threads are, before it is killed for taking too long.
+SHOW_STACK = signal.SIGRTMIN + 1
+
 
 def map_board(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, 0)).cast("q")
@@ -69,4 +73,5 @@ class WorkerSpec:
     own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
     board: str
     reply_socket: str
-    environment: dict[str, str] = field(default_factory=dict)
+    batch_size: int
+    metrics_config: str | None

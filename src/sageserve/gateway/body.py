@@ -1,0 +1,62 @@
+"""Request bodies on their way in, and the bound on how much memory they may take together."""
+
+import os
+
+from sageserve import wire
+from sageserve.errors import BodyTooLarge, Unavailable
+from sageserve.processes import descriptor_path
+
+
+class BodyLimits:
+    def __init__(self, each: int, total: int) -> None:
+        self.each = each
+        self.free = total
+
+    def check(self, size: int, held: int = 0) -> None:
+        """Refuse a body of this size, of which `held` bytes are already counted."""
+        if size > self.each:
+            raise BodyTooLarge(
+                f"The request body is over the limit of {self.each} bytes. "
+                "Send less, or raise TS_MAX_REQUEST_SIZE."
+            )
+        if size > wire.LARGE and size - held > self.free:
+            raise Unavailable("Too many large requests are waiting. Try again shortly.")
+
+
+class Body:
+    """A small body is bytes. A large one moves to a memory file, which a worker reads itself."""
+
+    __slots__ = ("_fd", "_limits", "data", "size")
+
+    def __init__(self, limits: BodyLimits) -> None:
+        self._limits = limits
+        self._fd: int | None = None
+        self.data = b""
+        self.size = 0
+
+    def append(self, chunk: bytes) -> None:
+        size = self.size + len(chunk)
+        if size <= wire.LARGE and size <= self._limits.each:
+            self.data += chunk
+            self.size = size
+            return
+        self._limits.check(size, self.size)
+        try:
+            if self._fd is None:
+                self._fd = os.memfd_create("request")
+                chunk, self.data, self.size = self.data + chunk, b"", 0
+            if os.write(self._fd, chunk) < len(chunk):
+                raise OSError("out of memory")
+        except OSError as error:
+            raise Unavailable(f"There is no room for the request body: {error}.") from None
+        self._limits.free -= len(chunk)
+        self.size = size
+
+    def for_worker(self) -> bytes | str:
+        return self.data if self._fd is None else descriptor_path(self._fd)
+
+    def release(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+            self._limits.free += self.size

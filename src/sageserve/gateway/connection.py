@@ -1,0 +1,274 @@
+"""One caller's HTTP/1.1 connection.
+
+This is a bare protocol over httptools, because an ASGI server costs more than a small model does.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol, cast
+
+import httptools
+
+from sageserve import wire
+from sageserve.errors import BadRequest, HeadTooLarge, SageserveError
+from sageserve.gateway.body import Body, BodyLimits
+from sageserve.gateway.exchange import Exchange
+
+log = logging.getLogger(__name__)
+
+_LONGEST_HEAD = 8192
+_MOST_UNPARSED = 2**20  # The parser keeps an unfinished header to itself, however long it grows.
+_IDLE_SECONDS = 3600  # Long, so that SageMaker's side is the one to close an idle connection.
+_WRITE_BUFFER = 4 * 2**20  # Past this, a stream waits for its reader.
+
+
+class App(Protocol):
+    def screen(self, exchange: Exchange, size: int) -> None:
+        """Raise if a request can be refused before its body is read."""
+
+    def handle(self, exchange: Exchange) -> None:
+        """Answer a whole request, now or later, or raise."""
+
+
+@dataclass
+class Site:
+    """What all connections share."""
+
+    app: App
+    limits: BodyLimits
+    client_timeout: float
+    access_log: bool
+    connections: set["Connection"] = field(default_factory=set)
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._parser = httptools.HttpRequestParser(self)
+        self._incoming: Exchange | None = None
+        # Whole requests, with any refusal that awaits its turn. Only the first is being answered.
+        self._requests: deque[tuple[Exchange, SageserveError | None]] = deque()
+        self._head_size = self._unparsed = self._declared_size = self._unsent = 0
+        self._in_body = self._expects_continue = False
+        self._discarding = self._write_paused = self._read_paused = self._dispatching = False
+        self._patience = site.client_timeout  # Seconds left for the caller's next step.
+        self._write_patience = site.client_timeout
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(_WRITE_BUFFER)
+        self._site.connections.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._site.connections.discard(self)
+        self._abandon()
+        del self._parser  # It refers back to us.
+
+    def eof_received(self) -> None:
+        self._abandon()
+
+    def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            return
+        self._unparsed += len(data)
+        try:
+            self._parser.feed_data(data)
+            if self._unparsed > _MOST_UNPARSED:
+                self._count_head(self._unparsed)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except SageserveError as error:
+            self._refuse(error)
+        except httptools.HttpParserError as error:
+            cause = error.__context__  # What one of the callbacks below has raised.
+            if not isinstance(cause, SageserveError):
+                cause = BadRequest(f"The request is not valid HTTP: {cause or error}.")
+            self._refuse(cause)
+
+    # The parser's callbacks, in order.
+
+    def on_message_begin(self) -> None:
+        self._incoming = Exchange(self, Body(self._site.limits))
+        self._head_size = self._declared_size = 0
+        self._in_body = self._expects_continue = False
+        self._patience = self._site.client_timeout
+
+    def on_url(self, part: bytes) -> None:
+        assert self._incoming
+        self._count_head(len(part))
+        self._incoming.url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._incoming
+        self._count_head(len(name) + len(value) + 4)
+        if self._in_body:  # A trailer.
+            return
+        self._incoming.headers.append((name, value.rstrip()))
+        folded = name.lower()
+        if folded == b"content-length":
+            self._declared_size = int(value)
+        elif folded == b"expect":
+            self._expects_continue = value.lower() == b"100-continue"
+
+    def on_headers_complete(self) -> None:
+        exchange, parser = self._incoming, self._parser
+        assert exchange
+        self._in_body = True
+        exchange.method = parser.get_method()
+        exchange.keep_alive = parser.should_keep_alive()
+        exchange.old_http = parser.get_http_version() == "1.0"
+        # A small body is read even if the request is then refused, which saves the connection.
+        if self._declared_size > min(wire.LARGE, self._site.limits.each) or self._expects_continue:
+            self._site.app.screen(exchange, self._declared_size)
+            if self._expects_continue and not self._requests and not parser.should_upgrade():
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, chunk: bytes) -> None:
+        assert self._incoming
+        self._unparsed = 0
+        self._patience = self._site.client_timeout
+        try:
+            self._incoming.body.append(chunk)
+        except SageserveError:
+            self._site.app.screen(self._incoming, 0)  # So that the refusal counts for its model.
+            raise
+
+    def on_message_complete(self) -> None:
+        if self._parser.should_upgrade() or self._discarding:
+            return
+        exchange, self._incoming = self._incoming, None
+        assert exchange
+        exchange.arrived = time.monotonic()
+        self._unparsed = 0
+        self._discarding = not exchange.keep_alive
+        self._enqueue(exchange, None)
+
+    # Answering, one request at a time.
+
+    def on_answered(self, exchange: Exchange, status: int) -> None:
+        if self._site.access_log:
+            seconds = time.monotonic() - exchange.arrived if exchange.arrived else 0
+            target = (exchange.method + b" " + exchange.url).decode("ascii", "backslashreplace")
+            log.info("%s %d %.1f ms %s", target, status, seconds * 1000, exchange.id)
+        if not self._requests:  # The caller has left.
+            return
+        self._requests.popleft()
+        if not exchange.keep_alive:
+            self._linger()
+            return
+        if not self._incoming:
+            self._patience = _IDLE_SECONDS
+        if self._requests or self._read_paused:
+            self._dispatch()
+
+    def _enqueue(self, exchange: Exchange, refusal: SageserveError | None) -> None:
+        self._requests.append((exchange, refusal))
+        if len(self._requests) == 1 and not self._write_paused:
+            self._begin(exchange, refusal)
+        elif not self._read_paused:  # The caller is pipelining, or not reading its replies.
+            self._read_paused = True
+            self.transport.pause_reading()
+
+    def _dispatch(self) -> None:
+        """Go on with pipelined requests. A loop, since each may be answered at once."""
+        if self._dispatching:
+            return
+        self._dispatching = True
+        while self.current and not self.current.begun and not self._write_paused:
+            self._begin(*self._requests[0])
+        self._dispatching = False
+        if self._read_paused and len(self._requests) <= 1 and not self._write_paused:
+            self._read_paused = False
+            self.transport.resume_reading()
+
+    def _begin(self, exchange: Exchange, refusal: SageserveError | None) -> None:
+        exchange.begun = True
+        try:
+            if refusal:
+                raise refusal
+            self._site.app.handle(exchange)
+        except SageserveError as error:
+            exchange.fail(error)
+        except Exception as error:
+            log.exception("Request %s met a fault in sageserve.", exchange.id)
+            exchange.fail(SageserveError(f"A fault in sageserve: {error!r}"))
+
+    def _count_head(self, size: int) -> None:
+        self._head_size += size
+        if self._head_size > _LONGEST_HEAD:
+            raise HeadTooLarge(f"The request's URL and headers are over {_LONGEST_HEAD} bytes.")
+
+    def _refuse(self, error: SageserveError) -> None:
+        """Answer a request that has not been read to its end, and read no other."""
+        if self._discarding:
+            return
+        exchange = self._incoming or Exchange(self, Body(self._site.limits))
+        self._incoming, self._discarding = None, True
+        exchange.keep_alive = False
+        self._enqueue(exchange, error)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Some clients always offer HTTP/2. The parser then skips the body, so start over."""
+        exchange = self._incoming
+        if exchange is None or exchange.method == b"CONNECT":
+            self._refuse(BadRequest("This server is not a proxy."))
+            return
+        lines = [b"%s: %s\r\n" % pair for pair in exchange.headers if pair[0].lower() != b"upgrade"]
+        head = b"%s %s HTTP/1.1\r\n%s\r\n" % (exchange.method, exchange.url, b"".join(lines))
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(head + rest)
+
+    def _linger(self) -> None:
+        """Close our side only. A full close on unread input resets, and loses the reply."""
+        self._abandon()
+        self._patience = self._site.client_timeout
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.transport.write_eof()
+
+    def _abandon(self) -> None:
+        self._discarding = True
+        requests, self._requests = self._requests, deque()
+        for exchange, _ in requests:
+            exchange.hang_up()
+        if self._incoming:
+            self._incoming.body.release()
+
+    # Slow callers.
+
+    def pause_writing(self) -> None:
+        self._write_paused = True
+        if self.current and self.current.source:
+            self.current.source.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._write_paused = False
+        if self.current and self.current.source:
+            self.current.source.resume_reading()
+        self._dispatch()
+
+    @property
+    def current(self) -> Exchange | None:
+        return self._requests[0][0] if self._requests else None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._requests or self.transport.get_write_buffer_size())
+
+    def tick(self, seconds: float) -> None:
+        """Drop a caller that has stalled."""
+        unsent, before = self.transport.get_write_buffer_size(), self._unsent
+        self._unsent = unsent
+        if unsent and unsent == before:
+            self._write_patience -= seconds
+        else:
+            self._write_patience = self._site.client_timeout
+        if not self.is_busy:
+            self._patience -= seconds
+        if min(self._patience, self._write_patience) < 0:
+            self.transport.abort()

@@ -1,0 +1,122 @@
+"""One request and its reply."""
+
+import asyncio
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Protocol
+
+from sageserve import wire
+from sageserve.errors import SageserveError, error_body
+from sageserve.gateway.body import Body
+
+CALLER_GONE = 499  # What the metrics and the access log say of a request that nobody waited for.
+JSON = b"content-type: application/json\r\n"
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STATUS_LINES = {
+    code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Status')}\r\n".encode() for code in range(200, 600)
+}
+# Ids look like UUIDs, but counting is much cheaper than drawing.
+_ID_PREFIX = str(uuid.uuid4())[:24]
+_counter = itertools.count()
+
+
+class Caller(Protocol):
+    transport: asyncio.Transport
+
+    def on_answered(self, exchange: "Exchange", status: int) -> None: ...
+
+
+class Exchange:
+    """Once it is `done`, every way of answering does nothing."""
+
+    method = b""
+    url = b""
+    keep_alive = True
+    old_http = False
+    begun = False
+    done = False
+    stream_status = 0  # Set once a streamed reply has begun.
+    arrived = 0.0  # When the request was whole.
+    on_hangup: Callable[[], None] | None = None
+    on_done: Callable[[int, float], None] | None = None  # Gets the status and the seconds taken.
+    source: asyncio.Transport | None = None  # Where a stream comes from, for back-pressure.
+
+    def __init__(self, caller: Caller, body: Body) -> None:
+        self._caller = caller
+        self.body = body
+        self.headers: wire.Headers = []
+        self.id = f"{_ID_PREFIX}{next(_counter):012x}"
+
+    def respond(self, status: int, lines: bytes = b"", body: bytes | bytearray = b"") -> None:
+        if self.done:
+            return
+        head = self._head(status, b"%scontent-length: %d\r\n" % (lines, len(body)))
+        if status in (204, 304) or self.method == b"HEAD":
+            self._caller.transport.write(self._head(status, lines))
+        elif len(body) > wire.LARGE:
+            self._caller.transport.writelines((head, body))
+        else:
+            self._caller.transport.write(head + body)
+        self.finish(status)
+
+    def respond_json(self, value: object) -> None:
+        self.respond(200, JSON, json.dumps(value).encode())
+
+    def fail(self, error: SageserveError) -> None:
+        if self.stream_status:
+            self.break_off(error.status)
+            return
+        lines = JSON + b"retry-after: 1\r\n" if error.status == 503 else JSON
+        self.respond(error.status, lines, error_body(error.status, str(error), self.id))
+
+    def begin_stream(self, status: int, lines: bytes) -> None:
+        self.stream_status = status
+        if self.old_http:  # HTTP/1.0 has no chunks: the body ends with the connection.
+            self.keep_alive = False
+            lines = lines.removesuffix(wire.CHUNKED)
+        self._write(self._head(status, lines))
+
+    def send_chunk(self, chunk: bytes | bytearray) -> None:
+        self._write(chunk if self.old_http else b"%x\r\n%s\r\n" % (len(chunk), chunk))
+
+    def end_stream(self) -> None:
+        self.send_chunk(b"")
+        self.finish(self.stream_status)
+
+    def break_off(self, status: int) -> None:
+        """End a stream without its last chunk, so that it cannot pass for a whole answer."""
+        self.keep_alive = False
+        if self.old_http and not self.done:
+            self._caller.transport.abort()
+        self.finish(status)
+
+    def hang_up(self) -> None:
+        if not self.done and self.on_hangup:
+            self.on_hangup()
+        self.finish(CALLER_GONE)
+
+    def finish(self, status: int) -> None:
+        if self.done:
+            return
+        self.done = True
+        self.on_hangup = None
+        self.body.release()
+        if self.on_done:
+            self.on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)
+        self._caller.on_answered(self, status)
+
+    def _write(self, data: bytes | bytearray) -> None:
+        if not self.done:
+            self._caller.transport.write(data)
+
+    def _head(self, status: int, lines: bytes) -> bytes:
+        if not self.keep_alive:
+            lines += b"connection: close\r\n"
+        elif self.old_http:
+            lines += b"connection: keep-alive\r\n"
+        return b"%s%sx-request-id: %s\r\n\r\n" % (_STATUS_LINES[status], lines, self.id.encode())

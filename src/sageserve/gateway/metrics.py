@@ -1,0 +1,84 @@
+"""`/metrics`, in Prometheus's text format."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import Metric, generate_latest
+
+from sageserve.gateway.host import Host
+from sageserve.gateway.stats import Histogram
+from sageserve.processes import in_thread
+
+CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+
+_FAMILIES = {
+    "requests": ("counter", "Invocations, by model and status."),
+    "request_seconds": ("histogram", "From a whole request to the end of its reply."),
+    "queue_wait_seconds": ("histogram", "From a whole request to the start of its run."),
+    "batch_size": ("histogram", "Requests in each batch."),
+    "queue_depth": ("gauge", "Requests beyond those that the workers can hold."),
+    "workers": ("gauge", "Workers that are loaded."),
+    "worker_restarts": ("counter", "Loaded workers that crashed or timed out."),
+    "custom_dropped": ("counter", "Samples of context.metrics that were not kept."),
+    "model_memory_bytes": ("gauge", "Memory that a model's workers share with no other process."),
+    "model_loads": ("counter", "Attempts to load a model, by status."),
+    "models": ("gauge", "Models that are loaded."),
+    "memory_bytes": ("gauge", "Memory of all the server's processes."),
+    "memory_headroom_bytes": ("gauge", "Memory left under the tightest limit."),
+}
+
+
+class _Page:
+    def __init__(self) -> None:
+        self._families = {
+            name: Metric(f"sageserve_{name}", help, kind)
+            for name, (kind, help) in _FAMILIES.items()
+        }
+
+    def add(self, name: str, value: float | Histogram, labels: Mapping[str, str]) -> None:
+        family = self._families[name]
+        if not isinstance(value, Histogram):
+            suffix = "_total" if family.type == "counter" else ""
+            family.add_sample(family.name + suffix, dict(labels), value)
+            return
+        bounds = [*(f"{bound:g}" for bound in value.bounds), "+Inf"]
+        for bound, count in zip(bounds, itertools.accumulate(value.counts), strict=True):
+            family.add_sample(f"{family.name}_bucket", {**labels, "le": bound}, count)
+        family.add_sample(f"{family.name}_count", dict(labels), sum(value.counts))
+        family.add_sample(f"{family.name}_sum", dict(labels), value.sum)
+
+    def custom_family(self, kind: str, name: str) -> str:
+        """The kind is in the name, since two models may use one name for different kinds."""
+        name = f"custom_{kind}_{name}"
+        if name not in self._families:
+            self._families[name] = Metric(f"sageserve_{name}", "From context.metrics.", kind)
+        return name
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+async def render(host: Host) -> bytes:
+    workers = {name: model.worker_pids for name, model in host.models.items()}
+    used, headroom, by_model = await in_thread(host.measure_memory, workers)
+    page = _Page()
+    for name, model in host.models.items():
+        stats, labels = model.line.stats, {"model": name}
+        for status, count in stats.requests.items():
+            page.add("requests", count, {**labels, "status": str(status)})
+        page.add("request_seconds", stats.latency, labels)
+        page.add("queue_wait_seconds", stats.queue_wait, labels)
+        page.add("batch_size", stats.batch_size, labels)
+        page.add("queue_depth", model.line.backlog, labels)
+        page.add("workers", len(model.worker_pids), labels)
+        page.add("worker_restarts", stats.restarts, labels)
+        page.add("custom_dropped", stats.custom_dropped, labels)
+        page.add("model_memory_bytes", by_model.get(name, 0), labels)
+        for (kind, metric, dimensions), value in stats.custom.items():
+            page.add(page.custom_family(kind, metric), value, {**dict(dimensions), **labels})
+    for status, count in host.loads.items():
+        page.add("model_loads", count, {"status": str(status)})
+    page.add("models", len(host.models), {})
+    page.add("memory_bytes", used, {})
+    page.add("memory_headroom_bytes", headroom, {})
+    return await in_thread(generate_latest, page)

@@ -1,0 +1,164 @@
+"""SageMaker's container contract: the only routes on the public port."""
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import parse_qs, unquote_to_bytes
+
+from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, SageserveError
+from sageserve.gateway.body import BodyLimits
+from sageserve.gateway.exchange import Exchange
+from sageserve.gateway.host import Host, Model, Store
+from sageserve.gateway.line import Line
+from sageserve.gateway.transform import execution_parameters
+from sageserve.settings import Settings
+from sageserve.torchserve.config import MODEL_NAME
+
+log = logging.getLogger(__name__)
+
+_PAGE_SIZE = 100
+_LONGEST_NAME = 2048
+
+
+class Routes:
+    def __init__(
+        self, settings: Settings, limits: BodyLimits, host: Host, store: Store | None
+    ) -> None:
+        self._settings = settings
+        self._limits = limits
+        self._host = host
+        self._store = store
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def screen(self, exchange: Exchange, size: int) -> None:
+        line = self._line(exchange)
+        self._limits.check(size)
+        if line:
+            line.check_room()
+
+    def handle(self, exchange: Exchange) -> None:
+        if line := self._line(exchange):
+            line.submit(exchange)
+            return
+        path, _, query = exchange.url.partition(b"?")
+        actions = self._actions(exchange, path, query)
+        if not actions:
+            raise NotFound(f"There is no route {path.decode(errors='replace')}.")
+        action = actions.get(b"GET" if exchange.method == b"HEAD" else exchange.method)
+        if not action:
+            raise MethodNotAllowed(f"Use {b' or '.join(actions).decode()} on this route.")
+        if isinstance(work := action(), Coroutine):
+            # The work goes on if the caller hangs up, so that no load is left half done.
+            task = asyncio.create_task(_answering_failures(exchange, work))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def _line(self, exchange: Exchange) -> Line | None:
+        """The line that an invocation is for. None for any other request."""
+        path = exchange.url.partition(b"?")[0]
+        if self._store is None and path == b"/invocations":
+            name = MODEL_NAME
+        elif self._store and (parts := path.split(b"/"))[1::2] == [b"models", b"invoke"]:
+            if len(parts) != 4:
+                return None
+            name = _name(parts[2])
+        else:
+            return None
+        if exchange.method != b"POST":
+            raise MethodNotAllowed("Use POST on this route.")
+        line = self._model(name).line
+        exchange.on_done = line.stats.count
+        return line
+
+    def _model(self, name: str) -> Model:
+        model = self._host.models.get(name)
+        if model is None:
+            self._host.check_health()
+            raise NotFound(f"The model {name!r} is not loaded. Load it with POST /models.")
+        return model
+
+    def _actions(
+        self, exchange: Exchange, path: bytes, query: bytes
+    ) -> dict[bytes, Callable[[], object]]:
+        reply, store = exchange.respond_json, self._store
+        match path.split(b"/")[1:]:
+            case [b"ping"]:
+                return dict.fromkeys((b"GET", b"POST"), lambda: self._ping(exchange))
+            case [b"metrics"]:
+                return {b"GET": lambda: self._metrics(exchange)}
+            case [b"execution-parameters"] if not store:
+                config = self._model(MODEL_NAME).config
+                return {b"GET": lambda: reply(execution_parameters(self._settings, config))}
+            case [b"invocations"]:
+                raise NotFound("This is a multi-model endpoint. Use POST /models/<name>/invoke.")
+            case [b"models"] if store:
+                return {
+                    b"GET": lambda: reply(self._page(query)),
+                    b"POST": lambda: self._load(store, exchange),
+                }
+            case [b"models", name] if store:
+                return {
+                    b"GET": lambda: reply(self._describe(_name(name))),
+                    b"DELETE": lambda: self._unload(store, exchange, _name(name)),
+                }
+        return {}
+
+    def _ping(self, exchange: Exchange) -> None:
+        self._host.check_health()
+        exchange.respond_json({"status": "Healthy"})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        from sageserve.gateway import metrics  # Its import would slow every start.
+
+        exchange.respond(200, metrics.CONTENT_TYPE, await metrics.render(self._host))
+
+    def _describe(self, name: str) -> dict[str, str]:
+        return {"modelName": name, "modelUrl": self._model(name).url}
+
+    def _page(self, query: bytes) -> dict[str, Any]:
+        """The token is the last name given, so loads and unloads between pages skip no model."""
+        token = parse_qs(query.decode("latin-1")).get("next_page_token", [""])[0]
+        try:
+            after = base64.b16decode(token).decode()
+        except ValueError:
+            raise BadRequest("next_page_token must be the nextPageToken of a page.") from None
+        names = sorted(name for name in self._host.models if name > after)
+        page: dict[str, Any] = {"models": [self._describe(name) for name in names[:_PAGE_SIZE]]}
+        if len(names) > _PAGE_SIZE:
+            page["nextPageToken"] = base64.b16encode(names[_PAGE_SIZE - 1].encode()).decode()
+        return page
+
+    async def _load(self, store: Store, exchange: Exchange) -> None:
+        try:
+            request = json.loads(exchange.body.data)
+            name, url = request["model_name"], request["url"]
+            if not 0 < len(name.encode()) <= _LONGEST_NAME or b"\0" in url.encode():
+                raise ValueError
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise BadRequest(
+                f'The body must be JSON with the texts "model_name" (1 to {_LONGEST_NAME} bytes) '
+                'and "url" (the model\'s folder).'
+            ) from None
+        await store.load(name, url)
+        exchange.respond_json({"status": f"The model {name!r} is loaded."})
+
+    async def _unload(self, store: Store, exchange: Exchange, name: str) -> None:
+        await store.unload(name)
+        exchange.respond_json({"status": f"The model {name!r} is unloaded."})
+
+
+def _name(segment: bytes) -> str:
+    return unquote_to_bytes(segment).decode(errors="replace")
+
+
+async def _answering_failures(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+    try:
+        await work
+    except SageserveError as error:
+        exchange.fail(error)
+    except Exception as error:
+        log.exception("Request %s met a fault in sageserve.", exchange.id)
+        exchange.fail(SageserveError(f"A fault in sageserve: {error!r}"))

@@ -1,0 +1,185 @@
+"""The three ways to run a batch. In each, a caller gets what it would have got alone.
+
+A runner yields each reply as soon as it is made, and goes on only when the next one is asked for.
+So a stream is read to its end while the context still points at its request.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+from sageserve.errors import SageserveError
+from sageserve.handler import concat
+from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.failures import failure, is_out_of_memory
+from sageserve.handler.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+Answers = Iterator[tuple[Request, Reply]]
+Runner = Callable[[Iterable[Request]], Answers]
+
+
+def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
+    """The mode in force, its runner, and what the user should know about that choice."""
+
+    def loop(requests: Iterable[Request]) -> Answers:
+        for request in requests:
+            yield request, pipeline.run_alone(request)
+
+    hooks = pipeline.hooks
+    if "batch_predict_fn" in hooks:
+        return "list", _ListRunner(pipeline), []
+    if batch_size == 1:
+        return "loop", loop, []
+    if "transform_fn" in hooks:
+        obstacle = "the script defines transform_fn"
+    elif "predict_fn" in hooks and hooks["predict_fn"].takes_context:
+        obstacle = "predict_fn takes the context"
+    elif mode == "concat":
+        return "concat", _ConcatRunner(pipeline), []
+    else:
+        return "loop", loop, [
+            "A batch's requests run one by one. For one model call a batch, set "
+            "SAGESERVE_BATCH_MODE=concat if rows are independent, or define batch_predict_fn."
+        ]  # fmt: skip
+    return "loop", loop, [
+        f"A batch's requests run one by one and are never joined, because {obstacle}. "
+        "For one model call a batch, use batch_predict_fn in its place."
+    ]  # fmt: skip
+
+
+class _ListRunner:
+    """Hands the decoded inputs to `batch_predict_fn`."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        inputs: dict[Request, Any] = {}
+        for request in requests:
+            try:
+                inputs[request] = self._pipeline.decode(request)
+            except Exception as error:
+                yield request, failure(request, error)
+        if inputs:
+            yield from self._run(inputs)
+
+    def _run(self, inputs: dict[Request, Any]) -> Answers:
+        requests = list(inputs)
+        focus(self._pipeline.context, requests)
+        try:
+            predictions = self._pipeline.predict_each(list(inputs.values()))
+            if isinstance(predictions, Iterator):
+                predictions = list(predictions)
+            _check_one_each(predictions, len(requests))
+        except Exception as error:
+            if len(requests) == 1:
+                yield requests[0], failure(requests[0], error)
+                return
+            parts = smaller_parts(requests, error)
+        else:
+            yield from _encode_all(self._pipeline, requests, predictions)
+            return
+        # Outside the `except`, whose traceback would keep the failed call's memory alive.
+        inputs.clear()
+        for part in parts:
+            yield from self(part)
+
+
+class _ConcatRunner:
+    """Joins inputs that agree in dtype and trailing shape, for one call of predict."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._explained: set[str] = set()
+        self._gives_rows = True
+
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        groups: dict[Hashable, list[tuple[Request, Any, int]]] = defaultdict(list)
+        for request in requests:
+            try:
+                data = self._pipeline.decode(request)
+            except Exception as error:
+                yield request, failure(request, error)
+                continue
+            try:
+                shape, rows = concat.shape_of(data)
+                groups[shape].append((request, data, rows))
+            except concat.NotJoinable as reason:
+                self._explain(reason)
+                yield request, self._finish_alone(request, data)
+        while groups:
+            yield from self._run(groups.pop(next(iter(groups))))
+
+    def _run(self, group: list[tuple[Request, Any, int]]) -> Answers:
+        requests, inputs, rows = zip(*group, strict=True)
+        if len(group) == 1 or not self._gives_rows:
+            for request, data in zip(requests, inputs, strict=True):
+                yield request, self._finish_alone(request, data)
+            return
+        focus(self._pipeline.context, requests)
+        try:
+            predictions = concat.split(self._pipeline.predict(concat.join(inputs)), rows)
+        except Exception as error:
+            if isinstance(error, concat.NotJoinable):
+                # For good: one day its size would match the rows by chance, and be split.
+                self._gives_rows = False
+                self._explain(error)
+            parts = smaller_parts(requests, error)
+        else:
+            yield from _encode_all(self._pipeline, requests, predictions)
+            return
+        del inputs, group[:]
+        for part in parts:
+            yield from self(part)
+
+    def _finish_alone(self, request: Request, data: Any) -> Reply:
+        focus(self._pipeline.context, [request])
+        try:
+            return self._pipeline.encode(request, self._pipeline.predict(data))
+        except Exception as error:
+            return failure(request, error)
+
+    def _explain(self, reason: Exception) -> None:
+        if str(reason) not in self._explained:
+            self._explained.add(str(reason))
+            log.warning("Some requests run one by one instead of joined, because %s.", reason)
+
+
+def _check_one_each(predictions: Any, count: int) -> None:
+    is_list = isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0
+    if not is_list or len(predictions) != count:
+        got = f"{len(predictions)} predictions" if is_list else f"a {type(predictions).__name__}"
+        raise SageserveError(
+            f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
+        )
+
+
+def smaller_parts(requests: Sequence[Request], error: Exception) -> list[Sequence[Request]]:
+    """How to run a failed call again: in halves if it was too big, else singly to find the culprit.
+
+    Hooks may edit their input in place, so the parts start again from the original bytes.
+    """
+    for request in requests:
+        request.reset_reply()
+    if is_out_of_memory(error):
+        log.warning("A batch of %d ran out of memory, and is run in halves.", len(requests))
+        middle = len(requests) // 2
+        return [requests[:middle], requests[middle:]]
+    log.debug("A batch of %d failed, and is run singly: %r", len(requests), error)
+    return [[request] for request in requests]
+
+
+def _encode_all(pipeline: Pipeline, requests: Sequence[Request], predictions: Any) -> Answers:
+    custom = "output_fn" in pipeline.hooks
+    for request, prediction in zip(requests, predictions, strict=True):
+        focus(pipeline.context, [request])
+        try:
+            if isinstance(prediction, Exception):
+                raise prediction
+            reply = pipeline.encode(request, concat.unshare(prediction) if custom else prediction)
+        except Exception as error:
+            reply = failure(request, error)
+        yield request, reply

@@ -1,0 +1,77 @@
+"""One request, and the TorchServe context through which hooks see it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ts.context import RequestProcessor
+
+
+class Headers(dict[str, Any]):
+    """Keeps the sender's spelling of each name, and finds it in any letter case."""
+
+    def _spelling(self, name: object) -> Any:
+        if dict.__contains__(self, name) or not isinstance(name, str):
+            return name
+        wanted = name.lower()
+        return next((key for key in self if key.lower() == wanted), name)
+
+    def __contains__(self, name: object) -> bool:
+        return dict.__contains__(self, self._spelling(name))
+
+    def __getitem__(self, name: str) -> Any:
+        return dict.__getitem__(self, self._spelling(name))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        dict.__setitem__(self, self._spelling(name), value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict.get(self, self._spelling(name), default)
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: dict[str, Any]
+    body: bytes | bytearray | Iterator[bytes | bytearray]  # An iterator is streamed.
+
+
+class Request(RequestProcessor):  # type: ignore[misc]
+    """TorchServe's record of a request's headers and reply status, with its id and body."""
+
+    def __init__(
+        self,
+        id: str,
+        headers: Headers,
+        body: bytes | bytearray,
+        content_type: str | None,
+        accept: str | None,
+    ) -> None:
+        self.id = id
+        self.body = body
+        self.content_type = content_type
+        self.accept = accept
+        self._request_header = headers
+        self.reset_reply()
+
+    def reset_reply(self) -> None:
+        self._status_code = 200
+        self._reason_phrase = None
+        self._response_header = Headers()
+
+    def reply(self, body: bytes | bytearray | Iterator[bytes | bytearray]) -> Reply:
+        """A reply with the status and headers that hooks have set through the context."""
+        return Reply(self._status_code or 200, self._response_header, body)
+
+
+def focus(context: Any, requests: Sequence[Request]) -> None:
+    """Make index i of the context mean `requests[i]`.
+
+    A worker has one context, not one for each request, because scripts keep the one that
+    `model_fn` was given and hang their own state on it.
+    """
+    ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate(r.id for r in requests))
+    context.request_ids = ids
+    context.request_processor = requests
+    if (metrics := context.metrics) is not None:
+        metrics.request_ids = ids

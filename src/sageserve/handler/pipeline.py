@@ -1,0 +1,90 @@
+"""A loaded model with its decode, predict and encode steps: the user's hooks, or the defaults."""
+
+import logging
+from types import ModuleType
+from typing import Any
+
+from sageserve.errors import BadRequest
+from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.defaults import Defaults
+from sageserve.handler.failures import failure
+from sageserve.handler.hooks import find_hooks, near_misses
+from sageserve.handler.options import Options
+from sageserve.handler.replies import make_reply
+
+log = logging.getLogger(__name__)
+
+_TEXT_TYPES = ("application/json", "text/csv")
+
+
+class Pipeline:
+    def __init__(self, script: ModuleType | None, context: Any, options: Options) -> None:
+        self.context = context
+        self.hooks = find_hooks(script, context)
+        self.warnings = list(near_misses(script))
+        self._default_accept = options.default_accept
+        self._defaults = Defaults(options, context.system_properties["gpu_id"])
+        self._user: dict[str, Any] = {name: hook.call for name, hook in self.hooks.items()}
+        self._model: Any = None
+
+    def load(self) -> None:
+        user, model_dir = self._user, self.context.system_properties["model_dir"]
+        if "pre_model_fn" in user:
+            user["pre_model_fn"](model_dir)
+        self._model = user.get("model_fn", self._defaults.load)(model_dir)
+        self._defaults.bind(
+            self._model,
+            default_predict=user.keys().isdisjoint(
+                ("predict_fn", "batch_predict_fn", "transform_fn")
+            ),
+            default_loader="model_fn" not in user,
+        )
+        if "model_warmup_fn" in user:
+            user["model_warmup_fn"](model_dir, self._model)
+
+    def run_alone(self, request: Request) -> Reply:
+        try:
+            if transform := self._user.get("transform_fn"):
+                focus(self.context, [request])
+                accept = self._accept(request)
+                result = transform(self._model, _body(request), request.content_type, accept)
+                return make_reply(request, result, accept)
+            return self.encode(request, self.predict(self.decode(request)))
+        except Exception as error:
+            return failure(request, error)
+
+    def decode(self, request: Request) -> Any:
+        focus(self.context, [request])
+        if "output_fn" not in self._user:
+            self._defaults.check_accept(self._accept(request))
+        if input_fn := self._user.get("input_fn"):
+            return input_fn(_body(request), request.content_type)
+        return self._defaults.decode(request.body, request.content_type)
+
+    def predict(self, data: Any) -> Any:
+        return self._user.get("predict_fn", self._defaults.predict)(data, self._model)
+
+    def predict_each(self, inputs: list[Any]) -> Any:
+        return self._user["batch_predict_fn"](inputs, self._model)
+
+    def encode(self, request: Request, prediction: Any) -> Reply:
+        accept = self._accept(request)
+        output_fn = self._user.get("output_fn", self._defaults.encode)
+        return make_reply(request, output_fn(prediction, accept), accept)
+
+    def _accept(self, request: Request) -> str:
+        accept = request.accept
+        return accept if accept and accept != "*/*" else self._default_accept
+
+
+def _body(request: Request) -> str | bytearray:
+    """The body as hooks expect it. It is a copy, so a retry starts from the original bytes."""
+    if request.content_type not in _TEXT_TYPES:
+        return bytearray(request.body)
+    try:
+        return request.body.decode()
+    except UnicodeDecodeError as error:
+        raise BadRequest(
+            f"The {request.content_type} body is not UTF-8 (at byte {error.start}). "
+            "Save it as UTF-8, or send it under another Content-Type."
+        ) from None

@@ -1,0 +1,62 @@
+"""Turning whatever a hook returns into a reply."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from sageserve.handler.codecs import to_json
+from sageserve.handler.context import Reply, Request
+
+
+def to_bytes(value: Any) -> bytes | bytearray:
+    if isinstance(value, bytes | bytearray):
+        return value
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, memoryview):
+        return value.tobytes()
+    if isinstance(value, torch.Tensor):
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        return buffer.getvalue()
+    return to_json(value)
+
+
+def make_reply(request: Request, result: Any, accept: str) -> Reply:
+    """`result` is a body or a generator of chunks, alone or in a tuple with its content type."""
+    headers = request.get_response_headers()
+    if isinstance(result, tuple):
+        if len(result) < 2 or not isinstance(result[1], str | None):
+            raise TypeError("A hook that returns a tuple must return (body, content_type).")
+        result, content_type = result[:2]
+        headers["content-type"] = content_type or accept
+    elif not headers or "content-type" not in headers:
+        headers["content-type"] = accept
+    if isinstance(result, bytes | str) or not isinstance(result, Iterator):
+        return request.reply(to_bytes(result))
+    # An error before the first chunk is an ordinary error, and until then headers may change.
+    chunks = _chunks(result)
+    return request.reply(_Stream(next(chunks, b""), chunks))
+
+
+def _chunks(pieces: Iterator[Any]) -> Any:
+    try:
+        for piece in pieces:
+            yield to_bytes(piece)
+    finally:
+        if hasattr(pieces, "close"):
+            pieces.close()
+
+
+class _Stream(Iterator[bytes | bytearray]):
+    """A started generator, with the chunk already taken from it. Closing it closes the user's."""
+
+    def __init__(self, first: bytes | bytearray, rest: Any) -> None:
+        self._first = [first]
+        self._rest = rest
+        self.close = rest.close
+
+    def __next__(self) -> bytes | bytearray:
+        return self._first.pop() if self._first else next(self._rest)

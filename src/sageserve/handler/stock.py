@@ -1,0 +1,84 @@
+"""The entry point by which stock TorchServe runs an archive from `sageserve package`."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ts.handler_utils.utils import send_intermediate_predict_response
+
+from sageserve.handler import batching
+from sageserve.handler.context import Headers, Reply, Request
+from sageserve.handler.failures import failure, valid_status
+from sageserve.handler.options import Options
+from sageserve.handler.pipeline import Pipeline
+from sageserve.handler.script import import_script, put_first
+from sageserve.settings import BATCH_MODE, Settings
+
+log = logging.getLogger(__name__)
+
+_runners: list[batching.Runner] = []  # TorchServe's worker holds one model, loaded once.
+
+
+def handle(data: list[dict[str, Any]] | None, context: Any) -> list[Any] | None:
+    """TorchServe calls this once with no data to load the model, and then with each batch."""
+    if data is None:
+        _runners[:] = [_load(context)]
+        return None
+    ids, processors = context.request_ids, context.request_processor
+    requests = [_request(ids[i], processors[i], fields) for i, fields in enumerate(data)]
+    bodies = {}
+    for request, reply in _runners[0](requests):
+        if isinstance(reply.body, Iterator):
+            reply = _stream(request, reply, context)
+        request.report_status(valid_status(reply.status))
+        bodies[request] = reply.body
+    context.request_ids, context.request_processor = ids, requests
+    return [bodies[request] for request in requests]
+
+
+def _load(context: Any) -> batching.Runner:
+    root = context.system_properties["model_dir"]
+    archive = context.manifest["sageserve"]
+    put_first([os.path.normpath(os.path.join(root, path)) for path in archive["importPaths"]])
+    script = None
+    if archive["module"]:
+        script = import_script(
+            archive["module"], archive["file"] and os.path.join(root, archive["file"])
+        )
+    # The stock worker would parse JSON and text bodies first. It asks this for each request.
+    os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
+    settings = Settings.read(os.environ)
+    mode = settings.batch_mode or (context.model_yaml_config or {}).get("batchMode", "loop")
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Options)}
+    options = Options(**values | {"batch_mode": BATCH_MODE.parse(mode, "batchMode")})
+    pipeline = Pipeline(script, context, options)
+    pipeline.load()
+    _, runner, notes = batching.choose(
+        pipeline, options.batch_mode, context.system_properties["batch_size"]
+    )
+    for line in [*pipeline.warnings, *notes]:
+        log.warning("%s", line)
+    return runner
+
+
+def _request(id: str, processor: Any, fields: dict[str, Any]) -> Request:
+    headers = Headers(processor.get_request_properties())
+    # A file sent as the form field `data`, as in TorchServe's examples, counts as the body.
+    name = "data" if "data" in fields and not fields.get("body") else "body"
+    body = fields.get(name, b"")
+    content_type = headers.get("content-type")
+    if name == "data":
+        content_type = headers["data"]["content-type"] or content_type
+    return Request(id, headers, body, content_type, headers.get("accept"))
+
+
+def _stream(request: Request, reply: Reply, context: Any) -> Reply:
+    try:
+        for chunk in reply.body:
+            send_intermediate_predict_response([chunk], {0: request.id}, "", 200, context)
+    except Exception as error:
+        # TorchServe cannot break one stream of a batch, so the error becomes its last chunk.
+        return failure(request, error)
+    return request.reply(b"")

@@ -1,0 +1,97 @@
+"""The cores, cards and memory that this container may really use."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_NO_LIMIT = 2**60  # cgroup v1 spells "none" as a huge number.
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The affinity mask, cut down to the tightest CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return max(cores, 1)
+
+
+def memory_limits(root: Path = Path("/")) -> list[tuple[int, int]]:
+    """The size and the headroom, in bytes, of the machine and of each cgroup limit above us."""
+    info = _table(root / "proc/meminfo")
+    limits = [(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024)]
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit() and int(limit[0]) < _NO_LIMIT:
+            # Version 1 has each figure twice; the later, "total_", one includes child groups.
+            stat = {k.removeprefix("total_"): v for k, v in _table(group / "memory.stat").items()}
+            cache = stat.get("active_file", 0) + stat.get("inactive_file", 0)
+            # Mapped files, such as torch's own code, would only have to be read back.
+            mapped = stat.get("file_mapped", stat.get("mapped_file", 0))
+            limits.append((int(limit[0]), int(limit[0]) - int(used[0]) + max(0, cache - mapped)))
+    return limits
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[str]:
+    """The cards, each as `CUDA_VISIBLE_DEVICES` would name it. Asking torch would start CUDA."""
+    if not (tool := shutil.which("nvidia-smi", path=environ.get("PATH"))):
+        return []
+    try:
+        listing = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    indexes = re.findall(r"^GPU (\d+):", listing, re.MULTILINE)
+    if "CUDA_VISIBLE_DEVICES" not in environ or not indexes:
+        return indexes
+    cards = []
+    for entry in map(str.strip, environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry not in indexes and not entry.startswith(("GPU-", "MIG-")):
+            break  # As CUDA does, at the first entry that is not a card.
+        cards.append(entry)
+    return cards
+
+
+def threads_each(environ: Mapping[str, str], cores: int, workers: int) -> int | None:
+    """A worker's share of the cores, or None if the user has chosen."""
+    if any(environ.get(name, "").strip() for name in _THREAD_VARIABLES):
+        return None
+    return max(1, cores // workers)
+
+
+def thread_variables(threads: int | None) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup and those above it. In a container, often only the topmost is mounted."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+def _words(file: Path) -> list[str]:
+    return _text(file).split()
+
+
+def _table(file: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _text(file).splitlines())}

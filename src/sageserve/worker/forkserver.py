@@ -1,0 +1,143 @@
+"""Imports torch once, and forks a worker whenever the supervisor asks.
+
+It only imports: one parallel tensor operation here, or a touch of CUDA, would hang every child.
+It also outlives a killed supervisor, just long enough to clean up after it.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import psutil
+
+from sageserve import processes
+from sageserve.errors import SageserveError
+from sageserve.worker import preload
+
+
+class ForkServer:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._wakeup = socket.socketpair()
+        self._workers: dict[int, int] = {}  # The supervisor's id for each pid.
+
+    def tell(self, event: str, **facts: Any) -> None:
+        self._control.send(json.dumps({"event": event, **facts}).encode())
+
+    def serve(self) -> None:
+        """Returns when the supervisor is gone."""
+        self._wakeup[1].setblocking(False)
+        signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while True:
+            readable = select.select([self._control, self._wakeup[0]], [], [])[0]
+            if self._wakeup[0] in readable:
+                self._wakeup[0].recv(4096)
+                self._reap()
+            if self._control in readable:
+                message, fds, *_ = socket.recv_fds(self._control, 8192, 2)
+                if not message:
+                    return
+                order = json.loads(message)
+                if "spec" in order:
+                    self._fork(order["id"], order["spec"], fds)
+                else:
+                    self._kill(order["id"])
+
+    def _fork(self, id: int, spec_path: str, fds: list[int]) -> None:
+        sys.stdout.flush()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self.tell("exited", id=id, code=None, reason=str(error))
+        else:
+            if pid == 0:
+                self._become_worker(spec_path, fds)
+            self._workers[pid] = id
+            self.tell("forked", id=id, pid=pid)
+        for fd in fds:
+            os.close(fd)
+
+    def _become_worker(self, spec_path: str, fds: list[int]) -> NoReturn:
+        code = 1
+        try:
+            os.setsid()
+            processes.die_with_parent()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for connection in (self._control, *self._wakeup):
+                connection.close()
+            gc.enable()
+
+            import numpy
+            import torch
+
+            from sageserve.worker.main import Worker
+
+            torch.default_generator.seed()
+            numpy.random.seed()  # Python's own `random` reseeds itself in a fork.
+            Worker(spec_path, *fds).run_warm()
+            code = 0
+        except SystemExit as exit:
+            code = exit.code if isinstance(exit.code, int) else 1
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+            os._exit(code)
+
+    def _kill(self, id: int) -> None:
+        for pid in [pid for pid, known in self._workers.items() if known == id]:
+            # Children that have left the worker's group can be found only while it lives.
+            for child in psutil.Process(pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+            os.kill(pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._workers:
+                    _end_group(pid)
+                    code = os.waitstatus_to_exitcode(status)
+                    self.tell("exited", id=self._workers.pop(pid), code=code)
+
+
+def _end_group(pid: int) -> None:
+    processes.kill_group(pid)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+
+
+def main() -> None:
+    control_fd, workspace, *modules = sys.argv[1:]
+    del sys.argv[1:]
+    processes.adopt_orphans()
+    control = socket.socket(fileno=int(control_fd))
+    control.set_inheritable(False)
+    server = ForkServer(control)
+    with contextlib.suppress(ConnectionError):
+        # Collecting would slow the imports, and later touch pages that the workers could share.
+        gc.disable()
+        try:
+            warnings = preload.import_all(modules)
+        except SageserveError as error:
+            server.tell("failed", message=str(error), details=error.details[-20_000:])
+        else:
+            gc.freeze()
+            server.tell("ready", warnings=warnings)
+        server.serve()
+    processes.kill_descendants()
+    shutil.rmtree(workspace, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,211 @@
+"""The worker's life once its model is loaded: take a batch, run it, deliver each reply."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sageserve import wire
+from sageserve.errors import SageserveError
+from sageserve.handler.batching import Runner
+from sageserve.handler.context import Headers, Reply, Request
+from sageserve.handler.failures import failure, log_failure
+from sageserve.worker import otf
+from sageserve.worker.direct import DirectReply, pack_head
+
+# A batch that has run this long hands over the replies that it has, and restarts the timeout.
+_PROGRESS_SECONDS = 0.05
+
+
+class CallerGone(SageserveError):
+    """Stops a script that goes on sending intermediate responses to nobody."""
+
+    status = 499
+
+
+class Job(Request):
+    """A request, with its place on the board and the state of its reply."""
+
+    packed: bytes | None = None  # A small reply, which waits for the end of the batch.
+    stream: DirectReply | None = None
+    broken = False  # Its stream has ended early, so nothing more can reach the caller.
+
+    def __init__(self, engine_id: bytes, envelope: wire.Envelope) -> None:
+        slot, self.ticket, id, self.query, pairs, body = envelope
+        self.engine_id = engine_id
+        self.row = slot * wire.CELLS
+        self.body_path = body if isinstance(body, str) else None
+        headers = Headers({name.decode(): value.decode(errors="replace") for name, value in pairs})
+        folded = {name.lower(): value for name, value in headers.items()}
+        content = b"" if isinstance(body, str) else body
+        super().__init__(id, headers, content, folded.get("content-type"), folded.get("accept"))
+
+    def reset_reply(self) -> None:
+        super().reset_reply()
+        if self.stream:  # Running it again would repeat the chunks that the caller has.
+            self.break_stream()
+
+    def break_stream(self) -> None:
+        self.broken = True
+        if self.stream:
+            self.stream.close()
+
+
+class Loop:
+    def __init__(self, spec: wire.WorkerSpec, engine: otf.Engine, context: Any) -> None:
+        self._spec = spec
+        self._engine = engine
+        with open(spec.board, "r+b") as board:
+            self._board = wire.map_board(board.fileno())
+        self._pid = os.getpid()
+        self._jobs: list[Job] = []
+        self._last_progress = 0.0
+        context.cl_socket = self
+
+    def serve(self, runner: Runner, after_batch: Callable[[], None]) -> None:
+        """Raises EOFError when the JVM hangs up."""
+        while True:
+            self._take(self._engine.read_batch())
+            self._run(runner)
+            after_batch()
+
+    def _take(self, batch: list[tuple[bytes, bytes]]) -> None:
+        self._jobs = [Job(engine_id, wire.unpack_request(body)) for engine_id, body in batch]
+        self._last_progress = time.monotonic()
+        board = self._board
+        wanted = []
+        for job in self._jobs:
+            ticket = board[job.row + wire.TICKET]
+            if abs(ticket) == job.ticket:  # Otherwise the slot has moved on to another request.
+                board[job.row + wire.TAKER] = self._pid
+            if ticket == job.ticket:
+                wanted.append(job)
+        if wanted:
+            board[wanted[0].row + wire.BATCH] = len(wanted)
+
+    def _run(self, runner: Runner) -> None:
+        jobs = self._jobs
+        left = len(jobs)
+        job: Any
+        for job, reply in runner(self._started()):
+            self._deliver(job, reply)
+            left -= 1
+            if left:
+                self._show_progress()
+        self._engine.answer(
+            [(j.engine_id, j.packed or wire.REPLY.pack(j.ticket, wire.NOTHING, 0)) for j in jobs]
+        )
+        self._jobs = []
+
+    def _started(self) -> Iterator[Job]:
+        """The requests that are still wanted when their turn comes."""
+        board = self._board
+        for job in self._jobs:
+            if job.body_path:
+                try:
+                    with open(job.body_path, "rb", buffering=0) as file:
+                        job.body = file.readall()
+                except (OSError, MemoryError) as error:
+                    if board[job.row + wire.TICKET] == job.ticket:
+                        self._deliver(job, failure(job, error))
+                    continue
+            # Checked after reading: the path of a withdrawn request may be another's by now.
+            if board[job.row + wire.TICKET] == job.ticket:
+                board[job.row + wire.STARTED] = time.monotonic_ns()
+                yield job
+
+    def _deliver(self, job: Job, reply: Reply) -> None:
+        body = reply.body
+        try:
+            if not isinstance(body, bytes | bytearray):
+                with contextlib.closing(body):  # type: ignore[type-var]
+                    self._stream(job, reply, body)
+            elif job.stream and reply.status >= 400:
+                job.break_stream()
+            elif job.stream:
+                self._stream(job, reply, iter([body]))
+            else:
+                if reply.status == 200 or len(body) > wire.LARGE:  # An error needs to be read.
+                    self._check_size(body)
+                self._answer(job, reply, body)
+        except Exception as error:
+            if job.stream:
+                log_failure(job, error)
+                job.break_stream()
+            else:
+                job.reset_reply()
+                self._deliver(job, failure(job, error))
+
+    def _answer(self, job: Job, reply: Reply, body: bytes | bytearray) -> None:
+        head = pack_head(job.ticket, reply)
+        if len(body) > wire.LARGE:
+            self._send_whole(head, body)
+        else:
+            job.packed = head + body
+
+    def _stream(self, job: Job, reply: Reply, chunks: Iterator[bytes | bytearray]) -> None:
+        for chunk in chunks:
+            if not self._send_chunk(job, reply, chunk):
+                return
+        assert job.stream  # A stream has at least one chunk, though it may be empty.
+        with contextlib.closing(job.stream), contextlib.suppress(ConnectionError):
+            job.stream.end()
+
+    def _send_chunk(self, job: Job, reply: Reply, chunk: bytes | bytearray) -> bool:
+        """False if the caller is gone."""
+        self._check_size(chunk)
+        if job.broken or self._board[job.row + wire.TICKET] != job.ticket:
+            job.break_stream()
+            return False
+        try:
+            if not job.stream:
+                self._hand_over()
+                head = pack_head(job.ticket, reply, wire.CHUNKED)
+                job.stream = DirectReply(self._spec.reply_socket, head, self._keep_alive)
+            job.stream.send(chunk)
+        except ConnectionError:
+            job.break_stream()
+        return not job.broken
+
+    def sendall(self, frame: bytes | bytearray) -> None:
+        """Stands in for the socket that `send_intermediate_predict_response` writes to."""
+        jobs = {job.id: job for job in self._jobs}
+        chunks = [(jobs[chunk.request_id], chunk.body) for chunk in otf.read_chunks(frame)]
+        delivered = [self._send_chunk(job, job.reply(b""), body) for job, body in chunks]
+        if delivered and not any(delivered):
+            raise CallerGone("The caller has hung up.")
+
+    def _send_whole(self, head: bytes, body: bytes | bytearray) -> None:
+        with contextlib.suppress(ConnectionError):
+            direct = DirectReply(self._spec.reply_socket, head, self._keep_alive)
+            with contextlib.closing(direct):
+                direct.send(body)
+                direct.end()
+
+    def _check_size(self, body: bytes | bytearray) -> None:
+        limit = self._spec.max_response_size
+        if len(body) > limit:
+            raise SageserveError(
+                f"The reply is {len(body)} bytes, over the limit of {limit}. "
+                "Send less, or raise TS_MAX_RESPONSE_SIZE."
+            )
+
+    def _show_progress(self) -> None:
+        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
+            self._hand_over()
+            self._keep_alive()
+
+    def _hand_over(self) -> None:
+        """Send the finished replies now. Through the JVM, they would wait for the batch."""
+        for job in self._jobs:
+            if packed := job.packed:
+                end = wire.REPLY.size + wire.REPLY.unpack_from(packed)[2]
+                job.packed = None
+                self._send_whole(packed[:end], packed[end:])
+
+    def _keep_alive(self) -> None:
+        now = time.monotonic()
+        if now - self._last_progress > _PROGRESS_SECONDS:
+            self._last_progress = now
+            self._engine.keep_alive(self._jobs[-1].engine_id)

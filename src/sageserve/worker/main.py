@@ -1,0 +1,170 @@
+"""A worker from its birth to its first batch: set up the process, load the model, report."""
+
+import contextlib
+import faulthandler
+import json
+import logging
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import ts
+import yaml
+from ts.context import Context
+
+from sageserve import logs, wire
+from sageserve.handler import batching, script
+from sageserve.handler.failures import describe, users_traceback
+from sageserve.handler.options import Options
+from sageserve.handler.pipeline import Pipeline
+from sageserve.processes import python_command
+from sageserve.worker import native, otf
+from sageserve.worker.loop import Loop
+from sageserve.worker.metrics import Metrics
+
+# torch and its maths libraries read these once, as they are imported.
+_READ_AT_IMPORT = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS)_\w+|PYTORCH_JIT|TORCH_LOGS")
+
+
+class Worker:
+    """A *warm* worker runs in the fork. A *cold* one goes on to exec Python anew."""
+
+    def __init__(self, spec_path: str, engine_fd: int, report_fd: int) -> None:
+        self._spec_path = spec_path
+        self._spec = wire.WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
+        self._engine = otf.Engine(socket.socket(fileno=engine_fd))
+        self._reports = socket.socket(fileno=report_fd)
+        self._first_folder = os.getcwd()
+        self._gpu: int | None = None
+        self._is_cold = False
+        for connection in (self._engine.connection, self._reports):
+            connection.setblocking(True)
+            connection.set_inheritable(False)
+
+    def run_warm(self) -> None:
+        spec = self._spec
+        self._gpu = self._engine.read_load()
+        if spec.own_gpu and self._gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"], self._gpu = spec.own_gpu[self._gpu], 0
+        if script.own_modules(spec.import_paths) & {"numpy", "torch"}:
+            self._export_import_paths()
+            self._go_cold()
+        if spec.python:
+            self._go_cold()
+        self._run()
+
+    def run_cold(self, gpu: int | None) -> None:
+        self._gpu, self._is_cold = gpu, True
+        self._run()
+
+    def _go_cold(self) -> NoReturn:
+        fds = self._engine.connection.fileno(), self._reports.fileno()
+        for fd in fds:
+            os.set_inheritable(fd, True)
+        os.chdir(self._first_folder)
+        sys.stdout.flush()
+        state = json.dumps([self._spec_path, *fds, self._gpu])
+        command = python_command(self._spec.python or sys.executable, __name__, state)
+        os.execv(command[0], command)
+
+    def _run(self) -> None:
+        try:
+            self._set_up_process()
+            metrics = Metrics(self._spec.name, self._spec.metrics_config)
+            context, runner, summary = self._load(metrics)
+            loop = Loop(self._spec, self._engine, context)
+        except BaseException as error:
+            sys.stdout.flush()
+            status, message = describe(error)
+            self._report("failed", status=status, message=message, details=users_traceback(error))
+            return
+
+        def report_metrics() -> None:
+            if metrics.pending:
+                self._report("metrics", samples=metrics.pending)
+                metrics.pending.clear()
+
+        _set_oom_score(500)
+        self._engine.confirm_load()
+        self._report("loaded", **summary)
+        report_metrics()
+        with contextlib.suppress(EOFError, ConnectionError):
+            loop.serve(runner, report_metrics)
+
+    def _set_up_process(self) -> None:
+        spec = self._spec
+        _set_oom_score(1000)
+        faulthandler.enable()
+        faulthandler.register(wire.SHOW_STACK)
+        logs.configure(spec.log_level)
+        logging.basicConfig(
+            stream=sys.stdout, format="%(message)s", level=spec.log_level, force=True
+        )
+        sys.argv[:] = [spec.script_file or "worker"]
+        sys.dont_write_bytecode = True  # The model's folder is not ours to write to.
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+        os.chdir(spec.root)
+        script.put_first(spec.import_paths)
+        if spec.threads and spec.threads < torch.get_num_threads() and not self._is_cold:
+            torch.set_num_threads(spec.threads)
+
+    def _load(self, metrics: Metrics) -> tuple[Any, batching.Runner, dict[str, Any]]:
+        spec = self._spec
+        handler = spec.custom_handler if spec.native_handler is None else spec.native_handler
+        module = None
+        before = _import_time_variables()
+        if handler is not None:
+            handler = native.import_handler(handler)
+        elif spec.module:
+            module = script.import_script(spec.module, spec.script_file)
+        if _import_time_variables() != before and not self._is_cold:
+            self._go_cold()  # The script meant them for a torch that was not yet imported.
+        self._export_import_paths()
+
+        if handler is not None:
+            if spec.module:  # A handler service looks for the script itself, by this name.
+                os.environ["SAGEMAKER_PROGRAM"] = spec.module
+            runner = native.NativeRunner(spec, handler, self._gpu, metrics)
+            return runner.context, runner, {"hooks": [], "mode": "native", "warnings": []}
+
+        context = Context(
+            spec.name, spec.root, None, spec.batch_size, self._gpu, ts.__version__,
+            metrics=metrics, model_yaml_config=yaml.safe_load(spec.yaml),
+        )  # fmt: skip
+        options = Options(**spec.options)
+        pipeline = Pipeline(module, context, options)
+        # Before the load, since a misspelt model_fn is a likely reason for it to fail.
+        self._report("imported", warnings=pipeline.warnings)
+        pipeline.load()
+        mode, run, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
+        return context, run, {"hooks": list(pipeline.hooks), "mode": mode, "warnings": notes}
+
+    def _export_import_paths(self) -> None:
+        """Let a Python that the script starts find the script's modules."""
+        paths = [*self._spec.import_paths, os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+    def _report(self, event: str, **facts: Any) -> None:
+        self._reports.sendall(json.dumps({"event": event, **facts}).encode() + b"\n")
+
+
+def _import_time_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _READ_AT_IMPORT.fullmatch(name)}
+
+
+def _set_oom_score(score: int) -> None:
+    """If the kernel must kill, let it take a loading worker first, and then any other."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(str(score))
+
+
+def main() -> None:
+    """Where a cold worker goes on."""
+    spec_path, engine_fd, report_fd, gpu = json.loads(sys.argv[1])
+    Worker(spec_path, engine_fd, report_fd).run_cold(gpu)
+    sys.stdout.flush()
+    os._exit(0)  # Threads that the script has started must not keep a finished worker alive.

@@ -1,0 +1,136 @@
+"""Handlers written for TorchServe itself: a prebuilt archive's, and custom handler services."""
+
+import contextlib
+import email.parser
+import email.policy
+import importlib.util
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl
+
+from ts.model_loader import TsModelLoader
+
+from sageserve.errors import ModelError, SageserveError
+from sageserve.handler.batching import Answers, smaller_parts
+from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.failures import failure
+from sageserve.handler.replies import to_bytes
+from sageserve.handler.script import import_script
+from sageserve.wire import WorkerSpec
+
+
+def import_handler(handler: str) -> str:
+    """Import a handler's module, and return the handler as TorchServe's loader should be given it.
+
+    Left to itself, that loader hides a failed import behind a search of its built-in handlers.
+    """
+    location, colon, function = handler.partition(":")
+    name = os.path.basename(location).removesuffix(".py")
+    file = next((f for f in (location, f"{location}.py") if os.path.isfile(f)), None)
+    if not name:
+        raise ModelError(
+            "The archive's manifest names no handler. Build it with `--handler`, "
+            "or set TS_DEFAULT_SERVICE_HANDLER."
+        )
+    if file is None and "." not in name and importlib.util.find_spec(name) is None:
+        if importlib.util.find_spec(f"ts.torch_handler.{name}") is None:
+            raise ModelError(
+                f"The handler {handler!r} is not a file, an installed module or one of "
+                "TorchServe's own. Add it to the model, or correct its name."
+            )
+        name = f"ts.torch_handler.{name}"
+    return import_script(name, file and os.path.abspath(file)).__name__ + colon + function
+
+
+class NativeRunner:
+    """Calls `handle(data, context)`, with the data that TorchServe's own worker would give it."""
+
+    def __init__(self, spec: WorkerSpec, handler: str, gpu: int | None, metrics: Any) -> None:
+        service = TsModelLoader().load(
+            spec.name, spec.root, handler, gpu, spec.batch_size, spec.envelope, True, metrics
+        )
+        self.context = service.context
+        self._handle = service._entry_point
+        self._decode = spec.decode_input
+        # sagemaker_inference's Transformer wants whole bodies, and mixes up a batch's headers.
+        self._is_service = spec.native_handler is None
+
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        batches = ([request] for request in requests) if self._is_service else [list(requests)]
+        for batch in filter(None, batches):
+            yield from self._run(batch)
+
+    def _run(self, requests: list[Request]) -> Answers:
+        focus(self.context, requests)
+        try:
+            results = self._handle([self._data(request) for request in requests], self.context)
+            if not isinstance(results, list) or len(results) != len(requests):
+                raise SageserveError(
+                    f"The handler must return a list with one result for each of its "
+                    f"{len(requests)} requests, but it returned {results!r:.80}."
+                )
+        except Exception as error:
+            if len(requests) == 1:
+                yield requests[0], failure(requests[0], error)
+                return
+            parts = smaller_parts(requests, error)
+        else:
+            yield from zip(requests, map(_reply, requests, results), strict=True)
+            return
+        for part in parts:
+            yield from self._run(list(part))
+
+    def _data(self, request: Any) -> dict[str, Any]:
+        content_type = request.content_type or ""
+        fields = [("body", content_type, request.body)]
+        if not self._is_service:
+            fields = [*_query_fields(request.query), *(_form_fields(request) or fields)]
+        data = {}
+        for name, kind, value in fields:
+            request.get_request_properties().setdefault(name, {"content-type": kind})
+            decode = self._decode and not self._is_service
+            data[name] = _decoded(value, kind) if decode else bytearray(value)
+        return data
+
+
+def _query_fields(query: bytes) -> Iterator[tuple[str, str, bytes]]:
+    for name, value in parse_qsl(query.decode("latin-1"), True, encoding="latin-1"):
+        yield name.encode("latin-1").decode(errors="replace"), "", value.encode("latin-1")
+
+
+def _form_fields(request: Request) -> list[tuple[str, str, bytes]]:
+    content_type = request.content_type or ""
+    if content_type.lower().startswith("application/x-www-form-urlencoded"):
+        return list(_query_fields(bytes(request.body)))
+    if not content_type.lower().startswith("multipart/form-data"):
+        return []
+    form: Any = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(
+        f"Content-Type: {content_type}\r\n\r\n".encode() + request.body
+    )
+    return [
+        (
+            part.get_param("name", "", header="content-disposition"),
+            part.get_content_type() if part.get_filename() and "content-type" in part else "",
+            part.get_payload(decode=True) or b"",
+        )
+        for part in form.iter_parts()
+    ]
+
+
+def _decoded(value: bytes | bytearray, content_type: str) -> Any:
+    """As in TorchServe, a body that does not parse is passed on as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if content_type == "application/json":
+            return json.loads(value.decode())
+        if content_type.startswith("text"):
+            return value.decode()
+    return bytearray(value)
+
+
+def _reply(request: Request, result: Any) -> Reply:
+    try:
+        return request.reply(to_bytes(result))
+    except Exception as error:
+        return failure(request, error)
