@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tarfile
 import tracemalloc
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -75,8 +76,8 @@ def test_a_tarball_is_one_gzip_member_that_common_readers_take(model, tmp_path):
 
 @either
 def test_weights_are_stored_and_text_is_compressed(model, tmp_path, package):
-    # Like float weights, these would shrink by a tenth.
-    weights = bytes(byte & 0x7F for byte in FILES["mon modèle.pt"])
+    # Like float weights these would shrink by a tenth, and like tied ones they repeat.
+    weights = bytes(byte & 0x7F for byte in FILES["mon modèle.pt"][:600_000]) * 5
     data = package(
         write_tree(model, {"mon modèle.pt": weights}), tmp_path / "out"
     ).path.read_bytes()
@@ -124,6 +125,11 @@ def test_progress_and_constant_memory(model, tmp_path, package):
     assert peak < 15_000_000
     assert reports == sorted(reports)
     assert reports[-1][0] == reports[-1][1] > 50_000_000
+
+
+def test_a_mar_takes_files_too_large_for_plain_zip(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1_000_000)  # Gigabytes would take too long.
+    assert users_files(package_mar(model, tmp_path / "out").path) == FILES
 
 
 @either

@@ -6,11 +6,12 @@ so long over a model. A few small samples tell such data from text.
 
 import struct
 import zlib
+from collections.abc import Sequence
 from typing import IO
 
 LEVEL = 1
 
-_SAMPLES = 4
+_SAMPLES = 5
 _SAMPLE_SIZE = 2048
 _WORTHWHILE = 0.7  # Compressed size over original size. bfloat16 weights reach about 0.8.
 _PIECE = 1 << 20
@@ -26,8 +27,10 @@ def sample_spans(size: int) -> list[tuple[int, int]]:
     return [(n * share + (share - _SAMPLE_SIZE) // 2, _SAMPLE_SIZE) for n in range(_SAMPLES)]
 
 
-def shrinks(sample: bytes) -> bool:
-    return len(zlib.compress(sample, LEVEL)) < _WORTHWHILE * len(sample)
+def shrinks(samples: Sequence[bytes | bytearray]) -> bool:
+    # One by one: tied weights repeat, but too far apart for deflate to gain from it.
+    compressed = sum(len(zlib.compress(sample, LEVEL)) for sample in samples)
+    return compressed < _WORTHWHILE * sum(map(len, samples))
 
 
 class GzipWriter:
@@ -60,8 +63,8 @@ class GzipWriter:
 
     def _write_piece(self) -> None:
         piece, self._pending = self._pending, bytearray()
-        sample = b"".join(piece[at : at + length] for at, length in sample_spans(len(piece)))
-        deflater = zlib.compressobj(LEVEL if shrinks(sample) else 0, wbits=-zlib.MAX_WBITS)
+        samples = [piece[at : at + length] for at, length in sample_spans(len(piece))]
+        deflater = zlib.compressobj(LEVEL if shrinks(samples) else 0, wbits=-zlib.MAX_WBITS)
         self._file.write(deflater.compress(piece))
         self._file.write(deflater.flush(zlib.Z_SYNC_FLUSH))
         self._checksum = zlib.crc32(piece, self._checksum)

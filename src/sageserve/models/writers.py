@@ -78,7 +78,7 @@ def write_zip(contents: Contents, file: IO[bytes], progress: Progress | None) ->
             info.external_attr = item.mode << 16
             info.file_size = item.size  # From this, zipfile knows when to use Zip64.
             with item.open() as source:
-                if compression.shrinks(_sample(source, item.size)):
+                if compression.shrinks(_samples(source, item.size)):
                     info.compress_type = zipfile.ZIP_DEFLATED
                     # It has a public name only from Python 3.13, which keeps this one too.
                     info._compresslevel = compression.LEVEL  # type: ignore[attr-defined]
@@ -98,10 +98,10 @@ def _items(contents: Contents) -> Iterator[_Item]:
             yield _Item(name, stat.S_IFREG | mode, facts.st_size, source)
 
 
-def _sample(source: IO[bytes], size: int) -> bytes:
+def _samples(source: IO[bytes], size: int) -> list[bytes]:
     parts = []
     for offset, length in compression.sample_spans(size):
         source.seek(offset)
         parts.append(source.read(length))
     source.seek(0)
-    return b"".join(parts)
+    return parts
