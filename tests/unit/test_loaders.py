@@ -24,7 +24,7 @@ def save_script(path):
 
 def save_export(path):
     with path.open("wb") as file:
-        torch.export.save(torch.export.export(LAYER, (ROWS,)), file)
+        torch.export.save(torch.export.export(LAYER, (ROWS,), strict=False), file)
 
 
 def serve(folder, body="[[1, 2]]"):
@@ -63,7 +63,7 @@ def test_model_loads_onto_the_given_device(tmp_path, save):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
-def test_aotinductor_package(tmp_path):
+def test_aotinductor_package(tmp_path, caplog):
     class Scorer(nn.Embedding):
         def forward(self, ids, *, offsets):
             return super().forward(ids) + offsets
@@ -77,6 +77,9 @@ def test_aotinductor_package(tmp_path):
         return serve(tmp_path, json.dumps({"offsets": offsets, "arg0": ids}))
 
     assert torch.equal(send([4.0], [[1, 1]]), layer.weight[4:] + 1)
+    if "does not record its inputs' shapes" in caplog.text:  # As with torch 2.6.
+        assert torch.__version__ < "2.8"
+        return
     for ids, offsets, message in (
         ([1], [[1]], r"shape \[1..3, 2\], but got .* \[1, 1\]"),
         ([1], [1, 1], r"shape \[1..3, 2\]"),

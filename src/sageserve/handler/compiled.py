@@ -5,6 +5,7 @@ refuse a batch of one, so this module reads them from the C++ source in the pack
 only record of the inputs, and applies them in Python.
 """
 
+import logging
 import math
 import re
 import zipfile
@@ -17,7 +18,10 @@ from torch.utils import _pytree as pytree
 
 from sageserve.errors import BadRequest
 
+log = logging.getLogger(__name__)
+
 _CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
+_INPUT_NAME = re.compile(r'inputs_info_\[\d+\]\.name = "(\w+)"')
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,13 @@ class CheckedModel:
         self._keywords = list(pytree.tree_unflatten([None] * self._spec.num_leaves, self._spec)[1])
         self._expected = [_read_checks(source, *check) for check in _CHECK.findall(source)]
         self.input_dtypes = [expected.dtype for expected in self._expected]
+        if not self._expected:
+            log.warning(
+                "The AOTInductor package does not record its inputs' shapes, so a request of the "
+                "wrong shape can crash the worker or get a wrong answer. Compile it with a newer "
+                "torch, or check shapes in input_fn."
+            )
+            self.input_dtypes = [_read_cast(source, name) for name in _INPUT_NAME.findall(source)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._expected:
@@ -126,3 +137,10 @@ def _read_checks(source: str, name: str, dtype: str) -> _Expected:
     channels_last = len(axes) == 4 and f"if (1 != {name}_stride[1])" in source
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return _Expected(getattr(torch, dtype), axes, layout)
+
+
+def _read_cast(source: str, name: str) -> torch.dtype:
+    """The dtype that a kernel reads an input as. One that goes straight to BLAS shows none."""
+    cast = re.search(rf"\(const (\w+?)(_t)?\*\)\({name}\.data_ptr", source)
+    dtype = getattr(torch, cast[1], None) if cast else None
+    return dtype if isinstance(dtype, torch.dtype) else torch.float32
