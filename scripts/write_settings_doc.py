@@ -1,0 +1,90 @@
+"""Writes docs/settings.md from the declarations in `sageserve.settings`."""
+
+from pathlib import Path
+
+from sageserve.settings import IGNORED, TEXT, Settings, variables
+
+PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+
+TEMPLATE = """\
+# Settings
+
+<!-- Written by scripts/write_settings_doc.py. Edit that or src/sageserve/settings.py. -->
+
+Every setting is an environment variable. An empty value means unset. A bad value stops start-up
+with exit code 2, and a misspelt `SAGEMAKER_TS_*` or `SAGESERVE_*` name gets a warning.
+`sageserve config` prints the values in force and their sources.
+
+| Variable | Default | Meaning | Values |
+|---|---|---|---|
+{rows}
+
+Ignored, with one log line: {ignored}.
+
+## Which source wins
+
+Strongest first. A source that is overruled gets a warning.
+
+| Source | Can set |
+|---|---|
+| The model's `model-config.yaml`, on a multi-model endpoint | every key below |
+| `SAGEMAKER_TS_*`, `SAGESERVE_BATCH_MODE` | batch size, delay and mode, workers, timeout |
+| The `models=` block of `TS_CONFIG_FILE` | every key below |
+| `TS_DEFAULT_*` and `TS_JOB_QUEUE_SIZE`, then those keys in the file | workers, timeouts, queue |
+| `SAGEMAKER_MODEL_SERVER_*`, `SAGEMAKER_STARTUP_TIMEOUT` | workers, timeouts |
+| The model's `model-config.yaml`, for a single model | every key below |
+| Defaults | |
+
+`model-config.yaml` lies in the model's folder. For a prebuilt archive, it is the file that the
+manifest names. A bad value for one of these keys is fatal. Other keys are yours: the whole file
+reaches `context.model_yaml_config`, with the values in force under our keys. TorchServe's
+`deviceType` and `deviceIds` work too.
+
+```yaml
+batchSize: 16
+maxBatchDelay: 10     # milliseconds
+batchMode: concat
+minWorkers: 1
+maxWorkers: 4
+responseTimeout: 30   # seconds
+startupTimeout: 600   # seconds
+jobQueueSize: 200
+```
+
+## Workers and threads
+
+With no count given, a model gets one worker if any `SAGEMAKER_TS_*` variable is set, or on a
+multi-model endpoint. Otherwise it gets one for each GPU, or for each usable core: the affinity
+mask, cut down to the cgroup's CPU quota. A minimum above the maximum raises the maximum, with a
+warning, unless a stronger source set the maximum.
+
+The cores are divided among the maximum number of workers, through `OMP_NUM_THREADS`,
+`MKL_NUM_THREADS` and `OPENBLAS_NUM_THREADS`. Set any of them and all three are left alone. A
+script that changes such a variable as it is imported is imported again in a fresh interpreter,
+where the change takes effect. Each worker has its own random seed.
+
+## Your own TorchServe configuration
+
+`TS_CONFIG_FILE` and `TS_*` variables are merged into the generated `config.properties`, whose path
+is in the log. A variable beats the file. `vmargs` reaches the JVM. Keys that would expose
+TorchServe or bypass our workers (addresses, the model store, TLS, CORS, plugins, the metrics API)
+are overruled, with a warning. The size and queue limits are enforced by the gateway, so the
+generated file shows other numbers for them.
+"""
+
+
+def render():
+    rows = []
+    for attribute, variable in variables().items():
+        value = getattr(Settings, attribute)
+        shown = "" if value in (None, ()) else f"`{str(value).lower()}`"
+        allowed = "" if variable.kind is TEXT else variable.kind.allowed
+        rows.append(
+            f"| `{variable.name}` | {variable.shown_default or shown} | {variable.help} | {allowed} |"
+        )
+    ignored = ", ".join(f"`{name}`" for name in IGNORED)
+    return TEMPLATE.format(rows="\n".join(rows), ignored=ignored)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
