@@ -19,6 +19,7 @@ from sageserve.gateway.connection import Site
 from sageserve.gateway.direct import DirectReply
 from sageserve.gateway.routes import Routes
 from sageserve.settings import IGNORED, MIB, Settings, misspellings
+from sageserve.supervisor import incumbent
 from sageserve.supervisor.hosts import BaseHost
 from sageserve.supervisor.multi import MultiModel
 from sageserve.supervisor.runtime import Runtime
@@ -40,6 +41,8 @@ def run(environ: Mapping[str, str]) -> None:
     logs.configure(settings.log_level)
     for warning in misspellings(environ):
         log.warning("%s", warning)
+    if conflict := incumbent.conflict():
+        log.warning("%s", conflict)
     if ignored := [f"{name} ({why})" for name, why in IGNORED.items() if environ.get(name)]:
         log.info("Ignoring %s.", ", ".join(ignored))
     _allow_many_descriptors()

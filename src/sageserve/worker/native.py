@@ -6,6 +6,7 @@ import email.policy
 import importlib.util
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl
@@ -41,6 +42,8 @@ def import_handler(handler: str) -> str:
                 "TorchServe's own. Add it to the model, or correct its name."
             )
         name = f"ts.torch_handler.{name}"
+    if file and (folder := os.path.dirname(os.path.abspath(file))) not in sys.path:
+        sys.path.append(folder)  # As in TorchServe, a handler may import its neighbours.
     return import_script(name, file and os.path.abspath(file)).__name__ + colon + function
 
 

@@ -1,0 +1,1 @@
+"""The import names of sagemaker-pytorch-inference, as thin wrappers over sageserve."""
