@@ -54,18 +54,13 @@ class Engine:
 
 
 def grpc_ports(safe: range | None, public: int) -> tuple[int, int]:
-    """Two free ports from the safe range, or zeros for any."""
+    """Two ports from the safe range, reserved for the life of this process, or zeros for any."""
     if safe is None:
         return 0, 0
     free = []
-    # In random order, since a neighbour that shares the range may be choosing right now.
+    # In random order, since a neighbour that shares the range is likely to want its first ports.
     for port in random.sample(safe, len(safe)):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        if port != public:
+        if port != public and _reserve(port):
             free.append(port)
         if len(free) == 2:
             return free[0], free[1]
@@ -73,3 +68,16 @@ def grpc_ports(safe: range | None, public: int) -> tuple[int, int]:
         f"SAGEMAKER_SAFE_PORT_RANGE ({safe[0]}-{safe[-1]}) has fewer than the two free ports that "
         "TorchServe needs. Widen the range."
     )
+
+
+def _reserve(port: int) -> bool:
+    """The JVM binds a second later. Until then, a neighbour must not find the port free."""
+    with socket.socket() as holder:
+        try:
+            holder.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        # Set only now, this lets in the JVM, which sets it too, but no neighbour's `bind` above.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.detach()
+    return True
