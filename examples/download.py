@@ -1,0 +1,43 @@
+"""Download the pretrained weights of an example from huggingface.co into its model folder.
+
+Usage: python download.py embeddings|streaming [OUTPUT]
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+EXAMPLES = Path(__file__).resolve().parent
+SOURCES = {
+    "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
+    "streaming": "distilbert/distilgpt2",
+}
+# The repositories also hold the same weights in several other formats.
+FILES = [
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "token*.json",
+    "vocab.*",
+]
+
+
+def download(example, output=None):
+    model = EXAMPLES / example / "model"
+    output = output.resolve() if output else model
+    if output != model:
+        shutil.copytree(model, output, ignore=shutil.ignore_patterns("weights"), dirs_exist_ok=True)
+    cached = snapshot_download(SOURCES[example], allow_patterns=FILES)
+    shutil.copytree(cached, output / "weights", copy_function=shutil.copyfile, dirs_exist_ok=True)
+    print(f"Wrote {output / 'weights'}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Download an example's weights.")
+    parser.add_argument("example", choices=SOURCES)
+    parser.add_argument("output", nargs="?", type=Path, help="write the model folder here instead")
+    download(**vars(parser.parse_args()))

@@ -1,0 +1,2 @@
+batchSize: 16
+maxBatchDelay: 10

@@ -1,0 +1,106 @@
+"""Each example through the real server, against its model called directly."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from support.server import Server, together
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+WAVES = EXAMPLES / "classifier" / "request.json"
+
+
+def run(script, *args):
+    command = [sys.executable, EXAMPLES / script, *map(str, args)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def serve_pretrained(example, base):
+    runpy.run_path(str(EXAMPLES / "download.py"))["download"](example, base / "model")
+    return Server(base, SAGEMAKER_TS_MIN_WORKERS=1)
+
+
+def sample(example):
+    return json.loads((EXAMPLES / example / "request.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    base = tmp_path_factory.mktemp("classifier")
+    run("classifier/train.py", base / "model")
+    return base
+
+
+def assert_classifies(reply, base):
+    scores = torch.jit.load(base / "model" / "model.pt")(torch.tensor(sample("classifier")))
+    assert [wave["shape"] for wave in reply] == ["sine", "square", "sawtooth"]
+    assert [wave["confidence"] for wave in reply] == pytest.approx(
+        scores.softmax(dim=1).diagonal().tolist(), abs=1e-3
+    )
+
+
+def test_classifier(classifier):
+    with Server(classifier) as server:
+        assert_classifies(server.ready().invoke(WAVES.read_bytes()).json(), classifier)
+
+
+def test_embeddings_do_not_depend_on_the_rest_of_the_batch(tmp_path):
+    requests = [sample("embeddings"), {"inputs": ["Hi"]}, {"inputs": ["Rain fell all day. " * 9]}]
+    with serve_pretrained("embeddings", tmp_path) as server:
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model" / "weights")
+        network = AutoModel.from_pretrained(tmp_path / "model" / "weights")
+        server.ready()
+        bodies = [{"inputs": [1]}, *requests]
+        bad, *answers = together(*(partial(server.invoke, body) for body in bodies))
+
+    def embed(sentence):
+        mean = network(**tokenizer(sentence, return_tensors="pt")).last_hidden_state[0].mean(dim=0)
+        return mean / mean.norm()
+
+    assert bad.status == 400
+    for request, answer in zip(requests, answers, strict=True):
+        expected = torch.stack([embed(sentence) for sentence in request["inputs"]])
+        torch.testing.assert_close(torch.tensor(answer.json()), expected, atol=1e-5, rtol=0)
+
+
+def test_streaming_sends_what_generate_makes(tmp_path):
+    request = sample("streaming")
+    with serve_pretrained("streaming", tmp_path) as server:
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model" / "weights")
+        network = AutoModelForCausalLM.from_pretrained(tmp_path / "model" / "weights")
+        answer = server.ready().invoke(request)
+        assert server.invoke(request | {"prompt": ""}).status == 400
+
+    prompt, count = tokenizer(request["prompt"], return_tensors="pt"), request["max_new_tokens"]
+    tokens = network.generate(**prompt, max_new_tokens=count, do_sample=False)[0, -count:]
+    assert answer.headers["Transfer-Encoding"] == "chunked"
+    assert [json.loads(line)["text"] for line in answer.body.splitlines()] == [
+        tokenizer.decode([token]) for token in tokens.tolist()
+    ]
+
+
+def test_multi_model_driver_loads_and_evicts(classifier, tmp_path):
+    store = tmp_path / "models"
+    for name in ("a", "b", "large"):
+        shutil.copytree(classifier, store / name)
+    # By its files this model is over the budget, so it is tried only once it is alone.
+    with (store / "large" / "model" / "sparse").open("wb") as file:
+        file.truncate(8 * 2**30)
+
+    with Server(tmp_path, SAGEMAKER_MULTI_MODEL="true", SAGESERVE_MEMORY_LIMIT_MB=4096) as server:
+        names, port = ["a", "b", "a", "large"], server.ready().port
+        lines = run("multi_model/driver.py", "--port", port, store, WAVES, *names).splitlines()
+
+    events, _, replies = zip(*(line.partition(": ") for line in lines), strict=True)
+    assert ", ".join(events) == (
+        "loaded a, a, loaded b, b, a, evicted b, evicted a, loaded large, large"
+    )
+    for reply in filter(None, replies):
+        assert_classifies(json.loads(reply), classifier)
