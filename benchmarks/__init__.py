@@ -1,0 +1,1 @@
+"""Measures sageserve beside other servers. See README.md."""

@@ -1,0 +1,42 @@
+"""A virtual environment for each contender, with the same torch in all of them."""
+
+import subprocess
+import sys
+
+from benchmarks.plan import HERE, WORK
+
+SHARED = ["torch==2.13.0", "numpy", "transformers"]
+PACKAGES = {
+    "sageserve": ["--editable", str(HERE.parent)],
+    "incumbent": [
+        "sagemaker-pytorch-inference==2.0.25",
+        "torchserve==0.12.0",
+        "torch-model-archiver==0.12.0",
+        # It imports these two without declaring them; setuptools 82 dropped pkg_resources.
+        "pyyaml",
+        "setuptools<82",
+    ],
+    "mosec": ["mosec==0.9.8", "orjson"],
+    "litserve": ["litserve==0.2.19", "orjson"],
+}
+
+
+def program(environment, name="python"):
+    return WORK / "envs" / environment / "bin" / name
+
+
+def install(environment):
+    """Does nothing unless the list of packages has changed."""
+    packages = SHARED + PACKAGES[environment]
+    wanted = " ".join(packages)
+    if environment == "sageserve":
+        wanted += (HERE.parent / "setup.py").read_text()
+    folder = program(environment).parents[1]
+    stamp = folder / "installed"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing {environment} in {folder}", file=sys.stderr)
+    if not program(environment, "pip").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([program(environment, "pip"), "install", "--quiet", *packages], check=True)
+    stamp.write_text(wanted)

@@ -1,0 +1,35 @@
+"""Namespaces that keep the servers away from the machine's network and its other processes.
+
+The incumbent listens on every interface with its management API open, and it takes any TorchServe
+process that it can see for its own.
+"""
+
+import os
+import subprocess
+import sys
+
+from benchmarks.plan import HERE
+
+_OUTER = "BENCHMARKS_OUTER_NETWORK"
+
+
+def _network():
+    return os.readlink("/proc/self/ns/net")
+
+
+def is_inside():
+    return os.environ.get(_OUTER, _network()) != _network()
+
+
+def enter():
+    """Start this command again inside. When it ends, the kernel ends all that it has started."""
+    as_root = ["--map-root-user"] if os.geteuid() else []
+    unshare = ["unshare", *as_root, "--net", "--pid", "--mount-proc", "--kill-child"]
+    environment = os.environ | {_OUTER: _network(), "PYTHONPATH": str(HERE.parent)}
+    os.execvpe(
+        "unshare", [*unshare, sys.executable, "-m", "benchmarks", *sys.argv[1:]], environment
+    )
+
+
+def start_loopback():
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

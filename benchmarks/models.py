@@ -1,0 +1,115 @@
+"""Writes the model folders, once. Beside each `model/` are requests and torch's answers to them."""
+
+import io
+import json
+import shutil
+import sys
+import warnings
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.networks import mlp, resnet18
+from benchmarks.plan import HERE, MODELS
+from benchmarks.suites.multi_model import CROWD, RESNETS
+
+REQUESTS = 8
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_FILES = ["config.json", "model.safetensors", "*token*.json", "vocab.txt"]
+# Of uneven length, so that a batch pays for its padding as it would in use.
+SENTENCES = [
+    "Where is my parcel?",
+    "The kettle arrived with a cracked lid.",
+    "How do I change the address on an order?",
+    "I was charged twice for the same train ticket last week.",
+    "Please cancel my subscription at the end of this month.",
+    "The app closes whenever I try to upload a photo from my phone.",
+    "Could you tell me whether the blue jacket will be back in stock before winter?",
+    "Thank you for the quick reply, the new cable works and the screen no longer flickers.",
+]
+
+
+def write_cases(folder, bodies, answers):
+    (folder / "requests").mkdir()
+    for number, body in enumerate(bodies):
+        (folder / "requests" / str(number)).write_bytes(body)
+    (folder / "answers.json").write_text(json.dumps([answer.tolist() for answer in answers]))
+
+
+def as_json(tensor):
+    return json.dumps(tensor.tolist()).encode()
+
+
+def as_npy(tensor):
+    file = io.BytesIO()
+    np.save(file, tensor.numpy())
+    return file.getvalue()
+
+
+def write_scripted(build, shape, encode, folder, seed=0):
+    torch.manual_seed(seed)
+    network = build().eval()
+    (folder / "model").mkdir(parents=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls TorchScript deprecated.
+        torch.jit.script(network).save(str(folder / "model" / "model.pt"))
+    inputs = torch.randn(REQUESTS, 1, *shape)
+    with torch.no_grad():
+        write_cases(folder, map(encode, inputs), map(network, inputs))
+
+
+write_tiny = partial(write_scripted, partial(mlp, 32, 64, 10), [32], as_json)
+write_wide = partial(write_scripted, partial(mlp, 256, 4096, 4096, 10), [256], as_json)
+write_resnet = partial(write_scripted, resnet18, [3, 224, 224], as_npy)
+
+
+def write_minilm(folder):
+    from huggingface_hub import snapshot_download
+
+    from benchmarks.servers import minilm
+
+    model = folder / "model"
+    shutil.copytree(snapshot_download(MINILM, allow_patterns=MINILM_FILES), model / "weights")
+    (model / "code").mkdir()
+    shutil.copy(HERE / "servers" / "minilm.py", model / "code" / "inference.py")
+    loaded = minilm.model_fn(model)
+    write_cases(
+        folder,
+        [json.dumps({"inputs": [sentence]}).encode() for sentence in SENTENCES],
+        [minilm.predict_fn([sentence], loaded) for sentence in SENTENCES],
+    )
+
+
+def write_large(folder):
+    """The tiny model beside 1 GB of float32 weights that it never reads."""
+    write_tiny(folder)
+    with (folder / "model" / "weights.bin").open("wb") as file:
+        for _ in range(100):
+            (0.02 * torch.randn(2_500_000)).numpy().tofile(file)
+
+
+def write_store(folder):
+    """Every model has its own weights, so that an answer from the wrong one is seen."""
+    for number in range(CROWD):
+        write_tiny(folder / "models" / f"tiny-{number}", seed=number)
+    for number in range(RESNETS):
+        write_resnet(folder / "models" / f"resnet-{number}", seed=number)
+
+
+WRITERS = {
+    "tiny": write_tiny,
+    "wide": write_wide,
+    "resnet": write_resnet,
+    "minilm": write_minilm,
+    "large": write_large,
+    "store": write_store,
+}
+
+
+def write(name):
+    print(f"Writing {MODELS / name}", file=sys.stderr)
+    unfinished = MODELS / f"{name}.unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    WRITERS[name](unfinished)
+    unfinished.rename(MODELS / name)

@@ -1,0 +1,57 @@
+"""What is measured, and where its files are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / ".work"
+MODELS = WORK / "models"
+
+PORT = 8080  # Always free, since the benchmark has a network namespace to itself.
+WORKERS = 2
+CONNECTIONS = 32
+BATCH_DELAY_MS = 10
+
+JSON = "application/json"
+NPY = "application/x-npy"
+
+OURS = "sageserve"
+BASELINE = "incumbent-best"
+LIMIT = "limit"
+
+
+class Failed(Exception):
+    """A measurement that cannot be trusted, so none is recorded."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    batch_size: int = 1
+    content_type: str = JSON
+    warm_up_runs: int = 1
+
+
+# With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.
+WORKLOADS = {
+    "tiny": Workload("tiny", warm_up_runs=2),
+    "tiny-batch": Workload("tiny", batch_size=16, warm_up_runs=2),
+    "wide-batch": Workload("wide", batch_size=16),
+    "resnet": Workload("resnet", content_type=NPY),
+    "minilm-batch": Workload("minilm", batch_size=16),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The command line's choices. `None` means all."""
+
+    only: list[str] | None
+    workloads: list[str] | None
+    seconds: int
+    repeats: int
+
+    def includes(self, workload, contender):
+        return (not self.workloads or workload in self.workloads) and (
+            not self.only or contender in self.only
+        )
