@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now: between fork and exec, the dynamic loader's lock may be held by a lost thread.
-_prctl = ctypes.CDLL(None).prctl
+_prctl = _libc.prctl
 
 
 def die_with_parent() -> None:
@@ -53,6 +55,14 @@ def describe_exit(code: int) -> str:
         return "was killed by SIGKILL, which usually means that memory ran out"
     names = {known.value: known.name for known in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def descriptor_path(fd: int) -> str:

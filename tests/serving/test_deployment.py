@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
@@ -85,6 +86,13 @@ def test_a_restart_clears_what_a_crash_left(base, tmp_path):
     with Server(base, **same) as restarted:
         assert_predicts(restarted.ready().invoke(ROWS).json(), ROWS)
         assert not left.exists()
+
+
+def test_a_python_without_memfd_create_as_conda_builds_it(base):
+    code = "import os, sageserve.entrypoint as e; vars(os).pop('memfd_create', 0); e.main()"
+    with Server(base, (sys.executable, "-c", code), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
+        many = ROWS * 2000  # A body of this size goes through a memory file.
+        assert_predicts(server.ready().invoke(many).json(), many)
 
 
 def test_a_missing_java(base, tmp_path):

@@ -4,7 +4,7 @@ import os
 
 from sageserve import wire
 from sageserve.errors import BodyTooLarge, Unavailable
-from sageserve.processes import descriptor_path
+from sageserve.processes import descriptor_path, memory_file
 
 
 class BodyLimits:
@@ -43,7 +43,7 @@ class Body:
         self._limits.check(size, self.size)
         try:
             if self._fd is None:
-                self._fd = os.memfd_create("request")
+                self._fd = memory_file("request")
                 chunk, self.data, self.size = self.data + chunk, b"", 0
             if os.write(self._fd, chunk) < len(chunk):
                 raise OSError("out of memory")

@@ -17,7 +17,7 @@ from sageserve.gateway.exchange import Exchange
 from sageserve.gateway.stats import ModelStats
 from sageserve.gateway.upstream import Slot
 from sageserve.models.config import ModelConfig
-from sageserve.processes import descriptor_path
+from sageserve.processes import descriptor_path, memory_file
 from sageserve.torchserve.client import prediction_head
 
 _TICK_SECONDS = 0.1
@@ -78,7 +78,7 @@ class Line:
         slots = 2 * config.max_workers * config.batch_size
         self._free = deque(range(slots))
         self._idle: list[Slot] = []
-        self._board_fd = os.memfd_create("board")
+        self._board_fd = memory_file("board")
         os.ftruncate(self._board_fd, slots * wire.CELLS * 8)
         self._board = wire.map_board(self._board_fd)
         self.board_path = descriptor_path(self._board_fd)
