@@ -19,7 +19,9 @@ setup(
         "torchserve==0.12.0",  # Exact: the worker speaks this release's wire protocol.
         "torch-model-archiver==0.12.0",
         "sagemaker-inference>=1.10.1,<2",
+        "aiohttp>=3.9",
         "boto3",
+        "click>=8.2",
         "httptools>=0.6",
         "numpy",
         "orjson>=3.9",
@@ -29,7 +31,14 @@ setup(
         "psutil>=5.9",
         "PyYAML",
         "retrying",
+        "rich>=13",
         "uvloop>=0.19",
     ],
-    entry_points={"console_scripts": ["serve = sageserve.entrypoint:main"]},
+    extras_require={"plot": ["matplotlib>=3.7"], "examples": ["transformers"]},
+    entry_points={
+        "console_scripts": [
+            "serve = sageserve.entrypoint:main",
+            "sageserve = sageserve.cli.main:main",
+        ]
+    },
 )

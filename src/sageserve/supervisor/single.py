@@ -1,7 +1,10 @@
 """An endpoint with one model, which must load before the endpoint is healthy."""
 
+import dataclasses
 import functools
+import json
 import logging
+import time
 
 from sageserve.errors import ModelError, Unavailable
 from sageserve.models.find import find_layout
@@ -11,6 +14,9 @@ from sageserve.supervisor.model import ServedModel
 from sageserve.torchserve.config import MODEL_NAME
 
 log = logging.getLogger(__name__)
+
+# Names a file that gets a line of JSON after each step of the start. `sageserve check` reads it.
+FACTS_VARIABLE = "_SAGESERVE_FACTS_FILE"
 
 
 class SingleModel(BaseHost):
@@ -28,8 +34,12 @@ class SingleModel(BaseHost):
             )
         )
         log_findings(layout)
+        self._tell("layout", **dataclasses.asdict(layout))
         config = runtime.configure(layout, MODEL_NAME, *runtime.only_listed_model())
-        await runtime.start_forks(await runtime.install(layout), config.max_workers)
+        self._tell("config", **dataclasses.asdict(dataclasses.replace(config, file={})))
+        python = await runtime.install(layout)
+        self._tell("requirements", python=python)
+        await runtime.start_forks(python, config.max_workers)
 
         model = ServedModel(runtime, MODEL_NAME, MODEL_NAME, layout, config, str(layout.root))
         model.stage(python=None)  # The fork server itself runs in the model's environment.
@@ -43,6 +53,7 @@ class SingleModel(BaseHost):
             error.args = (f"The model failed to load: {error}",)
             raise
         log.info("Loaded: %s; batch mode %s.", model.describe(), model.crew.summary["mode"])
+        self._tell("load", threads=model.threads, **model.crew.summary)
         self.models[MODEL_NAME] = model
         self.loads[200] += 1
         model.allow_growth()
@@ -51,6 +62,11 @@ class SingleModel(BaseHost):
         super().check_health()
         if trouble := self.models[MODEL_NAME].crew.trouble:
             raise Unavailable(trouble)
+
+    def _tell(self, step: str, **facts: object) -> None:
+        if path := self.runtime.environ.get(FACTS_VARIABLE):
+            with open(path, "a") as file:
+                print(json.dumps([step, {**facts, "at": time.monotonic()}], default=str), file=file)
 
 
 def _settings_in_force(model: ServedModel, gpus: int) -> str:

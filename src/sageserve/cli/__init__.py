@@ -1,0 +1,1 @@
+"""The `sageserve` command: one file for each of its commands, and what they share."""

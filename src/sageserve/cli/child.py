@@ -1,0 +1,166 @@
+"""The real `serve`, as a child process on a private loopback port."""
+
+import contextlib
+import http.client
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sageserve import processes
+from sageserve.cli import limits
+from sageserve.cli.sample import Reply, Sample, SampleFailed
+from sageserve.cli.source import Source
+from sageserve.errors import SageserveError
+from sageserve.supervisor.single import FACTS_VARIABLE
+
+HOST = "127.0.0.1"
+POLL_SECONDS = 0.02
+
+_RECORD = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ (DEBUG|INFO|WARNING|ERROR) (.*)", re.DOTALL)
+_KEPT_LINES = 200
+
+
+class Child:
+    """Starts at once. Make it on the main thread, since it dies with the thread that made it."""
+
+    def __init__(
+        self, source: Source, environ: Mapping[str, str], echo: Callable[[str], None] | None = None
+    ) -> None:
+        self.port = _free_port()
+        self.born = time.monotonic()
+        self.warnings: list[str] = []
+        self._source = source
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._facts = tempfile.TemporaryFile()  # noqa: SIM115
+        ours = {
+            "SAGESERVE_MODEL_DIR": str(source.folder),
+            "SAGESERVE_HOST": HOST,
+            "SAGEMAKER_BIND_TO_PORT": str(self.port),
+            FACTS_VARIABLE: processes.descriptor_path(self._facts.fileno()),
+        }
+        self._process = subprocess.Popen(
+            processes.python_command(sys.executable, "sageserve.entrypoint"),
+            env={**environ, **ours},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C comes to us alone, and we pass it on once.
+            preexec_fn=processes.die_with_parent,
+        )
+        self._reader = threading.Thread(target=self._read_log, args=[echo], daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Two different signals, so that they count as two: the second skips the wait for requests.
+        self._process.terminate()
+        self._process.send_signal(signal.SIGINT)
+        self.wait()
+        self._facts.close()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def wait(self) -> int:
+        try:
+            self._process.wait(limits.STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        self._reader.join(2)
+        return self._process.wait()
+
+    def facts(self) -> dict[str, dict[str, Any]]:
+        """What the server has found, by the steps of its start that are done."""
+        self._facts.seek(0)
+        return dict(json.loads(line) for line in self._facts if line.endswith(b"\n"))
+
+    def is_ready(self) -> bool:
+        """Raises the cause if the server has ended."""
+        if self.has_ended:
+            raise self.failure()
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            return self.request("GET", "/ping").ok
+        return False
+
+    def wait_until_ready(self, deadline: float = float("inf")) -> None:
+        while not self.is_ready():
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(POLL_SECONDS)
+
+    def request(
+        self, method: str, path: str, sample: Sample | None = None, timeout: float | None = 10
+    ) -> Reply:
+        began = time.monotonic()
+        body, headers = (sample.body, sample.headers) if sample else (None, {})
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout)) as connection:
+            # A body that is too large is refused before all of it is sent.
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                connection.request(method, path, body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        content_type = response.getheader("Content-Type", "")
+        return Reply(response.status, content_type, content, time.monotonic() - began)
+
+    def invoke(self, sample: Sample, timeout: float | None = None) -> Reply:
+        try:
+            return self.request("POST", "/invocations", sample, timeout)
+        except (ConnectionError, http.client.HTTPException) as error:
+            raise SampleFailed(
+                "The reply to the sample request broke off before its end. Mend what the log shows."
+            ) from error
+
+    def failure(self) -> SageserveError:
+        """Why the server has ended: its last error, with the output that led up to it."""
+        code, lines = self.wait(), list(self._lines)
+        error = SageserveError(f"The server {processes.describe_exit(code)}.")
+        records = [(n, record) for n, line in enumerate(lines) if (record := _RECORD.match(line))]
+        if code > 0 and records and records[-1][1][1] == "ERROR":
+            number, record = records[-1]
+            error = SageserveError("".join([record[2], *lines[number + 1 :]]).strip())
+            lines = lines[:number]
+        error.exit_code = code if code > 0 else 1
+        error.details = _without_records(lines)
+        return error
+
+    def output(self) -> str:
+        """The latest prints and tracebacks."""
+        return _without_records(list(self._lines))
+
+    def _read_log(self, echo: Callable[[str], None] | None) -> None:
+        assert self._process.stdout
+        with self._process.stdout as log:
+            for raw in log:
+                line = self._source.plain(raw.decode(errors="replace"))
+                self._lines.append(line)
+                record = _RECORD.match(line)
+                if record and record[1] == "WARNING" and len(self.warnings) < _KEPT_LINES:
+                    self.warnings.append(record[2].strip())
+                if echo:
+                    with contextlib.suppress(OSError):  # Read on, or the server would block.
+                        echo(line)
+
+
+def _without_records(lines: list[str]) -> str:
+    return "".join([line for line in lines if not _RECORD.match(line)][-40:]).strip("\n")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,51 @@
+"""The `sageserve` command."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from sageserve.cli import terminal
+from sageserve.cli.check import check
+from sageserve.cli.config import config
+from sageserve.cli.package import package
+from sageserve.cli.serve import serve
+from sageserve.cli.tune import tune
+from sageserve.errors import SageserveError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # Leave by an exception, so that servers stop and temp files go.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+        try:
+            return super().invoke(ctx)
+        except SageserveError as error:
+            terminal.show_error(str(error), error.details)
+            sys.exit(error.exit_code)
+
+
+@click.group(
+    "sageserve",
+    cls=_Commands,
+    commands=[serve, check, package, config, tune],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="sageserve")
+def main() -> None:
+    """Try, check, package and tune a PyTorch model before deploying it on SageMaker.
+
+    Each command runs the code that the container runs. MODEL is a folder, a model.tar.gz or a .mar.
+
+    \b
+    Exit codes:
+      0  success
+      1  the server failed, or check --strict found warnings
+      2  a wrong option or setting
+      3  the model cannot be read or loaded
+      4  the sample request failed
+      5  no settings meet tune's target
+    """

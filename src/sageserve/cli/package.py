@@ -1,0 +1,82 @@
+"""`sageserve package`: a SageMaker tarball, or a self-contained TorchServe archive."""
+
+import dataclasses
+import functools
+import time
+from pathlib import Path
+
+import click
+
+from sageserve.cli import options, terminal
+from sageserve.cli.source import open_model
+from sageserve.errors import SageserveError
+from sageserve.models.packaging import package_mar, package_tarball
+
+_LISTED = 20
+
+
+@click.command(short_help="Write a model.tar.gz or a self-contained .mar.")
+@options.model
+@click.option(
+    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write. Its extension, .tar.gz or .mar, chooses the format.",
+)  # fmt: skip
+@click.option(
+    "--code", type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A script folder to add as code/.",
+)  # fmt: skip
+@click.option(
+    "--program", metavar="FILE", envvar="SAGEMAKER_PROGRAM",
+    help="The inference script, if not inference.py. [SAGEMAKER_PROGRAM]",
+)  # fmt: skip
+@click.option("--name", help="A .mar's model name on TorchServe. [default: the output's name]")
+@options.as_json
+def package(
+    model: Path, output: Path, code: Path | None, program: str | None, name: str | None,
+    as_json: bool,
+) -> None:  # fmt: skip
+    """Package MODEL for SageMaker (.tar.gz) or for any TorchServe (.mar).
+
+    The same files always give the same bytes. A .mar carries sageserve's handler, so it runs
+    where sageserve is not installed.
+
+    \b
+      sageserve package my-model --output model.tar.gz
+      sageserve package weights --code src --output model.mar
+    """
+    if output.suffix.lower() == ".mar":
+        write = functools.partial(package_mar, name=name or output.stem)
+    elif not output.name.lower().endswith((".tar.gz", ".tgz")):
+        raise click.UsageError(f"--output must end in .tar.gz or .mar, not {output.name!r}.")
+    elif name:
+        raise click.UsageError("Only a .mar has a name. Leave out --name.")
+    else:
+        write = functools.partial(package_tarball)
+    if output.resolve() == model.resolve():
+        raise click.UsageError(f"{output} is the model itself. Choose another --output.")
+
+    began = time.monotonic()
+    with open_model(model) as source, terminal.byte_bar(f"Writing {output.name}") as show:
+        try:
+            result = write(source.folder, output, code=code, program=program, progress=show)
+        except SageserveError as error:
+            error.args = (source.plain(str(error)),)
+            raise
+    result = dataclasses.replace(result, warnings=tuple(map(source.plain, result.warnings)))
+    if as_json:
+        terminal.show_json(dataclasses.asdict(result))
+        return
+
+    own = [file for file in result.files if not file.startswith(("_sageserve", "MAR-INF/"))]
+    for file in own[:_LISTED]:
+        terminal.out.print(f"  {file}")
+    if others := len(result.files) - len(own[:_LISTED]):
+        what = "more" if len(own) > _LISTED else "for the manifest and the handler"
+        terminal.out.print(f"  and {others:,} {what}", style="dim")
+    terminal.out.print(
+        f"Wrote {output}: {terminal.counted(len(result.files), 'file')}, "
+        f"{terminal.size(result.size)}, in {terminal.duration(time.monotonic() - began)}.",
+        style="bold",
+    )
+    for warning in result.warnings:
+        terminal.show_warning(warning)

@@ -1,0 +1,85 @@
+"""A sample request, and the reply to one."""
+
+import json
+import mimetypes
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from sageserve.errors import SageserveError
+
+# These come before the system's table, which lacks some and differs between machines.
+_TYPES = {
+    ".json": "application/json",
+    ".jsonl": "application/jsonlines",
+    ".ndjson": "application/jsonlines",
+    ".csv": "text/csv",
+    ".tsv": "text/tab-separated-values",
+    ".npy": "application/x-npy",
+    ".npz": "application/x-npz",
+}
+
+
+class SampleFailed(SageserveError):
+    exit_code = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    body: bytes
+    headers: dict[str, str]
+
+    @classmethod
+    def read(cls, file: Path, content_type: str | None, accept: str | None) -> "Sample":
+        suffix = file.suffix.lower()
+        content_type = content_type or _TYPES.get(suffix) or mimetypes.guess_type(f"a{suffix}")[0]
+        if not content_type:
+            raise click.UsageError(
+                f"The name {file.name} does not tell its media type. Give it with --content-type."
+            )
+        headers = {"Content-Type": content_type} | ({"Accept": accept} if accept else {})
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise click.UsageError(f"--{name.lower()} must be a media type, not {value!r}.")
+        return cls(file.read_bytes(), headers)
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    content_type: str
+    body: bytes
+    seconds: float
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def text(self) -> str | None:
+        """None for a binary body."""
+        try:
+            return self.body.decode()
+        except UnicodeDecodeError:
+            return None
+
+    @property
+    def message(self) -> str:
+        """What an error says."""
+        try:
+            return str(json.loads(self.body)["message"])
+        except (ValueError, LookupError, TypeError):
+            return self.body[:2000].decode(errors="replace")
+
+    def require_success(self) -> None:
+        if self.ok:
+            return
+        advice = {
+            400: "Check the file and --content-type.",
+            406: "Choose another type with --accept.",
+            415: "Choose another type with --content-type.",
+            500: "Mend the script, or send what the model expects.",
+        }.get(self.status, "")
+        message = f"{self.message.rstrip('.')}. {advice}".strip()
+        raise SampleFailed(f"The sample request got status {self.status}: {message}")

@@ -1,0 +1,163 @@
+"""The life of `sageserve serve`: one front on the user's port, and a server at a time behind it."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import click
+from aiohttp import web
+
+from sageserve.cli import terminal
+from sageserve.cli.backend import Backend
+from sageserve.cli.child import HOST, POLL_SECONDS, Child
+from sageserve.cli.front import make_app
+from sageserve.cli.source import Source, open_model, snapshot, temp_folder
+from sageserve.cli.targets import Targets
+from sageserve.errors import SageserveError
+from sageserve.models.files import is_weights
+from sageserve.settings import Settings
+
+_WATCH_SECONDS = 0.25
+# Not every file, or a model that keeps a log beside itself would restart for ever.
+_WATCHED = re.compile(r"[^.].*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
+
+
+class Session:
+    def __init__(
+        self, model: Path, environ: Mapping[str, str], settings: Settings, reload: bool
+    ) -> None:
+        self._model = model
+        self._environ = environ
+        self._settings = settings
+        self._reload = reload
+        self._address = ""
+        self._has_greeted = False
+        self._child: Child | None = None
+
+    async def run(self, port: int) -> None:
+        backend = Backend()
+        targets = Targets(self._model, backend) if self._settings.multi_model else None
+        app = make_app(backend, targets, self._settings.max_request_size)
+        # Cancelling a handler hangs up on the server, which then drops the request.
+        front = web.AppRunner(
+            app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=1
+        )
+        await front.setup()
+        try:
+            await self._listen(front, port)
+            serving = asyncio.create_task(self._keep_serving(backend, targets))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+            with contextlib.suppress(asyncio.CancelledError):
+                await serving
+        finally:
+            await front.cleanup()
+            await backend.close()
+
+    async def _listen(self, front: web.AppRunner, port: int) -> None:
+        try:
+            await web.TCPSite(front, HOST, port).start()
+        except OSError as error:
+            raise SageserveError(
+                f"Cannot listen on {HOST}:{port}: {os.strerror(error.errno or 0).lower()}. "
+                "Choose another port with --port."
+            ) from None
+        self._address = f"{HOST}:{front.addresses[0][1]}"
+
+    async def _keep_serving(self, backend: Backend, targets: Targets | None) -> None:
+        while True:
+            change = asyncio.create_task(self._next_change(self._watched()))
+            try:
+                await self._serve_until(change, backend, targets)
+            except SageserveError as error:
+                if not self._reload:
+                    error.details = ""  # The log has shown them.
+                    raise
+                backend.refuse(f"The server is down until the model is edited. {error}")
+                terminal.show_error(f"{error}\nWaiting for a change to {self._model}.")
+                await change
+                backend.hold()
+            terminal.err.print(f"{change.result()} changed. Restarting.", style="bold")
+
+    async def _serve_until(
+        self, change: "asyncio.Task[Path]", backend: Backend, targets: Targets | None
+    ) -> None:
+        with self._open(targets) as source, Child(source, self._environ, self._echo) as child:
+            self._child = child
+            try:
+                while not (change.done() or await asyncio.to_thread(child.is_ready)):
+                    await asyncio.sleep(POLL_SECONDS)
+                if not change.done():
+                    backend.connect(child.port)
+                    self._greet()
+                while not (await asyncio.wait([change], timeout=_WATCH_SECONDS))[0]:
+                    if child.has_ended:
+                        raise child.failure()
+                backend.hold()
+            except asyncio.CancelledError:
+                backend.refuse("The server is stopping.")
+                raise
+            finally:
+                # The front stays up meanwhile, so that running requests get their answers.
+                child.ask_to_stop()
+                while not child.has_ended:
+                    await asyncio.sleep(POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _open(self, targets: Targets | None) -> Iterator[Source]:
+        if targets is None:
+            with open_model(self._model) as source:
+                yield source
+        else:
+            with temp_folder() as store:
+                targets.start_over(store)
+                yield Source(store, self._model.resolve())
+
+    def _watched(self) -> dict[Path, tuple[int, int]]:
+        files = {}
+        if self._reload:
+            with contextlib.suppress(SageserveError):  # A folder may vanish as it is read.
+                files = snapshot(self._model)
+        return {
+            path: state
+            for path, state in files.items()
+            if path == self._model or is_weights(path) or _WATCHED.fullmatch(path.name)
+        }
+
+    async def _next_change(self, before: dict[Path, tuple[int, int]]) -> Path:
+        """A changed file, once the writing has stopped. Looking works on every kind of mount."""
+        last = before
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            now = await asyncio.to_thread(self._watched)
+            if now == last != before:
+                return min(path for path, _ in now.items() ^ before.items())
+            last = now
+
+    def _echo(self, line: str) -> None:
+        if self._child:  # Its own port is of no use to the user.
+            line = line.replace(f"{HOST}:{self._child.port}", self._address)
+        click.echo(line, nl=False)
+
+    def _greet(self) -> None:
+        if self._has_greeted:
+            return
+        self._has_greeted = True
+        url, target = f"http://{self._address}", ""
+        route = "/invocations"
+        if self._settings.multi_model:
+            names = sorted(path.name for path in self._model.glob("[!.]*"))
+            header = f"X-Amzn-SageMaker-Target-Model: {names[0] if names else 'NAME'}"
+            route, target = "/endpoints/local/invocations", f" -H {shlex.quote(header)}"
+        lines = (
+            (f"\nServing {self._model} on {url}. Ctrl-C stops it.", "bold green"),
+            (f"  curl {url}{route}{target} -H 'Content-Type: application/json' -d '[[1, 2]]'", ""),
+            (f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n', ""),
+        )
+        for text, style in lines:
+            terminal.out.print(text, style=style, soft_wrap=True)
