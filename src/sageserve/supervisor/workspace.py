@@ -35,6 +35,11 @@ def workspace(environ: Mapping[str, str]) -> Iterator[tuple[Path, Path]]:
         fcntl.flock(fd, fcntl.LOCK_SH)
     is_plain = re.fullmatch(r"[\w/-]{1,70}", str(folder), re.ASCII)
     try:
+        if os.fstatvfs(fd).f_flag & os.ST_NOEXEC:
+            raise SageserveError(
+                f"The temp folder {temp} is mounted noexec, but TorchServe loads a library from "
+                "it. Mount it with exec (`--tmpfs /tmp:exec`), or name another in TMPDIR."
+            )
         yield folder, folder if is_plain else Path(descriptor_path(fd))
     finally:
         for _ in range(3):  # A thread may still be writing.
