@@ -1,5 +1,6 @@
 """`sageserve check`: a rehearsal of a deployment, and its report."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,7 +43,7 @@ def check(
     """
     sample = Sample.read(input_file, content_type, accept) if input_file else None
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
-    if options.read_settings(environ).log_level > 30:
+    if options.read_settings(environ).log_level > logging.WARNING:
         environ["SAGEMAKER_CONTAINER_LOG_LEVEL"] = "WARNING"  # The report is made of them.
     report = examine(model, environ, sample, _echo if verbose else None)
     code = report.error.exit_code if report.error else int(strict and bool(report.warnings))
@@ -125,7 +126,7 @@ def _load(facts: Facts) -> Iterator[str]:
             yield f"defaults: {', '.join(defaults)}"
     if "memory_bytes" in facts:
         workers = size(facts["worker_memory_bytes"])
-        yield f"memory: {size(facts['memory_bytes'])}, of which the workers' own is {workers}"
+        yield f"memory: {size(facts['memory_bytes'])} in all, {workers} private to the workers"
 
 
 def _ping(facts: Facts) -> Iterator[str]:

@@ -19,7 +19,7 @@ _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgr
 
 
 def make_app(backend: Backend, targets: Targets | None, max_request_size: int) -> web.Application:
-    app = web.Application(client_max_size=max_request_size + 1)
+    app = web.Application(client_max_size=max_request_size)
     app.add_routes(Service(backend, targets).routes())
     app.router.add_route("*", "/{path:.*}", functools.partial(_pass_on, backend, targets))
     return app
@@ -59,7 +59,7 @@ async def _read(request: web.Request) -> bytes:
         return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise BodyTooLarge(
-            f"The request body is over {request.client_max_size - 1} bytes. "
+            f"The request body is over {request.client_max_size} bytes. "
             "Send less, or raise TS_MAX_REQUEST_SIZE."
         ) from None
 

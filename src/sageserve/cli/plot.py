@@ -25,11 +25,8 @@ def draw(trials: list[Trial], verdict: Verdict, title: str, file: Path) -> None:
     if best is not default:
         line(best, "#d95f02", f"{'Best' if best.meets_target else 'Nearest'}: {best.choice}", 2)
     if best.meets_target and (point := best.point):
-        axes.plot(point.p99_ms, point.per_second, "o", markersize=13, mfc="none", mec="black")
-        axes.annotate(
-            f"{point.per_second:,.0f} a second", (point.p99_ms, point.per_second),
-            xytext=(0, 11), textcoords="offset points", ha="center",
-        )  # fmt: skip
+        label = f"{point.per_second:,.1f} a second at {point.p99_ms:.1f} ms"
+        axes.plot(point.p99_ms, point.per_second, "ko", markersize=13, mfc="none", label=label)
     axes.axvline(
         best.target_ms, color="black", ls="--", lw=1, label=f"Target: {best.target_ms:g} ms"
     )
@@ -44,5 +41,5 @@ def draw(trials: list[Trial], verdict: Verdict, title: str, file: Path) -> None:
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axes.grid(color="#eceef0")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower left", frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(file)

@@ -65,12 +65,13 @@ def search(
         raise SettingError(
             "The budget ran out before the defaults were measured. Raise --budget."
         ) from None
-    cost = time.monotonic() - began
     trials = [default]
     space = _space(default, cores, allow_concat)
 
     def room() -> float:
-        return (bench.deadline - time.monotonic()) / cost
+        """How many more trials the budget holds, at the pace so far."""
+        now = time.monotonic()
+        return (bench.deadline - now) / (now - began) * len(trials)
 
     def attempt(choice: Choice, is_repeat: bool = False) -> None:
         on_start(choice)
@@ -88,7 +89,7 @@ def search(
         while room() > 1 + repeats and (choice := _next_choice(trials, space)):
             attempt(choice)
         best = max(trials, key=lambda trial: trial.merit)
-        if best is not default and best.meets_target and room() > 2:
+        if best is not default and best.meets_target and room() > 1.5:
             attempt(best.choice, is_repeat=True)
             attempt(default.choice, is_repeat=True)
     return trials
@@ -109,5 +110,11 @@ def _space(default: Trial, cores: int, allow_concat: bool) -> Space:
 def _next_choice(trials: list[Trial], space: Space) -> Choice | None:
     tried = {plain(trial.choice) for trial in trials}
     leaders = sorted(trials, key=lambda trial: trial.merit, reverse=True)[:_LEADERS]
-    near = (choice for trial in leaders for choice in space.neighbours(trial.choice))
+    near = (
+        choice
+        for trial in leaders
+        for choice in space.neighbours(trial.choice)
+        # If even a lone caller waits too long, a larger batch cannot help.
+        if trial.meets_target or choice.batch_size <= trial.choice.batch_size
+    )
     return next((choice for choice in near if choice not in tried), None)

@@ -119,7 +119,7 @@ def _shaped(handler: Handler) -> Handler:
 
 async def _read(request: web.Request) -> bytes:
     try:
-        return await request.clone(client_max_size=limits.PAYLOAD_BYTES + 1).read()
+        return await request.clone(client_max_size=limits.PAYLOAD_BYTES).read()
     except web.HTTPRequestEntityTooLarge:
         raise invalid(f"The request body is over {limits.PAYLOAD_BYTES} bytes.") from None
 

@@ -20,8 +20,10 @@ from sageserve.cli.source import Source, open_model, snapshot, temp_folder
 from sageserve.cli.targets import Targets
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_weights
+from sageserve.processes import in_thread
 from sageserve.settings import Settings
 
+_TRIAL_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
 _WATCH_SECONDS = 0.25
 # Not every file, or a model that keeps a log beside itself would restart for ever.
 _WATCHED = re.compile(r"[^.].*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
@@ -87,8 +89,9 @@ class Session:
     async def _serve_until(
         self, change: "asyncio.Task[Path]", backend: Backend, targets: Targets | None
     ) -> None:
-        with self._open(targets) as source, Child(source, self._environ, self._echo) as child:
-            self._child = child
+        with contextlib.ExitStack() as stack:
+            source = await in_thread(stack.enter_context, self._open(targets))
+            child = self._child = stack.enter_context(Child(source, self._environ, self._echo))
             try:
                 while not (change.done() or await asyncio.to_thread(child.is_ready)):
                     await asyncio.sleep(POLL_SECONDS)
@@ -156,7 +159,7 @@ class Session:
             route, target = "/endpoints/local/invocations", f" -H {shlex.quote(header)}"
         lines = (
             (f"\nServing {self._model} on {url}. Ctrl-C stops it.", "bold green"),
-            (f"  curl {url}{route}{target} -H 'Content-Type: application/json' -d '[[1, 2]]'", ""),
+            (f"  curl {url}{route}{target} {_TRIAL_BODY}", ""),
             (f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n', ""),
         )
         for text, style in lines:

@@ -121,7 +121,8 @@ class Bench:
         seats = trial.choice.workers * trial.choice.batch_size
         # This warms up the JVM's compiler and every worker.
         load.measure(port, self.sample, seats, self.window, self.deadline)
-        for callers in sorted({1, *(min(n * seats, seats + queue_size) for n in (1, 2, 4))}):
+        crowds = (1, max(seats // 2, 1), seats, 2 * seats, 4 * seats)
+        for callers in sorted({min(crowd, seats + queue_size) for crowd in crowds}):
             try:
                 point = load.measure(port, self.sample, callers, self.window, self.deadline)
             except TimeoutError:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 from rich import progress
 from rich.table import Column
 
@@ -67,6 +68,7 @@ def tune(
     allow_concat |= options.read_settings(environ).batch_mode == "concat"
     environ = {name: value for name, value in environ.items() if name not in TUNED}
     cores = machine.usable_cores()
+    busy = psutil.cpu_percent(interval=0.25) / 100
     with open_model(model) as source:
         bench = Bench(source, environ, sample, target_ms, max(budget / 120, 0.25), deadline)
         trials = _search_in_view(bench, cores, allow_concat)
@@ -74,7 +76,7 @@ def tune(
     verdict = Verdict.of(trials)
     kept = {name: value for name, value in given.items() if name not in TUNED}
     env = verdict.best.choice.variables() | kept if verdict.best.meets_target else None
-    caveats = list(verdict.caveats(trials, cores))
+    caveats = list(verdict.caveats(trials, cores, busy))
     if as_json:
         terminal.show_json(_as_json(trials, verdict, env, caveats))
     else:

@@ -8,6 +8,7 @@ from sageserve.cli.trials import Trial
 _NOISE = 1.05
 _BUSY_GENERATOR = 0.8
 _CROWDING_GENERATOR = 0.2
+_BUSY_MACHINE = 0.3
 _ENOUGH_FOR_P99 = 100
 
 
@@ -32,7 +33,8 @@ class Verdict:
             return self.best.point.per_second / self.default.point.per_second
         return None
 
-    def caveats(self, trials: list[Trial], cores: int) -> Iterator[str]:
+    def caveats(self, trials: list[Trial], cores: int, busy: float) -> Iterator[str]:
+        """`busy` is the share of the machine that other programs took before the first trial."""
         point = self.best.point
         assert point
         if point.generator_cpu > _BUSY_GENERATOR:
@@ -44,6 +46,11 @@ class Verdict:
             yield (
                 f"The load generator was a limit: it took {point.generator_cpu / cores:.0%} of the "
                 "cores that it shares with the server. The server may be faster than shown."
+            )
+        if busy > _BUSY_MACHINE:
+            yield (
+                f"Other programs were using {busy:.0%} of the machine, so these figures are "
+                "unreliable. Stop them, and tune again."
             )
         if point.requests < _ENOUGH_FOR_P99:
             yield (

@@ -1,0 +1,117 @@
+import json
+import tarfile
+
+from support.cli import run
+from support.models import assert_predicts, write_files, write_model
+
+from sageserve.cli.imports import undeclared
+
+CARELESS = """
+import pathlib, torch
+import helper
+
+def model_fn(model_dir):
+    pathlib.Path(model_dir, "cache.txt").write_text("x")
+
+def predict_fn(data, model):
+    return data
+
+def output_fn(prediction, accept):
+    return bytes(7_000_000)
+
+def inptu_fn(body, content_type): ...
+"""
+
+
+def test_a_sound_archive_passes(model, sample, tmp_path):
+    assert run("package", model, "--output", tmp_path / "model.mar").code == 0
+    csv = write_files(tmp_path, {"rows.CSV": "1,2,3,4\n"}) / "rows.CSV"
+    result = run("check", tmp_path / "model.mar", "--input", csv, "--workers", 1, "--json")
+    report = result.json()
+    assert (result.code, report["ok"], report["warnings"], report["error"]) == (0, True, [], None)
+    steps = report["steps"]
+    assert list(steps) == ["layout", "requirements", "load", "ping", "request", "stop"]
+    assert steps["load"]["memory_bytes"] > steps["load"]["worker_memory_bytes"] > 0
+    assert steps["request"]["content_type"] == "text/csv"
+    assert_predicts(json.loads(steps["request"]["reply"]), [[1, 2, 3, 4]])
+
+
+def test_what_works_only_on_a_laptop_is_pointed_out(sample, tmp_path):
+    model = write_model(tmp_path / "model", CARELESS, {"code/helper.py": "import iniconfig"})
+    (model / "link.pt").symlink_to("model.pt")
+    with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as tar:
+        tar.add(model, ".")
+    result = run("check", tmp_path / "model.tar.gz", "-i", sample, "--workers", 1, "--strict")
+    assert result.code == 1
+    for words in (
+        "script code/inference.py",
+        "your hooks: model_fn, predict_fn, output_fn",
+        "defaults: input_fn",
+        "Did you mean input_fn?",
+        "code/helper.py imports iniconfig",
+        "The reply is 7.0 MB, over the limit of 6 MiB",
+        "wrote cache.txt in its own folder",
+        "no symbolic links, and this one has link.pt",
+        "Failed (--strict) with 5 warnings.",
+    ):
+        assert words in result.out
+    assert "\x1b" not in result.out + result.err
+
+
+def test_a_failed_load_gives_the_cause_and_the_fix(tmp_path):
+    model = write_model(tmp_path, "import absent_package")
+    result = run("check", model, "--workers", 1)
+    assert result.code == 3
+    assert "FAIL  load" in result.out
+    assert f'File "{model}/code/inference.py", line 1' in result.out
+    assert "No module named 'absent_package'" in result.out
+    assert "code/requirements.txt" in result.out
+
+
+def test_a_failed_request_shows_the_scripts_traceback(sample, tmp_path):
+    model = write_model(tmp_path / "model", "def predict_fn(data, model): return 1 / 0")
+    result = run("check", model, "--input", sample, "--workers", 1, "--json")
+    error = result.json()["error"]
+    assert (result.code, error["step"]) == (4, "request")
+    assert "status 500: ZeroDivisionError" in error["message"]
+    assert "line 1, in predict_fn" in error["details"]
+
+
+def test_a_damaged_archive_fails_at_the_layout(tmp_path):
+    result = run("check", write_files(tmp_path, {"m.tar.gz": "junk"}) / "m.tar.gz")
+    assert result.code == 3
+    assert "FAIL  layout" in result.out
+    assert "truncated or corrupt" in result.out
+
+
+def test_an_unknown_extension_needs_a_content_type(model, tmp_path):
+    result = run("check", model, "--input", write_files(tmp_path, {"body": "1"}) / "body")
+    assert result.code == 2
+    assert "--content-type" in result.err
+
+
+def test_only_imports_that_serving_needs_and_nothing_installs_count(tmp_path):
+    script = """
+        import os, torch, PIL, yaml, pluggy
+        from typing import TYPE_CHECKING
+        from parts import net
+        try:
+            import optional
+        except ImportError:
+            pass
+        if TYPE_CHECKING:
+            import typed
+        if __name__ == "__main__":
+            import training
+    """
+    files = {
+        "inference.py": script,
+        "parts/net.py": "from . import layers",
+        "parts/layers.py": "def late():\n    import absent.sub\n    import mypy",
+        "train.py": "import unused",
+        "requirements.txt": "PyTest>=1",
+    }
+    code = write_files(tmp_path, files)
+    found = undeclared(code / "inference.py", [code], code / "requirements.txt", None)
+    layers = code / "parts/layers.py"
+    assert list(found) == [(layers, "absent", None), (layers, "mypy", "mypy")]

@@ -1,0 +1,83 @@
+import ast
+import time
+from dataclasses import dataclass, field
+
+from support.cli import run
+
+from sageserve.cli.load import Point
+from sageserve.cli.search import search
+from sageserve.cli.trials import Choice, Trial
+from sageserve.cli.verdict import Verdict
+
+DEFAULT = Choice(workers=2, threads=2, batch_size=1, delay_ms=100, mode="loop")
+
+
+def trial(choice, per_second, p99_ms=5, cpu=0.1, **more):
+    point = Point(4, 1000, 0, per_second, p99_ms / 2, p99_ms, cpu)
+    return Trial(choice, 50, choice == DEFAULT, points=[point], **more)
+
+
+@dataclass
+class Landscape:
+    """Figures for the search to climb: four workers with joined batches of 16 are the peak."""
+
+    target_ms: float = 50
+    deadline: float = field(default_factory=lambda: time.monotonic() + 3600)
+
+    def run(self, choice):
+        choice = choice or DEFAULT
+        rows = choice.batch_size if choice.mode == "concat" else 1
+        return trial(choice, 100 * choice.workers * rows, 3 * choice.batch_size)
+
+
+def test_it_prints_settings_for_the_sdk_and_a_plot(model, sample, tmp_path):
+    plot = tmp_path / "tune.png"
+    limits = ("--max-p99-ms", 5000, "--budget", 20)
+    result = run("tune", model, "--input", sample, *limits, "--plot", plot, "-e", "COLOUR=green")
+    assert result.code == 0
+    env = ast.literal_eval(result.out[result.out.index("env={") + 4 : result.out.index("}") + 1])
+    assert int(env["SAGEMAKER_TS_BATCH_SIZE"]) >= 1
+    assert int(env["SAGEMAKER_TS_MIN_WORKERS"]) >= 1
+    assert env["COLOUR"] == "green"
+    assert "defaults" in result.out
+    assert "concat" not in result.out + result.err
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_says_when_nothing_meets_the_target(model, sample):
+    result = run("tune", model, "--input", sample, "--max-p99-ms", 0.001, "--budget", 30)
+    assert result.code == 5
+    assert "Nothing meets a p99 of 0.001 ms. The lowest was" in result.out
+    assert "env=" not in result.out
+
+
+def test_a_wrong_plot_is_refused_before_measuring(model, sample):
+    result = run("tune", model, "--input", sample, "--max-p99-ms", 5, "--plot", "tune.doc")
+    assert result.code == 2
+    assert "Measuring" not in result.err
+
+
+def test_the_search_climbs_to_the_peak_and_measures_it_again():
+    verdict = Verdict.of(search(Landscape(), 4, True, print))
+    choice = verdict.best.choice
+    assert (choice.workers, choice.batch_size, choice.mode) == (4, 16, "concat")
+    assert verdict.gain == 32
+    assert verdict.best.is_repeat and verdict.default.is_repeat
+
+
+def test_concat_needs_leave_and_a_delay_must_fit_the_target():
+    choices = [each.choice for each in search(Landscape(), 4, False, print)]
+    assert {choice.mode for choice in choices} == {"loop"}
+    assert max(choice.delay_ms for choice in choices if choice.batch_size > 1) < 25
+
+
+def test_a_gain_within_the_noise_keeps_the_defaults():
+    trials = [trial(DEFAULT, 100), trial(Choice(1, 4, 8, 5, "loop"), 103)]
+    assert Verdict.of(trials).best.is_default
+
+
+def test_a_busy_load_generator_and_a_busy_machine_are_named():
+    trials = [trial(DEFAULT, 100, cpu=0.95)]
+    generator, machine, *_ = Verdict.of(trials).caveats(trials, cores=16, busy=0.9)
+    assert "load generator was the limit" in generator
+    assert "Other programs were using 90%" in machine
