@@ -79,9 +79,8 @@ def render():
         value = getattr(Settings, attribute)
         shown = "" if value in (None, ()) else f"`{str(value).lower()}`"
         allowed = "" if variable.kind is TEXT else variable.kind.allowed
-        rows.append(
-            f"| `{variable.name}` | {variable.shown_default or shown} | {variable.help} | {allowed} |"
-        )
+        cells = [f"`{variable.name}`", variable.shown_default or shown, variable.help, allowed]
+        rows.append(f"| {' | '.join(cells)} |")
     ignored = ", ".join(f"`{name}`" for name in IGNORED)
     return TEMPLATE.format(rows="\n".join(rows), ignored=ignored)
 

@@ -38,9 +38,12 @@ def main() -> NoReturn:
     try:
         run(os.environ)
     except SageserveError as error:
-        if error.details:
-            print(error.details.rstrip())
-        logging.getLogger("sageserve").error("%s", error)
+        if error.details or "\n" in str(error):
+            print(error.details.rstrip() or error)
+        # The last line is the one that people see first, so it holds the whole cause.
+        logging.getLogger("sageserve").error(
+            "%s", " ".join(map(str.strip, str(error).splitlines()))
+        )
         code = error.exit_code
     with contextlib.suppress(OSError):
         sys.stdout.flush()

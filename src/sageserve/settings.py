@@ -188,7 +188,7 @@ class Settings:
     input_dtype: str | None = _var(
         "SAGESERVE_INPUT_DTYPE",
         one_of("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"),
-        None, "The type that the default predict gives the model.", "what the model needs")
+        None, "The type of decoded numbers, for the model or `predict_fn`.", "what the model needs")
     allow_pickle: bool = _var(
         "SAGESERVE_ALLOW_PICKLE", FLAG, False,
         "Unpickle NPY bodies that hold objects. Any caller can then run code in the worker.")

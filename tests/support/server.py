@@ -151,7 +151,7 @@ class Server:
         return self.child("forkserver").children()
 
     def leftovers(self):
-        """Temp files, and live processes that this server started, however far they have strayed."""
+        """Temp files, and live processes that this server started, even strays."""
         found = list(self.temp.iterdir())
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

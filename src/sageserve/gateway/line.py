@@ -117,6 +117,7 @@ class Line:
             self._observe_wait(job, job.slot)
             self._inside[job.slot] = None
             job.slot = None
+            asyncio.get_running_loop().call_soon(self._fill_batch)
         if job.ticket:
             del self._tickets.jobs[job.ticket]
         else:
@@ -246,15 +247,15 @@ class Line:
 
     def recover_dropped(self) -> None:
         """When a worker ends, TorchServe silently drops the batch that it was gathering for it."""
-        self._send_again([slot for slot in self._inside if not self._taker(slot)])
+        if untaken := [slot for slot in self._inside if not self._taker(slot)]:
+            self._send_again(untaken)
+            if self._idle or self._free:
+                self._forward(None)  # They have had their wait, so their batch is ended.
 
     def _send_again(self, slots: list[Slot]) -> None:
         for slot in slots:
-            job = self._discard(slot)
-            if job:
+            if job := self._discard(slot):
                 del self._tickets.jobs[job.ticket]
-            # A filler for a withdrawn one, whose old copy may still hold a place in a batch.
-            if job or self._config.batch_size > 1:
                 self._forward(job)
         self._advance()
 

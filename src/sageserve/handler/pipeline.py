@@ -69,8 +69,12 @@ class Pipeline:
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         accept = self._accept(request)
-        output_fn = self._user.get("output_fn", self._defaults.encode)
-        return make_reply(request, output_fn(prediction, accept), accept)
+        if output_fn := self._user.get("output_fn"):
+            return make_reply(request, output_fn(prediction, accept), accept)
+        one_record = "input_fn" not in self._user and self._defaults.is_one_record(
+            request.body, request.content_type
+        )
+        return make_reply(request, self._defaults.encode(prediction, accept, one_record), accept)
 
     def _accept(self, request: Request) -> str:
         accept = request.accept

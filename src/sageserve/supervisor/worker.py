@@ -76,7 +76,7 @@ class Worker:
                 report = json.loads(line)
                 if report["event"] == "failed":
                     kind = OutOfResources if report["status"] == 507 else ModelError
-                    self._failure = kind(" ".join(report["message"].split())[:4000])
+                    self._failure = kind(report["message"][:4000])
                     self._failure.details = report["details"]
                 else:
                     self.loaded |= report["event"] == "loaded"

@@ -1,0 +1,112 @@
+"""Mutation fuzzing of the parsers outside the codecs: HTTP, worker frames and properties.
+
+Usage: python scripts/fuzz_protocols.py [SECONDS_EACH] [SEED]
+"""
+
+import contextlib
+import random
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ts.protocol.otf_message_handler import create_predict_response
+
+from sageserve.errors import SettingError
+from sageserve.gateway.body import BodyLimits
+from sageserve.gateway.connection import Connection, Site
+from sageserve.torchserve import properties
+from sageserve.torchserve.user_config import UserConfig
+from sageserve.worker import otf
+
+TOKENS = [b"\r\n", b"\\", b"\\u", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"$$", b"{", b"[" * 999]
+
+
+def mutate(chance, sample):
+    data = bytearray(sample)
+    for _ in range(chance.randrange(1, 5)):
+        at, other = chance.randrange(len(data) + 1), chance.randrange(len(sample))
+        pieces = [b"", chance.randbytes(1), chance.choice(TOKENS), sample[other : other + 40]]
+        data[at : at + chance.choice([0, 1, 4, 20])] = chance.choice(pieces)
+    return bytes(data)
+
+
+class Echo:
+    """Both the app behind a connection and the transport in front of it."""
+
+    def __init__(self):
+        self.written = b""
+
+    def handle(self, exchange):
+        exchange.respond(200, b"", b"%d" % exchange.body.size)
+
+    def write(self, data):
+        self.written += data
+
+    def __getattr__(self, name):
+        return lambda *args: None
+
+
+def http(chance, data):
+    echo, limits = Echo(), BodyLimits(10_000, 20_000)
+    connection = Connection(Site(echo, limits, 1, False))
+    connection.connection_made(echo)
+    step = chance.choice([1, 7, 10_000])
+    for at in range(0, len(data), step):
+        connection.data_received(data[at : at + step])
+    connection.connection_lost(None)
+    assert b"HTTP/1.1 500" not in echo.written
+    assert limits.free == 20_000
+
+
+def batch(chance, data):
+    ours, theirs = socket.socketpair()
+    with ours, theirs, contextlib.suppress(EOFError, ValueError):
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        otf.Engine(ours).read_batch()
+
+
+def intermediate(chance, data):
+    with contextlib.suppress(EOFError, ValueError):
+        otf.read_chunks(data)
+
+
+def config(chance, data):
+    with tempfile.NamedTemporaryFile() as file, contextlib.suppress(SettingError):
+        Path(file.name).write_bytes(data)
+        user = UserConfig.read({"TS_CONFIG_FILE": file.name, "A": "1"})
+        user.model_block("m")
+        assert properties.loads(properties.dumps(user.properties)) == user.properties
+
+
+def fields(*values):
+    return b"".join(b"\xff" * 4 if v is None else len(v).to_bytes(4, "big") + v for v in values)
+
+
+SAMPLES = {
+    http: b"POST /a?b HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\nab"
+    b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;x\r\nab\r\n0\r\nT: 1\r\n\r\n"
+    b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 1\r\n\r\na"
+    b"HEAD / HTTP/1.0\r\nConnection: keep-alive\r\n\r\nCONNECT a:1 HTTP/1.1\r\n\r\n",
+    batch: b"I" + fields(b"id", b"name", b"value", None, b"body", b"", b"data", None, None),
+    intermediate: bytes(create_predict_response(["a", b"b"], {0: "x", 1: "y"}, "ok", 200)),
+    config: b'# c\na\\ b = \\u00e9$$A$$\nmodels={"m": {"1": {\\\n "batchSize": 2}}}\r\nc:\\ud83d\n',
+}
+
+if __name__ == "__main__":
+    seconds, seed = [*map(int, sys.argv[1:]), *(15, 0)[len(sys.argv) - 1 :]]
+    chance = random.Random(seed)
+    for target, sample in SAMPLES.items():
+        cases, deadline = 0, time.monotonic() + seconds
+        while (began := time.monotonic()) < deadline:
+            data = mutate(chance, sample)
+            try:
+                target(chance, data)
+                assert time.monotonic() - began < 5, "too slow"
+            except Exception:
+                print(f"{target.__name__} fails on {data!r}")
+                raise
+            cases += 1
+        print(f"{target.__name__}: {cases} cases")

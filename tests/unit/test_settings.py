@@ -1,0 +1,151 @@
+import dataclasses
+import runpy
+from pathlib import Path
+
+import pytest
+
+from sageserve.errors import ModelError, SettingError
+from sageserve.gateway.transform import execution_parameters
+from sageserve.handler.options import Options
+from sageserve.models.config import resolve
+from sageserve.settings import LARGEST_INT, MIB, Settings, misspellings, variables
+
+
+def config(environ=None, block=None, file=None, gpus=0):
+    return resolve(Settings.read(environ or {}), block or {}, file, cores=8, gpus=gpus)
+
+
+@pytest.fixture
+def yaml(tmp_path):
+    def write(content):
+        file = tmp_path / "model-config.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return file
+
+    return write
+
+
+def test_the_settings_page_is_current():
+    script = runpy.run_path(Path(__file__).parents[2] / "scripts/write_settings_doc.py")
+    assert script["PAGE"].read_text() == script["render"]()
+
+
+def test_empty_means_unset():
+    assert Settings.read({v.name: " " for v in variables().values()}) == Settings()
+
+
+def test_the_handlers_defaults_are_the_declared_ones():
+    options = dataclasses.asdict(Options())
+    assert options.pop("batch_mode") == config().batch_mode
+    assert options == {name: getattr(Settings(), name) for name in options}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SAGEMAKER_TS_BATCH_SIZE", "0"),
+        ("SAGEMAKER_TS_MAX_BATCH_DELAY", "1.5"),
+        ("SAGEMAKER_BIND_TO_PORT", "70000"),
+        ("SAGEMAKER_SAFE_PORT_RANGE", "9-1"),
+        ("SAGEMAKER_MULTI_MODEL", "maybe"),
+        ("SAGEMAKER_CONTAINER_LOG_LEVEL", "loud"),
+        ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "a/b\r\nc: d"),
+        ("SAGEMAKER_MODEL_SERVER_VMARGS", "'open"),
+        ("SAGESERVE_BATCH_MODE", "fast"),
+        ("TS_MAX_REQUEST_SIZE", "3000000000"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises(SettingError) as error:
+        Settings.read({name: value})
+    assert str(error.value).startswith(f"{name} is {value!r}, but it must be ")
+
+
+def test_misspellings():
+    environ = {"SAGESERVE_QUEUE_TIMOUT": "1", "SAGESERVE_HOST": "a", "SAGEMAKER_REGION": "b"}
+    (warning,) = misspellings(environ)
+    assert warning.endswith("Did you mean SAGESERVE_QUEUE_TIMEOUT?")
+
+
+@pytest.mark.parametrize(("mb", "limit"), [("6", 25 * MIB), ("100", 100 * MIB), ("0", LARGEST_INT)])
+def test_the_payload_setting_only_raises_the_limits(mb, limit):
+    settings = Settings.read({"SAGEMAKER_MAX_PAYLOAD_IN_MB": mb})
+    assert settings.max_request_size == settings.max_response_size == limit
+
+
+def test_the_order_of_sources(yaml):
+    environ = {
+        "SAGEMAKER_TS_RESPONSE_TIMEOUT": "1",
+        "TS_DEFAULT_RESPONSE_TIMEOUT": "3",
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": "4",
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT": "5",
+    }
+    block, file = {"responseTimeout": 2}, yaml("responseTimeout: 6")
+    assert len(config(environ, block, file).warnings) == 5
+    multi = config({**environ, "SAGEMAKER_MULTI_MODEL": "true"}, block, file)
+    assert (multi.response_timeout, multi.warnings) == (6, ())
+    for seconds in range(1, 7):
+        assert config(environ, block, file).response_timeout == seconds
+        environ = {name: value for name, value in environ.items() if value != str(seconds)}
+        block = block if seconds < 2 else {}
+    assert config().response_timeout == 120
+
+
+@pytest.mark.parametrize(
+    ("environ", "gpus", "least", "most", "warnings"),
+    [
+        ({}, 0, 8, 8, 0),
+        ({}, 4, 4, 4, 0),
+        ({"SAGEMAKER_TS_BATCH_SIZE": "4"}, 4, 1, 1, 0),
+        ({"SAGEMAKER_MULTI_MODEL": "true"}, 4, 1, 1, 0),
+        ({"SAGEMAKER_TS_BATCH_SIZE": "4", "SAGEMAKER_MODEL_SERVER_WORKERS": "3"}, 0, 3, 3, 0),
+        ({"SAGEMAKER_TS_MAX_WORKERS": "4"}, 0, 1, 4, 0),
+        ({"SAGEMAKER_TS_MIN_WORKERS": "4", "SAGEMAKER_TS_MAX_WORKERS": "2"}, 0, 4, 4, 1),
+        ({"SAGEMAKER_MODEL_SERVER_WORKERS": "4", "SAGEMAKER_TS_MAX_WORKERS": "2"}, 0, 2, 2, 1),
+    ],
+)
+def test_worker_counts(environ, gpus, least, most, warnings):
+    result = config(environ, gpus=gpus)
+    assert (result.min_workers, result.max_workers, len(result.warnings)) == (least, most, warnings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_yaml_file_in_any_usual_spelling(yaml, encoding):
+    result = config(file=yaml("# é\r\nbatchSize: '4'\r\nbatchMode: Concat\r\n".encode(encoding)))
+    assert (result.batch_size, result.batch_mode) == (4, "concat")
+
+
+@pytest.mark.parametrize(
+    ("content", "error", "words"),
+    [
+        ("batchSize: many", SettingError, "batchSize in model-config.yaml is 'many'"),
+        ("minWorkers: true", SettingError, "minWorkers in model-config.yaml is True"),
+        ("batchSize:4", SettingError, "with the space"),
+        ("a: [", SettingError, "not valid YAML"),
+        ("parallelType: tp", ModelError, "parallelType"),
+    ],
+)
+def test_a_bad_yaml_file_is_named(yaml, content, error, words):
+    with pytest.raises(error, match=words):
+        config(file=yaml(content))
+
+
+def test_a_yaml_key_that_is_nearly_ours_gets_a_warning(yaml):
+    (warning,) = config(file=yaml("batch_size: 4\nhandler: {}")).warnings
+    assert warning.endswith("Did you mean batchSize?")
+
+
+@pytest.mark.parametrize(
+    ("environ", "concurrency", "payload"),
+    [
+        ({}, 8, 6),
+        ({"SAGEMAKER_TS_BATCH_SIZE": "64"}, 16, 6),
+        ({"SAGEMAKER_MAX_PAYLOAD_IN_MB": "40"}, 2, 40),
+        ({"SAGEMAKER_MAX_PAYLOAD_IN_MB": "0"}, 8, 0),
+        ({"SAGEMAKER_MAX_CONCURRENT_TRANSFORMS": "50"}, 50, 2),
+        ({"TS_MAX_REQUEST_SIZE": str(3 * MIB)}, 8, 3),
+    ],
+)
+def test_execution_parameters(environ, concurrency, payload):
+    parameters = execution_parameters(Settings.read(environ), config(environ))
+    assert parameters == {"MaxConcurrentTransforms": concurrency, "MaxPayloadInMB": payload}

@@ -1,0 +1,67 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from sageserve.errors import SettingError
+from sageserve.torchserve import properties
+from sageserve.torchserve.config import EngineConfig, Paths
+from sageserve.torchserve.user_config import UserConfig
+
+
+def read(tmp_path, content, **environ):
+    (tmp_path / "c").write_bytes(content.encode() if isinstance(content, str) else content)
+    return UserConfig.read({"TS_CONFIG_FILE": str(tmp_path / "c"), **environ})
+
+
+def test_any_text_survives_a_properties_file():
+    chance = random.Random(0)
+
+    def text():
+        return "".join(chance.choices("a u=:#!\\\n\r\t\f\0é\ufeff😀", k=chance.randrange(8)))
+
+    for _ in range(2000):
+        entries = {text(): text() for _ in range(3)}
+        written = properties.dumps(entries)
+        assert written.isascii()
+        assert properties.loads(written) == entries
+
+
+def test_javas_spellings():
+    text = "# note \\\n a = 1\r\nb:2\rc 3\nd=x\\\n   y\\\\\ne\n!f=1\ng\\ h=\\u00e9\\t\na=last"
+    wanted = {"a": "last", "b": "2", "c": "3", "d": "xy\\", "e": "", "g h": "é\t"}
+    assert properties.loads(text) == wanted
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8-sig", "utf-16"])
+def test_a_file_from_any_editor(tmp_path, encoding):
+    user = read(tmp_path, "job_queue_size = 5 \r\n".encode(encoding))
+    assert user.properties == {"job_queue_size": "5"}
+
+
+def test_only_torchserves_variables_are_taken(tmp_path):
+    user = read(tmp_path, "async_logging=false", TS_ASYNC_LOGGING="true", TS_AUTHKEY="secret")
+    assert user.properties == {"async_logging": "true"}
+
+
+def test_the_default_version_of_a_model_is_chosen(tmp_path):
+    user = read(tmp_path, "models={m: {'1': {batchSize: 1}, '2': {defaultVersion: true}}}")
+    assert user.model_block("other", "m") == {"defaultVersion": True}
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("a=\\u12", "hexadecimal"), ("a=$$UNSET$$", "UNSET is not set"), ("models={\n}", "backslash")],
+)
+def test_a_bad_file_is_named(tmp_path, content, words):
+    with pytest.raises(SettingError, match=words):
+        read(tmp_path, content)
+
+
+def test_the_keys_that_we_own_win(tmp_path):
+    user = read(tmp_path, "inference_address=http://0.0.0.0:1\ndebug=true\nnetty_client_threads=4")
+    config = EngineConfig(Paths(Path("/run")), user, None)
+    written = properties.loads(config.render())
+    assert written["inference_address"] == "unix:/run/inference.sock"
+    assert (written["netty_client_threads"], "debug" in written) == ("4", False)
+    assert list(config.overruled()) == ["inference_address", "debug"]
