@@ -9,6 +9,7 @@ from benchmarks.plan import BASELINE, BATCH_DELAY_MS, HERE, LIMIT, MODELS, OURS,
 SERVERS = [OURS, BASELINE, "incumbent-defaults", "mosec", "litserve"]
 ONE_THREAD = {"OMP_NUM_THREADS": 1}  # Two workers on two cores. sageserve works this out itself.
 
+_EVERYONE = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": 1}
 _TUNING = re.compile(r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|MALLOC_|PYTHON|\w+_NUM_THREADS")
 
 
@@ -20,7 +21,7 @@ def variables(contender, settings):
     """The caller's environment without its tuning, and with the contender's own."""
     kept = {name: value for name, value in os.environ.items() if not _TUNING.match(name)}
     path = f"{program(environment_of(contender)).parent}{os.pathsep}{os.environ['PATH']}"
-    settings = {"PATH": path, "CUDA_VISIBLE_DEVICES": "", **settings}
+    settings = {"PATH": path, **_EVERYONE, **settings}
     return kept | {name: str(value) for name, value in settings.items()}
 
 

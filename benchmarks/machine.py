@@ -13,7 +13,7 @@ from benchmarks.environments import SHARED
 
 def describe():
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    java = subprocess.run(["java", "--version"], capture_output=True, text=True, check=True)
+    java = subprocess.run(["java", "-version"], capture_output=True, text=True, check=True)
     return ", ".join(
         [
             f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}",
@@ -21,6 +21,6 @@ def describe():
             f"Linux {platform.release().partition('-')[0]}",
             f"Python {platform.python_version()}",
             SHARED[0].replace("==", " ") + " on the CPU",
-            " ".join(java.stdout.split()[:2]),
+            "Java " + java.stderr.partition('version "')[2].partition('"')[0],
         ]
     )

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import contenders, markdown
 from benchmarks.client import Caller
-from benchmarks.plan import LIMIT, MODELS, WORKERS, WORKLOADS, Failed
+from benchmarks.plan import CONNECTIONS, LIMIT, MODELS, WORKERS, WORKLOADS, Failed
 from benchmarks.server import Server
 
 CONTENDERS = [*contenders.SERVERS, LIMIT]
@@ -31,12 +31,14 @@ def _serve(contender, workload, plan):
     with Server(contender, *contenders.single_model(contender, workload)) as server:
         first_answer = server.wait_for(caller.ask)
         caller.ask_together()
-        caller.load(plan.seconds * workload.warm_up_runs, dict)
-        runs = []
-        for _ in range(plan.repeats):
+        seconds, repeats, runs = plan.seconds, plan.repeats, []
+        if caller.load(seconds * workload.warm_up_runs, dict)["answers"] < CONNECTIONS:
+            # Too slow to answer each caller once in a run, so it gets one long run instead.
+            seconds, repeats = seconds * repeats, 1
+        for _ in range(repeats):
             # Waits out the requests that wrk abandoned, which some servers still run.
             caller.ask()
-            runs.append(caller.load(plan.seconds, lambda: {"pss_mb": server.pss_mb()}))
+            runs.append(caller.load(seconds, lambda: {"pss_mb": server.pss_mb()}))
         if not all(run["answers"] for run in runs):
             raise Failed("A run ended before its first answer. Raise --seconds.")
     return {name: [run[name] for run in runs] for name in runs[0]} | {
