@@ -100,7 +100,7 @@ def main():
             if args.prepare:
                 return
             isolation.enter()
-        isolation.start_loopback()
+        isolation.settle_in()
         failed = measure(steps)
     print(report())
     if args.chart:

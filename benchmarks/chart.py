@@ -16,7 +16,7 @@ PANELS = [(name, "rate", f"{name}: requests a second") for name in WORKLOADS] + 
 def draw(file):
     stored = results.read("serving")
     figure = Figure(figsize=(12, 5.5), layout="constrained")
-    grid = figure.subplots(2, 3, sharey=True)
+    grid = figure.subplots(2, 3, sharey=True, gridspec_kw={"hspace": 0.1})
     for axes, (workload, name, title) in zip(grid.flat, PANELS, strict=True):
         runs = {c: figures.get(name) for (w, c), figures in stored.items() if w == workload}
         _panel(axes, title, runs)

@@ -17,6 +17,10 @@ def environment_of(contender):
     return "mosec" if contender == LIMIT else contender.partition("-")[0]
 
 
+def has_jvm(contender):
+    return environment_of(contender) in (OURS, "incumbent")
+
+
 def variables(contender, settings):
     """The caller's environment without its tuning, and with the contender's own."""
     kept = {name: value for name, value in os.environ.items() if not _TUNING.match(name)}
@@ -27,7 +31,7 @@ def variables(contender, settings):
 
 def single_model(contender, workload):
     """The command and the settings that serve a workload."""
-    if environment_of(contender) in ("mosec", "litserve"):
+    if not has_jvm(contender):
         return _peer(contender, workload)
     settings = {"SAGEMAKER_TS_MIN_WORKERS": WORKERS, "SAGEMAKER_TS_MAX_WORKERS": WORKERS}
     if workload.batch_size > 1:

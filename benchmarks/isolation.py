@@ -5,6 +5,7 @@ process that it can see for its own.
 """
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -31,5 +32,7 @@ def enter():
     )
 
 
-def start_loopback():
+def settle_in():
+    # A namespace's first process ignores the signals that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

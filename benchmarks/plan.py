@@ -29,13 +29,13 @@ class Workload:
     model: str
     batch_size: int = 1
     content_type: str = JSON
-    warm_up_runs: int = 1
+    jvm_warm_up_runs: int = 1
 
 
 # With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.
 WORKLOADS = {
-    "tiny": Workload("tiny", warm_up_runs=2),
-    "tiny-batch": Workload("tiny", batch_size=16, warm_up_runs=2),
+    "tiny": Workload("tiny", jvm_warm_up_runs=4),
+    "tiny-batch": Workload("tiny", batch_size=16, jvm_warm_up_runs=4),
     "wide-batch": Workload("wide", batch_size=16),
     "resnet": Workload("resnet", content_type=NPY),
     "minilm-batch": Workload("minilm", batch_size=16),
