@@ -84,6 +84,13 @@ def test_a_damaged_archive_fails_at_the_layout(tmp_path):
     assert "truncated or corrupt" in result.out
 
 
+def test_a_machine_without_java_is_not_blamed_on_the_model(model):
+    result = run("check", model, PATH="", JAVA_HOME="")
+    assert result.code == 1
+    assert "FAIL  start" in result.out
+    assert "Java" in result.out
+
+
 def test_an_unknown_extension_needs_a_content_type(model, tmp_path):
     result = run("check", model, "--input", write_files(tmp_path, {"body": "1"}) / "body")
     assert result.code == 2

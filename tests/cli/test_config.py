@@ -25,6 +25,7 @@ def test_files_and_flags_are_sources_too(model):
     rows = {row["variable"]: (row["value"], row["source"]) for row in shown.json()["settings"]}
     assert rows["SAGEMAKER_TS_BATCH_SIZE"] == (4, "batchSize in model-config.yaml")
     assert rows["TS_JOB_QUEUE_SIZE"] == (7, "job_queue_size in TS_CONFIG_FILE")
+    assert rows["SAGEMAKER_TS_MIN_WORKERS"] == (3, "command line")
     assert '"minWorkers": 3' in shown.json()["properties"]
 
 

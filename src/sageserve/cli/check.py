@@ -71,13 +71,12 @@ def _show(report: Report, code: int) -> None:
     fixed = (Column(no_wrap=True), Column(no_wrap=True, style="bold"))
     table = terminal.table(*fixed, Column(overflow="fold"), header=False)
     for step in STEPS:
-        if step == report.failed_step:
-            table.add_row(Text("FAIL", "bold red"), step)
-            break
         if step in report.steps:
             table.add_row(Text("ok", "green"), step, "\n".join(_WORDING[step](report.steps[step])))
-        else:
+        elif not report.error:
             table.add_row("-", step, "none sent: give one with --input FILE", style="dim")
+    if report.error:
+        table.add_row(Text("FAIL", "bold red"), report.failed_step)
     terminal.show_table(table)
     out = terminal.out
     out.print()
@@ -138,7 +137,7 @@ def _request(facts: Facts) -> Iterator[str]:
     yield f"{facts['status']} in {duration(facts['first_seconds'])}{later}"
     yield (
         f"sent {size(facts['bytes'])} of {facts['content_type']}, "
-        f"got {size(facts['reply_bytes'])} of {facts['reply_content_type']}"
+        f"got {size(facts['reply_bytes'])} of {facts['reply_content_type'] or 'no stated type'}"
     )
     if text := (facts["reply"] or "").strip():
         shown = "".join(

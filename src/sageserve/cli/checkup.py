@@ -48,8 +48,12 @@ def examine(
                 _Checkup(report, source, child).run(sample)
             _judge_files(report, source, before)
     except SageserveError as error:
-        wanted = [step for step in STEPS if sample or step != "request"]
-        report.failed_step = next((step for step in wanted if step not in report.steps), "layout")
+        left = [
+            step for step in STEPS if step not in report.steps and (sample or step != "request")
+        ]
+        # Without Java, for one, the server never comes to look at the model.
+        never_began = not report.steps and error.exit_code == SageserveError.exit_code
+        report.failed_step = "start" if never_began else next(iter(left), "stop")
         report.error = error
     return report
 
@@ -132,6 +136,7 @@ class _Checkup:
         layout, python = facts["layout"], facts["requirements"]["python"]
         root, requirements = Path(layout["root"]), layout["requirements"]
         handler = (layout["native_handler"] or "").partition(":")[0].removesuffix(".py")
+        usual = "the archive's requirements file" if handler else "code/requirements.txt"
         for file, module, package in imports.undeclared(
             Path((layout["script"] or {}).get("file") or root / f"{handler}.py"),
             [Path(folder) for folder in layout["import_paths"]],
@@ -141,8 +146,7 @@ class _Checkup:
             self._warnings.append(
                 f"{_within(str(file), root)} imports {module}, which neither sageserve nor the "
                 f"model's requirements install. Unless your image has it, add "
-                f"{package or 'its package'} to "
-                f"{_within(requirements, root) or 'code/requirements.txt'}."
+                f"{package or 'its package'} to {_within(requirements, root) or usual}."
             )
 
     def _ping(self) -> None:

@@ -157,7 +157,7 @@ class Child:
 
 
 def _without_records(lines: list[str]) -> str:
-    return "".join([line for line in lines if not _RECORD.match(line)][-40:]).strip("\n")
+    return "".join([line for line in lines if not _RECORD.match(line)][-80:]).strip("\n")
 
 
 def _free_port() -> int:

@@ -39,7 +39,7 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
     keys = None if settings.multi_model else resolved.torchserve_keys()
     ports = grpc_ports(settings.safe_ports, settings.port)
     engine = EngineConfig(_WORKSPACE, user, keys, gpus, ports)
-    rows = list(_rows(settings, resolved))
+    rows = list(_rows(settings, resolved, given))
     warnings = [*resolved.warnings, *_without_effect(environ, engine)]
     if as_json:
         terminal.show_json({"settings": rows, "properties": engine.render(), "warnings": warnings})
@@ -71,7 +71,9 @@ def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int
         return resolve(settings, block, layout.config_file, cores=cores, gpus=gpus)
 
 
-def _rows(settings: Settings, resolved: ModelConfig) -> Iterator[dict[str, Any]]:
+def _rows(
+    settings: Settings, resolved: ModelConfig, given: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
     for name, variable in variables().items():
         holder = resolved if name in resolved.sources else settings
         value, source = getattr(holder, name), holder.sources.get(name, "default")
@@ -79,7 +81,8 @@ def _rows(settings: Settings, resolved: ModelConfig) -> Iterator[dict[str, Any]]
             value = logging.getLevelName(value)
         elif isinstance(value, range):
             value = f"{value[0]}-{value[-1]}"
-        source = "environment" if source == variable.name else source
+        if source == variable.name:
+            source = "command line" if source in given else "environment"
         yield {"variable": variable.name, "value": value, "source": source}
 
 

@@ -157,10 +157,9 @@ class Session:
             names = sorted(path.name for path in self._model.glob("[!.]*"))
             header = f"X-Amzn-SageMaker-Target-Model: {names[0] if names else 'NAME'}"
             route, target = "/endpoints/local/invocations", f" -H {shlex.quote(header)}"
-        lines = (
-            (f"\nServing {self._model} on {url}. Ctrl-C stops it.", "bold green"),
-            (f"  curl {url}{route}{target} {_TRIAL_BODY}", ""),
-            (f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n', ""),
+        terminal.out.print(f"\nServing {self._model} on {url} until Ctrl-C.", style="bold green")
+        click.echo(
+            "Try it, with your model's input as the body:\n"
+            f"  curl {url}{route}{target} {_TRIAL_BODY}\n"
+            f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n'
         )
-        for text, style in lines:
-            terminal.out.print(text, style=style, soft_wrap=True)

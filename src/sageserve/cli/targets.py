@@ -74,12 +74,16 @@ class Targets:
         """All callers share one load, which goes on if they give up."""
         if name not in self._loads:
             self._loads[name] = asyncio.create_task(self._load(name, model))
-            self._loads[name].add_done_callback(lambda _: self._loads.pop(name))
+            self._loads[name].add_done_callback(lambda _: self._forget_load(name))
         try:
             await asyncio.wait_for(asyncio.shield(self._loads[name]), limits.INVOCATION_SECONDS)
         except asyncio.TimeoutError:
             message = f"The model {name} is still loading. Try again."
             raise ServiceError("ModelNotReadyException", message) from None
+
+    def _forget_load(self, name: str) -> None:
+        if not (load := self._loads.pop(name)).cancelled():
+            load.exception()  # Its callers may all have left, and the server has logged it.
 
     async def _load(self, name: str, model: Path) -> None:
         await self._backend.wait()

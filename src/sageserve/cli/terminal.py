@@ -43,7 +43,9 @@ def show_warning(message: str, console: Console = err) -> None:
 
 
 def show_error(message: str, details: str = "", console: Console = err) -> None:
-    if details:
+    if details.split() == message.split():  # The log had it twice, once with its line breaks.
+        message = details
+    elif details:
         console.print(details.rstrip(), style="dim", soft_wrap=True)
     console.print(Text.assemble(("Error: ", "bold red"), message))
 
