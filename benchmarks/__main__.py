@@ -6,13 +6,14 @@ import time
 
 from benchmarks import contenders, environments, isolation, machine, results, targets
 from benchmarks.plan import MODELS, Failed, Plan
-from benchmarks.suites import multi_model, packaging, serving, startup
+from benchmarks.suites import bodies, multi_model, packaging, serving, startup
 
 SUITES = {
     "serving": serving,
     "multi-model": multi_model,
     "packaging": packaging,
     "startup": startup,
+    "bodies": bodies,
 }
 
 

@@ -17,11 +17,11 @@ class NoAnswer(Failed):
     """A request failed, as it will while a server is starting."""
 
 
-def call(method, path, body=None, content_type=JSON):
+def call(method, path, body=None, content_type=JSON, accept=JSON):
     connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=_TIMEOUT)
     try:
         with contextlib.closing(connection):
-            connection.request(method, path, body, {"Content-Type": content_type, "Accept": JSON})
+            connection.request(method, path, body, {"Content-Type": content_type, "Accept": accept})
             response = connection.getresponse()
             reply = response.read()
     except (OSError, http.client.HTTPException) as error:

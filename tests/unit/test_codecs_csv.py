@@ -119,3 +119,8 @@ def test_any_table_in_any_dialect_arrives_exactly():
         text = rng.choice(("\n", "\r\n", "\r", "\n\n")).join(heading + lines)
         body = text.encode(rng.choice(("utf-8", "utf-8-sig", "utf-16")))
         assert for_model(body, CSV).tolist() == rows, text
+
+
+def test_bare_delimiters_are_a_spacer_below_a_title_and_a_record_below_a_header():
+    assert for_script("Report,\n,\n1,2\n3,4", CSV).tolist() == [[1, 2], [3, 4]]
+    assert for_script("a,b\n,\n3,4", CSV).isnan().tolist() == [[True, True], [False, False]]

@@ -51,7 +51,7 @@ def describe(error: BaseException) -> tuple[int, str]:
         return 500, " ".join(str(error).split())
     text = str(error).strip()
     if "Traceback of TorchScript" in text:
-        text = text.splitlines()[-1]  # The rest is the model's source code.
+        text = text.splitlines()[-1].removeprefix("RuntimeError: ")  # The rest is source code.
     message = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return 507 if is_out_of_memory(error) else 500, message
 

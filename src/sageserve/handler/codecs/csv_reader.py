@@ -88,12 +88,16 @@ def _read_plain(lines: list[str]) -> Array | None:
 def _first_data_row(lines: list[str]) -> int:
     """The index of the row below the last title or header."""
     start = headings = 0
+    below_title = False
     for index, line in enumerate(lines):
         if not line.strip(',; \t"'):
+            # A spacer below a title. Below a header, it could be a record of missing values.
+            start = index + 1 if below_title else start
             continue
         if _holds_data(line):
             return start
         start = index + 1
+        below_title = len(_ANY_CELL.findall(line)) == 1 and line.endswith((",", ";", "\t"))
         headings += 1
         if headings > MAX_HEADING_ROWS:
             break
