@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support.container import CPU_IMAGE, READ_ONLY, Container, engine
+from support.container import CPU_IMAGE, READ_ONLY, STRANGER, Container, engine
 from support.models import PUPPET, assert_predicts, base_with, write_model
 from support.server import answer, free_port, until
 from support.wheels import build_wheel
@@ -12,7 +12,6 @@ from support.wheels import build_wheel
 ROWS = [[1.0, 2.0, 3.0, 4.0]]
 ONE_WORKER = {"SAGEMAKER_MODEL_SERVER_WORKERS": 1}
 REQUIREMENTS = {"code/requirements.txt": "--no-index\n--find-links /opt/ml/wheels\nextra"}
-STRANGER = "--user=54321:54321"  # It has no name and no home.
 
 
 @pytest.fixture(scope="module")
@@ -78,13 +77,14 @@ def test_a_failed_load_is_the_containers_exit_code(tmp_path):
 
 def test_a_stranger_installs_requirements_on_a_read_only_root(tmp_path):
     build_wheel(tmp_path / "wheels", "extra", "1.2")
-    flags = (STRANGER, *READ_ONLY, "--tmpfs=/tmp:exec,mode=1777", "--cap-drop=ALL")
+    flags = (*STRANGER, *READ_ONLY, "--tmpfs=/tmp:exec,mode=1777", "--cap-drop=ALL")
     with Container(base_with(tmp_path, PUPPET, REQUIREMENTS), *flags, **ONE_WORKER) as container:
         reply = container.ready().invoke(
             {"run": "import extra; reply = [os.getuid(), extra.__file__]"}
         )
         uid, file = reply.json()
         assert (uid, file.startswith("/tmp/sageserve-run-")) == (54321, True)
+        assert container.invoke({"run": "import getpass; reply = getpass.getuser()"}).status == 200
         assert container.stop() == 0
 
 
@@ -101,7 +101,7 @@ def test_root_writes_nothing_outside_the_temp_folder(tmp_path):
     ("flags", "cause"),
     [
         (READ_ONLY, "Cannot write to the temp folder /tmp: Read-only file system."),
-        ([STRANGER, "--env=TMPDIR=/etc"], "temp folder /etc: Permission denied."),
+        ([*STRANGER, "--env=TMPDIR=/etc"], "temp folder /etc: Permission denied."),
         (["--tmpfs=/tmp:noexec"], "The temp folder /tmp is mounted noexec"),
     ],
     ids=["read-only", "not-ours", "noexec"],

@@ -13,6 +13,8 @@ OLD_DLC_IMAGE = "localhost/sageserve-test:old-dlc"
 DLC_IMAGE = "localhost/sageserve-test:dlc"
 # podman would otherwise keep /tmp, /var/tmp and /run writable.
 READ_ONLY = ("--read-only", *(["--read-only-tmpfs=false"] if "podman" in ENGINE else []))
+# A user with no name and no home. podman would otherwise make it an account.
+STRANGER = ("--user=54321:54321", *(["--passwd=false"] if "podman" in ENGINE else []))
 
 
 def engine(*arguments, check=True):

@@ -1,6 +1,7 @@
 """What all of a server's models share."""
 
 import asyncio
+import getpass
 import logging
 import re
 import sys
@@ -123,6 +124,10 @@ class Runtime:
         environment |= machine.thread_variables(threads)
         if settings.multi_model:  # Models share the cores, so an idle pool must not spin.
             environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        try:
+            getpass.getuser()
+        except (KeyError, OSError):  # Without a user name, torch 2.6 cannot import its compiler.
+            environment["USER"] = "sageserve"
         executable = str(python or sys.executable)
         self.spawn(self.forks.run(executable, environment, self.folder, settings.preload))
         await asyncio.sleep(0)  # Importing torch takes longest, so it begins before all else.
