@@ -56,10 +56,10 @@ jobQueueSize: 200
 With no count given, a model gets one worker if any `SAGEMAKER_TS_*` variable is set, or on a
 multi-model endpoint. Otherwise it gets one for each GPU, or for each usable core: the affinity
 mask, cut down to the cgroup's CPU quota. A minimum above the maximum raises the maximum, with a
-warning, unless a stronger source set the maximum.
+warning, unless a stronger source set the maximum. Workers times batch size may be up to 16,384.
 
-The cores are divided among the maximum number of workers, through `OMP_NUM_THREADS`,
-`MKL_NUM_THREADS` and `OPENBLAS_NUM_THREADS`. Set any of them and all three are left alone. A
+The cores are divided among the maximum number of workers, through `OMP_NUM_THREADS`, unless you
+set that, `MKL_NUM_THREADS` or `OPENBLAS_NUM_THREADS`. A
 script that changes such a variable as it is imported is imported again in a fresh interpreter,
 where the change takes effect. Each worker has its own random seed.
 

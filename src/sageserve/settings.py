@@ -221,6 +221,9 @@ class Settings:
     decode_input_request: bool = _var(
         "TS_DECODE_INPUT_REQUEST", FLAG, True,
         "Parse JSON and text bodies for a prebuilt archive's handler.")
+    limit_max_image_pixels: bool = _var(
+        "TS_LIMIT_MAX_IMAGE_PIXELS", FLAG, True,
+        "Keep Pillow's pixel limit in TorchServe's vision handlers.")
     service_envelope: str | None = _var(
         "TS_SERVICE_ENVELOPE", TEXT, None, "The envelope around a prebuilt archive's handler.")
     default_service_handler: str | None = _var(

@@ -4,9 +4,10 @@ TorchServe queues, batches and routes requests, but it mangles forms and headers
 4 KB at a time, and carries neither cancellation nor back-pressure. So it is handed an opaque
 envelope each way, and three things go around it:
 
-- the *board*, shared memory that says which request is still wanted and who is running it;
+- the *board*, shared memory that says which request is still wanted, who is running it, and what
+  the finished requests of a running batch have answered;
 - large request bodies, which lie in memory files that the worker opens;
-- *direct* replies (large, streamed or early), each on its own connection to the gateway.
+- *direct* replies (large or streamed), each on its own connection to the gateway.
 """
 
 import marshal
@@ -18,6 +19,7 @@ from typing import Any
 
 # Bodies above this size go around TorchServe.
 LARGE = 16 * 1024
+LONGEST_HEAD = 16 * 1024
 
 Headers = list[tuple[bytes, bytes]]
 # Slot, ticket, request id, query string, headers, and the body or the path of its memory file.
@@ -41,14 +43,33 @@ TICKET = 0  # By the gateway: the request's ticket, negated once its answer is n
 TAKER = 1  # By the worker: its pid, once TorchServe has handed it the request.
 BATCH = 2  # By the worker: the size of that batch, in its first request's row only.
 STARTED = 3  # By the worker: when the request began to run, in monotonic nanoseconds.
-CELLS = 4
+POSTED = 4  # By the worker: the length of the reply that it has posted.
+CELLS = 5
 
 # Makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
 
 
-def map_board(fd: int) -> memoryview:
-    return memoryview(mmap.mmap(fd, 0)).cast("q")
+class Board:
+    """The cells, and behind them room for each slot's reply. Untouched pages take no memory."""
+
+    _ROOM = 2 * LONGEST_HEAD + LARGE
+    BYTES_A_SLOT = CELLS * 8 + _ROOM
+
+    def __init__(self, fd: int) -> None:
+        memory = memoryview(mmap.mmap(fd, 0))
+        end = len(memory) // self.BYTES_A_SLOT * CELLS * 8
+        self.cells = memory[:end].cast("q")
+        self._replies = memory[end:]
+
+    def post(self, row: int, reply: bytes) -> None:
+        start = row // CELLS * self._ROOM
+        self._replies[start : start + len(reply)] = reply
+        self.cells[row + POSTED] = len(reply)
+
+    def posted(self, row: int) -> bytes:
+        start = row // CELLS * self._ROOM
+        return bytes(self._replies[start : start + self.cells[row + POSTED]])
 
 
 @dataclass
@@ -63,10 +84,12 @@ class WorkerSpec:
     native_handler: str | None
     custom_handler: str | None
     python: str | None  # An environment of the model's own, which needs a cold worker.
-    yaml: str  # What `context.model_yaml_config` holds, as YAML.
+    config_file: str | None
+    config_keys: dict[str, Any]  # The values in force, under that file's keys.
     options: dict[str, Any]
     max_response_size: int
     decode_input: bool
+    limit_image_pixels: bool
     envelope: str | None
     log_level: int
     threads: int | None  # None when the user has set thread variables.

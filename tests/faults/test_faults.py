@@ -144,6 +144,18 @@ def test_ten_times_more_callers_than_capacity(server, size, body_size):
     assert peak < 600 * MIB
 
 
+def test_unread_replies_are_bounded(tmp_path):
+    # The budget for bodies is then twice the request limit.
+    variables = {"SAGESERVE_MEMORY_LIMIT_MB": 100, "SAGESERVE_CLIENT_TIMEOUT": 120}
+    with Server(base_with(tmp_path, PUPPET), **variables) as server:
+        server.ready()
+        deaf = [server.send({"run": "reply = bytes(20 * 2**20)"}) for _ in range(6)]
+        until(lambda: server.invoke({}).status == 503)
+        until(lambda: server.invoke({}).status == 200)
+        for connection in deaf:
+            connection.close()
+
+
 def test_a_script_that_prints_without_end(tmp_path):
     with Server(base_with(tmp_path, PUPPET), SAGEMAKER_TS_MIN_WORKERS=1) as server:
         pid = server.ready().invoke({"run": "reply = os.getpid()"}).json()

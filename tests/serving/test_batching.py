@@ -85,13 +85,21 @@ def test_the_timeout_is_for_each_request_not_for_the_batch_or_its_delay(endpoint
     assert [answer(call).json() for call in calls] == [0, 1, 2]
 
 
-def test_a_crash_spares_the_requests_of_its_batch_that_had_not_begun(endpoint):
+def test_a_crash_spares_the_rest_of_its_batch(endpoint):
     yaml = "{batchSize: 3, maxBatchDelay: 1000}"
     model = endpoint.script(PUPPET, {"model-config.yaml": yaml})
-    codes = ["time.sleep(0.1); reply = 'before'", "os._exit(7)", "reply = 'after'"]
+    codes = ["reply = 'before'", "os._exit(7)", "reply = 'after'"]
     before, crash, after = map(answer, [model.send({"run": code}) for code in codes])
     assert (before.body, after.body) == (b"before", b"after")
     assert "exited with code 7" in crash.message
+
+
+def test_a_finished_request_does_not_wait_for_the_rest_of_its_batch(endpoint, tmp_path):
+    model = endpoint.script(PUPPET, {"model-config.yaml": "{batchSize: 2, maxBatchDelay: 50000}"})
+    quick, slow = model.send({"n": 1}), model.send({"run": f"wait_for('{tmp_path}/go')"})
+    assert answer(quick).json() == {"n": 1}
+    (tmp_path / "go").touch()
+    assert answer(slow).status == 200
 
 
 def test_a_caller_that_has_left_keeps_no_place_in_a_batch(endpoint):

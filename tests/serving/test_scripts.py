@@ -258,11 +258,22 @@ def test_prints_and_info_logging_reach_the_log_and_debug_does_not(puppet):
 def test_thread_variables_set_by_the_script_take_effect(endpoint):
     model = endpoint.script("""
         import os
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+        os.environ["OMP_NUM_THREADS"] = "1"
         import torch
         def predict_fn(data, model): return torch.get_num_threads()
     """)
     assert model.invoke(ROWS).json() == 1
+
+
+def test_the_variables_that_scikit_learn_sets_cause_no_second_import(endpoint):
+    endpoint.script("import os; os.environ['KMP_DUPLICATE_LIB_OK'] = 'True'; print('imported!')")
+    assert endpoint.server.log.count("imported!") == 1
+
+
+def test_a_cold_worker_keeps_its_share_of_the_threads(endpoint):
+    script = f"{PUPPET}\nos.environ['OMP_PROC_BIND'] = 'false'"
+    model = endpoint.script(script, {"model-config.yaml": "maxWorkers: 4096"})
+    assert model.run("reply = torch.get_num_threads()").json() == 1
 
 
 def test_a_function_named_nearly_like_a_hook_gets_a_warning(endpoint):

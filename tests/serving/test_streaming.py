@@ -61,6 +61,11 @@ def test_the_timeout_limits_the_gap_not_the_whole(puppet):
     )
 
 
+def test_empty_pieces_count_as_progress(puppet):
+    reply = puppet.invoke(generator("for text in 'a', *[''] * 5, 'b': time.sleep(0.5); yield text"))
+    assert reply.body == b"ab"
+
+
 def test_a_hangup_closes_the_generator_and_frees_the_worker(puppet, tmp_path):
     code = f"""
         try:

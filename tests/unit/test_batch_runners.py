@@ -107,6 +107,23 @@ def test_an_output_without_rows_is_never_split_later_by_chance(caplog):
     assert caplog.text.count("one row for each input row") == 1
 
 
+def test_a_list_of_columns_is_not_taken_for_rows():
+    run = runner(predict_fn=lambda data, model: data.T.tolist())[1]
+    replies = [json.loads(body) for *_, body in answers(run, [[[1, 2]], [[3, 4]]])]
+    assert replies == [[[1], [2]], [[3], [4]]]
+
+
+def test_a_squeezed_lone_row_ends_the_joining():
+    run = runner(predict_fn=lambda data, model: data.squeeze())[1]
+    assert answers(run, [[[1, 2]]]) * 2 == answers(run, [[[1, 2]]] * 2)
+
+
+def test_a_deeply_nested_input_harms_no_other():
+    run = runner(input_fn=lambda body, kind: json.loads(body), predict_fn=lambda data, model: 1)[1]
+    deep = (b'{"a":' * 600 + b"1" + b"}" * 600, "application/json", None)
+    assert [status for status, *_ in answers(run, [deep, [1]])] == [200, 200]
+
+
 def test_a_call_that_runs_out_of_memory_is_halved():
     calls = []
     predict = recording(calls, lambda data: data if len(data) <= 2 else torch.empty(2**50))
@@ -119,6 +136,7 @@ def test_a_call_that_runs_out_of_memory_is_halved():
     "hook",
     [
         {"predict_fn": lambda data, model: data},
+        {"predict_fn": torch.inference_mode()(lambda data, model: data * 2)},
         {"batch_predict_fn": lambda inputs, model: torch.cat(inputs).split(1)},
     ],
 )

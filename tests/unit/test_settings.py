@@ -121,6 +121,8 @@ def test_a_yaml_file_in_any_usual_spelling(yaml, encoding):
         ("batchSize: many", SettingError, "batchSize in model-config.yaml is 'many'"),
         ("minWorkers: true", SettingError, "minWorkers in model-config.yaml is True"),
         ("batchSize:4", SettingError, "with the space"),
+        ("batchSize: 20000", SettingError, "times the workers"),
+        ("deviceIds: 1", SettingError, "deviceIds"),
         ("a: [", SettingError, "not valid YAML"),
         ("parallelType: tp", ModelError, "parallelType"),
     ],

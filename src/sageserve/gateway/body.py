@@ -1,4 +1,4 @@
-"""Request bodies on their way in, and the bound on how much memory they may take together."""
+"""Request bodies on their way in, and the bounds on the memory that bodies may take."""
 
 import os
 
@@ -10,7 +10,8 @@ from sageserve.processes import descriptor_path, memory_file
 class BodyLimits:
     def __init__(self, each: int, total: int) -> None:
         self.each = each
-        self.free = total
+        self.total = self.free = total
+        self.replies_are_backed_up = False  # Replies that await their readers exceed `total`.
 
     def check(self, size: int, held: int = 0) -> None:
         """Refuse a body of this size, of which `held` bytes are already counted."""

@@ -265,7 +265,8 @@ class Connection(asyncio.Protocol):
         unsent, before = self.transport.get_write_buffer_size(), self._unsent
         self._unsent = unsent
         if unsent and unsent == before:
-            self._write_patience -= seconds
+            # Callers who do not read must not get others refused for long.
+            self._write_patience -= seconds * (30 if self._site.limits.replies_are_backed_up else 1)
         else:
             self._write_patience = self._site.client_timeout
         if not self.is_busy:

@@ -1,4 +1,4 @@
-"""The gateway's end of direct replies: large, streamed and early ones. See `sageserve.wire`."""
+"""The gateway's end of direct replies: large and streamed ones. See `sageserve.wire`."""
 
 import asyncio
 from typing import cast

@@ -20,7 +20,8 @@ from sageserve.models.config import ModelConfig
 from sageserve.processes import descriptor_path, memory_file
 from sageserve.torchserve.client import prediction_head
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.05
+_GRACE_SECONDS = 10  # For news that is certain to be on its way.
 _MOST_ATTEMPTS = 5
 
 
@@ -49,6 +50,10 @@ class Job:
     def fail(self, error: SageserveError) -> None:
         self.withdraw()
         self.exchange.fail(error)
+
+    def require_direct(self) -> None:
+        if not self.direct:
+            self.fail(SageserveError("The worker could not reach the gateway with its reply."))
 
 
 class Line:
@@ -79,8 +84,9 @@ class Line:
         self._free = deque(range(slots))
         self._idle: list[Slot] = []
         self._board_fd = memory_file("board")
-        os.ftruncate(self._board_fd, slots * wire.CELLS * 8)
-        self._board = wire.map_board(self._board_fd)
+        os.ftruncate(self._board_fd, slots * wire.Board.BYTES_A_SLOT)
+        self._board = wire.Board(self._board_fd)
+        self._cells = self._board.cells
         self.board_path = descriptor_path(self._board_fd)
 
     @property
@@ -113,11 +119,12 @@ class Line:
         if job.direct:
             job.direct.close()
         if job.slot:
-            self._board[job.slot.row + wire.TICKET] = -job.ticket
+            self._cells[job.slot.row + wire.TICKET] = -job.ticket
             self._observe_wait(job, job.slot)
+            if not self._taker(job.slot):
+                asyncio.get_running_loop().call_soon(self._fill_batch)
             self._inside[job.slot] = None
             job.slot = None
-            asyncio.get_running_loop().call_soon(self._fill_batch)
         if job.ticket:
             del self._tickets.jobs[job.ticket]
         else:
@@ -134,7 +141,7 @@ class Line:
         self._inside.clear()
         if self._timer:
             self._timer.cancel()
-        self._board = memoryview(b"")
+        del self._board, self._cells  # Unmaps it now, not at the next collection.
         os.close(self._board_fd)
 
     # The way in.
@@ -148,9 +155,10 @@ class Line:
     def _forward(self, job: Job | None) -> None:
         slot = self._idle.pop() if self._idle else Slot(self, self._free.pop(), self._socket)
         ticket = slot.ticket = self._tickets.draw()
-        board, row = self._board, slot.row
+        board, row = self._cells, slot.row
         board[row + wire.TICKET] = ticket if job else -ticket
-        board[row + wire.TAKER] = board[row + wire.BATCH] = board[row + wire.STARTED] = 0
+        board[row + wire.TAKER] = board[row + wire.BATCH] = 0
+        board[row + wire.STARTED] = board[row + wire.POSTED] = 0
         self._inside[slot] = job
         envelope: wire.Envelope = (slot.index, ticket, "", b"", [], b"")
         if job:
@@ -163,6 +171,7 @@ class Line:
 
     def _tick(self) -> None:
         self._timer = None
+        self._collect_posted()
         self._expire()
         self._fill_batch()
         self._advance()
@@ -197,18 +206,28 @@ class Line:
     def on_reply(self, slot: Slot, reply: bytes) -> None:
         job = self._inside.pop(slot)
         self._idle.append(slot)
-        if batch := self._board[slot.row + wire.BATCH]:
+        if batch := self._cells[slot.row + wire.BATCH]:
             self.stats.batch_size.observe(batch)
         if job:
             job.slot = None
-            _, status, length = wire.REPLY.unpack_from(reply)
-            self._observe_wait(job, slot)
-            if status != wire.NOTHING:
-                self.withdraw(job)
-                end = wire.REPLY.size + length
-                job.exchange.respond(status, reply[wire.REPLY.size : end], reply[end:])
+            self._answer(job, reply)
         if self._waiting:
             self._advance()
+
+    def _collect_posted(self) -> None:
+        for slot, job in list(self._inside.items()):
+            reply = self._board.posted(slot.row)
+            if job and reply and wire.REPLY.unpack_from(reply)[0] == job.ticket:
+                self._answer(job, reply)
+
+    def _answer(self, job: Job, reply: bytes) -> None:
+        _, status, length = wire.REPLY.unpack_from(reply)
+        if status != wire.NOTHING:
+            self.withdraw(job)
+            end = wire.REPLY.size + length
+            job.exchange.respond(status, reply[wire.REPLY.size : end], reply[end:])
+        elif not job.direct:
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, job.require_direct)
 
     def on_lost(self, slot: Slot, reason: str) -> None:
         if slot not in self._inside:
@@ -216,7 +235,7 @@ class Line:
             self._free.append(slot.index)
         elif self._started(slot):
             # Its worker is about to end, and `worker_ended` will know why. This is for if not.
-            asyncio.get_running_loop().call_later(10, self._give_up, slot, reason)
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._give_up, slot, reason)
         elif (job := self._inside[slot]) and job.failed_attempts < _MOST_ATTEMPTS:
             job.failed_attempts += 1
             self._send_again([slot])
@@ -228,6 +247,7 @@ class Line:
 
         `abandoned` says that TorchServe gave up on it. Returns whether that was a timeout.
         """
+        self._collect_posted()
         slots = [slot for slot in self._inside if self._taker(slot) == pid]
         running = [slot for slot in slots if self._started(slot)]
         timeout = self._config.response_timeout
@@ -267,7 +287,7 @@ class Line:
 
     def _discard(self, slot: Slot) -> Job | None:
         """Close a slot. If TorchServe still has its request, no worker will run that copy."""
-        self._board[slot.row + wire.TICKET] = 0
+        self._cells[slot.row + wire.TICKET] = 0
         slot.close()
         self._free.appendleft(slot.index)
         if job := self._inside.pop(slot):
@@ -279,7 +299,7 @@ class Line:
             self.stats.queue_wait.observe(started / 1e9 - job.exchange.arrived)
 
     def _taker(self, slot: Slot) -> int:
-        return self._board[slot.row + wire.TAKER]
+        return self._cells[slot.row + wire.TAKER]
 
     def _started(self, slot: Slot) -> int:
-        return self._board[slot.row + wire.STARTED]
+        return self._cells[slot.row + wire.STARTED]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 from urllib.parse import parse_qs, unquote_to_bytes
 
-from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, SageserveError
+from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, SageserveError, Unavailable
 from sageserve.gateway.body import BodyLimits
 from sageserve.gateway.exchange import Exchange
 from sageserve.gateway.host import Host, Model, Store
@@ -71,6 +71,8 @@ class Routes:
             raise MethodNotAllowed("Use POST on this route.")
         line = self._model(name).line
         exchange.on_done = line.stats.count
+        if self._limits.replies_are_backed_up:
+            raise Unavailable("Too many large replies are waiting to be read. Try again shortly.")
         return line
 
     def _model(self, name: str) -> Model:

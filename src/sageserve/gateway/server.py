@@ -28,6 +28,8 @@ async def drop_stalled_callers(site: Site) -> None:
         await asyncio.sleep(_TICK_SECONDS)
         for connection in list(site.connections):
             connection.tick(_TICK_SECONDS)
+        unsent = sum(c.transport.get_write_buffer_size() for c in site.connections)
+        site.limits.replies_are_backed_up = unsent > site.limits.total
 
 
 async def wait_until_quiet(site: Site, seconds: float) -> None:

@@ -17,6 +17,8 @@ from sageserve.handler.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
+_MOST_EXPLANATIONS = 20
+
 Answers = Iterator[tuple[Request, Reply]]
 Runner = Callable[[Iterable[Request]], Answers]
 
@@ -107,7 +109,7 @@ class _ConcatRunner:
             try:
                 shape, rows = concat.shape_of(data)
                 groups[shape].append((request, data, rows))
-            except concat.NotJoinable as reason:
+            except Exception as reason:
                 self._explain(reason)
                 yield request, self._finish_alone(request, data)
         while groups:
@@ -116,17 +118,15 @@ class _ConcatRunner:
     def _run(self, group: list[tuple[Request, Any, int]]) -> Answers:
         requests, inputs, rows = zip(*group, strict=True)
         if len(group) == 1 or not self._gives_rows:
-            for request, data in zip(requests, inputs, strict=True):
-                yield request, self._finish_alone(request, data)
+            for request, data, count in zip(requests, inputs, rows, strict=True):
+                yield request, self._finish_alone(request, data, count)
             return
         focus(self._pipeline.context, requests)
         try:
             predictions = concat.split(self._pipeline.predict(concat.join(inputs)), rows)
         except Exception as error:
             if isinstance(error, concat.NotJoinable):
-                # For good: one day its size would match the rows by chance, and be split.
-                self._gives_rows = False
-                self._explain(error)
+                self._stop_joining(error)
             parts = smaller_parts(requests, error)
         else:
             yield from _encode_all(self._pipeline, requests, predictions)
@@ -135,15 +135,26 @@ class _ConcatRunner:
         for part in parts:
             yield from self(part)
 
-    def _finish_alone(self, request: Request, data: Any) -> Reply:
+    def _finish_alone(self, request: Request, data: Any, rows: int | None = None) -> Reply:
         focus(self._pipeline.context, [request])
         try:
-            return self._pipeline.encode(request, self._pipeline.predict(data))
+            prediction = self._pipeline.predict(data)
+            if rows and self._gives_rows:
+                try:  # A `squeeze()` shows only here, and would make replies differ with the load.
+                    concat.split(prediction, [rows])
+                except Exception as reason:
+                    self._stop_joining(reason)
+            return self._pipeline.encode(request, prediction)
         except Exception as error:
             return failure(request, error)
 
+    def _stop_joining(self, reason: Exception) -> None:
+        """For good: one day the output's size would match the rows by chance, and be split."""
+        self._gives_rows = False
+        self._explain(reason)
+
     def _explain(self, reason: Exception) -> None:
-        if str(reason) not in self._explained:
+        if str(reason) not in self._explained and len(self._explained) < _MOST_EXPLANATIONS:
             self._explained.add(str(reason))
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
 

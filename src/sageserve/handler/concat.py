@@ -13,6 +13,10 @@ class NotJoinable(Exception):
     """The value is not made of rows. The message completes "because ..."."""
 
 
+class Ambiguous(Exception):
+    """This one output could be read in two ways, though the next may be clear."""
+
+
 def shape_of(data: Any) -> tuple[Hashable, int]:
     """What another input must match to be joined with this one, and this one's rows."""
     rows: set[int] = set()
@@ -31,7 +35,10 @@ def shape_of(data: Any) -> tuple[Hashable, int]:
         rows.add(value.shape[0])
         return type(value), value.dtype, value.shape[1:], getattr(value, "device", None)
 
-    description = describe(data)
+    try:
+        description = describe(data)
+    except RecursionError:
+        raise NotJoinable("the input is nested too deeply") from None
     if len(rows) != 1 or 0 in rows:
         raise NotJoinable("the input is empty, or its parts differ in their number of rows")
     return description, rows.pop()
@@ -55,6 +62,8 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
     if has_rows:
         if getattr(output, "ndim", 1) == 0 or len(output) != sum(rows):
             raise NotJoinable("the output does not have one row for each input row")
+        if isinstance(output, list) and len(rows) > 1 and _is_square(output):
+            raise Ambiguous("a square list of lists could be rows or columns")
         ends = itertools.accumulate(rows)
         return [output[end - count : end] for count, end in zip(rows, ends, strict=True)]
     if not isinstance(output, Mapping | tuple | list):
@@ -70,7 +79,8 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
 def unshare(value: Any) -> Any:
     """Copy tensors that are views: `torch.save` would send the other callers' rows with one."""
     if isinstance(value, torch.Tensor):
-        return value if value._base is None else value.clone()
+        is_view = _is_dense(value) and value.untyped_storage().nbytes() > value.nbytes
+        return value.clone() if is_view else value
     return _rebuild(value, lambda key: unshare(value[key])) if _holds_arrays(value) else value
 
 
@@ -78,6 +88,10 @@ def _is_dense(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout == torch.strided and not value.is_nested
     return type(value) is np.ndarray
+
+
+def _is_square(items: list[Any]) -> bool:
+    return all(isinstance(item, list | tuple) and len(item) == len(items) for item in items)
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -12,6 +12,7 @@ from sageserve.errors import ModelError, SettingError
 from sageserve.settings import BATCH_MODE, COUNT, MILLISECONDS, SECONDS, Kind, Settings
 
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
+_MOST_RUNNING = 16_384  # The gateway keeps a slot ready for each such request.
 
 
 class _Key(NamedTuple):
@@ -67,9 +68,8 @@ class ModelConfig:
         # TorchServe reads 0 as unset. One millisecond comes closest to taking what is waiting.
         return keys | {"maxBatchDelay": max(self.max_batch_delay, 1)}
 
-    def as_yaml(self) -> dict[str, Any]:
-        """The model's own yaml, with the values in force under our keys."""
-        return {**self.file, **{key.name: getattr(self, name) for name, key in _KEYS.items()}}
+    def yaml_keys(self) -> dict[str, Any]:
+        return {key.name: getattr(self, name) for name, key in _KEYS.items()}
 
 
 def resolve(
@@ -106,8 +106,14 @@ def resolve(
             warnings.append(
                 f"{_overruled(loser, winner)} The minimum of workers cannot be above the maximum."
             )
+    size, most = chosen["batch_size"], chosen["max_workers"]
+    if size.value * most.value > _MOST_RUNNING:
+        raise SettingError(
+            f"{size.source} ({size.value}) times the workers ({most.value}, from {most.source}) "
+            f"must be at most {_MOST_RUNNING}. Lower one of them."
+        )
     delay = chosen["max_batch_delay"]
-    if chosen["batch_size"].value > 1 and delay.value >= SAGEMAKER_WAIT_MS:
+    if size.value > 1 and delay.value >= SAGEMAKER_WAIT_MS:
         warnings.append(
             f"{delay.source} is {delay.value} ms: a lone caller would wait for a full batch "
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
@@ -154,6 +160,9 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         return {}
     if not isinstance(content, dict):
         raise SettingError(f"{file} must hold lines such as `batchSize: 8`, with the space.")
+    cards = content.get("deviceIds") or []
+    if not isinstance(cards, list) or not all(isinstance(card, int) for card in cards):
+        raise SettingError(f"deviceIds in {file.name} is {cards!r}, but it must be like [0, 1].")
     for key in _UNSUPPORTED:
         if str(content.get(key)).lower() not in ("none", "false", ""):
             raise ModelError(

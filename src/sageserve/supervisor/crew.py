@@ -44,6 +44,10 @@ class Crew:
         return [w.fork.pid for w in self._workers if w.loaded and w.fork.pid]
 
     @property
+    def seats(self) -> int:
+        return len(self._seats)
+
+    @property
     def trouble(self) -> str | None:
         if max(self._failures.values(), default=0) < _FAILURES_UNTIL_UNHEALTHY:
             return None
@@ -62,7 +66,7 @@ class Crew:
         self.size, self._full = size, asyncio.Future()
         for worker in self._workers:
             if worker.seat.name not in self._seats:
-                worker.dismissed.set()
+                worker.dismiss()
 
     def dismiss(self) -> None:
         self._is_dismissed = True
@@ -79,7 +83,7 @@ class Crew:
         if self._failures[seat.name]:
             # Scripts that download at import race each other, so wait for the winner.
             await self._first_load_or_end.wait()
-        if self._is_dismissed or (seat.name not in self._seats and len(self._seats) >= self.size):
+        if self._is_dismissed or (seat.name not in self._seats and self.seats >= self.size):
             return
         worker = Worker(self._forks, seat)
         self._workers.add(worker)
@@ -105,6 +109,8 @@ class Crew:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
+        if worker.dismissed.is_set():
+            return
         if report["event"] == "metrics":
             self._line.stats.record(report["samples"])
         elif report["event"] == "loaded":
@@ -113,10 +119,10 @@ class Crew:
             self.summary = report
             self._seats.add(worker.seat.name)
             del self._failures[worker.seat.name]
-            self._line.workers = max(len(self._seats), self._config.min_workers)
+            self._line.workers = max(self.seats, self._config.min_workers)
             self._line.outage = None
             self._first_load_or_end.set()
-            if len(self._seats) == self.size:
+            if self.seats == self.size:
                 self._settle(None)
 
     def _on_crash(self, worker: Worker) -> None:

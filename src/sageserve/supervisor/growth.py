@@ -40,6 +40,9 @@ async def grow(
                 await api.scale(engine_name, size + 1)
                 await memory.watch(crew.wait_until_full(), memory.reserve)
         except SageserveError as error:
+            if crew.seats > size:  # It has loaded and may be running a request, so it has to stay.
+                log.warning("%r now has %d workers, and memory allows no more.", name, crew.size)
+                return
             message = (
                 f"An added worker failed, so {name!r} stays at {size}: {error}\n{error.details}"
             )

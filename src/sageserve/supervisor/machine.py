@@ -68,10 +68,6 @@ def threads_each(environ: Mapping[str, str], cores: int, workers: int) -> int | 
     return max(1, cores // workers)
 
 
-def thread_variables(threads: int | None) -> dict[str, str]:
-    return dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
-
-
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup and those above it. In a container, often only the topmost is mounted."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -15,6 +15,7 @@ from sageserve.supervisor import machine
 
 _REMEASURE_AFTER = MIB // 4
 _WATCH_SECONDS = 0.02
+_FASTEST_FILL = 16 * 1024 * MIB  # Bytes a second that a load might take.
 _WARM_WORKER = 25 * MIB
 _COLD_WORKER = 200 * MIB  # It has a torch of its own.
 _MOST_REMEMBERED = 4096
@@ -62,17 +63,20 @@ class Memory:
     async def watch(self, load: Awaitable[None], floor: int) -> None:
         """Await a load, but raise if the headroom falls below `floor` meanwhile or at its end."""
         task = asyncio.ensure_future(load)
+        pause = 0.0
         try:
             while True:
-                is_done = bool((await asyncio.wait([task], timeout=_WATCH_SECONDS))[0])
+                is_done = bool((await asyncio.wait([task], timeout=pause))[0])
                 if is_done:
                     task.result()
-                if await in_thread(self.headroom) < floor:
+                if (spare := await in_thread(self.headroom) - floor) < 0:
                     raise OutOfResources(
                         f"It does not fit in what is left of {self.limit // MIB} MiB of memory."
                     )
                 if is_done:
                     return
+                # Look again before the load could have used up what is spare.
+                pause = min(spare / _FASTEST_FILL, _WATCH_SECONDS)
         finally:
             task.cancel()
 

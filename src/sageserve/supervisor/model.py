@@ -7,8 +7,6 @@ import json
 import shutil
 from pathlib import Path
 
-import yaml
-
 from sageserve import wire
 from sageserve.errors import OutOfResources, SageserveError
 from sageserve.gateway.line import Line
@@ -129,10 +127,12 @@ class ServedModel:
             native_handler=native if native != "" else settings.default_service_handler or "",
             custom_handler=settings.handler if settings.handler != _BUILT_IN_SERVICE else None,
             python=str(python) if python else None,
-            yaml=yaml.safe_dump(self.config.as_yaml(), sort_keys=False),
+            config_file=str(layout.config_file) if layout.config_file else None,
+            config_keys=self.config.yaml_keys(),
             options=options | {"batch_mode": self.config.batch_mode},
             max_response_size=settings.max_response_size,
             decode_input=settings.decode_input_request,
+            limit_image_pixels=settings.limit_max_image_pixels,
             envelope=settings.service_envelope if native is not None else None,
             log_level=settings.log_level,
             threads=self.threads,

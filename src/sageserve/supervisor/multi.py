@@ -117,7 +117,7 @@ class MultiModel(BaseHost):
         runtime, memory = self.runtime, self.runtime.memory
         engine_name = f"model-{next(self._numbers)}"
         layout = await self._find(url, runtime.folder / engine_name, undo)
-        config = runtime.configure(layout, name)
+        config = await in_thread(runtime.configure, layout, name)
         python = await runtime.install(layout, base=self._shared_python)
         undo.callback(runtime.release, python)
 
@@ -131,7 +131,7 @@ class MultiModel(BaseHost):
             undo.push_async_callback(model.remove)
             model.stage(python)
             try:
-                await memory.watch(model.register(), memory.reserve // (4 if is_alone else 1))
+                await memory.watch(model.register(), memory.reserve // (2 if is_alone else 1))
             except SageserveError as error:
                 error.args = (" ".join([str(error), *layout.warnings]),)
                 raise

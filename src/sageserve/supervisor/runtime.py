@@ -120,13 +120,13 @@ class Runtime:
             if not hidden.fullmatch(name) and (value or not name.startswith("SAGEMAKER_"))
         }
         # `torch.set_num_threads` would come too late for OpenBLAS.
-        threads = machine.threads_each(self.environ, self.cores, workers)
-        environment |= machine.thread_variables(threads)
+        if threads := machine.threads_each(self.environ, self.cores, workers):
+            environment["OMP_NUM_THREADS"] = str(threads)
         if settings.multi_model:  # Models share the cores, so an idle pool must not spin.
             environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         try:
             getpass.getuser()
-        except (KeyError, OSError):  # Without a user name, torch 2.6 cannot import its compiler.
+        except (KeyError, OSError):  # Without a user name, torch 2.6 cannot find its cache folder.
             environment["USER"] = "sageserve"
         executable = str(python or sys.executable)
         self.spawn(self.forks.run(executable, environment, self.folder, settings.preload))

@@ -50,6 +50,13 @@ class Worker:
         await asyncio.wait([reading], timeout=0.5)
         reading.cancel()
 
+    def dismiss(self) -> None:
+        self.dismissed.set()
+        if self.fork.pid and not self.loaded and not self.fork.ended.is_set():
+            # The kill takes milliseconds to arrive, in which a load can use up the last memory.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.fork.pid, signal.SIGSTOP)
+
     async def release_seat(self) -> None:
         """Let the JVM see the death, and wait until it has."""
         with contextlib.suppress(OSError):

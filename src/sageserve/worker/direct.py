@@ -14,13 +14,12 @@ _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 # The gateway frames the reply itself.
 _RESERVED = {"connection", "content-length", "transfer-encoding", "ts_stream_next", "x-request-id"}
-_LONGEST_HEAD = 16 * 1024
 
 
 def pack_head(ticket: int, reply: Reply, extra: bytes = b"") -> bytes:
     lines = b"".join([_header_line(str(name), str(value)) for name, value in reply.headers.items()])
-    if len(lines) > _LONGEST_HEAD:
-        raise ValueError(f"The reply's headers are over the limit of {_LONGEST_HEAD} bytes.")
+    if len(lines) > wire.LONGEST_HEAD:
+        raise ValueError(f"The reply's headers are over the limit of {wire.LONGEST_HEAD} bytes.")
     status = 200 if reply.status == 200 else valid_status(reply.status)
     return wire.REPLY.pack(ticket, status, len(lines) + len(extra)) + lines + extra
 

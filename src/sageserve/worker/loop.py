@@ -14,7 +14,7 @@ from sageserve.handler.failures import failure, log_failure
 from sageserve.worker import otf
 from sageserve.worker.direct import DirectReply, pack_head
 
-# A batch that has run this long hands over the replies that it has, and restarts the timeout.
+# A batch that has run this long restarts the timeout at its next reply or chunk.
 _PROGRESS_SECONDS = 0.05
 
 
@@ -57,7 +57,8 @@ class Loop:
         self._spec = spec
         self._engine = engine
         with open(spec.board, "r+b") as board:
-            self._board = wire.map_board(board.fileno())
+            self._board = wire.Board(board.fileno())
+        self._cells = self._board.cells
         self._pid = os.getpid()
         self._jobs: list[Job] = []
         self._last_progress = 0.0
@@ -73,7 +74,7 @@ class Loop:
     def _take(self, batch: list[tuple[bytes, bytes]]) -> None:
         self._jobs = [Job(engine_id, wire.unpack_request(body)) for engine_id, body in batch]
         self._last_progress = time.monotonic()
-        board = self._board
+        board = self._cells
         wanted = []
         for job in self._jobs:
             ticket = board[job.row + wire.TICKET]
@@ -92,7 +93,10 @@ class Loop:
             self._deliver(job, reply)
             left -= 1
             if left:
-                self._show_progress()
+                # Through the JVM it goes only with the whole batch, which may be slow, or crash.
+                if job.packed and self._cells[job.row + wire.TICKET] == job.ticket:
+                    self._board.post(job.row, job.packed)
+                self._keep_alive()
         self._engine.answer(
             [(j.engine_id, j.packed or wire.REPLY.pack(j.ticket, wire.NOTHING, 0)) for j in jobs]
         )
@@ -100,20 +104,26 @@ class Loop:
 
     def _started(self) -> Iterator[Job]:
         """The requests that are still wanted when their turn comes."""
-        board = self._board
+        board = self._cells
         for job in self._jobs:
-            if job.body_path:
-                try:
-                    with open(job.body_path, "rb", buffering=0) as file:
-                        job.body = file.readall()
-                except (OSError, MemoryError) as error:
-                    if board[job.row + wire.TICKET] == job.ticket:
-                        self._deliver(job, failure(job, error))
-                    continue
-            # Checked after reading: the path of a withdrawn request may be another's by now.
-            if board[job.row + wire.TICKET] == job.ticket:
-                board[job.row + wire.STARTED] = time.monotonic_ns()
+            if board[job.row + wire.TICKET] != job.ticket:
+                continue
+            board[job.row + wire.STARTED] = time.monotonic_ns()
+            if job.body_path is None or self._read_body(job, job.body_path):
                 yield job
+
+    def _read_body(self, job: Job, path: str) -> bool:
+        problem = None
+        try:
+            with open(path, "rb", buffering=0) as file:
+                job.body = file.readall()
+        except (OSError, MemoryError) as error:
+            problem = error
+        if self._cells[job.row + wire.TICKET] != job.ticket:
+            return False  # Withdrawn meanwhile, so the path may have been another request's.
+        if problem:
+            self._deliver(job, failure(job, problem))
+        return not problem
 
     def _deliver(self, job: Job, reply: Reply) -> None:
         body = reply.body
@@ -155,12 +165,12 @@ class Loop:
     def _send_chunk(self, job: Job, reply: Reply, chunk: bytes | bytearray) -> bool:
         """False if the caller is gone."""
         self._check_size(chunk)
-        if job.broken or self._board[job.row + wire.TICKET] != job.ticket:
+        self._keep_alive()
+        if job.broken or self._cells[job.row + wire.TICKET] != job.ticket:
             job.break_stream()
             return False
         try:
             if not job.stream:
-                self._hand_over()
                 head = pack_head(job.ticket, reply, wire.CHUNKED)
                 job.stream = DirectReply(self._spec.reply_socket, head, self._keep_alive)
             job.stream.send(chunk)
@@ -190,19 +200,6 @@ class Loop:
                 f"The reply is {len(body)} bytes, over the limit of {limit}. "
                 "Send less, or raise TS_MAX_RESPONSE_SIZE."
             )
-
-    def _show_progress(self) -> None:
-        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
-            self._hand_over()
-            self._keep_alive()
-
-    def _hand_over(self) -> None:
-        """Send the finished replies now. Through the JVM, they would wait for the batch."""
-        for job in self._jobs:
-            if packed := job.packed:
-                end = wire.REPLY.size + wire.REPLY.unpack_from(packed)[2]
-                job.packed = None
-                self._send_whole(packed[:end], packed[end:])
 
     def _keep_alive(self) -> None:
         now = time.monotonic()

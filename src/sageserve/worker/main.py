@@ -26,8 +26,14 @@ from sageserve.worker import native, otf
 from sageserve.worker.loop import Loop
 from sageserve.worker.metrics import Metrics
 
+log = logging.getLogger(__name__)
+
 # torch and its maths libraries read these once, as they are imported.
-_READ_AT_IMPORT = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS)_\w+|PYTORCH_JIT|TORCH_LOGS")
+# Not every KMP_ and MKL_ name: importing scikit-learn, for one, sets some that do not matter.
+_READ_AT_IMPORT = re.compile(
+    r"G?OMP_\w+|(MKL|OPENBLAS)_NUM_THREADS|MKL_(DYNAMIC|CBWR)|KMP_(AFFINITY|BLOCKTIME)"
+    r"|PYTORCH_JIT|TORCH_LOGS"
+)
 
 
 class Worker:
@@ -50,6 +56,10 @@ class Worker:
         self._gpu = self._engine.read_load()
         if spec.own_gpu and self._gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"], self._gpu = spec.own_gpu[self._gpu], 0
+        if spec.threads:  # On a multi-model endpoint, it may differ from the fork server's.
+            os.environ["OMP_NUM_THREADS"] = str(spec.threads)
+            if spec.threads != torch.get_num_threads():
+                torch.set_num_threads(spec.threads)
         if script.own_modules(spec.import_paths) & {"numpy", "torch"}:
             self._export_import_paths()
             self._go_cold()
@@ -109,8 +119,6 @@ class Worker:
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
         os.chdir(spec.root)
         script.put_first(spec.import_paths)
-        if spec.threads and spec.threads < torch.get_num_threads() and not self._is_cold:
-            torch.set_num_threads(spec.threads)
 
     def _load(self, metrics: Metrics) -> tuple[Any, batching.Runner, dict[str, Any]]:
         spec = self._spec
@@ -121,8 +129,12 @@ class Worker:
             handler = native.import_handler(handler)
         elif spec.module:
             module = script.import_script(spec.module, spec.script_file)
-        if _import_time_variables() != before and not self._is_cold:
-            self._go_cold()  # The script meant them for a torch that was not yet imported.
+        if not self._is_cold and (changed := dict(_import_time_variables() - before)):
+            log.info(
+                "The script sets %s, so it is imported again with a fresh torch. Set that in the "
+                "endpoint's environment for a quicker start.", ", ".join(sorted(changed)),
+            )  # fmt: skip
+            self._go_cold()
         self._export_import_paths()
 
         if handler is not None:
@@ -131,9 +143,10 @@ class Worker:
             runner = native.NativeRunner(spec, handler, self._gpu, metrics)
             return runner.context, runner, {"hooks": [], "mode": "native", "warnings": []}
 
+        own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
         context = Context(
             spec.name, spec.root, None, spec.batch_size, self._gpu, ts.__version__,
-            metrics=metrics, model_yaml_config=yaml.safe_load(spec.yaml),
+            spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
         )  # fmt: skip
         options = Options(**spec.options)
         pipeline = Pipeline(module, context, options)
@@ -152,8 +165,8 @@ class Worker:
         self._reports.sendall(json.dumps({"event": event, **facts}).encode() + b"\n")
 
 
-def _import_time_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if _READ_AT_IMPORT.fullmatch(name)}
+def _import_time_variables() -> set[tuple[str, str]]:
+    return {pair for pair in os.environ.items() if _READ_AT_IMPORT.fullmatch(pair[0])}
 
 
 def _set_oom_score(score: int) -> None:

@@ -52,8 +52,9 @@ class NativeRunner:
 
     def __init__(self, spec: WorkerSpec, handler: str, gpu: int | None, metrics: Any) -> None:
         service = TsModelLoader().load(
-            spec.name, spec.root, handler, gpu, spec.batch_size, spec.envelope, True, metrics
-        )
+            spec.name, spec.root, handler, gpu, spec.batch_size, spec.envelope,
+            spec.limit_image_pixels, metrics,
+        )  # fmt: skip
         self.context = service.context
         self._handle = service._entry_point
         self._decode = spec.decode_input
