@@ -42,7 +42,7 @@ class Memory:
         if self._budget:
             self.limit = min(self.limit, self._budget)
         # Kept free for requests, and for what a load allocates between two looks.
-        self.reserve = min(max(self.limit // 25, 32 * MIB), 512 * MIB)
+        self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
 
     async def promise(self, need: int) -> contextlib.ExitStack:
         """Set room aside for a load, until the result is closed. Raises if there is too little."""

@@ -131,7 +131,7 @@ class MultiModel(BaseHost):
             undo.push_async_callback(model.remove)
             model.stage(python)
             try:
-                await memory.watch(model.register(), memory.reserve // (2 if is_alone else 1))
+                await memory.watch(model.register(), memory.reserve)
             except SageserveError as error:
                 error.args = (" ".join([str(error), *layout.warnings]),)
                 raise
