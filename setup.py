@@ -13,7 +13,7 @@ setup(
     python_requires=">=3.10",
     package_dir={"": "src"},
     packages=find_packages("src"),
-    package_data={"sageserve": ["py.typed", "torchserve/*.xml", "torchserve/*.yaml"]},
+    package_data={"sageserve": ["py.typed"]},
     install_requires=[
         "torch>=2.6",  # A wide range, so that an image's own build is kept.
         "torchserve==0.12.0",  # Exact: the worker speaks this release's wire protocol.

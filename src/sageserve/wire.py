@@ -20,45 +20,50 @@ from typing import Any
 # Bodies above this size go around TorchServe.
 LARGE = 16 * 1024
 LONGEST_HEAD = 16 * 1024
+MOST_BUNDLED = 16  # Requests in one envelope.
 
 Headers = list[tuple[bytes, bytes]]
-# Slot, ticket, request id, query string, headers, and the body or the path of its memory file.
+# The id, the query string, the headers, and the body or the path of its memory file.
+Request = tuple[str, bytes, Headers, bytes | str]
+# Going in, an envelope holds its first row on the board, its first ticket, and its requests.
+# Coming back, it holds that ticket, the seconds taken, and a reply for each request: None for
+# one that was not wanted, or was answered directly.
 # Both ends are this package on one interpreter version, so marshal is safe, and it is quick.
-Envelope = tuple[int, int, str, bytes, Headers, bytes | str]
-pack_request = marshal.dumps
-unpack_request = marshal.loads
+pack = marshal.dumps
+unpack = marshal.loads
 
 # A reply is this prefix (ticket, status, length of the header lines), those lines, and the body.
 REPLY = struct.Struct("<qHI")
-# The status of a reply with nothing in it: the request was not wanted, or was answered directly.
-NOTHING = 0
 
 # A direct reply is a series of frames, each behind its length. The first is a reply as above, but
 # with no body. The others are the body, and an empty one ends it. A stream says so in its headers.
 FRAME = struct.Struct("<I")
 CHUNKED = b"transfer-encoding: chunked\r\n"
 
-# The board has a row of 64-bit cells for each slot, that is, for each request inside TorchServe.
-TICKET = 0  # By the gateway: the request's ticket, negated once its answer is no longer wanted.
-TAKER = 1  # By the worker: its pid, once TorchServe has handed it the request.
-BATCH = 2  # By the worker: the size of that batch, in its first request's row only.
-STARTED = 3  # By the worker: when the request began to run, in monotonic nanoseconds.
-POSTED = 4  # By the worker: the length of the reply that it has posted.
-CELLS = 5
+# The board has a row of 64-bit cells for each request inside TorchServe. The gateway writes the
+# first, and the worker the others. Times are monotonic nanoseconds.
+TICKET = 0  # The request's ticket, negated once its answer is no longer wanted.
+STARTED = 1  # When the request began to run.
+POSTED = 2  # The length of the reply that the worker has posted.
+# Only in an envelope's first row:
+TAKER = 3  # The pid of the worker that TorchServe has handed it to.
+TAKEN = 4  # When that was.
+BATCH = 5  # The size of that batch, in just one of its envelopes.
+CELLS = 6
 
 # Makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
 
 
 class Board:
-    """The cells, and behind them room for each slot's reply. Untouched pages take no memory."""
+    """The cells, and behind them room for each row's reply. Untouched pages take no memory."""
 
     _ROOM = 2 * LONGEST_HEAD + LARGE
-    BYTES_A_SLOT = CELLS * 8 + _ROOM
+    BYTES_A_ROW = CELLS * 8 + _ROOM
 
     def __init__(self, fd: int) -> None:
         memory = memoryview(mmap.mmap(fd, 0))
-        end = len(memory) // self.BYTES_A_SLOT * CELLS * 8
+        end = len(memory) // self.BYTES_A_ROW * CELLS * 8
         self.cells = memory[:end].cast("q")
         self._replies = memory[end:]
 

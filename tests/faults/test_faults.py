@@ -99,6 +99,22 @@ def test_timeouts_under_load(server, size):
     until(lambda: server.metric("sageserve_workers") == 2 and len(server.children()) == processes)
 
 
+def test_a_quick_model_without_batches_loses_only_the_culprits(tmp_path):
+    """Such a model's requests share envelopes, which must not show."""
+    waits = f"[time.sleep(0.01) for _ in iter(lambda: os.path.exists('{tmp_path}/go'), True)]"
+    planted = {1000: "os._exit(1)", 2000: "1 / 0", 3000: waits}
+    with (
+        Server(base_with(tmp_path, SCRIPT), SAGEMAKER_TS_MIN_WORKERS=2) as server,
+        Load(server.ready().port, 32, 5000, code=lambda id: planted.get(id, "")) as load,
+    ):
+        until(lambda: load.answered == 4999)  # All but the one that waits.
+        (tmp_path / "go").touch()
+        assert sorted(id for id, _ in load.finish().errors) == [1000, 2000]
+        assert server.metric("sageserve_batch_size_bucket", le="1") == server.metric(
+            "sageserve_batch_size_count"
+        )
+
+
 def test_callers_that_stall_hang_up_or_reset(size, tmp_path):
     each = size(40, 200)
     body = f"1 open('{tmp_path}/ran', 'w')".encode().ljust(400)

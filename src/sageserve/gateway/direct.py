@@ -6,7 +6,7 @@ from typing import cast
 from sageserve import wire
 from sageserve.errors import SageserveError
 from sageserve.gateway.exchange import Exchange
-from sageserve.gateway.line import Job, Tickets
+from sageserve.gateway.job import Job, Tickets
 
 
 class DirectReply(asyncio.Protocol):

@@ -1,4 +1,4 @@
-"""A slot: one connection to TorchServe, which carries one request at a time."""
+"""A slot: one connection to TorchServe, which carries one envelope at a time."""
 
 import asyncio
 from pathlib import Path
@@ -10,7 +10,7 @@ from sageserve import wire
 
 
 class Owner(Protocol):
-    def on_reply(self, slot: "Slot", reply: bytes) -> None: ...
+    def on_reply(self, slot: "Slot", seconds: float, replies: list[bytes | None]) -> None: ...
 
     def on_lost(self, slot: "Slot", reason: str) -> None: ...
 
@@ -21,9 +21,8 @@ class Slot(asyncio.Protocol):
     So a late answer on its connection cannot reach another caller.
     """
 
-    def __init__(self, owner: Owner, index: int, socket_path: Path) -> None:
-        self.index = index
-        self.row = index * wire.CELLS
+    def __init__(self, owner: Owner, row: int, socket_path: Path) -> None:
+        self.row = row  # The first of its rows on the board.
         self.ticket = 0
         self.is_closed = False
         self._owner = owner
@@ -72,10 +71,12 @@ class Slot(asyncio.Protocol):
         body, self._body = self._body, b""
         if self._parser.get_status_code() != 200:
             self._lose(f"it answered {' '.join(body.decode(errors='replace').split())}")
-        elif len(body) < wire.REPLY.size or wire.REPLY.unpack_from(body)[0] != self.ticket:
+            return
+        ticket, seconds, replies = wire.unpack(body)
+        if ticket != self.ticket:
             self._lose("it answered another request")
         elif not self.is_closed:
-            self._owner.on_reply(self, body)
+            self._owner.on_reply(self, seconds, replies)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lose("it closed the connection")

@@ -131,7 +131,7 @@ class Crew:
         if worker.abandoned:
             fate = "lost its link to TorchServe"
         error = SageserveError(f"The worker that was running the request {fate}.")
-        if self._line.worker_ended(pid, error, worker.abandoned):
+        if self._line.dispatcher.worker_ended(pid, error, worker.abandoned):
             fate = f"ran past the timeout of {self._config.response_timeout} s"
         log.error("Worker %d of %r %s. It will be replaced.", pid, self._name, fate)
 

@@ -137,7 +137,7 @@ class ServedModel:
             log_level=settings.log_level,
             threads=self.threads,
             own_gpu=runtime.gpus if settings.gpu_per_worker else None,
-            board=self.line.board_path,
+            board=self.line.dispatcher.board_path,
             reply_socket=str(runtime.reply_socket),
             batch_size=self.config.batch_size,
             metrics_config=settings.metrics_config,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sageserve.errors import SageserveError, SettingError
-from sageserve.gateway.line import Tickets
+from sageserve.gateway.job import Tickets
 from sageserve.models.config import ModelConfig, resolve
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings

@@ -27,7 +27,11 @@ _TUNING = [
     "-XX:+ExitOnOutOfMemoryError",
     # With two cores, the JVM otherwise starts a thread for every batch.
     "-Djava.util.concurrent.ForkJoinPool.common.parallelism=2",
-    "-Dlog4j2.disable.jmx=true",
+    # The full log4j takes a quarter of the JVM's start.
+    "-Dlog4j2.loggerContextFactory=org.apache.logging.log4j.simple.SimpleLoggerContextFactory",
+    "-Dlog4j2.simplelogLevel=WARN",
+    # Three warnings for each connection, about TCP options that unix sockets lack.
+    "-Dorg.apache.logging.log4j.simplelog.io.netty.bootstrap.ServerBootstrap.level=ERROR",
     "-Dio.netty.leakDetection.level=disabled",
 ]
 
@@ -80,8 +84,6 @@ def prepare(
         java, *_TUNING, *collector, *vmargs,
         f"-Dmodel_server_home={root}",
         f"-Djava.io.tmpdir={root}",
-        f"-Dio.netty.native.workdir={root}",
-        f"-Dlog4j.configurationFile={(_HERE / 'log4j2.xml').as_uri()}",
         "-cp", str(package / "frontend/model-server.jar"),
         "org.pytorch.serve.ModelServer",
         "--python", "/bin/sh",

@@ -31,15 +31,17 @@ class Job(Request):
     stream: DirectReply | None = None
     broken = False  # Its stream has ended early, so nothing more can reach the caller.
 
-    def __init__(self, engine_id: bytes, envelope: wire.Envelope) -> None:
-        slot, self.ticket, id, self.query, pairs, body = envelope
-        self.engine_id = engine_id
-        self.row = slot * wire.CELLS
+    def __init__(self, row: int, ticket: int, request: wire.Request) -> None:
+        id, self.query, pairs, body = request
+        self.row = row
+        self.ticket = ticket
         self.body_path = body if isinstance(body, str) else None
-        headers = Headers({name.decode(): value.decode(errors="replace") for name, value in pairs})
+        headers = {name.decode(): value.decode(errors="replace") for name, value in pairs}
         folded = {name.lower(): value for name, value in headers.items()}
         content = b"" if isinstance(body, str) else body
-        super().__init__(id, headers, content, folded.get("content-type"), folded.get("accept"))
+        super().__init__(
+            id, Headers(headers), content, folded.get("content-type"), folded.get("accept")
+        )
 
     def reset_reply(self) -> None:
         super().reset_reply()
@@ -61,56 +63,65 @@ class Loop:
         self._cells = self._board.cells
         self._pid = os.getpid()
         self._jobs: list[Job] = []
+        self._last_envelope = b""  # TorchServe's id for it.
         self._last_progress = 0.0
         context.cl_socket = self
 
     def serve(self, runner: Runner, after_batch: Callable[[], None]) -> None:
         """Raises EOFError when the JVM hangs up."""
         while True:
-            self._take(self._engine.read_batch())
-            self._run(runner)
+            self._serve_batch(runner)
             after_batch()
 
-    def _take(self, batch: list[tuple[bytes, bytes]]) -> None:
-        self._jobs = [Job(engine_id, wire.unpack_request(body)) for engine_id, body in batch]
-        self._last_progress = time.monotonic()
-        board = self._cells
-        wanted = []
-        for job in self._jobs:
-            ticket = board[job.row + wire.TICKET]
-            if abs(ticket) == job.ticket:  # Otherwise the slot has moved on to another request.
-                board[job.row + wire.TAKER] = self._pid
-            if ticket == job.ticket:
-                wanted.append(job)
+    def _serve_batch(self, runner: Runner) -> None:
+        envelopes = {id: self._open(envelope) for id, envelope in self._engine.read_batch()}
+        self._last_envelope = next(reversed(envelopes))
+        self._jobs = [job for jobs in envelopes.values() for job in jobs]
+        began = self._last_progress = time.monotonic()
+        wanted = [jobs[0] for jobs in envelopes.values() if any(map(self._is_wanted, jobs))]
         if wanted:
-            board[wanted[0].row + wire.BATCH] = len(wanted)
+            self._cells[wanted[0].row + wire.BATCH] = len(wanted)
+            self._run(runner)
+        self._jobs = []
+        seconds = time.monotonic() - began
+        self._engine.answer(
+            (id, wire.pack((jobs[0].ticket, seconds, [job.packed for job in jobs])))
+            for id, jobs in envelopes.items()
+        )
+
+    def _open(self, envelope: bytes) -> list[Job]:
+        row, ticket, requests = wire.unpack(envelope)
+        if abs(self._cells[row + wire.TICKET]) == ticket:  # Or else the row has moved on.
+            self._cells[row + wire.TAKEN] = time.monotonic_ns()
+            self._cells[row + wire.TAKER] = self._pid
+        return [Job(row + n * wire.CELLS, ticket + n, each) for n, each in enumerate(requests)]
+
+    def _is_wanted(self, job: Job) -> bool:
+        return self._cells[job.row + wire.TICKET] == job.ticket
 
     def _run(self, runner: Runner) -> None:
-        jobs = self._jobs
-        left = len(jobs)
+        left = len(self._jobs)
+        started = self._started()
+        # Requests that merely share an envelope are no batch.
+        batches = [started] if self._spec.batch_size > 1 else ([job] for job in started)
         job: Any
-        for job, reply in runner(self._started()):
-            self._deliver(job, reply)
-            left -= 1
-            if left:
-                # Through the JVM it goes only with the whole batch, which may be slow, or crash.
-                if job.packed and self._cells[job.row + wire.TICKET] == job.ticket:
-                    self._board.post(job.row, job.packed)
-                self._keep_alive()
-        self._engine.answer(
-            [(j.engine_id, j.packed or wire.REPLY.pack(j.ticket, wire.NOTHING, 0)) for j in jobs]
-        )
-        self._jobs = []
+        for batch in batches:
+            for job, reply in runner(batch):
+                self._deliver(job, reply)
+                left -= 1
+                if left:
+                    # The JVM gets it only with the rest, which may be slow, or crash.
+                    if job.packed and self._is_wanted(job):
+                        self._board.post(job.row, job.packed)
+                    self._keep_alive()
 
     def _started(self) -> Iterator[Job]:
         """The requests that are still wanted when their turn comes."""
-        board = self._cells
         for job in self._jobs:
-            if board[job.row + wire.TICKET] != job.ticket:
-                continue
-            board[job.row + wire.STARTED] = time.monotonic_ns()
-            if job.body_path is None or self._read_body(job, job.body_path):
-                yield job
+            if self._is_wanted(job):
+                self._cells[job.row + wire.STARTED] = time.monotonic_ns()
+                if job.body_path is None or self._read_body(job, job.body_path):
+                    yield job
 
     def _read_body(self, job: Job, path: str) -> bool:
         problem = None
@@ -119,7 +130,7 @@ class Loop:
                 job.body = file.readall()
         except (OSError, MemoryError) as error:
             problem = error
-        if self._cells[job.row + wire.TICKET] != job.ticket:
+        if not self._is_wanted(job):
             return False  # Withdrawn meanwhile, so the path may have been another request's.
         if problem:
             self._deliver(job, failure(job, problem))
@@ -166,7 +177,7 @@ class Loop:
         """False if the caller is gone."""
         self._check_size(chunk)
         self._keep_alive()
-        if job.broken or self._cells[job.row + wire.TICKET] != job.ticket:
+        if job.broken or not self._is_wanted(job):
             job.break_stream()
             return False
         try:
@@ -205,4 +216,4 @@ class Loop:
         now = time.monotonic()
         if now - self._last_progress > _PROGRESS_SECONDS:
             self._last_progress = now
-            self._engine.keep_alive(self._jobs[-1].engine_id)
+            self._engine.keep_alive(self._last_envelope)
