@@ -14,6 +14,11 @@ from sageserve.torchserve import jvm
 log = logging.getLogger(__name__)
 
 
+def _prepare_process() -> None:
+    processes.die_with_parent()
+    processes.wake_politely()
+
+
 class Engine:
     def __init__(self, java: str) -> None:
         self.started = asyncio.Event()
@@ -30,7 +35,7 @@ class Engine:
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=processes.die_with_parent,
+            preexec_fn=_prepare_process,
             limit=2**24,
         )
         assert process.stdout

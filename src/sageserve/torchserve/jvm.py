@@ -22,7 +22,8 @@ _HERE = Path(__file__).parent
 _GET_JAVA = "Install Java 11 or later (`apt-get install default-jre-headless`), or set JAVA_HOME."
 _TUNING = [
     "-XX:TieredStopAtLevel=1",  # The optimising compiler takes a core from the models.
-    "-Xms32m",
+    "-Xms16m",
+    "-Dio.netty.allocator.maxOrder=7",  # Buffer pools grow by 1 MB, not 16: no body is large here.
     "-XX:-UsePerfData",  # It writes under /tmp, whatever the temp folder is.
     "-XX:+ExitOnOutOfMemoryError",
     # With two cores, the JVM otherwise starts a thread for every batch.

@@ -124,6 +124,7 @@ def main() -> None:
     control_fd, workspace, *modules = sys.argv[1:]
     del sys.argv[1:]
     processes.adopt_orphans()
+    processes.wake_politely()
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     server = ForkServer(control)
