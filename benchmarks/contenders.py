@@ -4,9 +4,19 @@ import os
 import re
 
 from benchmarks.environments import program
-from benchmarks.plan import BASELINE, BATCH_DELAY_MS, HERE, LIMIT, MODELS, OURS, PORT, WORKERS
+from benchmarks.plan import (
+    BASELINE,
+    BATCH_DELAY_MS,
+    DEFAULTS,
+    HERE,
+    LIMIT,
+    MODELS,
+    OURS,
+    PORT,
+    WORKERS,
+)
 
-SERVERS = [OURS, BASELINE, "incumbent-defaults", "mosec", "litserve"]
+SERVERS = [OURS, BASELINE, DEFAULTS, "mosec", "litserve"]
 ONE_THREAD = {"OMP_NUM_THREADS": 1}  # Two workers on two cores. sageserve works this out itself.
 
 _EVERYONE = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": 1}

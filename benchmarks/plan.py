@@ -17,6 +17,7 @@ NPY = "application/x-npy"
 
 OURS = "sageserve"
 BASELINE = "incumbent-best"
+DEFAULTS = "incumbent-defaults"
 LIMIT = "limit"
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks import markdown, results
-from benchmarks.plan import BASELINE, LIMIT, OURS
+from benchmarks.plan import BASELINE, DEFAULTS, LIMIT, OURS
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -37,6 +37,8 @@ class Target:
             ours, theirs = (median(stored[workload, name][figure]) for name in (OURS, against))
         except KeyError:
             return None
+        if against == BASELINE and figure == "rate" and (other := stored.get((workload, DEFAULTS))):
+            theirs = max(theirs, median(other[figure]))  # At times its defaults are its best.
         return theirs / ours if self.is_speed else ours / theirs
 
     def verdict(self, bound):

@@ -189,6 +189,9 @@ class Settings:
         "SAGESERVE_INPUT_DTYPE",
         one_of("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"),
         None, "The type of decoded numbers, for the model or `predict_fn`.", "what the model needs")
+    channels_last: bool = _var(
+        "SAGESERVE_CHANNELS_LAST", FLAG, True,
+        "Speed up TorchScript convolutions on a CPU, under the default loader and predict.")
     allow_pickle: bool = _var(
         "SAGESERVE_ALLOW_PICKLE", FLAG, False,
         "Unpickle NPY bodies that hold objects. Any caller can then run code in the worker.")

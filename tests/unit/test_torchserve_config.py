@@ -46,7 +46,9 @@ def test_only_torchserves_variables_are_taken(tmp_path):
 
 def test_the_default_version_of_a_model_is_chosen(tmp_path):
     user = read(tmp_path, "models={m: {'1': {batchSize: 1}, '2': {defaultVersion: true}}}")
-    assert user.model_block("other", "m") == {"defaultVersion": True}
+    assert user.model_block("m") == {"defaultVersion": True}
+    assert user.model_block("other", is_only_model=True) == user.model_block("m")
+    assert user.model_block("other") == {}
 
 
 @pytest.mark.parametrize(
@@ -64,4 +66,4 @@ def test_the_keys_that_we_own_win(tmp_path):
     written = properties.loads(config.render())
     assert written["inference_address"] == "unix:/run/inference.sock"
     assert (written["netty_client_threads"], "debug" in written) == ("4", False)
-    assert list(config.overruled()) == ["inference_address", "debug"]
+    assert next(config.warnings()).endswith("overruled: inference_address, debug.")

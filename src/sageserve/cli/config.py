@@ -58,9 +58,7 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
 
 
 def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int) -> ModelConfig:
-    # A `models=` block with one entry can only mean the one model, whatever it calls it.
-    names = [MODEL_NAME, *user.models] if len(user.models) == 1 else [MODEL_NAME]
-    block = {} if settings.multi_model else user.model_block(*names)
+    block = user.model_block(MODEL_NAME, is_only_model=not settings.multi_model)
     cores = machine.usable_cores()
     if model is None:
         return resolve(settings, block, None, cores=cores, gpus=gpus)
@@ -89,8 +87,7 @@ def _rows(
 def _without_effect(environ: Mapping[str, str], engine: EngineConfig) -> Iterator[str]:
     yield from misspellings(environ)
     yield from (f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name))
-    if overruled := ", ".join(engine.overruled()):
-        yield f"TorchServe is kept private, so these settings are overruled: {overruled}."
+    yield from engine.warnings()
 
 
 def _spelt(value: object) -> str:

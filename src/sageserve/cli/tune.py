@@ -95,7 +95,7 @@ def tune(
 def _check_plot(file: Path) -> None:
     """Now, not after five minutes of measuring."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise click.UsageError("--plot needs matplotlib: pip install 'sageserve[plot]'")
+        raise click.UsageError("--plot needs matplotlib: pip install matplotlib")
     if file.suffix.lower() not in _PLOT_TYPES:
         raise click.UsageError(f"--plot must end in one of {', '.join(_PLOT_TYPES)}.")
     if not file.parent.is_dir():

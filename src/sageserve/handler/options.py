@@ -12,5 +12,6 @@ class Options:
     batch_transform: bool = False
     allow_pickle: bool = False
     input_dtype: str | None = None
+    channels_last: bool = True
     max_image_pixels: int = 50_000_000
     max_request_size: int = 25 * 2**20

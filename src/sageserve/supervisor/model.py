@@ -18,7 +18,7 @@ from sageserve.supervisor.runtime import Runtime
 
 _HANDLER_OPTIONS = (
     "default_accept", "batch_transform", "allow_pickle", "input_dtype", "max_image_pixels",
-    "max_request_size",
+    "max_request_size", "channels_last",
 )  # fmt: skip
 # The incumbent's built-in handler service, which is what we do anyway.
 _BUILT_IN_SERVICE = "sagemaker_pytorch_serving_container.handler_service"

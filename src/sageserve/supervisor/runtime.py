@@ -72,19 +72,14 @@ class Runtime:
         task.add_done_callback(on_done)
         return task
 
-    def configure(self, layout: Layout, *names: str) -> ModelConfig:
-        """`names` are those under which a `models=` block may list the model."""
-        block = self._user.model_block(*names)
+    def configure(self, layout: Layout, name: str = "") -> ModelConfig:
+        block = self._user.model_block(name, is_only_model=not self.settings.multi_model)
         config = resolve(
             self.settings, block, layout.config_file, cores=self.cores, gpus=len(self.gpus)
         )
         for warning in config.warnings:
             log.warning("%s", warning)
         return config
-
-    def only_listed_model(self) -> list[str]:
-        """A `models=` block with one entry can only mean the one model, whatever it calls it."""
-        return list(self._user.models) if len(self._user.models) == 1 else []
 
     async def install(self, layout: Layout, base: Path | None = None) -> Path | None:
         """The Python that has a layout's requirements, if ours (or `base`) does not."""
@@ -141,10 +136,8 @@ class Runtime:
             len(self.gpus),
             grpc_ports(settings.safe_ports, settings.port),
         )
-        if overruled := ", ".join(config.overruled()):
-            log.warning(
-                "TorchServe is kept private, so these settings are overruled: %s.", overruled
-            )
+        for warning in config.warnings():
+            log.warning("%s", warning)
         vmargs = [*self._user.properties.get("vmargs", "").split(), *settings.vmargs]
         try:
             command = jvm.prepare(self._java, config, self.shim_socket, vmargs)

@@ -35,9 +35,7 @@ class SingleModel(BaseHost):
         )
         log_findings(layout)
         self._tell("layout", **dataclasses.asdict(layout))
-        config = await in_thread(
-            runtime.configure, layout, MODEL_NAME, *runtime.only_listed_model()
-        )
+        config = await in_thread(runtime.configure, layout, MODEL_NAME)
         self._tell("config", **dataclasses.asdict(dataclasses.replace(config, file={})))
         python = await runtime.install(layout)
         self._tell("requirements", python=python)

@@ -68,7 +68,11 @@ class EngineConfig:
         }
         return properties.dumps(tuning | passed_on | self._owned())
 
-    def overruled(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
+        if keys := ", ".join(self._overruled()):
+            yield f"TorchServe is kept private, so these settings are overruled: {keys}."
+
+    def _overruled(self) -> Iterator[str]:
         """The keys of the user's configuration that have no effect."""
         owned = self._owned()
         for key, value in self.user.properties.items():

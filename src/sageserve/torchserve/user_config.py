@@ -48,9 +48,11 @@ class UserConfig:
         models = _parse_models(merged.pop("models", ""))
         return cls({key: value for key, value in merged.items() if value}, models)
 
-    def model_block(self, *names: str) -> dict[str, Any]:
-        """The entry for the first of these names, in its default version or else its first."""
-        versions = next((self.models[name] for name in names if name in self.models), {})
+    def model_block(self, name: str, *, is_only_model: bool = False) -> dict[str, Any]:
+        """A model's entry, in its default version or else its first."""
+        if is_only_model and len(self.models) == 1:  # It can mean no other, whatever its name.
+            (name,) = self.models
+        versions = self.models.get(name, {})
         entries = sorted(versions.values(), key=lambda entry: not entry.get("defaultVersion"))
         return entries[0] if entries else {}
 
