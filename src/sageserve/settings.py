@@ -191,7 +191,8 @@ class Settings:
         None, "The type of decoded numbers, for the model or `predict_fn`.", "what the model needs")
     channels_last: bool = _var(
         "SAGESERVE_CHANNELS_LAST", FLAG, True,
-        "Speed up TorchScript convolutions on a CPU, under the default loader and predict.")
+        "Speed up TorchScript convolutions on a CPU, under the default loader and predict.",
+        "`true`; `false` with many models")
     allow_pickle: bool = _var(
         "SAGESERVE_ALLOW_PICKLE", FLAG, False,
         "Unpickle NPY bodies that hold objects. Any caller can then run code in the worker.")
@@ -259,6 +260,8 @@ class Settings:
             for limit in ("max_request_size", "max_response_size"):
                 if raised > values.get(limit, getattr(cls, limit)):
                     values[limit], sources[limit] = raised, sources["max_payload_mb"]
+        if values.get("multi_model"):  # There, a quick load counts for more.
+            values.setdefault("channels_last", False)
         return cls(**values, sources=sources)
 
     @property
