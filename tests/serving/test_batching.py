@@ -1,9 +1,11 @@
 """Batches as TorchServe forms them, through the real server."""
 
 import json
+import os
+import time
 
 import pytest
-from support.models import PUPPET, assert_predicts, base_with
+from support.models import PUPPET, assert_predicts, base_with, write_files
 from support.server import Server, answer, until
 
 # Only a full batch, or a filled one, is answered while a test runs.
@@ -24,9 +26,9 @@ def rows(n, count=1):
     return [[n, i, 0, 1] for i in range(count)]
 
 
-def held_by_server(model, count):
-    """Requests are taken in the order in which they arrive, so a later answer proves it."""
-    return model.metric("sageserve_requests_total") == count
+def is_held_unanswered(model):
+    """The gateway reads requests as they arrive, so by this answer it has the earlier one."""
+    return model.metric("sageserve_requests_total") == 0
 
 
 def test_concat_makes_one_call_and_splits_it_by_rows(endpoint):
@@ -105,7 +107,7 @@ def test_a_finished_request_does_not_wait_for_the_rest_of_its_batch(endpoint, tm
 def test_a_caller_that_has_left_keeps_no_place_in_a_batch(endpoint):
     model = endpoint.script(PUPPET, THREE)
     gone = model.send({})
-    assert held_by_server(model, 0)
+    assert is_held_unanswered(model)
     gone.close()
     until(lambda: model.metric("sageserve_requests_total", status="499") == 1)
     calls = [model.send({"n": n}) for n in range(3)]
@@ -115,7 +117,7 @@ def test_a_caller_that_has_left_keeps_no_place_in_a_batch(endpoint):
 def test_an_unload_answers_a_half_filled_batch(endpoint):
     model = endpoint.script(PUPPET, THREE)
     call = model.send({"n": 1})
-    assert held_by_server(model, 0)
+    assert is_held_unanswered(model)
     assert model.unload().status == 200
     assert answer(call).json() == {"n": 1}
 
@@ -157,3 +159,22 @@ Path("{tmp_path}/first").touch()
     pids = {json.loads(answer(call).body) for call in calls}
     assert len(pids) == model.metric("sageserve_workers") == (2 if added_worker_loads else 1)
     assert model.invoke({}).status == endpoint.server.get("/ping").status == 200
+
+
+@pytest.mark.parametrize("limit", ["cards", "memory"])
+def test_growth_stops_at_what_the_machine_has(tmp_path, limit):
+    tool = write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: B'"})
+    (tool / "nvidia-smi").chmod(0o755)
+    variables = {
+        "cards": {"PATH": f"{tool}:{os.environ['PATH']}"},
+        "memory": {"SAGESERVE_MEMORY_LIMIT_MB": 100},
+    }[limit]
+    with Server(base_with(tmp_path, PUPPET), SAGEMAKER_TS_MAX_WORKERS=4, **variables) as server:
+        code = f"wait_for('{tmp_path}/go'); reply = [context.system_properties['gpu_id']]"
+        calls = [server.ready().send({"run": code}) for _ in range(6)]
+        assert server.logged("now has 2 workers" if limit == "cards" else "no worker is added")
+        time.sleep(1.5)  # Long enough for one more to be added, if it were allowed.
+        (tmp_path / "go").touch()
+        cards = {answer(call).json()[0] for call in calls}
+        assert cards == ({0, 1} if limit == "cards" else {None})
+        assert len(server.workers()) == len(cards)

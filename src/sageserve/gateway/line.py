@@ -50,7 +50,7 @@ class Line:
     def check_room(self) -> None:
         if self.outage or self.is_closing:
             raise Unavailable(self.outage or "The server is stopping.")
-        if len(self.jobs) >= self._config.queue_size and self.backlog >= self._config.queue_size:
+        if self.backlog >= self._config.queue_size:
             raise Unavailable(
                 f"The queue is full: {self._config.queue_size} requests are waiting. "
                 "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE."
