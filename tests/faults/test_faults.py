@@ -6,10 +6,12 @@ Stops at awkward moments are in `tests/serving/test_lifecycle.py`.
 import contextlib
 import os
 import random
+import re
 import socket
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -51,10 +53,11 @@ def server(shared):
 
 
 def footprint(server):
-    """MiB of memory (PSS), and descriptors, over all the server's processes."""
+    """MiB of memory, and descriptors. Mapped files are left out: other tests share them."""
     processes = [psutil.Process(server.process.pid), *server.children()]
-    memory = sum(process.memory_full_info().pss for process in processes)
-    return memory // MIB, sum(process.num_fds() for process in processes)
+    rollups = "".join(Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in processes)
+    memory = sum(map(int, re.findall(r"Pss_Anon: +(\d+) kB", rollups)))
+    return memory // 1024, sum(process.num_fds() for process in processes)
 
 
 def test_soak(server, size):
@@ -67,7 +70,7 @@ def test_soak(server, size):
     until(lambda: footprint(server)[1] <= before[1] + 4)
     after = footprint(server)
     print(f"{requests} right answers; (MiB, descriptors) from {before} to {after}")
-    assert after[0] - before[0] < 25
+    assert 0 < after[0] < before[0] + 25
 
 
 def test_workers_killed_under_load(server, size):

@@ -42,6 +42,22 @@ def test_a_bare_generator_from_output_fn_and_an_empty_one(endpoint):
     assert (model.invoke([0]).status, model.invoke([0]).body) == (200, b"")
 
 
+def test_a_stream_with_status_204_has_no_body(puppet):
+    call = puppet.send(generator("context.set_response_status(204); yield 'a'"))
+    with call.sock as connection:
+        reply = b"".join(iter(lambda: connection.recv(4096), b""))
+    assert reply.startswith(b"HTTP/1.1 204")
+    assert reply.partition(b"\r\n\r\n")[2] == b""
+
+
+def test_no_header_value_makes_a_large_reply_pass_for_a_stream(puppet):
+    code = (
+        "context.set_response_content_type(0, 'a/b'); reply = bytes(50_000);"
+        "context.set_response_header(0, 'echo', 'transfer-encoding: chunked')"
+    )
+    assert puppet.run(code).body == bytes(50_000)
+
+
 def test_an_error_before_the_first_chunk_is_an_ordinary_error(puppet):
     reply = puppet.invoke(generator("raise ValueError('early'); yield"))
     assert (reply.status, reply.message) == (500, "ValueError: early")

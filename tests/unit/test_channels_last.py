@@ -26,6 +26,14 @@ class Strides(Plain):
         return self.conv(x).as_strided([8], [1])
 
 
+class EditsTheSource(Plain):
+    def forward(self, x):
+        y = self.conv(x)
+        flat = y.flatten(1)
+        y.relu_()
+        return flat
+
+
 class EditsAReshape(Plain):
     def forward(self, x):
         y = self.conv(x)
@@ -44,6 +52,7 @@ class EditsAReshape(Plain):
         (Plain, True, True, False),
         (Views, True, False, False),
         (Strides, True, False, False),
+        (EditsTheSource, True, False, False),
         (EditsAReshape, True, False, False),
     ],
 )

@@ -47,7 +47,7 @@ class DirectReply(asyncio.Protocol):
             self._transport.close()
             return
         self._job.direct = self._transport
-        if self._lines.endswith(wire.CHUNKED):
+        if (b"\n" + self._lines).endswith(b"\n" + wire.CHUNKED):
             self._job.exchange.source = self._transport
             self._job.exchange.begin_stream(self._status, self._lines)
 

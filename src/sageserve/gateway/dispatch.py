@@ -104,7 +104,7 @@ class Dispatcher:
             slot, row = place
             self._cells[row + wire.TICKET] = -job.ticket
             del self._inside[slot][row]
-            self._count_wait(job, row)
+            self._count_run(job, row)
             if not self._taker(slot):
                 asyncio.get_running_loop().call_soon(self._fill_batch, False)
         job.ticket = 0
@@ -139,13 +139,14 @@ class Dispatcher:
 
     def on_reply(self, slot: Slot, seconds: float, replies: list[bytes | None]) -> None:
         self._seconds_each += (seconds / len(replies) - self._seconds_each) / 8
-        if size := self._cells[slot.row + wire.BATCH]:
-            for _ in replies:
-                self._stats.batch_size.observe(size)
+        if self._most_bundled == 1 and (size := self._cells[slot.row + wire.BATCH]):
+            self._stats.batch_size.observe(size)
+        if None in replies:  # The worker may have let go of one that we were about to take back.
+            self._requeue([slot])
         jobs = self._inside.pop(slot)
         for row, job in jobs.items():
             del self._places[job]
-            self._count_wait(job, row)
+            self._count_run(job, row)
         self._idle.append(slot)
         self.advance()  # First, so that the worker's next requests are on their way.
         for row, job in jobs.items():
@@ -218,13 +219,25 @@ class Dispatcher:
     def _requeue(self, slots: list[Slot]) -> None:
         for slot in reversed(slots):
             for row, job in reversed(list(self._inside[slot].items())):
-                if not self._started(row):
+                if self._take_back(job, row):
                     self.recall(job)
                     self._waiting.appendleft(job)
 
-    def _count_wait(self, job: Job, row: int) -> None:
+    def _take_back(self, job: Job, row: int) -> bool:
+        """Write, then read, as a worker does to begin a request. So it never runs twice."""
+        if self._started(row):
+            return False
+        self._cells[row + wire.TICKET] = -job.ticket
+        if not self._started(row):
+            return True
+        self._cells[row + wire.TICKET] = job.ticket
+        return False
+
+    def _count_run(self, job: Job, row: int) -> None:
         if started := self._cells[row + wire.STARTED]:
             self._stats.queue_wait.observe(started / 1e9 - job.exchange.arrived)
+            if self._most_bundled > 1:
+                self._stats.batch_size.observe(1)
 
     def _taker(self, slot: Slot) -> int:
         return self._cells[slot.row + wire.TAKER]

@@ -16,6 +16,7 @@ from sageserve.gateway.body import Body
 CALLER_GONE = 499  # What the metrics and the access log say of a request that nobody waited for.
 JSON = b"content-type: application/json\r\n"
 
+_NO_BODY = (204, 304)
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {
     code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Status')}\r\n".encode() for code in range(200, 600)
@@ -56,7 +57,7 @@ class Exchange:
         if self.done:
             return
         head = self._head(status, b"%scontent-length: %d\r\n" % (lines, len(body)))
-        if status in (204, 304) or self.method == b"HEAD":
+        if status in _NO_BODY or self.method == b"HEAD":
             self._caller.transport.write(self._head(status, lines))
         elif len(body) > wire.LARGE:
             self._caller.transport.writelines((head, body))
@@ -76,13 +77,14 @@ class Exchange:
 
     def begin_stream(self, status: int, lines: bytes) -> None:
         self.stream_status = status
-        if self.old_http:  # HTTP/1.0 has no chunks: the body ends with the connection.
+        if self.old_http or status in _NO_BODY:  # HTTP/1.0 has no chunks, so it ends by closing.
             self.keep_alive = False
             lines = lines.removesuffix(wire.CHUNKED)
         self._write(self._head(status, lines))
 
     def send_chunk(self, chunk: bytes | bytearray) -> None:
-        self._write(chunk if self.old_http else b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        if self.stream_status not in _NO_BODY:
+            self._write(chunk if self.old_http else b"%x\r\n%s\r\n" % (len(chunk), chunk))
 
     def end_stream(self) -> None:
         self.send_chunk(b"")

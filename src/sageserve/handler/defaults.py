@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sageserve.handler.channels_last import ChannelsLast
+from sageserve.handler.channels_last import in_usual_layout, put_channels_last
 from sageserve.handler.codecs import (
     is_one_line,
     negotiate,
@@ -28,7 +28,7 @@ class Defaults:
         self._gpu_id = gpu_id
         self._dtype = getattr(torch, options.input_dtype) if options.input_dtype else None
         self._default_predict = False
-        self._layout: ChannelsLast | None = None
+        self._channels_last = False
         self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
         self._predictor = Predictor(Signature(), self._dtype, CPU)
 
@@ -41,7 +41,7 @@ class Defaults:
         if default_predict:
             prepare(model, worker_device(self._gpu_id))
         if default_predict and default_loader and self._options.channels_last:
-            self._layout = ChannelsLast.apply(model)
+            self._channels_last = put_channels_last(model)
         # A model that a script placed out of sight is most likely on plain `cuda`.
         placed_here = default_loader or (default_predict and hasattr(model, "to"))
         device = input_device(model, worker_device(self._gpu_id if placed_here else None))
@@ -58,9 +58,8 @@ class Defaults:
         return self._inputs.convert(value, media.format)
 
     def predict(self, data: Any, model: Any) -> Any:
-        if self._layout:
-            return self._layout.run(lambda: self._predictor.predict(data, model))
-        return self._predictor.predict(data, model)
+        prediction = self._predictor.predict(data, model)
+        return in_usual_layout(prediction) if self._channels_last else prediction
 
     def check_accept(self, accept: str) -> None:
         negotiate(accept, self._options.default_accept)

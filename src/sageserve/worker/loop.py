@@ -118,10 +118,18 @@ class Loop:
     def _started(self) -> Iterator[Job]:
         """The requests that are still wanted when their turn comes."""
         for job in self._jobs:
-            if self._is_wanted(job):
-                self._cells[job.row + wire.STARTED] = time.monotonic_ns()
-                if job.body_path is None or self._read_body(job, job.body_path):
-                    yield job
+            if self._claim(job) and (job.body_path is None or self._read_body(job, job.body_path)):
+                yield job
+
+    def _claim(self, job: Job) -> bool:
+        """Write, then read, as the gateway does to take a request back. So one sees the other."""
+        if not self._is_wanted(job):
+            return False
+        self._cells[job.row + wire.STARTED] = time.monotonic_ns()
+        if self._is_wanted(job):
+            return True
+        self._cells[job.row + wire.STARTED] = 0
+        return False
 
     def _read_body(self, job: Job, path: str) -> bool:
         problem = None
