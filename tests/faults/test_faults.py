@@ -145,11 +145,19 @@ def test_callers_that_stall_hang_up_or_reset(size, tmp_path):
 
 
 @pytest.mark.parametrize("body_size", [0, 2 * MIB])
-def test_ten_times_more_callers_than_capacity(server, size, body_size):
-    callers, gateway = 10 * CAPACITY, psutil.Process(server.process.pid)
+def test_ten_times_more_callers_than_capacity(size, body_size, tmp_path):
+    callers = 10 * CAPACITY
     requests = callers * (size(1, 5) if body_size else size(5, 50))
-    before, peak = gateway.memory_info().rss, 0
-    with Load(server.port, callers, requests, body_size, lambda id: "time.sleep(0.005)") as load:
+    # The workers wait for the first refusal, since a busy client might never outrun them.
+    code = f"while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)\ntime.sleep(0.005)"
+    variables = VARIABLES | {"SAGEMAKER_TS_RESPONSE_TIMEOUT": 120}
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(Server(base_with(tmp_path, SCRIPT), **variables)).ready()
+        gateway = psutil.Process(server.process.pid)
+        before, peak = gateway.memory_info().rss, 0
+        load = stack.enter_context(Load(server.port, callers, requests, body_size, lambda id: code))
+        until(lambda: 503 in load.statuses)
+        (tmp_path / "go").touch()
         while load.is_running:
             held = 0  # Large bodies lie in memory files, which no process's size includes.
             for fd in os.scandir(f"/proc/{gateway.pid}/fd"):
