@@ -1,5 +1,6 @@
 """How much memory processes take. This reads `/proc` for milliseconds, so call it in a thread."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable
@@ -47,12 +48,31 @@ class Footprint:
                 return size
         try:
             process = psutil.Process(pid)
+            origin, sharers = _origin(pid, process.ppid())
+            private = process.memory_full_info().uss
             # What it shares with its own forks is private to none of them, and is counted here.
-            size = max(process.memory_full_info().uss, anonymous - _sizes(process.ppid())[1])
+            size = private + max(0, anonymous - _sizes(origin)[1] - private) // sharers
         except (psutil.Error, OSError):
             return 0
         self._known[pid] = now, faults, resident, size
         return size
+
+
+def _origin(pid: int, parent: int) -> tuple[int, int]:
+    """The process whose pages it began with, and how many share what it has beyond those.
+
+    A worker that was forked from a template is in that template's session, unlike its parent.
+    """
+    session = os.getsid(pid)
+    if session in (pid, os.getsid(parent)):
+        return parent, 1
+    if _sizes(session)[1]:
+        return session, 1
+    sharers = 0  # The template has ended, so its workers divide the weights between them.
+    for sibling in children(parent):
+        with contextlib.suppress(OSError):
+            sharers += os.getsid(sibling) == session
+    return parent, max(sharers, 1)
 
 
 def _page_faults(pid: int) -> int:

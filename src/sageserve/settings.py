@@ -85,6 +85,7 @@ SECONDS = whole(1, 2_000_000)
 MILLISECONDS = whole(0)
 BYTES = whole(1)
 BATCH_MODE = one_of("loop", "concat")
+MEDIA_TYPE = Kind("a media type", _media_type)
 ARGUMENTS = Kind("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
 
 
@@ -135,6 +136,10 @@ class Settings:
         "SAGESERVE_PRELOAD",
         Kind("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
         "Modules to import once, so that all workers share them.")
+    share_model: bool | None = _var(
+        "SAGESERVE_SHARE_MODEL", FLAG, None,
+        "Load the model once, and fork workers that share its weights.",
+        "`true` with no script, no GPU and several workers")
 
     host: str = _var(
         "SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
@@ -206,7 +211,7 @@ class Settings:
     max_response_size: int = _var(
         "TS_MAX_RESPONSE_SIZE", BYTES, 25 * MIB, "The largest reply or stream chunk, in bytes.")
     default_accept: str = _var(
-        "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", Kind("a media type", _media_type),
+        "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", MEDIA_TYPE,
         "application/json", "The reply type when `Accept` is missing or `*/*`.")
     input_dtype: str | None = _var(
         "SAGESERVE_INPUT_DTYPE",

@@ -22,14 +22,24 @@ async def watch(
     """Raises when the child is frozen, or has been silent for too long."""
     who = f"{name} (process {pid})"
     # An import may well sleep, so until the child has started only a stop counts as frozen.
-    if not await _comes(started.wait(), who, pid, start_seconds, working="RDS"):
+    if not await _comes(started.wait(), who, pid, start_seconds, _FROZEN_SECONDS, working="RDS"):
         raise SageserveError(f"{who} has not finished starting after {start_seconds} s.")
-    while await _comes(ping(), who, pid, BUSY_SECONDS, working="RD"):
+    while True:
+        await wait_for(ping(), who, pid, _FROZEN_SECONDS)
         await asyncio.sleep(_PING_SECONDS)
-    raise SageserveError(f"{who} has not answered for {BUSY_SECONDS} s. It is busy without end.")
 
 
-async def _comes(answer: Awaitable[object], who: str, pid: int, seconds: int, working: str) -> bool:
+async def wait_for(answer: Awaitable[object], who: str, pid: int, frozen_seconds: int) -> None:
+    """Raises if the process that owes this answer is frozen, or is silent for too long."""
+    if not await _comes(answer, who, pid, BUSY_SECONDS, frozen_seconds, working="RD"):
+        raise SageserveError(
+            f"{who} has not answered for {BUSY_SECONDS} s. It is busy without end."
+        )
+
+
+async def _comes(
+    answer: Awaitable[object], who: str, pid: int, seconds: int, frozen_seconds: int, working: str
+) -> bool:
     """Counts looks, not time, so that a pause of the whole container counts for nothing."""
     task, frozen = asyncio.ensure_future(answer), 0
     for silent in range(1, seconds + 1):
@@ -37,7 +47,7 @@ async def _comes(answer: Awaitable[object], who: str, pid: int, seconds: int, wo
             return True
         states = _thread_states(pid)
         frozen += states.isdisjoint(working)
-        if frozen >= _FROZEN_SECONDS:
+        if frozen >= frozen_seconds:
             how = "was stopped by a signal or a debugger" if states & {"T", "t"} else "is stuck"
             raise SageserveError(f"{who} has not answered for {silent} s. It {how}.")
     return False

@@ -5,13 +5,15 @@ keeps a copy of the worker's end, so it can take back a message by reading it. T
 message to one reader only: what the pool gets back has not begun, and never will.
 
 The *stream* brings frames to the pool, and takes orders to the requests that are running.
+
+A model's template has a channel too. Its inbox brings the channels of the workers to fork.
 """
 
 import marshal
 import signal
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 LARGE = 16 * 1024  # A larger request body lies in a memory file, which travels with the message.
 LONGEST_HEAD = 16 * 1024
@@ -46,6 +48,12 @@ CANCEL = 2
 SHOW_STACK = signal.SIGRTMIN + 1
 
 
+class WarmupRequest(NamedTuple):
+    file: str  # In the model's folder.
+    content_type: str
+    accept: str | None
+
+
 @dataclass
 class WorkerSpec:
     """All that a worker needs to know of its model. It is stored as JSON."""
@@ -70,5 +78,6 @@ class WorkerSpec:
     own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
     hides_gpus: bool  # The user has asked for the CPU.
     batch_size: int
+    warmup: list[WarmupRequest]
     metrics_config: str | None
     reports_size: bool  # Under a memory budget, a worker's growth counts from its load.

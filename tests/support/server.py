@@ -153,7 +153,18 @@ class Server:
         return next(child for child in direct if word in " ".join(child.cmdline()))
 
     def workers(self):
-        return self.child("forkserver").children()
+        return self._forks(are_templates=False)
+
+    def templates(self):
+        return self._forks(are_templates=True)
+
+    def _forks(self, are_templates):
+        found = []
+        for fork in self.child("forkserver").children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if (fork.name() == "template") == are_templates:
+                    found.append(fork)
+        return found
 
     def leftovers(self):
         """Temp files, and live processes that this server started, even strays."""

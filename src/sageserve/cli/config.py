@@ -86,7 +86,7 @@ def _rows(
         value, source = getattr(holder, name), holder.sources.get(name, "default")
         if name == "log_level":
             value = logging.getLevelName(value)
-        elif name == "max_batch_delay" and value is None:
+        elif name in ("max_batch_delay", "share_model") and value is None:
             value = "automatic"
         elif isinstance(value, range):
             value = f"{value[0]}-{value[-1]}"

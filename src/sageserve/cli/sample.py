@@ -1,24 +1,13 @@
 """A sample request, and the reply to one."""
 
 import json
-import mimetypes
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from sageserve.errors import SageserveError
-
-# These come before the system's table, which lacks some and differs between machines.
-_TYPES = {
-    ".json": "application/json",
-    ".jsonl": "application/jsonlines",
-    ".ndjson": "application/jsonlines",
-    ".csv": "text/csv",
-    ".tsv": "text/tab-separated-values",
-    ".npy": "application/x-npy",
-    ".npz": "application/x-npz",
-}
+from sageserve.file_types import content_type_of
 
 
 class SampleFailed(SageserveError):
@@ -32,8 +21,7 @@ class Sample:
 
     @classmethod
     def read(cls, file: Path, content_type: str | None, accept: str | None) -> "Sample":
-        suffix = file.suffix.lower()
-        content_type = content_type or _TYPES.get(suffix) or mimetypes.guess_type(f"a{suffix}")[0]
+        content_type = content_type or content_type_of(file)
         if not content_type:
             raise click.UsageError(
                 f"The name {file.name} does not tell its media type. Give it with --content-type."

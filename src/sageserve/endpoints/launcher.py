@@ -16,8 +16,10 @@ from sageserve.errors import no_room
 from sageserve.models.config import ModelConfig, asks_for_cpu
 from sageserve.models.layout import Layout
 from sageserve.pool.alarm import Alarm
+from sageserve.pool.forks import Forks
 from sageserve.pool.pool import Pool
-from sageserve.pool.worker import Frame, Process
+from sageserve.pool.template import Template
+from sageserve.pool.worker import Fork, OnExit, OnFrame, Process
 from sageserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,13 +32,7 @@ class WorkerSource(Protocol):
 
     async def start(self, python: Path | None, config: ModelConfig) -> None: ...
 
-    def fork(
-        self,
-        spec: Path,
-        gpu: int | None,
-        on_frame: Callable[[Frame], None],
-        on_exit: Callable[[int | None, str], None],
-    ) -> Process: ...
+    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> Process: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +47,9 @@ class Launcher:
         config = self.resolve(name, layout.config_file)
         for warning in config.warnings:
             log.warning("%s", warning)
+        if config.share_model is None:  # Only our own loaders are known to suit every worker.
+            has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
+            return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)
         return config
 
     def create(
@@ -68,9 +67,14 @@ class Launcher:
             file.write_text(json.dumps(dataclasses.asdict(spec)))
         except OSError as error:
             raise no_room(scratch.parent, error) from None
-        pool = Pool(name, config, functools.partial(self.workers.fork, file), Alarm())
+        fork: Fork = functools.partial(self.workers.fork, file)
+        template = None
+        if config.share_model and isinstance(self.workers, Forks):
+            template = Template(name, config, file, self.workers)
+            fork = template.fork
+        pool = Pool(name, config, fork, Alarm())
         scheduler = self.engine.schedule(pool, scratch.name, layout, python)
-        return ServedModel(url, layout, spec.handler, pool, scheduler)
+        return ServedModel(url, layout, spec.handler, pool, scheduler, template)
 
     def _spec(
         self, name: str, layout: Layout, config: ModelConfig, python: Path | None
@@ -98,6 +102,7 @@ class Launcher:
             own_gpu=self.gpus if settings.gpu_per_worker else None,
             hides_gpus=settings.number_of_gpu == 0 or asks_for_cpu(config.file),
             batch_size=config.batch_size,
+            warmup=list(config.warmup),
             metrics_config=settings.metrics_config,
             reports_size=settings.memory_limit_mb is not None,
         )

@@ -18,14 +18,15 @@ _WARM_WORKER = 25 * MIB
 _COLD_WORKER = 200 * MIB  # It has a torch of its own.
 
 
-def estimate(folder: Path, workers: int, is_cold: bool) -> int:
+def estimate(folder: Path, workers: int, is_cold: bool, is_shared: bool) -> int:
     """A guess at what a model will take, from the size of its files."""
     weights = 0
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):
                 weights += os.stat(os.path.join(parent, name)).st_size
-    return workers * (weights * 5 // 4 + (_COLD_WORKER if is_cold else _WARM_WORKER))
+    load = weights * 5 // 4 + (_COLD_WORKER if is_cold else _WARM_WORKER)
+    return load + workers * _WARM_WORKER if is_shared else workers * load
 
 
 class Claim:
@@ -33,7 +34,7 @@ class Claim:
 
     def __init__(self, need: int) -> None:
         self.need = need
-        self.pids: Callable[[], list[int]] = list  # The workers that it loads.
+        self.pids: Callable[[], list[int]] = list  # The processes that it loads.
         self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what it had taken by then.
 
 

@@ -15,6 +15,7 @@ from sageserve.models.layout import Layout
 from sageserve.pool import deadlines
 from sageserve.pool.autoscale import autoscale
 from sageserve.pool.pool import Pool
+from sageserve.pool.template import Template
 from sageserve.pool.worker import State
 from sageserve.settings import Settings
 from sageserve.threads import in_thread
@@ -27,17 +28,40 @@ _ENGINE_SECONDS = 60  # For an engine's own delays in starting workers.
 
 class ServedModel:
     def __init__(
-        self, url: str, layout: Layout, handler: str | None, pool: Pool, scheduler: Scheduler
+        self,
+        url: str,
+        layout: Layout,
+        handler: str | None,
+        pool: Pool,
+        scheduler: Scheduler,
+        template: Template | None,
     ) -> None:
         self.url = url
         self.layout = layout
         self.pool = pool
+        self.template = template
         self.scaling: asyncio.Task[None] | None = None
         self._handler = handler
         self._scheduler = scheduler
         self._has_lacked_memory = False
 
+    @property
+    def is_shared(self) -> bool:
+        return self.template is not None and not self.template.obstacle
+
+    @property
+    def pids(self) -> list[int]:
+        """Of the processes that hold the model: its loaded workers, and its template."""
+        return self.pool.pids + self._template_pids
+
+    @property
+    def _template_pids(self) -> list[int]:
+        return [self.template.pid] if self.template and self.template.pid else []
+
     def describe(self) -> str:
+        return self._describe_code() + ("; one copy for all workers" if self.is_shared else "")
+
+    def _describe_code(self) -> str:
         script, hooks = self.layout.script, ", ".join(self.pool.summary["hooks"])
         if self._handler is not None:
             return f"handler {self._handler}"
@@ -50,9 +74,11 @@ class ServedModel:
         await self._wait_until_full()
 
     def pids_beside(self, indexes: Container[int] = ()) -> list[int]:
-        """Of all its processes, loaded or not, apart from the workers with these indexes."""
+        """Of all its processes, loaded or not, apart from these workers and their template."""
         launched = [w for w in self.pool.workers if w.state is not State.WAITING]
-        return [w.process.pid for w in launched if w.process.pid and w.index not in indexes]
+        pids = [w.process.pid for w in launched if w.process.pid and w.index not in indexes]
+        is_theirs = indexes and self.template and self.template.is_loaded
+        return pids if is_theirs else pids + self._template_pids
 
     def stop_admitting(self) -> None:
         self.pool.stop_admitting()
@@ -74,6 +100,8 @@ class ServedModel:
         for worker in list(self.pool.workers):
             self.pool.stop_worker(worker)
         await self._scheduler.close()
+        if self.template:
+            await self.template.close()
         while self.pool.workers:
             await asyncio.sleep(0.005)
 

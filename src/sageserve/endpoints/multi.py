@@ -118,7 +118,7 @@ class MultiModel(Endpoint):
         """Returns the memory that it had."""
         try:
             await model.drain()
-            return await in_thread(self.memory.footprint.of_workers, model.pool.pids)
+            return await in_thread(self.memory.footprint.of_workers, model.pids)
         finally:
             await self._take_down(model.pool.name)
 
@@ -143,14 +143,15 @@ class MultiModel(Endpoint):
         config = await in_thread(launcher.configure, name, layout)
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
-        if config.min_workers > 1:
-            self._check_room(config.min_workers)
+        is_shared = bool(config.share_model)
+        if (count := config.min_workers + is_shared) > 1:
+            self._check_room(count)
 
         # With nothing that SageMaker could evict, an estimate could only refuse a model that fits.
         need = 0
         if self.models or memory.claims:
             need = self._history.sizes.get(url) or await in_thread(
-                estimate, layout.root, config.min_workers, python is not None
+                estimate, layout.root, config.min_workers, python is not None, is_shared
             )
             await memory.check_room(need := max(need, slot.taken))
         claimed = undo.enter_context(contextlib.ExitStack())
@@ -165,7 +166,7 @@ class MultiModel(Endpoint):
             error.args = (" ".join([str(error), *layout.warnings]),)
             raise
         claimed.close()
-        return model, await in_thread(memory.footprint.of_workers, model.pool.pids)
+        return model, await in_thread(memory.footprint.of_workers, model.pids)
 
     def _check_room(self, workers: int) -> None:
         """Here a shortage is 507. Later it might strike the JVM, or a model that is loaded."""

@@ -46,7 +46,10 @@ class SingleModel(Endpoint):
             raise
         summary = model.pool.summary
         log.info("Loaded: %s; batch mode %s.", model.describe(), summary["mode"])
-        events.write("load", hooks=summary["hooks"], mode=summary["mode"])
+        events.write(
+            "load", hooks=summary["hooks"], mode=summary["mode"], is_shared=model.is_shared,
+            obstacle=model.template and model.template.obstacle,
+        )  # fmt: skip
         self._add(model)
 
     def check_health(self) -> None:

@@ -22,7 +22,7 @@ _FAMILIES = {
     "workers": ("gauge", "Workers that are loaded."),
     "worker_restarts": ("counter", "Loaded workers that had to be replaced."),
     "custom_dropped": ("counter", "Samples of context.metrics that were not kept."),
-    "model_memory_bytes": ("gauge", "Memory that a model's workers share with no other process."),
+    "model_memory_bytes": ("gauge", "Memory that only a model's own processes hold."),
     "model_loads": ("counter", "Attempts to load a model, by status."),
     "models": ("gauge", "Models that are loaded."),
     "memory_bytes": ("gauge", "Memory of all the server's processes."),
@@ -62,7 +62,7 @@ class _Page:
 
 
 async def render(endpoint: Endpoint) -> bytes:
-    memory, pids = endpoint.memory, {name: m.pool.pids for name, m in endpoint.models.items()}
+    memory, pids = endpoint.memory, {name: m.pids for name, m in endpoint.models.items()}
     by_model = await in_thread(
         lambda: {name: memory.footprint.of_workers(pids[name]) for name in pids}
     )

@@ -20,6 +20,7 @@ from sageserve.settings import Settings
 
 Handle = Callable[[list[dict[str, Any]], Any], list[Any]]
 
+_NEED_OUR_WORKER = ("shareModel", "warmupRequests")
 _handles: list[Handle] = []  # TorchServe's worker holds one model, loaded once.
 
 
@@ -40,6 +41,8 @@ def _load(context: Any) -> Handle:
         os.chdir(root)
         own = get_yaml_config(archive["configFile"]) if archive["configFile"] else None
         context.model_yaml_config = (own or {}) | archive["configKeys"]
+    for key in filter((context.model_yaml_config or {}).get, _NEED_OUR_WORKER):
+        log.warning("%s has no effect on TorchServe's own worker.", key)
     put_first([os.path.normpath(os.path.join(root, path)) for path in archive["importPaths"]])
     if archive.get("handler") is not None:
         return _load_handler(archive, context)

@@ -6,12 +6,11 @@ import os
 import socket
 from array import array
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from sageserve import wire
 from sageserve.pool.queue import Job
-from sageserve.pool.worker import Frame
+from sageserve.pool.worker import Frame, OnFrame
 from sageserve.processes import memory_file
 
 _READ_SIZE = 256 * 1024
@@ -25,8 +24,8 @@ class PoolEnd:
 
     _space = memoryview(bytearray(_READ_SIZE))  # For all workers: a read ends before the next.
 
-    def __init__(self, on_frame: Callable[[Frame], None]) -> None:
-        self._on_frame = on_frame
+    def __init__(self, on_frame: OnFrame) -> None:
+        self.on_frame = on_frame
         self._loop = asyncio.get_running_loop()
         self._inbox, self.their_inbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._stream, self.their_stream = socket.socketpair()
@@ -40,6 +39,11 @@ class PoolEnd:
         if self._unsent or not self._write(jobs):
             self._unsent.append(jobs)
             self._retry_soon()
+
+    def send_channel(self, id: int, worker: "PoolEnd") -> None:
+        """Have a template fork a worker, with the other end of this channel. Raises OSError."""
+        ends = worker.their_inbox, worker.their_stream
+        self._send_with_files(wire.NUMBER.pack(id), [end.fileno() for end in ends])
 
     def order(self, order: int, number: int) -> None:
         self._orders += wire.ORDER.pack(order, number)
@@ -75,7 +79,7 @@ class PoolEnd:
             self._loop.remove_reader(self._stream)
         self._received += self._space[:size]
         for frame in self._whole_frames():
-            self._on_frame(frame)
+            self.on_frame(frame)
         if self._unsent:
             self._flush()
         return size

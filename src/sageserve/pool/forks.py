@@ -17,7 +17,7 @@ from sageserve import processes, watchdog, wire
 from sageserve.errors import SageserveError
 from sageserve.models.config import ModelConfig
 from sageserve.pool.channel import PoolEnd
-from sageserve.pool.worker import Frame
+from sageserve.pool.worker import OnExit, OnFrame
 from sageserve.tasks import Spawn
 
 log = logging.getLogger(__name__)
@@ -27,26 +27,38 @@ _STACK_SECONDS = 0.05  # For a worker to print where it is.
 
 class WorkerProcess(PoolEnd):
     def __init__(
-        self,
-        on_frame: Callable[[Frame], None],
-        on_exit: Callable[[int | None, str], None],
-        order_kill: Callable[[], None],
+        self, id: int, on_frame: OnFrame, on_exit: OnExit, order_kill: Callable[[], None]
     ) -> None:
         super().__init__(on_frame)
+        self.id = id
         self.pid: int | None = None
-        self._has_exited = False
+        self.born = asyncio.Event()  # It has a pid, or will never get one.
+        self.ended = asyncio.Event()
+        self.is_killed = False
+        self.on_kill: Callable[[bool], None] | None = None  # While nobody has been told to fork it.
         self._on_exit = on_exit
         self._order_kill = order_kill
 
     def kill(self, show_stack: bool) -> None:
-        # The kill takes milliseconds to arrive, in which a load can use up the last memory.
-        if self.pid and not self._has_exited:
+        self.is_killed = True
+        if self.on_kill:
+            self.on_kill(show_stack)
+        elif self.pid and not self.ended.is_set():
+            # The kill takes milliseconds to arrive, in which a load can use up the last memory.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, wire.SHOW_STACK if show_stack else signal.SIGSTOP)
-        self._loop.call_later(_STACK_SECONDS if show_stack else 0, self._order_kill)
+            self._loop.call_later(_STACK_SECONDS if show_stack else 0, self._order_kill)
+
+    def on_fork(self, pid: int) -> None:
+        self.pid = pid
+        self.their_stream.close()
+        self.born.set()
+        if self.is_killed:
+            self._order_kill()
 
     def on_exit(self, code: int | None, fate: str) -> None:
-        self._has_exited = True
+        self.born.set()
+        self.ended.set()
         with contextlib.closing(self):
             self.poll()  # What it said last.
             self._on_exit(code, fate)
@@ -59,7 +71,7 @@ class Forks:
         self.ready = asyncio.Event()
         self._environment = environment
         self._arguments = [str(folder), *preload]
-        self._spawn = spawn
+        self.spawn = spawn
         self._control, self._their_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
         self._orders: asyncio.Queue[tuple[dict[str, Any], WorkerProcess | None]] = asyncio.Queue()
@@ -72,24 +84,35 @@ class Forks:
         threading = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
         environment = processes.activated(self._environment, python) | threading
         patience = max(config.startup_timeout, watchdog.BUSY_SECONDS)
-        self._spawn(self._run(str(python or sys.executable), environment, patience))
-        self._spawn(self._send_orders())
+        self.spawn(self._run(str(python or sys.executable), environment, patience))
+        self.spawn(self._send_orders())
         await asyncio.sleep(0)  # Importing torch takes longest, so it begins before all else.
 
     def fork(
-        self,
-        spec: Path,
-        gpu: int | None,
-        on_frame: Callable[[Frame], None],
-        on_exit: Callable[[int | None, str], None],
+        self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit
     ) -> WorkerProcess:
-        """Raises OSError if there are no descriptors for its channel."""
-        id = next(self._ids)
-        process = self._processes[id] = WorkerProcess(
-            on_frame, on_exit, lambda: self._orders.put_nowait(({"id": id}, None))
-        )
-        self._orders.put_nowait(({"id": id, "spec": str(spec), "gpu": gpu}, process))
+        self.order(process := self.prepare(on_frame, on_exit), spec, gpu)
         return process
+
+    def prepare(self, on_frame: OnFrame, on_exit: OnExit) -> WorkerProcess:
+        """The channel for a process. Raises OSError if there are no descriptors for it."""
+        id = next(self._ids)
+        self._processes[id] = WorkerProcess(id, on_frame, on_exit, lambda: self._order_kill(id))
+        return self._processes[id]
+
+    def order(
+        self, process: WorkerProcess, spec: Path, gpu: int | None, as_template: bool = False
+    ) -> None:
+        order = {"id": process.id, "spec": str(spec), "gpu": gpu, "as_template": as_template}
+        self._orders.put_nowait((order, process))
+
+    def give_up(self, process: WorkerProcess, code: int | None, fate: str) -> None:
+        """End one that has not been forked. Should a template fork it after all, it is killed."""
+        if self._processes.pop(process.id, None):
+            process.on_exit(code, fate)
+
+    def _order_kill(self, id: int) -> None:
+        self._orders.put_nowait(({"id": id}, None))
 
     async def _run(self, python: str, environment: Mapping[str, str], patience: int) -> None:
         """The fork server should never end, so this raises when it does."""
@@ -104,7 +127,7 @@ class Forks:
             start_new_session=True,
         )
         self._their_end.close()
-        self._spawn(watchdog.watch("The fork server", server.pid, self.ready, patience, self._ping))
+        self.spawn(watchdog.watch("The fork server", server.pid, self.ready, patience, self._ping))
         loop = asyncio.get_running_loop()
         with contextlib.suppress(ConnectionError):
             while message := await loop.sock_recv(self._control, 2**17):
@@ -122,8 +145,6 @@ class Forks:
             ends = [process.their_inbox, process.their_stream] if process else []
             while not self._try_to_send(order, [end.fileno() for end in ends]):
                 await asyncio.sleep(0.01)
-            if process:
-                process.their_stream.close()
 
     def _try_to_send(self, order: dict[str, Any], fds: list[int]) -> bool:
         try:
@@ -144,9 +165,11 @@ class Forks:
                 raise error
             case "pong":
                 self._pong.set()
+            case "forked" if message["id"] in self._processes:
+                self._processes[message["id"]].on_fork(message["pid"])
             case "forked":
-                self._processes[message["id"]].pid = message["pid"]
-            case "exited":
+                self._order_kill(message["id"])
+            case "exited" if message["id"] in self._processes:
                 code = message["code"]
                 unborn = f"could not be forked: {message.get('reason')}"
                 fate = unborn if code is None else processes.describe_exit(code)

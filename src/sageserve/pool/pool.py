@@ -21,15 +21,12 @@ from sageserve.pool.deadlines import HANDFUL_SECONDS
 from sageserve.pool.health import Health
 from sageserve.pool.queue import Caller, Job, Queue, as_messages
 from sageserve.pool.stats import ModelStats
-from sageserve.pool.worker import Frame, Process, State, Worker
+from sageserve.pool.worker import Fork, Frame, State, Worker
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.01
 _LARGEST_HANDFUL = 16
-
-# Starts a process on a card. It gets what to call with each frame, and with the process's end.
-Fork = Callable[[int | None, Callable[[Frame], None], Callable[[int | None, str], None]], Process]
 
 
 class Pool:
@@ -247,6 +244,10 @@ class Pool:
             worker.failure.details = report["details"]
             self._run_again(worker, report.get("again", ()))
             self.stop_worker(worker, worker.failure)
+        elif report["event"] == "warming":
+            worker.warmup_file = report["file"]
+        elif report["event"] == "unshared" and worker.state is State.LOADING:
+            self._move(worker, State.LOADING)  # Its own load begins only now.
         elif report["event"] == "loaded" and worker.state is State.LOADING:
             self.summary, self.joins = report, report["joins"]
             worker.has_loaded, worker.size_at_load = True, report["size"]
@@ -261,7 +262,6 @@ class Pool:
             self.queue.put_back(jobs)
 
     def _on_exit(self, worker: Worker, code: int | None, fate: str) -> None:
-        """`code` is None if the fork itself failed."""
         if worker.state is State.ENDED:
             return
         self._take_back(worker)  # So what it still holds is exactly what it had begun.
@@ -275,8 +275,7 @@ class Pool:
             for job in self.queue.values():  # TorchServe drops the batch that it was gathering.
                 job.is_due = True
         elif not worker.is_dismissed:
-            kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
-            self.health.on_failed_load(worker.index, worker.failure or kind(f"Its worker {fate}."))
+            self.health.on_failed_load(worker.index, worker.load_failure(code, fate))
         for job in begun.values():
             self._fail(job, error)
 

@@ -1,11 +1,12 @@
 """What a pool knows of one worker."""
 
 import enum
-from collections.abc import Container
+import signal
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
 
-from sageserve.errors import SageserveError
+from sageserve.errors import ModelError, OutOfResources, SageserveError
 from sageserve.pool.queue import Job
 
 # After this long on one request, a worker gives up the requests that wait in its inbox.
@@ -55,6 +56,11 @@ class Process(Protocol):
     def kill(self, show_stack: bool) -> None: ...
 
 
+OnFrame = Callable[[Frame], None]
+OnExit = Callable[[int | None, str], None]  # The exit code, None if the fork failed, and in words.
+Fork = Callable[[int | None, OnFrame, OnExit], Process]  # Starts a process on a card.
+
+
 class Worker:
     process: Process  # From LOADING on.
 
@@ -69,6 +75,7 @@ class Worker:
         self.taken_back_at = now
         self.ignored_seconds = 0.0  # How long it has held requests without beginning any.
         self.size_at_load = 0
+        self.warmup_file: str | None = None  # The last one that it has begun.
         self.has_loaded = self.has_answered = False
         self.is_dismissed = False  # Its end is no failure, and it is not replaced.
         self.failure: SageserveError | None = None  # Why it ends, if more is known than its exit.
@@ -90,6 +97,14 @@ class Worker:
         """Whether it holds more than the message that it runs."""
         held = self.held
         return bool(held) and self.running.message != next(reversed(held.values())).message
+
+    def load_failure(self, code: int | None, fate: str) -> SageserveError:
+        """Why it has ended before it had loaded."""
+        kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
+        error = self.failure or kind(f"Its worker {fate}.")
+        if self.warmup_file:
+            error.args = (f"The warm-up request {self.warmup_file} failed. {error}",)
+        return error
 
     def is_slow(self, now: float) -> bool:
         return bool(self.held) and now - self.busy_since > SLOW_SECONDS

@@ -31,6 +31,15 @@ class WorkerEnd:
 
     def receive(self) -> tuple[list[wire.Request], list[int]]:
         """Wait for a message. Returns its requests, and the descriptors of their large bodies."""
+        data, files = self._receive()
+        return wire.unpack(data[wire.NUMBER.size :] or read_file(files.pop(0))), files
+
+    def receive_channel(self) -> tuple[int, list[int]]:
+        """In a template, wait for the id and the two sockets of a worker to fork."""
+        data, sockets = self._receive()
+        return wire.NUMBER.unpack(data)[0], sockets
+
+    def _receive(self) -> tuple[bytes, list[int]]:
         data, rights, flags, _ = self._inbox.recvmsg(
             wire.LONGEST_MESSAGE, _ROOM_FOR_FILES, _CLOSE_ON_EXEC
         )
@@ -40,8 +49,7 @@ class WorkerEnd:
             message = "The worker has too many open files to take a request. Close what hooks open."
             self.report("failed", status=500, message=message, details="")
             raise SystemExit(1)
-        files = list(array("i", rights[0][2])) if rights else []
-        return wire.unpack(data[wire.NUMBER.size :] or read_file(files.pop(0))), files
+        return data, list(array("i", rights[0][2])) if rights else []
 
     def next_order(self, wait: bool) -> tuple[int, int] | None:
         if not self._orders.poll(None if wait else 0):

@@ -1,4 +1,4 @@
-"""Imports torch once, and forks a worker whenever the supervisor asks.
+"""Imports torch once, and forks a worker or a template whenever the supervisor asks.
 
 It only imports: one parallel tensor operation here, or a touch of CUDA, would hang every child.
 It also outlives a killed supervisor, just long enough to clean up after it.
@@ -13,18 +13,18 @@ import shutil
 import signal
 import socket
 import sys
-import traceback
-from typing import Any, NoReturn
+from typing import Any
 
 from sageserve import processes
 from sageserve.errors import SageserveError, shortage
-from sageserve.worker import preload
+from sageserve.worker import forking, preload
 
 
 class ForkServer:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._wakeup = socket.socketpair()
+        self._births = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._workers: dict[int, int] = {}  # The supervisor's id for each pid.
 
     def tell(self, event: str, **facts: Any) -> None:
@@ -36,7 +36,8 @@ class ForkServer:
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            readable = select.select([self._control, self._wakeup[0]], [], [])[0]
+            readable = select.select([self._control, self._wakeup[0], self._births[0]], [], [])[0]
+            self._hear_of_births()
             if self._wakeup[0] in readable:
                 self._wakeup[0].recv(4096)
                 self._reap()
@@ -53,57 +54,54 @@ class ForkServer:
                     self.tell("pong")
 
     def _fork(self, order: dict[str, Any], fds: list[int]) -> None:
-        id = order["id"]
         try:
             pid = os.fork()
         except OSError as error:
-            self.tell("exited", id=id, code=None, reason=str(shortage(error) or error))
+            self._on_birth(order["id"], reason=str(shortage(error) or error))
         else:
             if pid == 0:
-                self._become_worker(order["spec"], order["gpu"], fds)
-            self._workers[pid] = id
-            self.tell("forked", id=id, pid=pid)
+                forking.exit_after(lambda: self._run_child(order, fds))
+            self._on_birth(order["id"], pid)
         for fd in fds:
             os.close(fd)
 
-    def _become_worker(self, spec_path: str, gpu: int | None, fds: list[int]) -> NoReturn:
-        code = 1
-        try:
-            os.setsid()
-            processes.die_with_parent()
-            processes.mark_descendants()
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for connection in (self._control, *self._wakeup):
-                connection.close()
-            gc.enable()
+    def _run_child(self, order: dict[str, Any], fds: list[int]) -> None:
+        from sageserve.worker.main import Startup
 
-            import numpy
-            import torch
+        os.setsid()
+        forking.become_worker()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if order["as_template"]:
+            fds.append(self._births[1].detach())
+        for connection in (self._control, *self._wakeup, *self._births):
+            connection.close()
+        gc.enable()
+        Startup(order["spec"], order["gpu"], *fds).run_warm()
 
-            from sageserve.worker.main import Startup
+    def _on_birth(self, id: int, pid: int | None = None, reason: str = "") -> None:
+        if pid is None:
+            self.tell("exited", id=id, code=None, reason=reason)
+        else:
+            self._workers[pid] = id
+            self.tell("forked", id=id, pid=pid)
 
-            torch.default_generator.seed()
-            numpy.random.seed()  # Python's own `random` reseeds itself in a fork.
-            Startup(spec_path, gpu, *fds).run_warm()
-            code = 0
-        except SystemExit as exit:
-            code = exit.code if isinstance(exit.code, int) else 1
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            with contextlib.suppress(Exception):
-                sys.stdout.flush()
-            os._exit(code)
+    def _hear_of_births(self) -> None:
+        """A template's forks become our children, and then say so."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._on_birth(**json.loads(self._births[0].recv(8192, socket.MSG_DONTWAIT)))
 
     def _kill(self, id: int) -> None:
         for pid in [pid for pid, known in self._workers.items() if known == id]:
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # It went with its template.
+                os.kill(pid, signal.SIGKILL)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
+                self._hear_of_births()  # It may have begun and ended since we last looked.
                 if pid in self._workers:
                     processes.kill_orphans_of(pid)
                     code = os.waitstatus_to_exitcode(status)
@@ -126,7 +124,7 @@ def main() -> None:
         except SageserveError as error:
             server.tell("failed", message=str(error), details=error.details[-20_000:])
         else:
-            sys.stdout.flush()  # Or every worker would print it again.
+            forking.flush_output()
             gc.freeze()
             server.tell("ready", warnings=warnings)
         server.serve()

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol
 
 from sageserve import wire
 from sageserve.errors import SageserveError
@@ -13,15 +13,29 @@ from sageserve.handler import cuda
 from sageserve.handler.batching import Runner
 from sageserve.handler.context import BYTES, Headers, Reply, Request
 from sageserve.handler.failures import failure, log_failure
-from sageserve.worker.channel import WorkerEnd, read_file
+from sageserve.worker.channel import read_file
 from sageserve.worker.headers import head_of
 from sageserve.worker.intermediate import read_chunks
+
+Message = tuple[list[wire.Request], list[int]]
 
 
 class CallerGone(SageserveError):
     """Stops a script that goes on sending intermediate responses to nobody."""
 
     status = 499
+
+
+class Outlet(Protocol):
+    """Where replies go: the worker's channel, or nowhere during the warm-up."""
+
+    lock: Any
+
+    def send(self, kind: int, number: int, began: float, *reply: Any) -> None: ...
+
+    def report(self, event: str, **facts: Any) -> None: ...
+
+    def next_order(self, wait: bool) -> tuple[int, int] | None: ...
 
 
 class Invocation(Request):
@@ -52,7 +66,7 @@ class Invocation(Request):
 
 
 class Loop:
-    def __init__(self, channel: WorkerEnd, limit: int, context: Any, samples: list[Any]) -> None:
+    def __init__(self, channel: Outlet, limit: int, context: Any, samples: list[Any]) -> None:
         """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
         self._channel = channel
         self._limit = limit
@@ -63,19 +77,18 @@ class Loop:
         self._lock = channel.lock
         context.cl_socket = self
 
-    def serve(self, runner: Runner) -> NoReturn:
-        self._report_metrics()
+    def serve(self, runner: Runner, receive: Callable[[], Message]) -> NoReturn:
         try:
             while True:
-                self._serve_message(runner)
+                self.run(runner, *receive())
         except cuda.CudaUnusable as error:
             # The rest of a joined batch is run again by another worker, unless it has sent chunks.
             again = [call.number for call in self._running.values() if not call.is_streaming]
             self._channel.report("failed", status=500, message=str(error), details="", again=again)
         raise SystemExit(1)
 
-    def _serve_message(self, runner: Runner) -> None:
-        requests, files = self._channel.receive()
+    def run(self, runner: Runner, requests: list[wire.Request], files: list[int]) -> None:
+        """Run one message to its end. `files` has the bodies that are large."""
         self._began = time.monotonic()
         self._running = {request[0]: Invocation(request) for request in requests}
         if next(self._messages) % 64 == 0:
@@ -122,8 +135,7 @@ class Loop:
 
     def _finish(self, call: Invocation, kind: int, *reply: Any) -> None:
         with self._lock:
-            if self._samples:
-                self._report_metrics()
+            report_metrics(self._channel, self._samples)
             del self._running[call.number]
             self._channel.send(kind, call.number, self._began, *reply)
 
@@ -162,6 +174,8 @@ class Loop:
                 "Send less, or raise TS_MAX_RESPONSE_SIZE."
             )
 
-    def _report_metrics(self) -> None:
-        self._channel.report("metrics", samples=self._samples)
-        self._samples.clear()
+
+def report_metrics(channel: Outlet, samples: list[Any]) -> None:
+    if samples:
+        channel.report("metrics", samples=samples)
+        samples.clear()

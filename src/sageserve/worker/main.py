@@ -25,10 +25,12 @@ from sageserve.handler.options import Options
 from sageserve.handler.pipeline import Pipeline
 from sageserve.processes import activated, python_command
 from sageserve.threads import check_room_for_threads
-from sageserve.worker import environment, native
+from sageserve.worker import environment, forking, native
 from sageserve.worker.channel import LogReports, WorkerEnd
-from sageserve.worker.loop import Loop
+from sageserve.worker.loop import Loop, report_metrics
 from sageserve.worker.metrics import Metrics
+from sageserve.worker.template import TemplateProcess
+from sageserve.worker.warmup import Warmup
 
 # torch and its maths libraries read these once, as they are imported.
 # Not every KMP_ and MKL_ name: importing scikit-learn, for one, sets some that do not matter.
@@ -41,12 +43,14 @@ _READ_AT_IMPORT = re.compile(
 class Startup:
     """A *warm* worker runs in the fork. A *cold* one goes on to exec Python anew."""
 
-    def __init__(self, spec_path: str, gpu: int | None, inbox: int, stream: int) -> None:
+    def __init__(self, spec_path: str, gpu: int | None, *fds: int) -> None:
+        """`fds` are the channel's two. With a third, for births, this process is a template."""
         self._spec_path = spec_path
         self._spec = wire.WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
         self._gpu = gpu
-        self._fds = inbox, stream
-        self._channel = WorkerEnd(inbox, stream)
+        self._fds = fds
+        self._channel = WorkerEnd(*fds[:2])
+        self._births = fds[2] if fds[2:] else None
         self._first_folder = os.getcwd()
         self._warnings: list[str] = []  # About the script.
 
@@ -80,7 +84,23 @@ class Startup:
         try:
             self._set_up_process()
             metrics = Metrics(self._spec.name, self._spec.metrics_config)
-            context, runner, summary = self._load(metrics, is_cold)
+            warmup = Warmup(self._spec)
+            if self._births is None:
+                context, runner, summary = self._load(metrics, is_cold)
+                report_metrics(self._channel, metrics.pending)
+            else:
+                template = TemplateProcess(self._channel, self._births)
+                with template.on_one_thread():
+                    context, runner, summary = self._load(metrics, is_cold)
+                if obstacle := template.obstacle():
+                    self._channel.report("unshared", reason=obstacle)
+                    return
+                report_metrics(self._channel, metrics.pending)
+                _set_oom_score(0)  # Its end would free nothing.
+                self._channel = template.fork_workers()
+                self._begin_loading()
+            warmup.run(runner, summary["joins"], context, self._on_warmup_file)
+            metrics.pending.clear()
             loop = Loop(self._channel, self._spec.max_response_size, context, metrics.pending)
         except BaseException as error:
             sys.stdout.flush()
@@ -94,16 +114,23 @@ class Startup:
         _set_oom_score(500)
         size = Footprint().of_workers([os.getpid()]) if self._spec.reports_size else 0
         self._channel.report("loaded", size=size, **summary)
-        loop.serve(runner)
+        loop.serve(runner, self._channel.receive)
 
     def _set_up_process(self) -> None:
         spec = self._spec
-        _set_oom_score(1000)
+        self._begin_loading()
         faulthandler.enable()
         faulthandler.register(wire.SHOW_STACK)
-        log.handlers, log.propagate = [LogReports(self._channel)], False
         log.setLevel(min(spec.log_level, logging.ERROR))  # The cause of a failure is never hidden.
         environment.set_up(spec)
+
+    def _begin_loading(self) -> None:
+        _set_oom_score(1000)
+        log.handlers, log.propagate = [LogReports(self._channel)], False
+
+    def _on_warmup_file(self, file: str) -> None:
+        """The pool names it if the load fails, since a crash leaves us no last word."""
+        self._channel.report("warming", file=file)
 
     def _load(self, metrics: Metrics, is_cold: bool) -> tuple[Any, batching.Runner, dict[str, Any]]:
         spec = self._spec
@@ -164,6 +191,4 @@ def _set_oom_score(score: int) -> None:
 
 def main() -> None:
     """Where a cold worker goes on."""
-    Startup(*json.loads(sys.argv[1])).run(is_cold=True)
-    sys.stdout.flush()
-    os._exit(0)  # Threads that the script has started must not keep a finished worker alive.
+    forking.exit_after(lambda: Startup(*json.loads(sys.argv[1])).run(is_cold=True))

@@ -1,12 +1,13 @@
 """What the fork server imports, and the check that forking is still safe afterwards."""
 
+import contextlib
 import importlib
-import os
 import signal
 import traceback
 from collections.abc import Sequence
 
 from sageserve.errors import SageserveError, SettingError
+from sageserve.worker import forking
 
 _PROBE_SECONDS, _CUDA_SECONDS = 5, 60
 _HAS_CUDA, _LACKS_CUDA = 0, 1
@@ -21,14 +22,14 @@ def import_all(extra: Sequence[str]) -> list[str]:
     warnings = []
     outcome = _probe() if extra else _LACKS_CUDA
     for name in extra:
-        threads, had_cuda = _count_threads(), outcome == _HAS_CUDA
+        threads, had_cuda = forking.count_threads(), outcome == _HAS_CUDA
         _import(name, SettingError, f"SAGESERVE_PRELOAD names {name}, which cannot be imported")
         outcome = _probe()
         if outcome not in (_HAS_CUDA, _LACKS_CUDA):
             _refuse(name, "runs a parallel tensor operation", "hang")
         if had_cuda and outcome == _LACKS_CUDA:
             _refuse(name, "starts CUDA, as even torch.cuda.is_available() does", "have no GPU")
-        if _count_threads() > threads:
+        if forking.count_threads() > threads:
             warnings.append(
                 f"SAGESERVE_PRELOAD: importing {name} starts threads, which forked workers will "
                 "lack. If they hang, take it out of the list."
@@ -52,25 +53,18 @@ def _refuse(name: str, deed: str, result: str) -> None:
     )
 
 
-def _count_threads() -> int:
-    """Right after a probe, since libraries that know about forks end their threads for one."""
-    return len(os.listdir("/proc/self/task"))
-
-
 def _probe() -> int:
     """Try in a fork what a worker will do. Returns its exit code."""
     import torch
 
-    pid = os.fork()
-    if pid == 0:
-        code = _LACKS_CUDA
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_PROBE_SECONDS)
-            torch.ones(1_000_000).exp().sum()
-            signal.alarm(_CUDA_SECONDS)
+    def work() -> int:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_PROBE_SECONDS)
+        with contextlib.suppress(Exception):
+            forking.run_parallel_operation()
+            signal.alarm(0)
             torch.cuda.init()  # type: ignore[no-untyped-call]
-            code = _HAS_CUDA
-        finally:
-            os._exit(code)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            return _HAS_CUDA
+        return _LACKS_CUDA
+
+    return forking.probe(work, _PROBE_SECONDS + _CUDA_SECONDS)

@@ -10,8 +10,10 @@ import yaml
 
 from sageserve.columns import csv_columns
 from sageserve.errors import ModelError, SettingError
+from sageserve.models.config import warmup
 from sageserve.models.config.user import UserConfig
-from sageserve.settings import BATCH_MODE, COUNT, MILLISECONDS, SECONDS, Kind, Settings
+from sageserve.settings import BATCH_MODE, COUNT, FLAG, MILLISECONDS, SECONDS, Kind, Settings
+from sageserve.wire import WarmupRequest
 
 MODEL_NAME = "model"  # Of an endpoint's only model.
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
@@ -39,10 +41,12 @@ _KEYS = {
         "startupTimeout", SECONDS, None, ("default_startup_timeout", "startup_timeout")
     ),
     "queue_size": _Key("jobQueueSize", COUNT, None, ("queue_size",)),
+    "share_model": _Key("shareModel", FLAG, "share_model"),
 }  # fmt: skip
 _THE_FIVE = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
 # These modes need TorchServe's stock worker, or several processes for one worker.
 _STOCK_MODES = ("parallelType", "asyncCommunication", "continuousBatching", "sequenceBatching")
+_NO_FORK_ON_GPU = "the model has a GPU, and CUDA does not survive a fork"
 
 
 class _Value(NamedTuple):
@@ -62,6 +66,8 @@ class ModelConfig:
     startup_timeout: int
     queue_size: int
     queue_timeout: int
+    share_model: bool | None  # None leaves it to what the model's folder holds.
+    warmup: tuple[WarmupRequest, ...]
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
     cards: tuple[int, ...]  # The ids of the GPUs that its workers may use.
     sources: Mapping[str, str]  # By field name.
@@ -104,6 +110,7 @@ def resolve(
         "response_timeout": 600 if settings.batch_transform else 120,
         "startup_timeout": 3600,
         "queue_size": 100,
+        "share_model": None,
     }
     chosen: dict[str, _Value] = {}
     for name, key in _KEYS.items():
@@ -142,11 +149,27 @@ def resolve(
             f"{delay.source} is {delay.value} ms: a lone caller would wait for a full batch "
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
         )
+    requests = warmup.read_requests(own, file.name) if file else ()
+    if requests and settings.stock_worker:
+        warnings.append(
+            f"{warmup.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
+            "handler's initialize, or in model_warmup_fn."
+        )
+    cards, share = _cards(own, gpus), chosen["share_model"]
+    if cards or settings.stock_worker:
+        chosen["share_model"] = share._replace(value=False)
+        if share.value:
+            reason = "SAGESERVE_STOCK_WORKER is set" if settings.stock_worker else _NO_FORK_ON_GPU
+            warnings.append(
+                f"{share.source} has no effect, because {reason}. Each worker loads the model "
+                "for itself."
+            )
     return ModelConfig(
         **{name: value.value for name, value in chosen.items()},
         queue_timeout=settings.queue_timeout,
         threads=None if settings.has_thread_count else max(1, cores // most.value),
-        cards=_cards(own, gpus),
+        cards=cards,
+        warmup=requests,
         sources={name: value.source for name, value in chosen.items()},
         file=own,
         warnings=tuple(warnings),
@@ -166,7 +189,7 @@ def _given(
     if key.strong and key.strong in settings.sources:
         yield _Value(getattr(settings, key.strong), settings.sources[key.strong], 0)
     # TorchServe reads 0 there as unset. A delay of 0 has a meaning of its own.
-    if block.get(key.name) not in (None, -1, -1 if key.kind is MILLISECONDS else 0):
+    if block.get(key.name) not in (None, -1, 0 if key.kind in (COUNT, SECONDS) else -1):
         yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", 1)
     for rank, name in enumerate(key.weak, 2):
         if getattr(settings, name):
@@ -208,7 +231,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 
 def _near_misses(own: Mapping[str, Any], file: str) -> Iterator[str]:
-    known = {key.name.lower(): key.name for key in _KEYS.values()} | {"csvcolumns": "csvColumns"}
+    ours = [*(key.name for key in _KEYS.values()), "csvColumns", warmup.KEY]
+    known = {name.lower(): name for name in ours}
     for name in own.keys() - known.values():
         for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
             yield f"{name} in {file} is not one of our keys. Did you mean {known[near]}?"

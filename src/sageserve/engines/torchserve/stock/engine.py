@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -27,7 +27,7 @@ from sageserve.models.config.user import UserConfig
 from sageserve.models.layout import Layout
 from sageserve.models.layout.manifest import MANIFEST, has_manifest
 from sageserve.pool.pool import Pool
-from sageserve.pool.worker import Frame
+from sageserve.pool.worker import OnExit, OnFrame
 from sageserve.settings import Settings
 from sageserve.tasks import Spawn
 
@@ -52,13 +52,7 @@ class StockWorkers:
             self.environment["OMP_NUM_THREADS"] = str(config.threads)
         self.ready.set()
 
-    def fork(
-        self,
-        spec: Path,
-        gpu: int | None,
-        on_frame: Callable[[Frame], None],
-        on_exit: Callable[[int | None, str], None],
-    ) -> StockProcess:
+    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
         return self.rosters[spec.parent.name].launch(on_frame, on_exit)
 
     async def meet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

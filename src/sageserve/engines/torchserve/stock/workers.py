@@ -5,14 +5,13 @@ import contextlib
 import json
 import os
 import signal
-from collections.abc import Callable
 from typing import Any
 
 from sageserve import processes, wire
 from sageserve.errors import FAILED_ALLOCATION
 from sageserve.pool.pool import Pool
 from sageserve.pool.queue import Job
-from sageserve.pool.worker import Frame, State, Worker
+from sageserve.pool.worker import Frame, OnExit, OnFrame, State, Worker
 from sageserve.threads import in_thread
 
 
@@ -25,8 +24,8 @@ class StockProcess:
         self.worker = worker
         self.ranks: dict[int, asyncio.StreamWriter] = {}  # The living, by pid.
         self.unloaded = size
-        self.on_frame: Callable[[Frame], None] = lambda _: None
-        self.on_exit: Callable[[int | None, str], None] = lambda *_: None
+        self.on_frame: OnFrame = lambda _: None
+        self.on_exit: OnExit = lambda *_: None
 
     def join(self, pid: int, connection: asyncio.StreamWriter) -> None:
         self.pid, self.ranks[pid] = self.pid or pid, connection
@@ -79,9 +78,7 @@ class Roster:
         self._processes: dict[int, StockProcess] = {}
         self._last_pids: dict[int, list[int]] = {}
 
-    def launch(
-        self, on_frame: Callable[[Frame], None], on_exit: Callable[[int | None, str], None]
-    ) -> StockProcess:
+    def launch(self, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
         """Let the worker go on that the pool has just moved to LOADING."""
         loading = (p for p in self._processes.values() if p.worker.state is State.LOADING)
         process = next(each for each in loading if not hasattr(each.worker, "process"))

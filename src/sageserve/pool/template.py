@@ -1,0 +1,151 @@
+"""A model's template, as its pool sees it: a source of workers that share one load.
+
+The pool knows nothing of it. While the template loads, the workers that wait for it are LOADING,
+and whatever happens to that load happens to each of them.
+"""
+
+import asyncio
+import functools
+import json
+import logging
+from pathlib import Path
+
+from sageserve import watchdog, wire
+from sageserve.errors import SageserveError
+from sageserve.models.config import ModelConfig
+from sageserve.pool import deadlines
+from sageserve.pool.forks import Forks, WorkerProcess
+from sageserve.pool.worker import Frame, OnExit, OnFrame
+
+log = logging.getLogger(__name__)
+
+_FROZEN_SECONDS = 5  # A fork takes milliseconds.
+
+
+class Template:
+    def __init__(self, name: str, config: ModelConfig, spec: Path, forks: Forks) -> None:
+        self.is_loaded = False
+        self.obstacle: str | None = None  # Why each worker loads the model for itself after all.
+        self._name = name
+        self._config = config
+        self._spec = spec
+        self._forks = forks
+        self._process: WorkerProcess | None = None
+        self._waiting: list[WorkerProcess] = []  # They have a channel, and no process yet.
+        self._ordered: WorkerProcess | None = None  # The one that is being forked.
+        self._is_closed = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def fork(self, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> WorkerProcess:
+        """Raises OSError if there are no descriptors for its channel."""
+        worker = self._forks.prepare(on_frame, on_exit)
+        worker.on_kill = functools.partial(self._cancel, worker)
+        self._waiting.append(worker)
+        self._advance()
+        return worker
+
+    async def close(self) -> None:
+        """Returns when the template has ended, or is given up."""
+        self._is_closed = True
+        if process := self._process:
+            process.kill(show_stack=False)
+            ended = asyncio.ensure_future(process.ended.wait())
+            await asyncio.wait([ended], timeout=deadlines.STOPPING_SECONDS)
+
+    def _advance(self) -> None:
+        process = self._process
+        if not self._waiting or self._is_closed:
+            return
+        if process is None and self.obstacle:  # Not before its end: it may hold a port or a lock.
+            while self._waiting:
+                self._forks.order(self._take(self._waiting[0]), self._spec, None)
+        elif process is None:
+            try:
+                self._process = self._forks.prepare(self._on_frame, self._on_exit)
+            except OSError as error:
+                self._end(self._waiting, None, f"could not be forked: {error}")
+            else:
+                self._forks.order(self._process, self._spec, None, as_template=True)
+        elif self.is_loaded and not process.is_killed and not self._ordered:
+            self._ordered = self._take(self._waiting[0])
+            self._forks.spawn(self._fork_from(process, self._ordered))
+
+    async def _fork_from(self, template: WorkerProcess, worker: WorkerProcess) -> None:
+        await template.born.wait()
+        try:
+            if template.pid and not template.ended.is_set():
+                template.send_channel(worker.id, worker)
+                who = f"The template of {self._name!r}"
+                await watchdog.wait_for(worker.born.wait(), who, template.pid, _FROZEN_SECONDS)
+        except OSError as error:
+            self._forks.give_up(worker, None, f"could not be forked: {error}")
+        except SageserveError as error:
+            log.warning("%s The model is loaded again.", error)
+            template.kill(show_stack=True)
+            self._forks.give_up(worker, None, "could not be forked: its template was frozen")
+        await worker.born.wait()
+        self._ordered = None
+        self._advance()
+
+    def _on_frame(self, frame: Frame) -> None:
+        report = json.loads(frame.body)
+        if report["event"] == "shared":
+            self.is_loaded = True
+            self._advance()
+            return
+        if report["event"] == "unshared":
+            self.obstacle = report["reason"]
+            is_asked_for = self._config.sources["share_model"] != "default"
+            log.log(
+                logging.WARNING if is_asked_for else logging.INFO,
+                "Each worker of %r loads the model for itself, because %s.",
+                self._name, self.obstacle,
+            )  # fmt: skip
+        # Log lines, warnings and metrics must count once.
+        concerns_all = report["event"] in ("failed", "unshared")
+        for worker in self._waiting[: None if concerns_all else 1]:
+            worker.on_frame(frame)
+
+    def _on_exit(self, code: int | None, fate: str) -> None:
+        was_killed = bool(self._process and self._process.is_killed)
+        if self.is_loaded and not was_killed:
+            log.warning(
+                "The template of %r %s. Its workers go on, and the next new one loads the model "
+                "again.", self._name, fate,
+            )  # fmt: skip
+        has_failed = not (self.is_loaded or was_killed or self.obstacle)
+        self._process, self.is_loaded = None, False
+        if self._ordered and not self._ordered.born.is_set():
+            self._forks.give_up(self._ordered, None, f"could not be forked: its template {fate}")
+        self._end([each for each in self._waiting if has_failed or each.is_killed], code, fate)
+        self._advance()
+
+    def _cancel(self, worker: WorkerProcess, is_overdue: bool) -> None:
+        """The pool has given up on a worker that waits. That may be the end of the load."""
+        process = self._process
+        if process and not self.is_loaded and not process.is_killed:
+            if is_overdue or all(each.is_killed for each in self._waiting):
+                process.kill(show_stack=is_overdue)
+            if is_overdue:
+                message = str(deadlines.still_loading(self._config))
+                failure = {"event": "failed", "status": 500, "message": message, "details": ""}
+                for other in [each for each in self._waiting if not each.is_killed]:
+                    other.on_frame(
+                        Frame(wire.REPORT, 0, 0, 0, 0, b"", json.dumps(failure).encode())
+                    )
+        if not (process and process.is_killed):  # Or it ends with the load, and its memory.
+            self._end([worker], None, "was not wanted any more")
+
+    def _take(self, worker: WorkerProcess) -> WorkerProcess:
+        self._waiting.remove(worker)
+        worker.on_kill = None
+        return worker
+
+    def _end(self, workers: list[WorkerProcess], code: int | None, fate: str) -> None:
+        for worker in list(workers):  # Later, since the pool may be in the middle of its call.
+            asyncio.get_running_loop().call_soon(
+                self._forks.give_up, self._take(worker), code, fate
+            )

@@ -1,0 +1,117 @@
+"""A process that loads a model once, and forks workers that share its pages.
+
+A worker is forked twice over, which makes it a child of the fork server like any other. So its end
+is reported in the same way, and it outlives a template that is killed or frozen. It stays in the
+template's session, by which `Footprint` knows whose pages it shares.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sageserve.errors import shortage
+from sageserve.worker import forking
+from sageserve.worker.channel import WorkerEnd
+from sageserve.worker.holdings import Holdings
+
+_NAME = Path("/proc/self/comm")  # What `ps` and `top` show.
+
+
+class TemplateProcess:
+    def __init__(self, channel: WorkerEnd, births: int) -> None:
+        """On `births`, the fork server hears of each new worker."""
+        self._channel = channel
+        self._births = socket.socket(fileno=births)
+        self._births.set_inheritable(False)
+        self._holdings = Holdings()
+        self._threads = torch.get_num_threads()  # For each worker.
+        self._is_loading = False
+        self._name = _rename("template")
+
+    @contextlib.contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        """Torch's threads would be missing in a fork. A script sees and sets the workers' count."""
+        get_threads, set_threads = torch.get_num_threads, torch.set_num_threads
+
+        def get_num_threads() -> int:
+            return self._threads if self._is_loading else get_threads()
+
+        def set_num_threads(count: int) -> None:
+            set_threads(count)
+            if self._is_loading:
+                self._threads = count
+                set_threads(1)
+
+        self._is_loading = True
+        set_num_threads(self._threads)
+        torch.get_num_threads, torch.set_num_threads = get_num_threads, set_num_threads  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self._is_loading = False  # For a script that has imported those two by name.
+            torch.get_num_threads, torch.set_num_threads = get_threads, set_threads
+
+    def obstacle(self) -> str | None:
+        """Why no worker can be forked from what the load has left, if none can."""
+        gc.collect()  # What the load has dropped may hold sockets, or a second copy of the weights.
+        return self._holdings.obstacle(self._threads)
+
+    def fork_workers(self) -> WorkerEnd:
+        """Returns only in a new worker, with that worker's channel."""
+        gc.freeze()  # Or a worker's collections would write to the page of every object.
+        forking.flush_output()
+        self._channel.report("shared")
+        while True:
+            id, fds = self._channel.receive_channel()
+            if self._fork(id):
+                break
+            for fd in fds:
+                os.close(fd)
+        os.setpgid(0, 0)
+        forking.become_worker()
+        _rename(self._name)
+        with self._births:
+            self._tell(id=id, pid=os.getpid())
+        self._holdings.reopen_files()
+        torch.set_num_threads(self._threads)
+        return WorkerEnd(*fds)
+
+    def _fork(self, id: int) -> bool:
+        """True in the worker, once the fork server has adopted it."""
+        if (parent := self._try_to_fork(id)) != 0:
+            if parent:
+                os.waitpid(parent, 0)
+            return False
+        parent = os.getpid()
+        if self._try_to_fork(id) != 0:
+            os._exit(0)
+        while os.getppid() == parent:
+            time.sleep(0.0005)
+        return True
+
+    def _try_to_fork(self, id: int) -> int | None:
+        try:
+            return os.fork()
+        except OSError as error:
+            self._tell(id=id, reason=str(shortage(error) or error))
+            return None
+
+    def _tell(self, **facts: Any) -> None:
+        self._births.send(json.dumps(facts).encode())
+
+
+def _rename(name: str) -> str:
+    """Returns the earlier name."""
+    with contextlib.suppress(OSError):
+        earlier = _NAME.read_text().strip()
+        _NAME.write_text(name)
+        return earlier
+    return name

@@ -1,0 +1,98 @@
+"""Running a model's `warmupRequests` through the loop that will serve its callers."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sageserve import wire
+from sageserve.errors import ModelError, OutOfResources
+from sageserve.handler.batching import Runner
+from sageserve.worker.loop import Loop
+
+
+class WarmupEnd:
+    """Takes the channel's place, so that no reply, chunk or metric reaches the pool."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.failure: ModelError | None = None
+
+    def next_order(self, wait: bool) -> None:
+        return None
+
+    def report(self, event: str, **facts: Any) -> None:
+        pass
+
+    def send(
+        self,
+        kind: int,
+        number: int,
+        began: float,
+        status: int = 0,
+        lines: bytes = b"",
+        body: bytes | bytearray = b"",
+    ) -> None:
+        if kind == wire.BREAK:
+            error = ModelError("The streamed reply broke off. The log has the cause.")
+        elif status >= 300:
+            text = f"The reply has status {status}: {_message_in(body)}"
+            error = OutOfResources(text) if status == 507 else ModelError(text)
+        else:
+            return
+        self.failure = self.failure or error
+
+
+class Warmup:
+    def __init__(self, spec: wire.WorkerSpec) -> None:
+        """Reads the files, so that a missing one need not wait for the model's load."""
+        self._spec = spec
+        requests = [wire.WarmupRequest(*fields) for fields in spec.warmup]
+        self._bodies = [(request, _read(spec.root, request.file)) for request in requests]
+
+    def run(
+        self, runner: Runner, joins: bool, context: Any, on_file: Callable[[str], None]
+    ) -> None:
+        """Raises if a request fails. `on_file` is told of each file before it runs."""
+        end = WarmupEnd()
+        loop = Loop(end, self._spec.max_response_size, context, [])
+        while self._bodies:
+            request, body = self._bodies.pop(0)
+            on_file(request.file)
+            for message in self._messages(request, body, joins):
+                loop.run(runner, message, [])
+                if end.failure:
+                    raise end.failure
+
+    def _messages(
+        self, request: wire.WarmupRequest, body: bytes, joins: bool
+    ) -> Iterator[list[wire.Request]]:
+        """The request alone, and then a full batch of it, as the pool would hand them over."""
+        named = {b"Content-Type": request.content_type, b"Accept": request.accept}
+        headers = [(name, value.encode()) for name, value in named.items() if value]
+        size = self._spec.batch_size
+        copies: list[wire.Request] = [
+            (n, f"warmup-{n}", b"", headers, body) for n in range(size + 1)
+        ]
+        yield copies[:1]
+        if size > 1:
+            yield from [copies[1:]] if joins else ([each] for each in copies[1:])
+
+
+def _read(root: str, file: str) -> bytes:
+    path = Path(root, file)
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(
+            f"warmupRequests names {file}, but {path} cannot be read: {error.strerror}. "
+            "Add the file to the model, or correct its path, which counts from the model's root."
+        ) from None
+
+
+def _message_in(body: bytes | bytearray) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:2000].decode(errors="replace")
