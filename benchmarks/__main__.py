@@ -6,7 +6,16 @@ import time
 
 from benchmarks import contenders, environments, isolation, machine, ratios, results
 from benchmarks.plan import EARLIER, MODELS, Failed, Plan
-from benchmarks.suites import batch_delay, bodies, engines, multi_model, packaging, serving, startup
+from benchmarks.suites import (
+    batch_delay,
+    bodies,
+    engines,
+    multi_model,
+    packaging,
+    serving,
+    sharing,
+    startup,
+)
 
 SUITES = {
     "serving": serving,
@@ -15,6 +24,7 @@ SUITES = {
     "multi-model": multi_model,
     "packaging": packaging,
     "startup": startup,
+    "sharing": sharing,
     "bodies": bodies,
 }
 

@@ -14,7 +14,6 @@ from benchmarks.plan import (
     MODELS,
     OURS,
     PORT,
-    WORKERS,
 )
 
 SERVERS = [OURS, DIRECT, BASELINE, DEFAULTS, "mosec", "litserve"]
@@ -48,7 +47,11 @@ def single_model(contender, workload, port=PORT):
     """The command and the settings that serve a workload."""
     if is_peer(contender):
         return _peer(contender, workload, port)
-    settings = {"SAGEMAKER_TS_MIN_WORKERS": WORKERS, "SAGEMAKER_TS_MAX_WORKERS": WORKERS}
+    settings = dict.fromkeys(
+        ["SAGEMAKER_TS_MIN_WORKERS", "SAGEMAKER_TS_MAX_WORKERS"], workload.workers
+    )
+    if workload.share_model is not None:
+        settings["SAGESERVE_SHARE_MODEL"] = workload.share_model
     if workload.batch_size > 1:
         settings |= {
             "SAGEMAKER_TS_BATCH_SIZE": workload.batch_size,
@@ -87,6 +90,6 @@ def _peer(contender, workload, port):
         "CONTENT_TYPE": workload.content_type,
         "BATCH_SIZE": workload.batch_size,
         "BATCH_DELAY_MS": workload.delay_ms,
-        "WORKERS": WORKERS,
+        "WORKERS": workload.workers,
         "PORT": port,
     }

@@ -61,6 +61,7 @@ def write_scripted(build, shape, encode, folder, seed=0):
 
 write_tiny = partial(write_scripted, partial(mlp, 32, 64, 10), [32], as_json)
 write_wide = partial(write_scripted, partial(mlp, 256, 4096, 4096, 10), [256], as_json)
+write_heavy = partial(write_scripted, partial(mlp, 256, *[4062] * 7, 10), [256], as_json)  # 400 MB
 write_resnet = partial(write_scripted, resnet18, [3, 224, 224], as_npy)
 
 
@@ -100,6 +101,7 @@ def write_store(folder):
 WRITERS = {
     "tiny": write_tiny,
     "wide": write_wide,
+    "heavy": write_heavy,
     "resnet": write_resnet,
     "minilm": write_minilm,
     "large": write_large,

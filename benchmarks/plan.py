@@ -34,6 +34,8 @@ class Workload:
     content_type: str = JSON
     jvm_warm_up_runs: int = 1
     delay_ms: int | None = BATCH_DELAY_MS  # None leaves it to the direct engine.
+    workers: int = WORKERS
+    share_model: bool | None = None  # None leaves it to sageserve.
 
 
 # With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.

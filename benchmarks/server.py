@@ -34,11 +34,15 @@ class Server:
                 stderr=log,
             )
 
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
     def __enter__(self):
         return self
 
     def __exit__(self, _, error, __):
-        log = self._log.read_text(errors="replace")[-3000:] if error else ""
+        log = self.log[-3000:] if error else ""
         # More than one round, since a server may replace a worker just before it dies itself.
         while processes := self.processes():
             for process in processes:

@@ -12,8 +12,10 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve import events, processes
 from sageserve.cli import limits
@@ -25,6 +27,8 @@ HOST = "127.0.0.1"
 POLL_SECONDS = 0.02
 
 _KEPT_LINES = 200
+_REPEATS = 20
+_REPEAT_SECONDS = 2
 
 
 class Child:
@@ -125,6 +129,19 @@ class Child:
             raise SampleFailed(
                 "The reply to the sample request broke off before its end. Mend what the log shows."
             ) from error
+
+    def invoke_repeatedly(self, sample: Sample) -> Iterator[Response]:
+        """At least twice, since the first is often far slower. Raises unless all succeed."""
+        times: list[float] = []
+        while len(times) < 2 or (len(times) <= _REPEATS and sum(times) < _REPEAT_SECONDS):
+            reply = self.invoke(sample)
+            reply.require_success()
+            times.append(reply.seconds)
+            yield reply
+
+    def metrics(self) -> dict[str, float]:
+        page = self.request("GET", "/metrics").body.decode()
+        return {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
 
     def failure(self) -> SageserveError:
         """Why the server has ended, with the output that led up to it."""

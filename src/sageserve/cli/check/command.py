@@ -139,6 +139,19 @@ def _load(facts: Facts) -> Iterator[str]:
     if "memory_bytes" in facts:
         workers = size(facts["worker_memory_bytes"])
         yield f"memory: {size(facts['memory_bytes'])} in all, {workers} private to the workers"
+    if facts["is_shared"]:
+        yield "the workers share one copy of the weights"
+    elif facts["obstacle"]:
+        yield f"each worker has its own copy of the weights, because {facts['obstacle']}"
+    elif trial := facts.get("if_shared"):
+        yield f"SAGESERVE_SHARE_MODEL=true {_gain(trial)}"
+
+
+def _gain(trial: Facts) -> str:
+    if "obstacle" in trial:
+        return f"would not work, because {trial['obstacle']}"
+    saved = size(trial["saved_bytes"]) if trial["saved_bytes"] > 0 else "nothing"
+    return f"would save {saved} with {trial['workers']} workers"
 
 
 def _ping(facts: Facts) -> Iterator[str]:

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from sageserve import processes
 from sageserve.cli import limits, terminal
-from sageserve.cli.check import answers, imports
+from sageserve.cli.check import answers, imports, sharing
 from sageserve.cli.child import Child
-from sageserve.cli.sample import Sample
+from sageserve.cli.sample import Response, Sample
 from sageserve.cli.source import Source, open_model, snapshot
 from sageserve.cli.terminal import duration, size
 from sageserve.errors import SageserveError
@@ -23,8 +21,6 @@ from sageserve.settings import Settings
 
 STEPS = ("layout", "requirements", "load", "ping", "request", "stop")
 
-_REPEATS = 20
-_REPEAT_SECONDS = 2
 _ASYNCHRONOUS = "or use an asynchronous endpoint"
 
 
@@ -48,9 +44,14 @@ def examine(
         with open_model(model) as source:
             before = snapshot(source.folder)
             with Child(source, environ, echo) as child:
-                is_batch_job = Settings.read(environ).batch_transform
-                _Rehearsal(report, source, child, in_image, is_batch_job).run(sample)
+                settings = Settings.read(environ)
+                rehearsal = _Rehearsal(report, source, child, in_image, settings.batch_transform)
+                rehearsal.run(sample)
+                config, load = child.facts()["config"], report.steps["load"]
             _judge_files(report, source, before)
+            if sharing.is_worth_trying(config, settings.stock_worker):
+                usual = rehearsal.steady_reply
+                load["if_shared"] = sharing.try_sharing(source, environ, load, sample, usual)
     except SageserveError as error:
         left = [
             step for step in STEPS if step not in report.steps and (sample or step != "request")
@@ -71,6 +72,7 @@ class _Rehearsal:
         in_image: Sequence[str],
         is_batch_job: bool,
     ) -> None:
+        self.steady_reply: Response | None = None  # What the sample got every time.
         self._is_batch_job = is_batch_job
         self._in_image = in_image
         self._steps = report.steps
@@ -139,9 +141,12 @@ class _Rehearsal:
                 "seconds": loaded["at"] - facts["requirements"]["at"],
                 "hooks": loaded["hooks"],
                 "workers": config["min_workers"],
+                "max_workers": config["max_workers"],
                 "threads": config["threads"],
                 "batch_size": config["batch_size"],
                 "batch_mode": loaded["mode"],
+                "is_shared": loaded["is_shared"],
+                "obstacle": loaded["obstacle"] and self._source.plain(loaded["obstacle"]),
             }
 
     def _judge_imports(self, facts: dict[str, dict[str, Any]]) -> None:
@@ -176,13 +181,10 @@ class _Rehearsal:
     def _request(self, sample: Sample) -> None:
         self._judge_size("request", len(sample.body))
         with terminal.spinner("Sending the sample request"):
-            first = self._child.invoke(sample)
-            first.require_success()
-            # The first is often far slower than the rest.
+            replies = self._child.invoke_repeatedly(sample)
+            first = next(replies)
             times, is_steady = [first.seconds], True
-            while len(times) == 1 or (len(times) <= _REPEATS and sum(times) < _REPEAT_SECONDS):
-                again = self._child.invoke(sample)
-                again.require_success()
+            for again in replies:
                 times.append(again.seconds)
                 is_steady = is_steady and answers.are_alike(first, again)
         self._steps["request"] = {
@@ -196,7 +198,9 @@ class _Rehearsal:
             "reply": first.text,
         }
         self._judge_size("reply", len(first.body))
-        if not is_steady:
+        if is_steady:
+            self.steady_reply = first
+        else:
             self._warnings.append(answers.UNSTEADY)
         if self._is_batch_job and (mismatch := answers.lines_mismatch(sample, first)):
             self._warnings.append(mismatch)
@@ -220,8 +224,7 @@ class _Rehearsal:
                 return
 
     def _measure_memory(self) -> None:
-        page = self._child.request("GET", "/metrics").body.decode()
-        values = {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
+        values = self._child.metrics()
         self._steps["load"]["memory_bytes"] = int(values["sageserve_memory_bytes"])
         self._steps["load"]["worker_memory_bytes"] = int(values["sageserve_model_memory_bytes"])
 
