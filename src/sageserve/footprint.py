@@ -1,13 +1,12 @@
 """How much memory processes take. This reads `/proc` for milliseconds, so call it in a thread."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterable
 
 import psutil
 
-from sageserve.processes import children, descendants
+from sageserve.processes import children, descendants, template_of
 
 _REMEASURE_BYTES = 256 * 1024
 _REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
@@ -47,32 +46,22 @@ class Footprint:
             if now - when < seconds and abs(resident - resident_then) < _REMEASURE_BYTES:
                 return size
         try:
-            process = psutil.Process(pid)
-            origin, sharers = _origin(pid, process.ppid())
-            private = process.memory_full_info().uss
-            # What it shares with its own forks is private to none of them, and is counted here.
-            size = private + max(0, anonymous - _sizes(origin)[1] - private) // sharers
+            size = _measure(psutil.Process(pid), anonymous)
         except (psutil.Error, OSError):
             return 0
         self._known[pid] = now, faults, resident, size
         return size
 
 
-def _origin(pid: int, parent: int) -> tuple[int, int]:
-    """The process whose pages it began with, and how many share what it has beyond those.
-
-    A worker that was forked from a template is in that template's session, unlike its parent.
-    """
-    session = os.getsid(pid)
-    if session in (pid, os.getsid(parent)):
-        return parent, 1
-    if _sizes(session)[1]:
-        return session, 1
-    sharers = 0  # The template has ended, so its workers divide the weights between them.
-    for sibling in children(parent):
-        with contextlib.suppress(OSError):
-            sharers += os.getsid(sibling) == session
-    return parent, max(sharers, 1)
+def _measure(process: psutil.Process, anonymous: int) -> int:
+    """What it holds beyond the process that it was forked from."""
+    private, template = int(process.memory_full_info().uss), template_of(process.pid)
+    origin, sharers = template or process.ppid(), 1
+    if template and not _sizes(template)[1]:  # It has ended, so its workers divide the weights.
+        origin = process.ppid()
+        sharers = [*map(template_of, children(origin))].count(template) or 1
+    # What it shares with its own forks is private to none of them, and is counted here.
+    return private + max(0, anonymous - _sizes(origin)[1] - private) // sharers
 
 
 def _page_faults(pid: int) -> int:

@@ -14,6 +14,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 # Linux has not enforced this limit since 2.4, and a process keeps it through fork, exec and setsid.
 _RLIMIT_LOCKS = 10
+_TEMPLATE_MARK = 2**32  # Added to a template's pid, to keep the hard limit above any soft one.
 _KILL_SECONDS = 3  # A process that is stuck in a driver may never end.
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now: between fork and exec, the dynamic loader's lock may be held by a lost thread.
@@ -82,6 +83,21 @@ def mark_descendants() -> None:
     """Give every process that comes from this one a mark, by which `kill_orphans_of` knows it."""
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def mark_as_template() -> None:
+    """Give every process that comes from this one a second mark, for `template_of`."""
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), _TEMPLATE_MARK + os.getpid()))
+
+
+def template_of(pid: int) -> int | None:
+    """The template that this worker was forked from, which may have ended since."""
+    with contextlib.suppress(OSError):
+        worker, mark = resource.prlimit(pid, _RLIMIT_LOCKS)
+        if worker == pid and 0 < mark - _TEMPLATE_MARK != pid:
+            return mark - _TEMPLATE_MARK
+    return None
 
 
 def kill_orphans_of(pid: int) -> None:

@@ -1,4 +1,5 @@
 import json
+import re
 import tarfile
 
 import pytest
@@ -162,3 +163,19 @@ def test_the_direct_engine_is_checked_without_java(model, sample):
     )
     assert result.code == 0
     assert_predicts(json.loads(result.json()["steps"]["request"]["reply"]), [[1, 2, 3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("load", "words"),
+    [
+        ("return torch.ones(25_000_000)", r"=true would save (9\d|1[01]\d)\.\d MB with 2 workers"),
+        ("return socket.socketpair()", "=true would not work, because its load has left an open"),
+    ],
+    ids=["safe", "unsafe"],
+)
+def test_a_script_is_told_what_one_copy_of_the_weights_would_save(sample, tmp_path, load, words):
+    script = f"import socket, torch\ndef model_fn(d): {load}\ndef predict_fn(d, m): return d"
+    model = write_model(tmp_path / "model", script)
+    result = run("check", model, "-i", sample, "--workers", 2, "--engine", "direct", "--strict")
+    assert result.code == 0
+    assert re.search(words, " ".join(result.out.split()))

@@ -34,10 +34,11 @@ def flush_output() -> None:
 
 
 def become_worker() -> None:
-    """For a child of the fork server that leads a process group of its own."""
+    """For a new child of the fork server, be it forked or adopted."""
     import numpy
     import torch
 
+    os.setsid()
     processes.die_with_parent()
     processes.mark_descendants()
     torch.default_generator.seed()
@@ -64,6 +65,6 @@ def run_parallel_operation() -> None:
     torch.ones(1_000_000).exp().sum()
 
 
-def count_threads() -> int:
-    """Count right after a fork, since libraries that know about forks end their threads for one."""
-    return len(os.listdir("/proc/self/task"))
+def thread_ids() -> set[int]:
+    """Ask right after a fork, since libraries that know about forks end their threads for one."""
+    return set(map(int, os.listdir("/proc/self/task")))

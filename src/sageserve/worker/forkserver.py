@@ -68,7 +68,6 @@ class ForkServer:
     def _run_child(self, order: dict[str, Any], fds: list[int]) -> None:
         from sageserve.worker.main import Startup
 
-        os.setsid()
         forking.become_worker()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

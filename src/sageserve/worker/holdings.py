@@ -28,6 +28,7 @@ class Holdings:
     def __init__(self) -> None:
         self._files = _open_files()
         self._mappings = _shared_mappings()
+        self._threads = forking.thread_ids()
         self._offsets: dict[int, int] = {}  # Of the files that each fork must open for itself.
 
     def obstacle(self, threads: int) -> str | None:
@@ -56,7 +57,7 @@ class Holdings:
         yield from self._files_in_the_way()
         for _, name in _shared_mappings() - self._mappings:
             yield f"its load has left writable shared memory ({name})"
-        if names := _other_threads():
+        if names := self._new_threads():
             yield f"its load has left threads running ({', '.join(names[:5])})"
 
         def work_as_a_worker() -> None:
@@ -68,6 +69,15 @@ class Holdings:
         if code := forking.probe(work_as_a_worker, _PROBE_SECONDS):
             hung = time.monotonic() - began > _PROBE_SECONDS
             yield f"a trial fork after its load {'hung' if hung else processes.describe_exit(code)}"
+
+    def _new_threads(self) -> list[str]:
+        if forking.thread_ids() - self._threads:
+            forking.probe(lambda: None, _PROBE_SECONDS)  # OpenBLAS, for one, ends its own for this.
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while (new := forking.thread_ids() - self._threads) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        known = {thread.native_id: thread.name for thread in threading.enumerate()}
+        return sorted({known.get(id, "a library's own") for id in new})
 
     def _files_in_the_way(self) -> Iterator[str]:
         for fd, file in _open_files().items():
@@ -100,14 +110,3 @@ def _shared_mappings() -> set[tuple[str, str]]:
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     rows = (line.split(maxsplit=5) for line in lines)
     return {(row[0], row[-1].removesuffix(" (deleted)")) for row in rows if row[1][1::2] == "ws"}
-
-
-def _other_threads() -> list[str]:
-    if forking.count_threads() > threading.active_count():
-        forking.probe(lambda: None, _PROBE_SECONDS)  # OpenBLAS, for one, ends its own for this.
-    deadline = time.monotonic() + _ENDING_SECONDS
-    while forking.count_threads() > 1 and time.monotonic() < deadline:
-        time.sleep(0.005)
-    known = {thread.native_id: thread.name for thread in threading.enumerate()}
-    others = {int(id) for id in os.listdir("/proc/self/task")} - {os.getpid()}
-    return sorted({known.get(id, "a library's own") for id in others})

@@ -22,14 +22,14 @@ def import_all(extra: Sequence[str]) -> list[str]:
     warnings = []
     outcome = _probe() if extra else _LACKS_CUDA
     for name in extra:
-        threads, had_cuda = forking.count_threads(), outcome == _HAS_CUDA
+        threads, had_cuda = forking.thread_ids(), outcome == _HAS_CUDA
         _import(name, SettingError, f"SAGESERVE_PRELOAD names {name}, which cannot be imported")
         outcome = _probe()
         if outcome not in (_HAS_CUDA, _LACKS_CUDA):
             _refuse(name, "runs a parallel tensor operation", "hang")
         if had_cuda and outcome == _LACKS_CUDA:
             _refuse(name, "starts CUDA, as even torch.cuda.is_available() does", "have no GPU")
-        if forking.count_threads() > threads:
+        if forking.thread_ids() - threads:
             warnings.append(
                 f"SAGESERVE_PRELOAD: importing {name} starts threads, which forked workers will "
                 "lack. If they hang, take it out of the list."

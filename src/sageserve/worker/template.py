@@ -1,8 +1,7 @@
 """A process that loads a model once, and forks workers that share its pages.
 
 A worker is forked twice over, which makes it a child of the fork server like any other. So its end
-is reported in the same way, and it outlives a template that is killed or frozen. It stays in the
-template's session, by which `Footprint` knows whose pages it shares.
+is reported in the same way, and it outlives a template that is killed or frozen.
 """
 
 import contextlib
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch
 
+from sageserve import processes
 from sageserve.errors import shortage
 from sageserve.worker import forking
 from sageserve.worker.channel import WorkerEnd
@@ -31,10 +31,13 @@ class TemplateProcess:
         self._channel = channel
         self._births = socket.socket(fileno=births)
         self._births.set_inheritable(False)
-        self._holdings = Holdings()
         self._threads = torch.get_num_threads()  # For each worker.
+        # The first call sizes the pool of QNNPACK and XNNPACK for good. A fork makes it anew.
+        torch.set_num_threads(self._threads)
+        self._holdings = Holdings()
         self._is_loading = False
         self._name = _rename("template")
+        processes.mark_as_template()
 
     @contextlib.contextmanager
     def on_one_thread(self) -> Iterator[None]:
@@ -51,7 +54,7 @@ class TemplateProcess:
                 set_threads(1)
 
         self._is_loading = True
-        set_num_threads(self._threads)
+        set_threads(1)
         torch.get_num_threads, torch.set_num_threads = get_num_threads, set_num_threads  # type: ignore[assignment]
         try:
             yield
@@ -75,7 +78,6 @@ class TemplateProcess:
                 break
             for fd in fds:
                 os.close(fd)
-        os.setpgid(0, 0)
         forking.become_worker()
         _rename(self._name)
         with self._births:
