@@ -106,7 +106,8 @@ def test_a_single_model_is_shared_by_default_and_leaves_nothing_when_killed(tmp_
 
 def test_one_load_serves_first_added_and_replacement_workers(endpoint):
     load = f"""
-        {PARALLEL}
+        from tqdm.auto import trange
+        for _ in trange(2): {PARALLEL}
         context.metrics.add_counter("Loads", 1)
         print("Loading", model_dir, end="")
         reply = os.getpid()

@@ -9,6 +9,8 @@ import gc
 import json
 import os
 import socket
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +40,7 @@ class TemplateProcess:
         self._is_loading = False
         self._name = _rename("template")
         processes.mark_as_template()
+        _make_progress_bars_safe()
 
     @contextlib.contextmanager
     def on_one_thread(self) -> Iterator[None]:
@@ -108,6 +111,13 @@ class TemplateProcess:
 
     def _tell(self, **facts: Any) -> None:
         self._births.send(json.dumps(facts).encode())
+
+
+def _make_progress_bars_safe() -> None:
+    """Many loaders show one, and tqdm's first would leave a thread and a shared semaphore."""
+    if module := sys.modules.get("tqdm"):  # torch imports it, if it is installed.
+        module.tqdm.monitor_interval = 0
+        module.tqdm.set_lock(threading.RLock())
 
 
 def _rename(name: str) -> str:
