@@ -28,7 +28,8 @@ Strongest first. A source that is overruled gets a warning.
 | Source | Can set |
 |---|---|
 | The model's `model-config.yaml`, on a multi-model endpoint | every key below |
-| `SAGEMAKER_TS_*`, `SAGESERVE_BATCH_MODE`, `SAGESERVE_SHARE_MODEL` | batches, workers, timeout, sharing |
+| `SAGEMAKER_TS_*`, `SAGESERVE_BATCH_MODE` | batch size, delay and mode, workers, timeout |
+| `SAGESERVE_SHARE_MODEL` | sharing |
 | The `model_snapshot=` or `models=` block of `TS_CONFIG_FILE` | every key below |
 | `TS_DEFAULT_*` and `TS_JOB_QUEUE_SIZE`, then those keys in the file | workers, timeouts, queue |
 | `SAGEMAKER_MODEL_SERVER_*`, `SAGEMAKER_STARTUP_TIMEOUT` | workers, timeouts |

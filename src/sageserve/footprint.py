@@ -54,14 +54,16 @@ class Footprint:
 
 
 def _measure(process: psutil.Process, anonymous: int) -> int:
-    """What it holds beyond the process that it was forked from."""
-    private, template = int(process.memory_full_info().uss), template_of(process.pid)
-    origin, sharers = template or process.ppid(), 1
-    if template and not _sizes(template)[1]:  # It has ended, so its workers divide the weights.
-        origin = process.ppid()
-        sharers = [*map(template_of, children(origin))].count(template) or 1
+    """What it holds beyond its parent, and beyond the template that it comes from, if any."""
+    private, parent = int(process.memory_full_info().uss), process.ppid()
+    inherited, sharers = _sizes(parent)[1], 1
+    if template := template_of(process.pid):
+        if templates_size := _sizes(template)[1]:
+            inherited = max(inherited, templates_size)
+        else:  # It has ended, so its workers divide the weights between them.
+            sharers = [*map(template_of, children(parent))].count(template) or 1
     # What it shares with its own forks is private to none of them, and is counted here.
-    return private + max(0, anonymous - _sizes(origin)[1] - private) // sharers
+    return private + max(0, anonymous - inherited - private) // sharers
 
 
 def _page_faults(pid: int) -> int:

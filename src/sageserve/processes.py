@@ -92,11 +92,11 @@ def mark_as_template() -> None:
 
 
 def template_of(pid: int) -> int | None:
-    """The template that this worker was forked from, which may have ended since."""
+    """The template that this process comes from, which may have ended since."""
     with contextlib.suppress(OSError):
-        worker, mark = resource.prlimit(pid, _RLIMIT_LOCKS)
-        if worker == pid and 0 < mark - _TEMPLATE_MARK != pid:
-            return mark - _TEMPLATE_MARK
+        template = resource.prlimit(pid, _RLIMIT_LOCKS)[1] - _TEMPLATE_MARK
+        if 0 < template < _TEMPLATE_MARK and template != pid:
+            return template
     return None
 
 

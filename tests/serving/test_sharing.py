@@ -215,22 +215,23 @@ def test_a_trial_fork_that_hangs_does_not_use_up_the_workers_time(endpoint):
         ("raise MemoryError", 507, "MemoryError"),
         ("os._exit(5)", 500, "Its worker exited with code 5."),
         ("os.kill(os.getpid(), 9)", 507, "killed by SIGKILL, which usually means that memory ran"),
-        ("time.sleep(600)", 500, "It was still loading after 2 s."),
+        ("wait_for('never')", 500, "It was still loading after 2 s."),
         (f"os.kill(os.getpid(), {signal.SIGSTOP:d})", 500, "It was still loading after 2 s."),
     ],
 )
 def test_a_failed_load_is_reported_as_a_workers_would_be(endpoint, load, status, message):
     refusal = endpoint.try_load(puppet(endpoint.folder(), load, f"{SHARED}startupTimeout: 2"))
     assert (refusal.status, message in refusal.message) == (status, True), refusal.body
+    if "wait_for" in load:
+        assert "in wait_for" in endpoint.server.log  # Where it was.
 
 
-@pytest.mark.only_on("direct")
-def test_a_single_models_stuck_load_shows_its_stack_and_exits_with_3(tmp_path):
-    base = base_with(tmp_path, PUPPET, {"model-config.yaml": f"{SHARED}startupTimeout: 6"})
-    with Server(base, PUPPET_LOAD="wait_for('never')") as server:
+def test_a_single_models_failed_load_shows_its_traceback_and_exits_with_3(tmp_path):
+    base = base_with(tmp_path, PUPPET, {"model-config.yaml": SHARED})
+    with Server(base, PUPPET_LOAD="1 / 0") as server:
         assert server.exit_code() == 3
-        assert "The model failed to load: It was still loading" in server.log.splitlines()[-1]
-        assert "in wait_for" in server.log
+        assert "The model failed to load: ZeroDivisionError" in server.log.splitlines()[-1]
+        assert "in model_fn" in server.log
         assert not server.leftovers()
 
 

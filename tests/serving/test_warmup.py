@@ -8,6 +8,8 @@ from support.endpoint import Loaded
 from support.models import PUPPET, assert_predicts, base_with, write_model
 from support.server import Server, answer, until
 
+from sageserve.models.packaging import package_mar
+
 ROWS = [[1.0, 2.0, 3.0, 4.0]]
 ONE_FILE = "warmupRequests: [sample.json]\n"
 # It answers with what its process has seen so far.
@@ -147,3 +149,14 @@ def test_a_missing_file_ends_the_server_before_the_model_is_loaded(tmp_path):
     with Server(base, PUPPET_LOAD="wait_for('never')") as server:
         assert server.exit_code() == 3
         assert "warmupRequests names sample.json, but" in server.log.splitlines()[-1]
+
+
+@pytest.mark.only_on("torchserve")
+def test_torchserves_own_worker_says_that_it_does_not_warm_up(tmp_path):
+    source = write_model(tmp_path / "source", PUPPET, running("1 / 0"))
+    (tmp_path / "model").mkdir()
+    package_mar(source, tmp_path / "model/a.mar")
+    with Server(tmp_path, SAGESERVE_STOCK_WORKER=True, SAGEMAKER_TS_MIN_WORKERS=1) as server:
+        assert "warmupRequests has no effect with SAGESERVE_STOCK_WORKER" in server.ready().log
+        # This one is the archive's own, which it would also log on stock TorchServe.
+        assert server.logged("warmupRequests has no effect on TorchServe's own worker")
