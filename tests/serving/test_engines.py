@@ -63,7 +63,7 @@ def test_it_needs_no_java_no_port_and_no_executable_temp_folder(tmp_path):
     with Server(base_with(tmp_path), command, **variables) as server:
         assert_predicts(server.ready().invoke(ROWS).json(), ROWS)
         assert {found.laddr.port for found in sockets(server)} == {server.port}
-        assert len(server.children()) == 1 + len(server.workers())
+        assert len(server.children()) == 1 + len(server.workers() + server.templates())
 
 
 @pytest.mark.only_on("direct")
