@@ -78,11 +78,10 @@ def test_a_tarball_is_one_gzip_member_that_common_readers_take(model, tmp_path):
 def test_weights_are_stored_and_text_is_compressed(model, tmp_path, package):
     # Like float weights these would shrink by a tenth, and like tied ones they repeat.
     weights = bytes(byte & 0x7F for byte in FILES["mon modèle.pt"][:600_000]) * 5
-    data = package(
-        write_tree(model, {"mon modèle.pt": weights}), tmp_path / "out"
-    ).path.read_bytes()
-    assert weights[1_500_000:1_500_100] in data
-    assert len(data) < len(weights) + 1_100_000
+    write_tree(model, {"mon modèle.pt": weights, "vocabulary.txt": b"word\n" * 60_000})
+    assert weights[1_500_000:1_500_100] in package(model, tmp_path / "out").path.read_bytes()
+    write_tree(model, {"mon modèle.pt": weights[:1000]})
+    assert package(model, tmp_path / "out").size < 150_000
 
 
 @either

@@ -82,6 +82,12 @@ def test_what_the_image_satisfies_needs_no_pip(tmp_path, cache):
     assert not cache.exists()
 
 
+def test_constraints_that_the_image_meets_need_no_index_and_leave_nothing(tmp_path, cache):
+    wanted = requirements(write_tree(tmp_path, {"c.txt": "numpy>1"}), "--no-index\n-c c.txt\nnumpy")
+    assert uvloop.run(environments(cache).acquire(wanted)) is None
+    assert not any(cache.iterdir())
+
+
 def test_only_what_is_missing_is_installed_and_nothing_else_is_written(tmp_path, cache, caplog):
     code = tmp_path / "mon modèle"
     wheel = build_wheel(code / "more", "alpha", "1.0", requires=["numpy"])

@@ -76,7 +76,7 @@ def test_the_fingerprint_follows_contents_and_not_places(tmp_path, line):
         ("alpha-one==1.0 --hash=sha256:00", True),
         ("beta==2.0", True),
         ("gone; sys_platform == 'win32'", True),
-        ("-c limits.txt", True),
+        ("-r met.txt", True),
         ("-c limits.txt\nalpha-one", False),
         ("-r limits.txt", False),
         ("alpha-one>1", False),
@@ -95,5 +95,5 @@ def test_what_counts_as_satisfied(tmp_path, text, satisfied):
     ]:
         with zipfile.ZipFile(build_wheel(tmp_path, name, version, requires=requires)) as wheel:
             wheel.extractall(tmp_path / "site")
-    wanted = read(tmp_path, text, **{"limits.txt": "beta<2"})
+    wanted = read(tmp_path, text, **{"limits.txt": "beta<2", "met.txt": "beta"})
     assert is_satisfied(wanted, [str(tmp_path / "site")]) is satisfied

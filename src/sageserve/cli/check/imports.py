@@ -34,10 +34,10 @@ def undeclared(
     foreign = _foreign_imports(script, folders)
     if not foreign.keys() - {"torch", "numpy"}:
         return  # Reading every package's metadata takes a while.
-    lines = read_requirements(requirements, {}).files() if requirements else ()
-    named = [line.requirement for file in lines if not file.constrains for line in file.lines]
+    lines = read_requirements(requirements, {}).all_lines() if requirements else ()
+    named = [line.requirement for line in lines if line.requirement]
     provided = set(map(canonicalize_name, in_image))
-    for need in (Requirement("sageserve"), *map(Requirement, in_image), *filter(None, named)):
+    for need in (Requirement("sageserve"), *map(Requirement, in_image), *named):
         with contextlib.suppress(ValueError):  # Metadata that only pip can judge.
             provided.update(
                 canonicalize_name(n.name) for n, _ in with_dependencies([need], sys.path)

@@ -166,7 +166,8 @@ def _given(
     if key.strong and key.strong in settings.sources:
         yield _Value(getattr(settings, key.strong), settings.sources[key.strong], 0)
     # TorchServe reads 0 there as unset. A delay of 0 has a meaning of its own.
-    if block.get(key.name) not in (None, -1, -1 if key.kind is MILLISECONDS else 0):
+    unset = (None, -1) if key.kind is MILLISECONDS else (None, -1, 0)
+    if block.get(key.name) not in unset:
         yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", 1)
     for rank, name in enumerate(key.weak, 2):
         if getattr(settings, name):

@@ -27,8 +27,8 @@ _VARIABLE = re.compile(
     r"|MODEL_SERVER_HOME|(MODEL|WORKFLOW)_STORE|PREFER_DIRECT_BUFFER"
     r"|ALLOWED_URLS|INSTALL_PY_DEP_PER_MODEL|GRPC_\w+|ENABLE_GRPC_SSL|INITIAL_\w+_PORT"
     r"|DISABLE_TOKEN_AUTHORIZATION|ENABLE_MODEL_API)"
+    r"|TS_HEADER_KEY_SEQUENCE_\w+"  # These keys keep the prefix.
 )
-_WHOLE_VARIABLE = re.compile(r"(TS_HEADER_KEY_SEQUENCE_\w+)")  # These keys keep the prefix.
 FOR_WORKERS = ("ipex_enable", "ipex_gpu_enable")
 _PLACEHOLDER = re.compile(r"\$\$([^$]+)\$\$")
 
@@ -45,10 +45,8 @@ class UserConfig:
         path = environ.get("TS_CONFIG_FILE", "").strip()
         merged = _read_file(Path(path)) if path else {}
         for name, value in environ.items():
-            if (
-                match := _VARIABLE.fullmatch(name) or _WHOLE_VARIABLE.fullmatch(name)
-            ) and value.strip():
-                merged[match[1].lower()] = value
+            if (match := _VARIABLE.fullmatch(name)) and value.strip():
+                merged[(match[1] or name).lower()] = value
         merged = {key: _expand(key, value, environ).strip() for key, value in merged.items()}
         models = _parse_models("models", merged.pop("models", ""))
         models |= _parse_models("model_snapshot", merged.pop("model_snapshot", ""))

@@ -17,30 +17,16 @@ def versions_in(folder: Path) -> dict[str, str]:
 
 
 def is_satisfied(wanted: RequirementsFile, path: list[str]) -> bool:
-    """Whether the packages on `path` meet every line. In any doubt, they do not."""
-    needs: list[Requirement] = []
-    limits: list[Requirement] = []
-    for file in wanted.files():
-        for line in file.lines:
-            if line.requirement is not None:
-                (limits if file.constrains else needs).append(line.requirement)
-            elif not line.is_option:
-                return False
+    """Whether every line is plain, and met by the packages on `path`. pip judges all others."""
+    lines = [line for line in wanted.all_lines() if not line.is_option]
+    needs = [line.requirement for line in lines if line.requirement]
     try:
-        return _are_met(_applying(needs), _applying(limits), path)
+        return len(needs) == len(lines) and all(
+            package and not need.url and need.specifier.contains(package.version, prereleases=True)
+            for need, package in with_dependencies(_applying(needs), path)
+        )
     except (ValueError, KeyError):  # Metadata or a marker that only pip can judge.
         return False
-
-
-def _are_met(needs: list[Requirement], limits: list[Requirement], path: list[str]) -> bool:
-    for need, package in with_dependencies(needs, path):
-        if package is None or need.url:
-            return False
-        name = canonicalize_name(need.name)
-        rules = [need, *(limit for limit in limits if canonicalize_name(limit.name) == name)]
-        if not all(rule.specifier.contains(package.version, prereleases=True) for rule in rules):
-            return False
-    return True
 
 
 def with_dependencies(

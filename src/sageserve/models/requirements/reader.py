@@ -2,7 +2,8 @@
 
 pip stays the judge of what a line means. This reader learns only enough to skip pip when nothing
 is missing, to tell when two files ask for the same, and to hand pip a copy that works from any
-folder without writing to the model.
+folder without writing to the model. pip alone would count an included file's paths from the wrong
+folder, and refuse Windows' backslashes, quotes and legacy encodings.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ from sageserve.errors import ModelError
 from sageserve.models.files import by_name, is_weights, mirror, walk
 
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
-_INCLUDES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}
+_INCLUDES = {"-r", "--requirement", "-c", "--constraint"}
 _LOCATIONS = {"-f", "--find-links", "-i", "--index-url", "--extra-index-url"}
 _HARMLESS = {"--no-index", "--trusted-host", "--pre", "--prefer-binary", "--only-binary"}
 _PACKAGES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar", ".zip")
@@ -47,13 +48,14 @@ class Line:
 class RequirementsFile:
     path: Path
     lines: tuple[Line, ...]
-    constrains: bool = False
 
-    def files(self) -> Iterator["RequirementsFile"]:
-        yield self
+    def all_lines(self) -> Iterator[Line]:
+        """With each file of requirements in place of the line that includes it."""
         for line in self.lines:
-            if line.included:
-                yield from line.included.files()
+            if line.included and line.text in ("-r ", "--requirement "):
+                yield from line.included.all_lines()
+            else:
+                yield line
 
     def fingerprint(self) -> str:
         """Equal for files that ask for the same things, wherever they lie."""
@@ -87,11 +89,7 @@ class RequirementsFile:
 
 
 def read_requirements(
-    path: Path,
-    environ: Mapping[str, str],
-    *,
-    constrains: bool = False,
-    parents: tuple[Path, ...] = (),
+    path: Path, environ: Mapping[str, str], parents: tuple[Path, ...] = ()
 ) -> RequirementsFile:
     if path.resolve() in (parent.resolve() for parent in parents):
         raise ModelError(f"{path} includes itself by way of {parents[-1]}. Remove that line.")
@@ -107,10 +105,8 @@ def read_requirements(
                     f"Line {number} of {path} includes {local}, which does not exist. "
                     "Add that file to the model, or remove the line."
                 )
-            included = read_requirements(
-                local, environ, constrains=_INCLUDES[name], parents=(path, *parents)
-            )
-            line = Line(number, f"{name} ", is_option=True, included=included)
+            included = read_requirements(local, environ, (path, *parents))
+            line = Line(number, f"{name} ", included=included)
         elif name in _LOCATIONS and local and local.exists():
             line = Line(number, f"{name} ", is_option=True, local=local)
         elif name in _LOCATIONS or name in _HARMLESS:
@@ -124,7 +120,7 @@ def read_requirements(
         else:
             line = _package_line(number, text, (path, *parents))
         lines.append(line)
-    return RequirementsFile(path, tuple(lines), constrains)
+    return RequirementsFile(path, tuple(lines))
 
 
 def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
