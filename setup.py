@@ -34,7 +34,11 @@ setup(
         "rich>=13",
         "uvloop>=0.19",
     ],
-    extras_require={"plot": ["matplotlib>=3.7"], "examples": ["transformers"]},
+    extras_require={
+        "examples": ["transformers"],
+        "huggingface": ["transformers[sentencepiece]>=4.46,<6"],
+        "plot": ["matplotlib>=3.7"],
+    },
     entry_points={
         "console_scripts": [
             "serve = sageserve.entrypoint:main",

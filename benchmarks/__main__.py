@@ -6,12 +6,22 @@ import time
 
 from benchmarks import contenders, environments, isolation, machine, ratios, results
 from benchmarks.plan import EARLIER, MODELS, Failed, Plan
-from benchmarks.suites import batch_delay, bodies, engines, multi_model, packaging, serving, startup
+from benchmarks.suites import (
+    batch_delay,
+    bodies,
+    engines,
+    huggingface,
+    multi_model,
+    packaging,
+    serving,
+    startup,
+)
 
 SUITES = {
     "serving": serving,
     "engines": engines,
     "batch-delay": batch_delay,
+    "huggingface": huggingface,
     "multi-model": multi_model,
     "packaging": packaging,
     "startup": startup,

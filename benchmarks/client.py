@@ -31,6 +31,11 @@ def call(method, path, body=None, content_type=JSON, accept=JSON, port=PORT):
     return reply
 
 
+def _signed_score(result):
+    """A sentiment as one number, so that both its label and its score are checked."""
+    return {"POSITIVE": 1, "NEGATIVE": -1}.get(result.get("label"), 0) * result.get("score", 0)
+
+
 class Caller:
     """Sends the requests that were written beside a model."""
 
@@ -47,7 +52,8 @@ class Caller:
         body = self._files[number].read_bytes()
         reply = call("POST", self._path, body, self._content_type, port=self._port)
         try:
-            got, expected = np.array(json.loads(reply), float), np.array(self._answers[number])
+            got = np.array(json.loads(reply, object_hook=_signed_score), float)
+            expected = np.array(self._answers[number])
         except (ValueError, TypeError):
             raise Failed(f"{self._path} answered no array of numbers: {reply[:500]}") from None
         if got.shape != expected.shape or not np.allclose(got, expected, rtol=1e-4, atol=1e-5):

@@ -14,6 +14,7 @@ from benchmarks.plan import (
     MODELS,
     OURS,
     PORT,
+    TOOLKIT,
     WORKERS,
 )
 
@@ -29,7 +30,7 @@ def environment_of(contender):
 
 
 def is_peer(contender):
-    return environment_of(contender) not in (OURS, EARLIER, "incumbent")
+    return environment_of(contender) not in (OURS, EARLIER, TOOLKIT, "incumbent")
 
 
 def has_jvm(contender):
@@ -48,6 +49,8 @@ def single_model(contender, workload, port=PORT):
     """The command and the settings that serve a workload."""
     if is_peer(contender):
         return _peer(contender, workload, port)
+    if contender == TOOLKIT:
+        return _toolkit(workload, port)
     settings = {"SAGEMAKER_TS_MIN_WORKERS": WORKERS, "SAGEMAKER_TS_MAX_WORKERS": WORKERS}
     if workload.batch_size > 1:
         settings |= {
@@ -73,6 +76,16 @@ def _sagemaker(contender, base_dir, settings, port=PORT):
         return [program(environment_of(contender), "serve")], settings
     command = [program("incumbent"), HERE / "servers" / "incumbent.py"]
     return command, (settings | ONE_THREAD if contender == BASELINE else settings)
+
+
+def _toolkit(workload, port):
+    return [program(TOOLKIT), HERE / "servers" / "toolkit.py"], {
+        "SAGEMAKER_BASE_DIR": MODELS / workload.model,
+        "SAGEMAKER_BIND_TO_PORT": port,
+        "SAGEMAKER_MODEL_SERVER_WORKERS": workload.workers,
+        "SAGEMAKER_CONTAINER_LOG_LEVEL": 40,
+        "OMP_NUM_THREADS": WORKERS // workload.workers,
+    }
 
 
 def _peer(contender, workload, port):

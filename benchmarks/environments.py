@@ -16,6 +16,12 @@ PACKAGES = {
         "pyyaml",
         "setuptools<82",
     ],
+    "toolkit": [
+        "sagemaker-huggingface-inference-toolkit==2.6.0",
+        "multi-model-server==1.1.11",
+        "transformers<5",  # It imports names that version 5 dropped.
+        "setuptools<82",
+    ],
     "mosec": ["mosec==0.9.8", "orjson"],
     "litserve": ["litserve==0.2.19", "orjson"],
 }

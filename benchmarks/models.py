@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import shutil
 import sys
 import warnings
@@ -15,6 +16,8 @@ from benchmarks.plan import HERE, MODELS
 from benchmarks.suites.multi_model import CROWD, RESNETS
 
 REQUESTS = 8
+TEXTS = 200
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_FILES = ["config.json", "model.safetensors", "*token*.json", "vocab.txt"]
 # Of uneven length, so that a batch pays for its padding as it would in use.
@@ -81,6 +84,23 @@ def write_minilm(folder):
     )
 
 
+def write_distilbert(most_sentences, folder):
+    """Each text is 1 to `most_sentences` sentences. The answers are from lone pipeline calls."""
+    from huggingface_hub import snapshot_download
+    from transformers import pipeline
+
+    shutil.copytree(snapshot_download(DISTILBERT, allow_patterns=MINILM_FILES), folder / "model")
+    classify, chance = pipeline("text-classification", str(folder / "model")), random.Random(0)
+    counts = [chance.randint(1, most_sentences) for _ in range(TEXTS)]
+    texts = [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
+    results = [classify(text)[0] for text in texts]
+    write_cases(
+        folder,
+        [json.dumps({"inputs": text}).encode() for text in texts],
+        np.array([[r["score"] * (1 if r["label"] == "POSITIVE" else -1)] for r in results]),
+    )
+
+
 def write_large(folder):
     """The tiny model beside 1 GB of float32 weights that it never reads."""
     write_tiny(folder)
@@ -102,6 +122,8 @@ WRITERS = {
     "wide": write_wide,
     "resnet": write_resnet,
     "minilm": write_minilm,
+    "short-texts": partial(write_distilbert, 1),
+    "mixed-texts": partial(write_distilbert, 10),
     "large": write_large,
     "store": write_store,
 }

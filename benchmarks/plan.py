@@ -20,6 +20,7 @@ DIRECT = "sageserve-direct"
 EARLIER = "earlier"  # Another commit of sageserve, with its default engine.
 BASELINE = "incumbent-best"
 DEFAULTS = "incumbent-defaults"
+TOOLKIT = "toolkit"  # AWS's, for Hugging Face models.
 LIMIT = "limit"
 
 
@@ -34,6 +35,7 @@ class Workload:
     content_type: str = JSON
     jvm_warm_up_runs: int = 1
     delay_ms: int | None = BATCH_DELAY_MS  # None leaves it to the direct engine.
+    workers: int = WORKERS
 
 
 # With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.

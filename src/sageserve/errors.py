@@ -14,6 +14,10 @@ FAILED_ALLOCATION = re.compile(
     r"|CUDA(\]:|( driver)? error:)? out of memory|\bCU[A-Z_]+_ALLOC(ATION)?_FAILED"
     r"|CUBLAS_STATUS_NOT_INITIALIZED"  # cuBLAS says this when it has no room for its handle.
 )
+NEEDS_TRANSFORMERS = (
+    "That needs transformers, which is not installed. Add it to the model's code/requirements.txt, "
+    "run `pip install 'sageserve[huggingface]'`, or build the image with HUGGINGFACE=true."
+)
 
 
 class SageserveError(Exception):

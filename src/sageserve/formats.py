@@ -1,6 +1,7 @@
 """Telling a model file's format by its content, since every kind is saved under every suffix."""
 
 import enum
+import json
 import zipfile
 from pathlib import Path
 
@@ -31,3 +32,20 @@ def identify(path: Path) -> FileFormat | None:
     if any(name.endswith("/constants.pkl") for name in names):
         return FileFormat.SCRIPT
     return FileFormat.PICKLE if any(name.endswith("/data.pkl") for name in names) else None
+
+
+def loads_by_itself(folder: Path) -> bool:
+    """Whether the folder has a model file that needs no code."""
+    files = [f for f in folder.glob("*") if f.suffix.lower() in SUFFIXES and f.is_file()]
+    return any(identify(file) not in (None, FileFormat.PICKLE) for file in files)
+
+
+def is_pretrained(folder: Path) -> bool:
+    """Whether it comes from `save_pretrained`. Many another model has a config.json of its own."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except OSError:
+        return False
+    except (ValueError, RecursionError):  # transformers says what is wrong with it.
+        return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
+    return isinstance(config, dict) and "model_type" in config

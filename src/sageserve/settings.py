@@ -21,7 +21,7 @@ LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
 BUILT_IN_SERVICE = "sagemaker_pytorch_serving_container.handler_service"
 _HANDLER_OPTIONS = (
     "default_accept", "batch_transform", "allow_pickle", "input_dtype", "max_image_pixels",
-    "max_request_size", "channels_last",
+    "max_request_size", "channels_last", "toolkit", "hf_trust_remote_code", "allow_urls",
 )  # fmt: skip
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -77,6 +77,7 @@ def _media_type(text: str) -> str:
 
 
 TEXT = Kind("text", str)
+SECRET = Kind("text, which is never shown", str)
 FLAG = Kind("true or false", _flag)
 PATH = Kind("a path", lambda text: Path(text).absolute())
 PORT = whole(1, 65535)
@@ -97,7 +98,8 @@ class Variable:
 
 
 def _var(name: str, kind: Kind, default: Any, help: str, shown: str | None = None) -> Any:
-    return field(default=default, metadata={"variable": Variable(name, kind, help, shown)})
+    variable = Variable(name, kind, help, shown)
+    return field(default=default, repr=kind is not SECRET, metadata={"variable": variable})
 
 
 # fmt: off
@@ -135,6 +137,25 @@ class Settings:
         "SAGESERVE_PRELOAD",
         Kind("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
         "Modules to import once, so that all workers share them.")
+
+    # Scripts read HF_ variables too, so only a model that follows them may refuse their values.
+    toolkit: str | None = _var(
+        "SAGESERVE_TOOLKIT", one_of("pytorch", "huggingface"), None,
+        "Whose default hooks apply.", "by the model's files")
+    hf_task: str | None = _var(
+        "HF_TASK", TEXT, None, "A Hugging Face model's task.", "by its `config.json`")
+    hf_model_id: str | None = _var(
+        "HF_MODEL_ID", TEXT, None, "A model to download from the Hugging Face Hub.")
+    hf_revision: str | None = _var(
+        "HF_MODEL_REVISION", TEXT, None, "Its branch, tag or commit.", "`main`")
+    hf_token: str | None = _var("HF_TOKEN", SECRET, None, "For a private or gated model.")
+    hf_api_token: str | None = _var("HF_API_TOKEN", SECRET, None, "A weaker source of that token.")
+    hf_trust_remote_code: str | None = _var(
+        "HF_TRUST_REMOTE_CODE", TEXT, None,
+        "`true` runs the code that a Hugging Face model brings.", "`false`")
+    allow_urls: bool = _var(
+        "SAGESERVE_ALLOW_URLS", FLAG, False,
+        "Let a pipeline fetch the URLs and open the paths that callers send.")
 
     host: str = _var(
         "SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
@@ -302,7 +323,9 @@ class Settings:
     def handler_options(self, model_yaml: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of `handler.options.Options`."""
         mode = self.batch_mode or model_yaml.get("batchMode") or "loop"
+        own_task = str(model_yaml.get("hfTask") or "") or None
         return {name: getattr(self, name) for name in _HANDLER_OPTIONS} | {
+            "hf_task": own_task or self.hf_task if self.multi_model else self.hf_task or own_task,
             "batch_mode": BATCH_MODE.parse(mode, "batchMode"),
             "csv_columns": csv_columns(model_yaml),
         }

@@ -52,6 +52,7 @@ class WorkerSpec:
 
     name: str
     root: str
+    model_dir: str  # For hooks. It is the root, unless the model was downloaded.
     import_paths: list[str]
     module: str | None
     script_file: str | None

@@ -20,7 +20,9 @@ import pytest
 
 SERVE = str(Path(sys.executable).with_name("serve"))
 PING_LIMIT = 2  # The seconds after which SageMaker counts a ping as failed.
-_OURS = re.compile(r"SAGEMAKER_|SAGESERVE_|TS_|AWS_(?!CA_)|CUDA_|\w+_NUM_THREADS")
+_OURS = re.compile(
+    r"SAGEMAKER_|SAGESERVE_|TS_|HF_(TASK|MODEL_|\w*TOKEN)|AWS_(?!CA_)|CUDA_|\w+_NUM_THREADS"
+)
 
 
 def free_port():

@@ -18,7 +18,7 @@ from sageserve.engines.torchserve.jvm import grpc_ports
 from sageserve.models.config import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.models.config.user import UserConfig
 from sageserve.models.layout.find import find_layout
-from sageserve.settings import IGNORED, Settings, misspellings, variables
+from sageserve.settings import IGNORED, SECRET, Settings, misspellings, variables
 from sageserve.supervisor import machine
 
 _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # Each server makes its own.
@@ -73,7 +73,11 @@ def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int
         return resolve(MODEL_NAME, None)
     with open_model(model) as source, temp_folder() as scratch:
         layout = find_layout(
-            source.folder, program=settings.program, submit_directory=None, scratch=scratch
+            source.folder,
+            program=settings.program,
+            submit_directory=None,
+            scratch=scratch,
+            may_be_empty=bool(settings.hf_model_id),
         )
         return resolve(MODEL_NAME, layout.config_file)
 
@@ -88,6 +92,8 @@ def _rows(
             value = logging.getLevelName(value)
         elif name == "max_batch_delay" and value is None:
             value = "automatic"
+        elif value and variable.kind is SECRET:
+            value = "****"
         elif isinstance(value, range):
             value = f"{value[0]}-{value[-1]}"
         if source == variable.name:

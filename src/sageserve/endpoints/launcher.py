@@ -80,6 +80,7 @@ class Launcher:
         return wire.WorkerSpec(
             name=name,
             root=str(layout.root),
+            model_dir=str(layout.pretrained or layout.root),
             import_paths=[str(path) for path in layout.import_paths],
             module=script.module if script else None,
             script_file=str(script.file) if script and script.file else None,

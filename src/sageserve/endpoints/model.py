@@ -41,8 +41,9 @@ class ServedModel:
         script, hooks = self.layout.script, ", ".join(self.pool.summary["hooks"])
         if self._handler is not None:
             return f"handler {self._handler}"
+        task = self.pool.summary.get("task")
         if script is None:
-            return "no script, so the default hooks"
+            return f"no script, so the default hooks{f' for {task}' if task else ''}"
         return f"script {script.file or script.module} ({hooks or 'no hooks'})"
 
     async def load(self) -> None:

@@ -49,6 +49,8 @@ class MultiModel(Endpoint):
         if self._shared and self._shared.script:
             log.info("Models without a script will use %s.", self._shared.script.file)
             self._shared_python = await self._installer.install(self._shared)
+        if settings.hf_model_id:
+            log.info("HF_MODEL_ID is not downloaded on a multi-model endpoint.")
         defaults = launcher.configure("", Layout(settings.model_folder))
         await launcher.workers.start(self._shared_python, defaults)
         log.info("Models will be loaded from %s.", settings.model_folder)

@@ -24,6 +24,7 @@ class SingleModel(Endpoint):
             program=settings.program,
             submit_directory=settings.submit_directory,
             scratch=scratch,
+            may_be_empty=bool(settings.hf_model_id),
         )
         for note in layout.notes:
             log.info("%s", note)
@@ -36,9 +37,10 @@ class SingleModel(Endpoint):
         events.write("requirements", python=python)
         # The fork server itself runs in the model's environment.
         await launcher.workers.start(python, config)
+        layout = await self._installer.download(layout, python)
 
         model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
-        log.info("Loading %s: %s.", layout.root, _settings_in_force(config))
+        log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
         try:
             await model.load()
         except ModelError as error:

@@ -34,6 +34,12 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
         return "list", _ListRunner(pipeline), []
     if batch_size == 1:
         return "loop", loop, []
+    if (defaults := pipeline.huggingface) and hooks.keys().isdisjoint(
+        ("predict_fn", "transform_fn")
+    ):
+        if not defaults.obstacle:
+            return "list", _ListRunner(pipeline), []
+        return "loop", loop, [f"A batch's requests run one by one, because {defaults.obstacle}."]
     if "transform_fn" in hooks:
         obstacle = "the script defines transform_fn"
     elif "predict_fn" in hooks and hooks["predict_fn"].takes_context:
@@ -52,7 +58,7 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
 
 
 class _ListRunner:
-    """Hands the decoded inputs to `batch_predict_fn`."""
+    """Hands the decoded inputs to `batch_predict_fn`, or to the Hugging Face defaults."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline

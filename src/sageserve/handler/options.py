@@ -17,3 +17,7 @@ class Options:
     max_image_pixels: int = 50_000_000
     max_request_size: int = 25 * 2**20
     csv_columns: Sequence[str] = ()
+    toolkit: str | None = None
+    hf_task: str | None = None
+    hf_trust_remote_code: str | None = None
+    allow_urls: bool = False

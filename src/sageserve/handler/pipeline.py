@@ -1,11 +1,14 @@
 """A loaded model with its decode, predict and encode steps: the user's hooks, or the defaults."""
 
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from sageserve.errors import BadRequest
 from sageserve.handler.context import Reply, Request, focus
 from sageserve.handler.defaults import Defaults
+from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
+from sageserve.handler.defaults.huggingface.bodies import Lines
 from sageserve.handler.defaults.predict import wrong_shape
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about
@@ -23,7 +26,7 @@ class Pipeline:
         if options.csv_columns and not self.hooks.keys().isdisjoint(("input_fn", "transform_fn")):
             self.warnings.append("csvColumns has no effect, since the script reads bodies itself.")
         self._default_accept = options.default_accept
-        self._defaults = Defaults(options, context.system_properties["gpu_id"])
+        self._options = options
         self._user: dict[str, Any] = {name: hook.call for name, hook in self.hooks.items()}
         self._model: Any = None
 
@@ -31,6 +34,10 @@ class Pipeline:
         user, model_dir = self._user, self.context.system_properties["model_dir"]
         if "pre_model_fn" in user:
             user["pre_model_fn"](model_dir)
+        # Only now, since pre_model_fn may have fetched the model's files.
+        is_pretrained = is_for_huggingface(Path(model_dir), self._options, "model_fn" in user)
+        kind = HuggingFaceDefaults if is_pretrained else Defaults
+        self._defaults = kind(self._options, self.context.system_properties["gpu_id"])
         self._model = user.get("model_fn", self._defaults.load)(model_dir)
         self._defaults.bind(
             self._model,
@@ -41,6 +48,10 @@ class Pipeline:
         )
         if "model_warmup_fn" in user:
             user["model_warmup_fn"](model_dir, self._model)
+
+    @property
+    def huggingface(self) -> HuggingFaceDefaults | None:
+        return self._defaults if isinstance(self._defaults, HuggingFaceDefaults) else None
 
     def run_alone(self, request: Request) -> Reply:
         try:
@@ -63,6 +74,8 @@ class Pipeline:
 
     def predict(self, data: Any) -> Any:
         if predict_fn := self._user.get("predict_fn"):
+            if type(data) is Lines:
+                return data.map(lambda record: predict_fn(record, self._model))
             return predict_fn(data, self._model)
         try:
             return self._defaults.predict(data, self._model)
@@ -73,6 +86,8 @@ class Pipeline:
             raise
 
     def predict_each(self, inputs: list[Any]) -> Any:
+        if self.huggingface and "batch_predict_fn" not in self._user:
+            return self.huggingface.predict_each(inputs)
         return self._user["batch_predict_fn"](inputs, self._model)
 
     def encode(self, request: Request, prediction: Any) -> Reply:

@@ -11,6 +11,7 @@ from sageserve.errors import ModelError
 
 # The running worker depends on these, and their native parts cannot be loaded twice.
 _IRREPLACEABLE = {"__main__", "numpy", "sageserve", "torch", "ts", *sys.stdlib_module_names}
+_ALIASES = os.path.join(os.path.dirname(__file__), "defaults", "huggingface", "aliases")
 
 
 def own_modules(folders: Sequence[str]) -> set[str]:
@@ -39,6 +40,7 @@ def put_first(folders: Sequence[str]) -> None:
     first = leading(folders)
     installed = [entry for entry in sys.path if entry not in folders]
     sys.path[:] = [*first, *installed, *(folder for folder in folders if folder not in first)]
+    sys.path.append(_ALIASES)
     shadowed = own_modules(first) - _IRREPLACEABLE
     for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
         del sys.modules[name]

@@ -75,6 +75,8 @@ def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict
         # Empty means unset, also to `sagemaker_inference` in the worker.
         if not hidden.fullmatch(name) and (value or not name.startswith("SAGEMAKER_"))
     }
+    if settings.toolkit == "huggingface" and (token := environment.get("HF_API_TOKEN")):
+        environment.setdefault("HF_TOKEN", token)  # That toolkit signs its scripts in.
     if settings.multi_model:  # Models share the cores, so an idle pool must not spin.
         environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if (compat := settings.cuda_compat_dir) and machine.needs_cuda_compat(compat, environ):

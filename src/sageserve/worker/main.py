@@ -130,7 +130,7 @@ class Startup:
 
         own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
         context = Context(
-            spec.name, spec.root, None, spec.batch_size, self._gpu, ts.__version__,
+            spec.name, spec.model_dir, None, spec.batch_size, self._gpu, ts.__version__,
             spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
         )  # fmt: skip
         options = Options(**spec.options)
@@ -141,6 +141,7 @@ class Startup:
         pipeline.load()
         mode, run, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
         summary = {"hooks": list(pipeline.hooks), "mode": mode, "joins": mode != "loop"}
+        summary["task"] = pipeline.huggingface and pipeline.huggingface.task
         return context, run, summary | {"warnings": notes}
 
 

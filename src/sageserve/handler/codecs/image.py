@@ -1,10 +1,10 @@
-"""PNG and JPEG."""
+"""PNG and JPEG, and further formats for Hugging Face pipelines."""
 
 import io
 import warnings
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
@@ -14,32 +14,45 @@ from sageserve.handler.codecs.values import Array
 
 # Each scan of a progressive JPEG is a pass over all the pixels. Encoders write about ten.
 MAX_JPEG_SCANS = 500
+MORE_FORMATS = ("BMP", "GIF", "TIFF", "WEBP")
 
 
 def read_image(body: Body, max_pixels: int) -> Array:
-    """Upright RGB as uint8, shaped 1 x 3 x height x width. The bytes decide the format."""
+    """As `read_pixels`, shaped 1 x 3 x height x width."""
+    return read_pixels(body, max_pixels).transpose(2, 0, 1)[np.newaxis].copy()
+
+
+def read_pixels(body: Body, max_pixels: int, more_formats: tuple[str, ...] = ()) -> Array:
+    """Upright RGB as uint8. The bytes decide the format."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Callers must not be able to write to the log.
-            pixels = _decode(body, max_pixels)
+            return _decode(_open(body, more_formats), max_pixels)
     except (BadRequest, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
         raise BadRequest(
-            f"The image cannot be read: {error!s:.200}. Send the whole PNG or JPEG file as it is, "
-            "without base64 or a form around it."
+            f"The image cannot be read: {error!s:.200}. Send the whole "
+            f"{', '.join([*more_formats, 'PNG'])} or JPEG file as it is, without base64 or a form "
+            "around it."
         ) from None
-    return pixels.transpose(2, 0, 1)[np.newaxis].copy()
 
 
-def _decode(body: Body, max_pixels: int) -> Array:
-    # `Image.open` would try other formats too, and apply a pixel limit of its own.
-    is_jpeg = body.startswith(b"\xff\xd8")
-    if is_jpeg and body.count(b"\xff\xda") > MAX_JPEG_SCANS:
-        raise ValueError(f"it has more than {MAX_JPEG_SCANS} scans")
-    if not is_jpeg and not body.startswith(b"\x89PNG"):
-        raise ValueError("it is neither PNG nor JPEG")
-    image = (JpegImageFile if is_jpeg else PngImageFile)(io.BytesIO(body))
+def _open(body: Body, more_formats: tuple[str, ...]) -> Image.Image:
+    # `Image.open` applies a pixel limit of its own.
+    if body.startswith(b"\x89PNG"):
+        return PngImageFile(io.BytesIO(body))
+    if body.startswith(b"\xff\xd8"):
+        if body.count(b"\xff\xda") > MAX_JPEG_SCANS:
+            raise ValueError(f"it has more than {MAX_JPEG_SCANS} scans")
+        return JpegImageFile(io.BytesIO(body))
+    try:
+        return Image.open(io.BytesIO(body), formats=more_formats)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is neither {', '.join([*more_formats, 'PNG'])} nor JPEG") from None
+
+
+def _decode(image: Image.Image, max_pixels: int) -> Array:
     if image.width * image.height > max_pixels:
         raise BadRequest(
             f"The image is {image.width} x {image.height}, over the limit of {max_pixels} "

@@ -9,6 +9,7 @@ import enum
 import json
 import re
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,34 +30,38 @@ def read_json(body: Body, charset: str | None) -> Any:
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError:
-        return _array_if_numbers(_parse(to_text(body, charset)))
+        return _array_if_numbers(parse_json(to_text(body, charset)))
     if (array := as_numbers(value)) is not None:
         return array
     # orjson rounds an id beyond 64 bits to a float.
-    return _parse(body.decode()) if _LONG_INTEGER in body.translate(_DIGIT_RUNS) else value
+    return parse_json(body.decode()) if _LONG_INTEGER in body.translate(_DIGIT_RUNS) else value
 
 
 def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:
     """What `read_json` gives for the list of the lines' values."""
-    return _array_if_numbers(_parse_lines(to_text(body, charset), batch_transform))
+    return _array_if_numbers(parse_json_lines(to_text(body, charset), batch_transform))
 
 
 def read_pairs(body: Body, charset: str | None, by_line: bool, batch_transform: bool) -> Any:
     """Each object becomes a tuple of its pairs, so that a doubled key shows."""
     text = to_text(body, charset)
-    return _parse_lines(text, batch_transform, tuple) if by_line else _parse(text, None, tuple)
+    return (
+        parse_json_lines(text, batch_transform, tuple) if by_line else parse_json(text, None, tuple)
+    )
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     """Serialize a value that may hold tensors, arrays, dataclasses, NaN and Infinity."""
     try:
-        body = orjson.dumps(value, default=_simplify, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+        body = orjson.dumps(
+            value, default=default or simplify, option=orjson.OPT_PASSTHROUGH_DATACLASS
+        )
         if b"null" not in body:  # orjson writes NaN and Infinity as null.
             return body
     except TypeError:
         pass
     try:
-        return json.dumps(value, default=_simplify, separators=(",", ":")).encode()
+        return json.dumps(value, default=default or simplify, separators=(",", ":")).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise SageserveError(
             f"The prediction cannot be written as JSON: {error}. Return tensors, arrays, numbers, "
@@ -73,18 +78,18 @@ def _array_if_numbers(value: Any) -> Any:
     return value if array is None else array
 
 
-def _parse_lines(text: str, batch_transform: bool, objects: Any = None) -> list[Any]:
+def parse_json_lines(text: str, batch_transform: bool, objects: Any = None) -> list[Any]:
     records = []
     for number, line in enumerate(to_lines(text), 1):
         if line.strip():
             # Joining files leaves a BOM at the start of each.
-            records.append(_parse(line.removeprefix("\ufeff"), number, objects))
+            records.append(parse_json(line.removeprefix("\ufeff"), number, objects))
         elif batch_transform:
             raise not_a_record(f"Line {number} is blank")
     return records
 
 
-def _parse(text: str, line: int | None = None, objects: Any = None) -> Any:
+def parse_json(text: str, line: int | None = None, objects: Any = None) -> Any:
     try:
         return json.loads(text, object_pairs_hook=objects)
     except json.JSONDecodeError as error:
@@ -103,7 +108,7 @@ def _parse(text: str, line: int | None = None, objects: Any = None) -> Any:
     raise BadRequest(f"The body is not valid JSON ({problem}). {way_out}")
 
 
-def _simplify(value: Any) -> Any:
+def simplify(value: Any) -> Any:
     """One step from a value that JSON lacks towards those it has."""
     if isinstance(value, torch.Tensor):
         plain = value.layout is torch.strided and not value.is_quantized

@@ -50,7 +50,7 @@ _QUALITY = re.compile(r"[01]|[01]?\.[0-9]+|[01]\.")
 
 @lru_cache(maxsize=128)
 def parse_content_type(header: str | None) -> MediaType:
-    name, parameters = _split(header or "")
+    name, parameters = split_media_type(header or "")
     if name.startswith("application/") and name.endswith("+json"):
         name = "application/json"
     if name not in READABLE:
@@ -64,9 +64,15 @@ def parse_content_type(header: str | None) -> MediaType:
 
 @lru_cache(maxsize=128)
 def negotiate(accept: str, default: str) -> MediaType:
+    name = best_offer(accept, default, tuple(WRITABLE))
+    return MediaType(name, WRITABLE[name])
+
+
+@lru_cache(maxsize=128)
+def best_offer(accept: str, default: str, supported: tuple[str, ...]) -> str:
     """The reply type with the highest quality. Ties go to the most exact, then the earliest."""
     ranges = _ranges(accept if accept.strip() else default)
-    offers = [name for name in (*_ranges(default), *WRITABLE) if name in WRITABLE]
+    offers = [name for name in (*_ranges(default), *supported) if name in supported]
 
     def rank(name: str) -> tuple[float, int, int]:
         for vagueness, pattern in enumerate((name, name.split("/")[0] + "/*", "*/*", "*")):
@@ -78,9 +84,9 @@ def negotiate(accept: str, default: str) -> MediaType:
     if rank(best)[0] == 0:
         raise NotAcceptable(
             f"Accept {accept!r:.100} allows no supported type. Accept one of "
-            f"{', '.join(WRITABLE)}, or define output_fn in the inference script."
+            f"{', '.join(supported)}, or define output_fn in the inference script."
         )
-    return MediaType(best, WRITABLE[best])
+    return best
 
 
 def _ranges(accept: str) -> dict[str, float]:
@@ -88,13 +94,13 @@ def _ranges(accept: str) -> dict[str, float]:
     ranges: dict[str, float] = {}
     # A comma in a quoted parameter does not start a new range.
     for item in _QUOTED.sub(lambda quoted: quoted[0].replace(",", " "), accept).split(","):
-        name, parameters = _split(item)
+        name, parameters = split_media_type(item)
         quality = parameters.get("q", "1")
         ranges.setdefault(name, min(float(quality), 1) if _QUALITY.fullmatch(quality) else 1)
     return ranges
 
 
-def _split(media_type: str) -> tuple[str, dict[str, str]]:
+def split_media_type(media_type: str) -> tuple[str, dict[str, str]]:
     name, *parameters = media_type.lower().split(";")
     pairs = (parameter.partition("=") for parameter in parameters)
     return name.strip(), {key.strip(): value.strip(' \t"') for key, _, value in pairs}

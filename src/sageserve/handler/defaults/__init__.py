@@ -12,6 +12,7 @@ from sageserve.handler.codecs import (
     write_body,
 )
 from sageserve.handler.defaults.channels_last import in_usual_layout, put_channels_last
+from sageserve.handler.defaults.huggingface.calls import Caller, is_pipeline
 from sageserve.handler.defaults.inputs import ModelInputs, ScriptInputs
 from sageserve.handler.defaults.loaders import load_model
 from sageserve.handler.defaults.placement import CPU, input_device, prepare, worker_device
@@ -31,6 +32,7 @@ class Defaults:
         self._channels_last = False
         self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
         self._predictor = Predictor(Signature(), self._dtype, CPU)
+        self._caller: Caller | None = None  # For a transformers pipeline.
 
     def load(self, model_dir: str) -> Any:
         return load_model(model_dir, worker_device(self._gpu_id))
@@ -47,6 +49,9 @@ class Defaults:
         device = input_device(model, worker_device(self._gpu_id if placed_here else None))
         signature = read_signature(model) if default_predict else Signature()
         self._predictor = Predictor(signature, self._dtype, device)
+        self._signature = signature
+        if default_predict and is_pipeline(model):
+            self._caller = Caller(model, self._options)
         if default_predict:
             self._inputs = ModelInputs(signature, self._dtype, device)
         else:
@@ -55,11 +60,21 @@ class Defaults:
     def decode(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
         media = parse_content_type(content_type)
         value = read_body(body, media, self._options, allow_missing=not self._default_predict)
+        if self._caller and self._is_for_caller(value):
+            return value
         return self._inputs.convert(value, media.format)
 
     def predict(self, data: Any, model: Any) -> Any:
+        if self._caller and self._is_for_caller(data):
+            return self._caller.predict(data)
         prediction = self._predictor.predict(data, model)
         return in_usual_layout(prediction) if self._channels_last else prediction
+
+    def _is_for_caller(self, data: Any) -> bool:
+        """Whether it has `parameters`, or `inputs` for a pipeline that calls them otherwise."""
+        return isinstance(data, dict) and (
+            "parameters" in data or ("inputs" in data and not self._signature.accepts(data))
+        )
 
     def check_accept(self, accept: str) -> None:
         negotiate(accept, self._options.default_accept)

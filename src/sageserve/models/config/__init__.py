@@ -210,6 +210,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 def _near_misses(own: Mapping[str, Any], file: str) -> Iterator[str]:
     known = {key.name.lower(): key.name for key in _KEYS.values()} | {"csvcolumns": "csvColumns"}
+    known["hftask"] = "hfTask"
     for name in own.keys() - known.values():
         for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
             yield f"{name} in {file} is not one of our keys. Did you mean {known[near]}?"

@@ -18,5 +18,6 @@ class Layout:
     import_paths: tuple[Path, ...] = ()  # In order, ahead of the installed packages.
     requirements: Path | None = None
     config_file: Path | None = None  # model-config.yaml, or the file that a manifest names.
+    pretrained: Path | None = None  # What HF_MODEL_ID names. Hooks get it as `model_dir`.
     notes: tuple[str, ...] = ()  # Worth a line in the log.
     warnings: tuple[str, ...] = ()

@@ -36,6 +36,7 @@ def find_layout(
     scratch: Path,
     multi_model: bool = False,
     shared: Layout | None = None,
+    may_be_empty: bool = False,
 ) -> Layout:
     """Describe the model in `folder`. Whatever has to be unpacked goes to `scratch`."""
     folder = folder.absolute()
@@ -50,6 +51,8 @@ def find_layout(
                 shared = Layout(root, found.script, import_paths=found.folders)
             if shared is not None:
                 layout = _borrow_script(root, shared, scratch, multi_model=multi_model)
+            elif may_be_empty and wanted.is_default and not entries(root):
+                layout = _borrow_script(root, Layout(root), scratch, multi_model=multi_model)
             else:
                 layout = _without_script(root, program, submit_directory, multi_model=multi_model)
     if root != folder:

@@ -14,8 +14,8 @@ from model_archiver.manifest_components.manifest import Manifest
 from model_archiver.manifest_components.model import Model
 
 from sageserve.errors import ModelError
-from sageserve.formats import SUFFIXES, FileFormat, identify
-from sageserve.models.files import by_name, entries, file_error, mirror, walk
+from sageserve.formats import is_pretrained, loads_by_itself
+from sageserve.models.files import by_name, file_error, mirror, walk
 from sageserve.models.layout import Layout
 from sageserve.models.layout.find import find_layout, find_root
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
@@ -160,7 +160,8 @@ def _inspect(
     except ModelError as error:
         raise type(error)(str(error).replace(str(view), str(root))) from error
     warnings = [warning.replace(str(view), str(root)) for warning in layout.warnings]
-    if layout.script is None and layout.native_handler is None and not _may_load(layout.root):
+    has_code = layout.script is not None or layout.native_handler is not None
+    if not (has_code or loads_by_itself(layout.root) or is_pretrained(layout.root)):
         warnings.append(
             f"{root} has no script, and no TorchScript or torch.export file at its top, so it "
             "cannot load by itself. Add a model_fn in code/inference.py, or with --code."
@@ -173,13 +174,6 @@ def _inspect(
             "and name the program by its path in that folder."
         )
     return layout, warnings
-
-
-def _may_load(root: Path) -> bool:
-    """Whether the defaults have something to load. A `config.json` names its own architecture."""
-    files = [path for path in entries(root) if path.suffix.lower() in SUFFIXES and path.is_file()]
-    kinds = set(map(identify, files)) - {None, FileFormat.PICKLE}
-    return bool(kinds) or (root / "config.json").is_file()
 
 
 def _bundled_handler() -> dict[str, Path]:

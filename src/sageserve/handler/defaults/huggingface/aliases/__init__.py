@@ -1,0 +1,1 @@
+"""Last on the import path, so that an installed package of the same name wins."""

@@ -1,0 +1,155 @@
+"""From a request's `inputs` and `parameters` to one call of a pipeline."""
+
+import contextlib
+import difflib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from sageserve.errors import BadRequest, ModelError, SageserveError
+from sageserve.handler import cuda
+from sageserve.handler.defaults.huggingface.media import MediaReader, takes_media
+from sageserve.handler.defaults.huggingface.streams import stream_text
+from sageserve.handler.failures import describe
+from sageserve.handler.options import Options
+
+ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+
+# With these a caller could run code of its own, or start processes.
+_FORBIDDEN = ("custom_generate", "trust_remote_code", "chat_template", "num_workers")
+# These pipelines take any keyword, so a misspelt one would change the answer in silence.
+_UNCHECKED = {
+    "text-classification": (),
+    "feature-extraction": (),
+    "zero-shot-classification": ("candidate_labels", "hypothesis_template", "multi_label"),
+}
+
+
+class Call(NamedTuple):
+    inputs: Any
+    parameters: dict[str, Any]
+    stream: bool
+
+
+def is_pipeline(model: Any) -> bool:
+    pipelines = sys.modules.get("transformers.pipelines")
+    return pipelines is not None and isinstance(model, pipelines.Pipeline)
+
+
+class Caller:
+    def __init__(self, model: Any, options: Options) -> None:
+        self._model = model
+        self.task = task_of(model)
+        self._media = MediaReader(model, options) if takes_media(model) else None
+        self._known = _known_parameters(model, self.task)
+
+    def predict(self, data: Any) -> Any:
+        return self.run(self.read(data))
+
+    def read(self, data: Any) -> Call:
+        """Without an `inputs` key, the rest of the request is the input."""
+        inputs, parameters, stream = data, {}, False
+        if isinstance(data, dict):
+            rest = dict(data)
+            parameters, stream = rest.pop("parameters", None), rest.pop("stream", False)
+            if not isinstance(parameters, dict | None):
+                raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')
+            parameters = dict(parameters or {})
+            stream = parameters.pop("stream", stream)
+            inputs = rest.pop("inputs", rest)
+            for near in difflib.get_close_matches("parameters", list(map(str, rest)), 1, 0.8):
+                raise BadRequest(f'The request has "{near}". Did you mean "parameters"?')
+        if not isinstance(stream, bool | None):
+            raise BadRequest('"stream" must be true or false.')
+        if inputs is None or (isinstance(inputs, list | dict) and not inputs):
+            raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
+        with self.blaming_the_request():
+            self._check_names(parameters)
+            _refuse_forbidden([parameters, inputs if isinstance(inputs, dict | list) else None])
+            if self._media:
+                inputs, parameters = self._media.read(inputs), self._media.read(parameters, None)
+        return Call(inputs, parameters, bool(stream))
+
+    def run(self, call: Call) -> Any:
+        if not callable(self._model):
+            raise ModelError(
+                f"model_fn returned a {type(self._model).__name__}, which cannot be called. "
+                "Return a pipeline, or define predict_fn(data, model)."
+            )
+        if call.stream:
+            return self._stream(call)
+        with self.blaming_the_request(), torch.no_grad():
+            return self._model(call.inputs, **call.parameters)
+
+    @contextlib.contextmanager
+    def blaming_the_request(self) -> Iterator[None]:
+        """A pipeline has no error type for a bad input. It loaded, so most errors mean one."""
+        try:
+            yield
+        except (SageserveError, ImportError):
+            raise
+        except Exception as error:
+            status, complaint = describe(error)
+            if status != 500 or cuda.damage_from(error):
+                raise
+            if isinstance(error.__cause__, FileNotFoundError) and "ffmpeg" in complaint:
+                raise SageserveError(
+                    "Audio is decoded by ffmpeg, which is not installed. Add it to the image."
+                ) from None
+            raise BadRequest(
+                f"The {self.task or 'model'} call refused the request: "
+                f"{' '.join(complaint.split()).rstrip('.'):.500}. {self._advice(error)}"
+            ) from error
+
+    def _stream(self, call: Call) -> Iterator[Any]:
+        with self.blaming_the_request():
+            yield from stream_text(self._model, call.inputs, call.parameters)
+
+    def _advice(self, error: Exception) -> str:
+        limit = getattr(getattr(self._model, "tokenizer", None), "model_max_length", None)
+        if isinstance(error, RuntimeError | IndexError) and limit and limit < 2**31:
+            return (
+                f"The model takes at most {limit} tokens: shorten a longer text, or send "
+                '"parameters": {"truncation": true}.'
+            )
+        return "Check its inputs and parameters."
+
+    def _check_names(self, parameters: Mapping[str, Any]) -> None:
+        for name in parameters.keys() - self._known if self._known else ():
+            spelling = "top_k" if name == "return_all_scores" else name
+            near = difflib.get_close_matches(spelling, self._known, n=1)
+            advice = f"Did you mean {near[0]}?" if near else "Leave it out."
+            raise BadRequest(f"{self.task} has no parameter {name!r:.100}. {advice}")
+        if self.task == "zero-shot-classification" and not (
+            parameters.get("candidate_labels") or self._model._preprocess_params
+        ):
+            raise BadRequest('Name the labels: "parameters": {"candidate_labels": ["a", "b"]}.')
+
+
+def task_of(model: Any) -> str | None:
+    return ALIASES.get(model.task, model.task) if is_pipeline(model) else None
+
+
+def _known_parameters(model: Any, task: str | None) -> set[str]:
+    """Empty where the pipeline refuses other names by itself, or is not of transformers' making."""
+    if task not in _UNCHECKED or not type(model).__module__.startswith("transformers."):
+        return set()
+    parameters = [
+        *inspect.signature(model._sanitize_parameters).parameters.values(),
+        *inspect.signature(model.tokenizer.__call__).parameters.values(),
+    ]
+    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    return {*named, *_UNCHECKED[task], "batch_size"}
+
+
+def _refuse_forbidden(values: list[Any]) -> None:
+    for value in values:  # The list grows, so depth costs no recursion.
+        if isinstance(value, dict):
+            for name in value.keys() & _FORBIDDEN:
+                raise BadRequest(f"A request may not set {name}. Leave it out.")
+            values += value.values()
+        elif isinstance(value, list):
+            values += value

@@ -1,0 +1,48 @@
+"""Strings in place of images and audio, which a pipeline would fetch as URLs or open as paths."""
+
+import base64
+import os
+from typing import Any
+
+from sageserve.errors import BadRequest
+from sageserve.handler.defaults.huggingface.bodies import decode_image
+from sageserve.handler.options import Options
+
+_SCHEMES = ("http://", "https://")
+_PROCESSORS = ("image_processor", "feature_extractor", "video_processor", "processor")
+# Where pipelines and chat templates look for media, beside the input itself.
+_KEYS = ("image", "audio", "video", "url", "path", "base64", "inputs")
+
+
+def takes_media(model: Any) -> bool:
+    has_processor = any(getattr(model, name, None) is not None for name in _PROCESSORS)
+    return has_processor and getattr(model, "task", "") not in ("text-to-audio", "text-to-speech")
+
+
+class MediaReader:
+    """Decodes such a string as base64, so that it is never tried as anything else."""
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self._options = options
+        self._sees_images = getattr(model, "image_processor", None) is not None
+
+    def read(self, value: Any, key: str | None = "inputs") -> Any:
+        if isinstance(value, dict):
+            return {name: self.read(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.read(item, key) for item in value]
+        if not isinstance(value, str) or not str(key).startswith(_KEYS):
+            return value
+        if self._options.allow_urls and (value.startswith(_SCHEMES) or os.path.isfile(value)):
+            return value
+        encoded = value.partition(",")[2] if value.startswith("data:") else value
+        try:
+            data = base64.b64decode("".join(encoded.split()), validate=True)
+        except ValueError:
+            raise BadRequest(
+                f"{value!r:.100} is not base64. Send the file itself under its Content-Type, or as "
+                "base64. URLs and paths work only with SAGESERVE_ALLOW_URLS=true, which lets every "
+                "caller read what this server can."
+            ) from None
+        is_image = self._sees_images and key != "audio"
+        return decode_image(data, self._options.max_image_pixels) if is_image else data

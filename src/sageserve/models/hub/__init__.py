@@ -1,0 +1,77 @@
+"""Fetching the model that HF_MODEL_ID names, once, before any worker starts."""
+
+import asyncio
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from sageserve import processes
+from sageserve.errors import ModelError
+from sageserve.formats import loads_by_itself
+from sageserve.models.layout import Layout
+from sageserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_OWN_LOADING = re.compile(rb"(?m)^[^#\n]*(\b(pre_)?model_fn\b|\bimport\s+\*)")
+
+
+def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
+    """A model that serves without HF_MODEL_ID stays as it is, for its script may read that."""
+    script = layout.script
+    if settings.handler_for(layout.native_handler) is not None:
+        return "the model has a handler of its own"
+    if settings.toolkit:
+        return None if settings.toolkit == "huggingface" else "SAGESERVE_TOOLKIT is pytorch"
+    if script and (script.file is None or _OWN_LOADING.search(script.file.read_bytes())):
+        return "the script loads the model. SAGESERVE_TOOLKIT=huggingface would download it"
+    if loads_by_itself(layout.root):
+        return "the folder has a model file. SAGESERVE_TOOLKIT=huggingface would download it"
+    return None
+
+
+async def with_download(
+    layout: Layout, settings: Settings, environ: Mapping[str, str], python: Path | None, temp: Path
+) -> Layout:
+    """The download runs in the model's own environment, and takes its connections with it."""
+    if not (name := settings.hf_model_id):
+        return layout
+    if reason := _reason_to_ignore(settings, layout):
+        log.info("HF_MODEL_ID is not downloaded: %s.", reason)
+        return layout
+    if name.startswith("/") and Path(name).is_dir():
+        return replace(layout, pretrained=Path(name))
+    token, began = settings.hf_token or settings.hf_api_token, time.monotonic()
+    log.info("Downloading %s at revision %s.", name, settings.hf_revision or "main")
+    process = await asyncio.create_subprocess_exec(
+        *processes.python_command(
+            str(python or sys.executable), "sageserve.models.hub.download",
+            name, settings.hf_revision or "", str(temp / "hub"),
+        ),
+        env={**environ, **({"HF_TOKEN": token} if token else {})},
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,
+        preexec_fn=processes.die_with_parent,
+    )  # fmt: skip
+    assert process.stdout is not None
+    outcome: dict[str, str] = {}
+    async for raw in process.stdout:
+        line = raw.decode(errors="replace").strip()
+        line = line.replace(token, "****") if token else line
+        if line.startswith('{"'):
+            outcome = json.loads(line)
+        elif line:
+            log.info("%s", re.sub(r"(https?://\S+?)\?\S+", r"\1", line))  # Links are signed.
+    code = await process.wait()
+    if "folder" not in outcome:
+        cause = outcome.get("error") or f"The download {processes.describe_exit(code)}."
+        raise ModelError(f"Could not download {name} (HF_MODEL_ID). {cause}")
+    log.info("Downloaded %s to %s in %.1f s.", name, outcome["folder"], time.monotonic() - began)
+    return replace(layout, pretrained=Path(outcome["folder"]))
