@@ -13,9 +13,14 @@ system() {
     false) compiler= ;;
     *) echo "COMPILER is '$COMPILER', but it must be true or false." >&2; exit 1 ;;
   esac
+  case $TOOLKIT in
+    huggingface) audio=ffmpeg ;;
+    "" | pytorch) audio= ;;
+    *) echo "TOOLKIT is '$TOOLKIT', but it must be huggingface, pytorch or empty." >&2; exit 1 ;;
+  esac
   apt-get update
   DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    ca-certificates python3-venv $java $compiler
+    ca-certificates python3-venv $java $compiler $audio
   apt-get clean
   python3 -m venv /opt/venv
   if [ -n "$TORCH_INDEX_URL" ]; then  # Only torch comes from there, and not what it needs.
@@ -30,7 +35,8 @@ dependencies() {
   cd /tmp/sageserve
   mkdir src
   touch README.md LICENSE
-  pip install --no-cache-dir .
+  if [ "$TOOLKIT" = huggingface ]; then extras='[huggingface]'; else extras=; fi
+  pip install --no-cache-dir ".$extras"
   pip uninstall -y sageserve
   rm -r /tmp/sageserve
   [ "$ENGINE" != direct ] || rm /opt/venv/lib/*/site-packages/ts/frontend/*.jar

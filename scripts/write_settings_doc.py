@@ -50,6 +50,7 @@ responseTimeout: 30   # seconds
 startupTimeout: 600   # seconds
 jobQueueSize: 200
 csvColumns: [age, income]   # see Content types
+hfTask: summarization       # see Hugging Face
 ```
 
 ## Workers and threads

@@ -16,7 +16,7 @@ FAILED_ALLOCATION = re.compile(
 )
 NEEDS_TRANSFORMERS = (
     "That needs transformers, which is not installed. Add it to the model's code/requirements.txt, "
-    "run `pip install 'sageserve[huggingface]'`, or build the image with HUGGINGFACE=true."
+    "run `pip install 'sageserve[huggingface]'`, or build the image with TOOLKIT=huggingface."
 )
 
 

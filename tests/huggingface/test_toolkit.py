@@ -56,6 +56,7 @@ def test_bad_requests_name_their_cause(serve):
         ({"inputs": []}, "has no inputs"),
         ({"inputs": "a", "parameters": {"topk": 2}}, "Did you mean top_k?"),
         ({"inputs": "a", "paramters": {"top_k": 2}}, 'Did you mean "parameters"?'),
+        ({"inputs": "a", "parameters": {"top_k": "2"}}, "a whole number"),
         ({"inputs": "a", "parameters": [1]}, "must be an object"),
         ({"inputs": "a", "parameters": {"function_to_apply": "cube"}}, "CUBE"),
         ({"inputs": "a", "parameters": {"num_workers": 9}}, "num_workers"),

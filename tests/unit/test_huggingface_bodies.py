@@ -24,6 +24,7 @@ def written(prediction, accept):
     [
         b'inputs\n"a, b"\n007\n',
         b'\xef\xbb\xbf Inputs \r\n"a, b"\r\n\r\n007\r\n\r\n',
+        b'id, inputs\n1, "a, b"\n2, 007\n,\n',
         b"id;inputs\r1;a, b\r2;007",
         "inputs\tid\na, b\t1\n007\t2".encode("utf-16"),
     ],

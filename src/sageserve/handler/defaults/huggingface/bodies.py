@@ -86,6 +86,7 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
     reader = csv.reader(
         io.StringIO(text.rstrip("\r\n"), newline=""),
         delimiter=max(",;\t", key=first.count),
+        skipinitialspace=True,
         strict=True,
     )
     rows = []
@@ -99,7 +100,7 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
                 "each once: inputs, or question and context."
             )
         for row in reader:
-            if len(row) < 2 and not "".join(row).strip():
+            if not "".join(row).strip():  # A spreadsheet leaves such rows, with their commas.
                 if batch_transform:
                     raise not_a_record(f"Line {reader.line_num} is blank")
             elif len(row) == len(header):

@@ -67,7 +67,7 @@ class Caller:
         if inputs is None or (isinstance(inputs, list | dict) and not inputs):
             raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
         with self.blaming_the_request():
-            self._check_names(parameters)
+            self._check_parameters(parameters)
             _refuse_forbidden([parameters, inputs if isinstance(inputs, dict | list) else None])
             if self._media:
                 inputs, parameters = self._media.read(inputs), self._media.read(parameters, None)
@@ -117,12 +117,14 @@ class Caller:
             )
         return "Check its inputs and parameters."
 
-    def _check_names(self, parameters: Mapping[str, Any]) -> None:
+    def _check_parameters(self, parameters: Mapping[str, Any]) -> None:
         for name in parameters.keys() - self._known if self._known else ():
             spelling = "top_k" if name == "return_all_scores" else name
             near = difflib.get_close_matches(spelling, self._known, n=1)
             advice = f"Did you mean {near[0]}?" if near else "Leave it out."
             raise BadRequest(f"{self.task} has no parameter {name!r:.100}. {advice}")
+        if not isinstance(top_k := parameters.get("top_k"), int | None):  # Or it is ignored.
+            raise BadRequest(f"top_k is {top_k!r:.100}, but it must be a whole number or null.")
         if self.task == "zero-shot-classification" and not (
             parameters.get("candidate_labels") or self._model._preprocess_params
         ):
