@@ -20,6 +20,7 @@ DIRECT = "sageserve-direct"
 EARLIER = "earlier"  # Another commit of sageserve, with its default engine.
 BASELINE = "incumbent-best"
 DEFAULTS = "incumbent-defaults"
+TOOLKIT = "toolkit"  # AWS's, for Hugging Face models.
 LIMIT = "limit"
 
 

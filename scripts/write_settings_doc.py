@@ -51,6 +51,7 @@ responseTimeout: 30   # seconds
 startupTimeout: 600   # seconds
 jobQueueSize: 200
 csvColumns: [age, income]   # see Content types
+hfTask: summarization       # see Hugging Face
 shareModel: true            # see Sharing and warm-up
 warmupRequests: [sample.json]
 ```

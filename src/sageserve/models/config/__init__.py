@@ -189,7 +189,8 @@ def _given(
     if key.strong and key.strong in settings.sources:
         yield _Value(getattr(settings, key.strong), settings.sources[key.strong], 0)
     # TorchServe reads 0 there as unset. A delay of 0 has a meaning of its own.
-    if block.get(key.name) not in (None, -1, 0 if key.kind in (COUNT, SECONDS) else -1):
+    unset = (None, -1, 0) if key.kind in (COUNT, SECONDS) else (None, -1)
+    if block.get(key.name) not in unset:
         yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", 1)
     for rank, name in enumerate(key.weak, 2):
         if getattr(settings, name):
@@ -231,7 +232,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 
 def _near_misses(own: Mapping[str, Any], file: str) -> Iterator[str]:
-    ours = [*(key.name for key in _KEYS.values()), "csvColumns", warmup.KEY]
+    ours = [*(key.name for key in _KEYS.values()), "csvColumns", "hfTask", warmup.KEY]
     known = {name.lower(): name for name in ours}
     for name in own.keys() - known.values():
         for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
