@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from sageserve.settings import IGNORED, TEXT, Settings, variables
+from sageserve.kinds import TEXT
+from sageserve.settings import IGNORED, Settings, variables
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 

@@ -48,4 +48,6 @@ def is_pretrained(folder: Path) -> bool:
         return False
     except (ValueError, RecursionError):  # transformers says what is wrong with it.
         return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
-    return isinstance(config, dict) and "model_type" in config
+    return isinstance(config, dict) and not config.keys().isdisjoint(
+        ("model_type", "architectures")
+    )

@@ -5,18 +5,35 @@
 
 import difflib
 import logging
-import re
-import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from sageserve.columns import csv_columns
 from sageserve.errors import SettingError
+from sageserve.kinds import (
+    ARGUMENTS,
+    BATCH_MODE,
+    BYTES,
+    COUNT,
+    FLAG,
+    LARGEST_INT,
+    LOG_LEVEL,
+    MEDIA_TYPE,
+    MILLISECONDS,
+    PATH,
+    PORT,
+    PORT_RANGE,
+    SECONDS,
+    SECRET,
+    TEXT,
+    Kind,
+    one_of,
+    whole,
+)
 
 MIB = 2**20
-LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
 # The handler service of sagemaker-pytorch-inference, which does what we do anyway.
 BUILT_IN_SERVICE = "sagemaker_pytorch_serving_container.handler_service"
 _HANDLER_OPTIONS = (
@@ -24,70 +41,6 @@ _HANDLER_OPTIONS = (
     "max_request_size", "channels_last", "toolkit", "hf_trust_remote_code", "allow_urls",
 )  # fmt: skip
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-@dataclass(frozen=True)
-class Kind:
-    """The values that a setting allows. `convert` raises ValueError or KeyError for others."""
-
-    allowed: str
-    convert: Callable[[str], Any]
-
-    def parse(self, value: object, source: str) -> Any:
-        try:
-            return self.convert(str(value).strip())
-        except (ValueError, KeyError):
-            raise SettingError(f"{source} is {value!r}, but it must be {self.allowed}.") from None
-
-
-def whole(least: int, most: int = LARGEST_INT) -> Kind:
-    def convert(text: str) -> int:
-        number = int(text.removesuffix(".0"))
-        if not least <= number <= most:
-            raise ValueError
-        return number
-
-    return Kind(f"a whole number from {least} to {most}", convert)
-
-
-def one_of(*words: str) -> Kind:
-    table = {word.lower(): word for word in words}
-    return Kind("one of " + ", ".join(words), lambda text: table[text.lower()])
-
-
-def _flag(text: str) -> bool:
-    return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-
-
-def _log_level(text: str) -> int:
-    return int(text if text.isdigit() else logging.getLevelName(text.upper()))
-
-
-def _port_range(text: str) -> range:
-    low, high = (PORT.convert(part.strip()) for part in text.split("-"))
-    if low > high:
-        raise ValueError
-    return range(low, high + 1)
-
-
-def _media_type(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+/[ -~]+", text):
-        raise ValueError
-    return text
-
-
-TEXT = Kind("text", str)
-SECRET = Kind("text, which is never shown", str)
-FLAG = Kind("true or false", _flag)
-PATH = Kind("a path", lambda text: Path(text).absolute())
-PORT = whole(1, 65535)
-COUNT = whole(1, 100_000)
-SECONDS = whole(1, 2_000_000)
-MILLISECONDS = whole(0)
-BYTES = whole(1)
-BATCH_MODE = one_of("loop", "concat")
-MEDIA_TYPE = Kind("a media type", _media_type)
-ARGUMENTS = Kind("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
 
 
 @dataclass(frozen=True)
@@ -167,7 +120,7 @@ class Settings:
     port: int = _var(
         "SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
     safe_ports: range | None = _var(
-        "SAGEMAKER_SAFE_PORT_RANGE", Kind("two ports, such as 9000-9100", _port_range), None,
+        "SAGEMAKER_SAFE_PORT_RANGE", PORT_RANGE, None,
         "Where TorchServe's two loopback gRPC ports come from.", "any free ports")
 
     batch_size: int | None = _var(
@@ -263,7 +216,7 @@ class Settings:
         "The job's strategy, which `/execution-parameters` repeats.")
 
     log_level: int = _var(
-        "SAGEMAKER_CONTAINER_LOG_LEVEL", Kind("a level such as 20 or INFO", _log_level),
+        "SAGEMAKER_CONTAINER_LOG_LEVEL", LOG_LEVEL,
         logging.INFO, "The level of our log and of scripts' root logger.")
     access_log: bool = _var(
         "SAGESERVE_ACCESS_LOG", FLAG, False, "Log a line for every request.")
@@ -329,8 +282,9 @@ class Settings:
         """The arguments of `handler.options.Options`."""
         mode = self.batch_mode or model_yaml.get("batchMode") or "loop"
         own_task = str(model_yaml.get("hfTask") or "") or None
+        task = (own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task)
         return {name: getattr(self, name) for name in _HANDLER_OPTIONS} | {
-            "hf_task": own_task or self.hf_task if self.multi_model else self.hf_task or own_task,
+            "hf_task": task,
             "batch_mode": BATCH_MODE.parse(mode, "batchMode"),
             "csv_columns": csv_columns(model_yaml),
         }

@@ -56,6 +56,22 @@ def test_text_to_text(task):
         assert ours(Seq2Seq, original)(inputs, **parameters) == original(inputs, **parameters)
 
 
+def test_another_data_sets_settings_are_not_taken_for_the_tasks():
+    folder = hub.downloaded(hub.T5)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def summary(settings):
+        model.config.task_specific_params = settings
+        pipeline = Seq2Seq(model=model, tokenizer=tokenizer, task="summarization", device="cpu")
+        return pipeline(f"summarize: {CONTEXT}", num_beams=1)
+
+    short = {"max_length": 4}
+    assert (
+        summary({"summarization_news": short}) == summary({}) != summary({"summarization": short})
+    )
+
+
 @pytest.mark.parametrize(
     "mode", ["mean", "cls", "max", "lasttoken", "weightedmean", ("mean_sqrt_len_tokens", "cls")]
 )

@@ -33,6 +33,13 @@ def assert_like_the_pipeline(model, pipeline, calls):
     ("name", "task", "is_given", "texts", "parameters"),
     [
         (hub.SENTIMENT, "text-classification", False, [*TEXTS, PAIR], [{}, {"top_k": None}]),
+        (
+            hub.SENTIMENT,
+            "text-classification",
+            False,
+            TEXTS[:3],
+            [{"return_attention_mask": False}],
+        ),
         (hub.SENTIMENT, "zero-shot-classification", True, TEXTS, [LABELS]),
         (hub.ENTITIES, "ner", False, TEXTS, [{}, {"aggregation_strategy": "simple"}]),
         (hub.MASKED, "fill-mask", False, MASKS, [{"top_k": 2}]),
@@ -72,6 +79,8 @@ def test_question_answering(serve):
     rows = "".join(f'{question},"{CONTEXT}"\n' for question in questions)
     assert_same(model.invoke(f"question,context\n{rows}", "text/csv").json(), alone)
     assert_same(model.invoke(bodies[0]["inputs"]).json(), alone[0])
+    lists = {"question": list(questions), "context": [CONTEXT] * 2}
+    assert_same(model.invoke({"inputs": lists, "parameters": {"truncation": True}}).json(), alone)
     assert model.invoke({"inputs": {"question": "Why?"}}).status == 400
 
 
@@ -93,6 +102,8 @@ def test_text_to_text(serve, task, prefix, key):
     body = {"inputs": CONTEXT, "parameters": parameters}
     assert model.invoke(body).json() == [{key: text}]
     assert model.invoke(body | {"inputs": [CONTEXT] * 2}).json() == [{key: text}] * 2
+    both = {"inputs": [CONTEXT] * 2, "parameters": parameters | {"batch_size": 2}}
+    assert model.invoke(both).json() == [{key: text}] * 2
     assert model.invoke(body | {"stream": True}, accept="text/plain").body.decode() == text
 
 
@@ -141,6 +152,13 @@ def test_urls_and_paths_are_refused(serve, tmp_path):
                 answer = model.invoke(body)
                 assert (answer.status, "SAGESERVE_ALLOW_URLS" in answer.message) == (400, True)
     assert not fetched
+
+
+def test_a_scripts_predict_fn_gets_no_path_and_base64_as_it_was_sent(serve, tmp_path):
+    model = serve(hub.RESNET, files={"code/inference.py": "def predict_fn(data, _): return data"})
+    (file := tmp_path / "a.png").write_bytes(saved(picture()))
+    assert "SAGESERVE_ALLOW_URLS" in model.invoke({"inputs": [str(file)]}).message
+    assert model.invoke({"inputs": "QUJD"}).json() == {"inputs": "QUJD"}
 
 
 def test_object_detection(endpoint):

@@ -53,6 +53,7 @@ def test_bad_requests_name_their_cause(serve):
     model = serve(SENTIMENT)
     for body, cause in [
         ({"inputs": "word " * 600}, '"truncation": true'),
+        ({"input": "a"}, 'under "inputs"'),
         ({"inputs": []}, "has no inputs"),
         ({"inputs": "a", "parameters": {"topk": 2}}, "Did you mean top_k?"),
         ({"inputs": "a", "paramters": {"top_k": 2}}, 'Did you mean "parameters"?'),
@@ -66,6 +67,8 @@ def test_bad_requests_name_their_cause(serve):
         assert (answer.status, cause in answer.message) == (400, True), answer.body
     long = {"inputs": "word " * 600, "parameters": {"truncation": True}}
     assert_same(model.invoke(long).json(), classify(long["inputs"], truncation=True))
+    assert model.invoke({"inputs": "a"}, accept="text/html, image/gif, */*; q=.2").status == 200
+    assert model.invoke({"inputs": "a", "parameters": {"return_all_scores": False}}).status == 200
     assert model.invoke("a", "application/xml").status == 415
     assert model.invoke({"inputs": "a"}, accept="image/png").status == 406
 
@@ -103,6 +106,32 @@ def test_a_script_gets_the_toolkits_defaults_and_modules(serve):
     assert model.invoke("inputs\n7", "text/csv").json() == {"model": "own", "inputs": ["7"]}
     answer = model.invoke('{"inputs": 1}\n{"inputs": 2}', "application/jsonlines")
     assert [each["inputs"] for each in answer.json()] == [1, 2]
+
+
+@direct
+def test_hooks_get_json_lines_record_by_record(serve):
+    script = """
+        def batch_predict_fn(inputs, model):
+            return model([each["inputs"] for each in inputs])
+        def output_fn(prediction, accept):
+            return prediction["label"]
+    """
+    model = serve(SENTIMENT, files={"code/inference.py": script})
+    answer = model.invoke('{"inputs": "good"}\n{"inputs": "bad"}', "application/jsonlines")
+    assert answer.body == b"POSITIVE\nNEGATIVE\n"
+
+
+@direct
+def test_a_script_that_can_do_without_the_toolkit_keeps_its_defaults(serve):
+    script = """
+        try:
+            from sagemaker_huggingface_inference_toolkit import decoder_encoder
+        except ImportError:
+            pass
+        def model_fn(model_dir):
+            return lambda x: x * 2
+    """
+    assert serve(SENTIMENT, files={"code/inference.py": script}).invoke([[1, 2]]).json() == [[2, 4]]
 
 
 @direct

@@ -10,9 +10,11 @@ import pytest
 from PIL import Image
 
 from sageserve.errors import BadRequest, NotAcceptable
+from sageserve.handler.defaults.huggingface import HuggingFaceDefaults
 from sageserve.handler.defaults.huggingface.bodies import decode, encode
 from sageserve.handler.defaults.huggingface.grouping import by_length
 from sageserve.handler.options import Options
+from sageserve.toolkit import HUGGINGFACE, may_load_model, needs_huggingface
 
 
 def written(prediction, accept):
@@ -45,6 +47,35 @@ def test_csv_in_any_usual_spelling(body):
 def test_a_csv_that_would_lose_text_is_refused(body, cause):
     with pytest.raises(BadRequest, match=cause):
         decode(body, "text/csv", Options())
+
+
+def test_an_empty_text_in_csv_is_a_record():
+    assert decode(b'inputs\na\n""\n\nb', "text/csv", Options()) == {"inputs": ["a", "", "b"]}
+
+
+def test_batch_transform_gets_one_line_for_each_record():
+    defaults = HuggingFaceDefaults(Options(batch_transform=True), None)
+    is_one = defaults.is_one_record(b'{"inputs": "a"}', "application/json")
+    for entities in ([], [{"word": "Anna"}, {"word": "Paris"}]):
+        body, _ = defaults.encode(entities, "application/jsonlines", is_one)
+        assert list(map(json.loads, body.splitlines())) == [entities]
+    with pytest.raises(BadRequest, match="Send JSON Lines"):
+        decode(b"good\nbad\n", "text/plain", Options(batch_transform=True))
+
+
+@pytest.mark.parametrize(
+    ("source", "loads", "needs"),
+    [
+        ('"""Uses the default model_fn."""', False, False),
+        ("from helpers import load as model_fn", True, False),
+        ("from helpers import *", True, False),
+        (f"import {HUGGINGFACE}.content_types\nmodel_fn = print", True, True),
+        (f"try:\n import {HUGGINGFACE}\nexcept ImportError: pass", False, False),
+    ],
+)
+def test_what_a_script_says_about_its_toolkit(tmp_path, source, loads, needs):
+    (file := tmp_path / "inference.py").write_text(source)
+    assert (may_load_model(file), needs_huggingface(file)) == (loads, needs)
 
 
 def test_results_as_csv():

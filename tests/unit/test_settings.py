@@ -6,8 +6,9 @@ import pytest
 from sageserve.errors import ModelError, SettingError
 from sageserve.gateway.transform import execution_parameters
 from sageserve.handler.options import Options
+from sageserve.kinds import LARGEST_INT
 from sageserve.models.config import resolve
-from sageserve.settings import LARGEST_INT, MIB, Settings, misspellings, variables
+from sageserve.settings import MIB, Settings, misspellings, variables
 
 
 def config(environ=None, block=None, file=None, gpus=0):

@@ -15,10 +15,11 @@ from sageserve.cli.source import open_model, temp_folder
 from sageserve.engines import direct
 from sageserve.engines.torchserve.config import EngineConfig, Paths
 from sageserve.engines.torchserve.jvm import grpc_ports
+from sageserve.kinds import SECRET
 from sageserve.models.config import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.models.config.user import UserConfig
 from sageserve.models.layout.find import find_layout
-from sageserve.settings import IGNORED, SECRET, Settings, misspellings, variables
+from sageserve.settings import IGNORED, Settings, misspellings, variables
 from sageserve.supervisor import machine
 
 _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # Each server makes its own.

@@ -81,6 +81,9 @@ class Launcher:
     ) -> wire.WorkerSpec:
         settings, script = self.settings, layout.script
         is_native = layout.native_handler is not None
+        options = settings.handler_options(config.file) | {"batch_mode": config.batch_mode}
+        if layout.pretrained:
+            options["toolkit"] = "huggingface"
         return wire.WorkerSpec(
             name=name,
             root=str(layout.root),
@@ -93,7 +96,7 @@ class Launcher:
             python=str(python) if python else None,
             config_file=str(layout.config_file) if layout.config_file else None,
             config_keys=config.yaml_keys(),
-            options=settings.handler_options(config.file) | {"batch_mode": config.batch_mode},
+            options=options,
             max_response_size=settings.max_response_size,
             decode_input=is_native and settings.decode_input_request,
             limit_image_pixels=settings.limit_max_image_pixels,

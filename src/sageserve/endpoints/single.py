@@ -7,6 +7,7 @@ from sageserve import events
 from sageserve.endpoints.base import Endpoint
 from sageserve.errors import ModelError, Unavailable
 from sageserve.models.config import MODEL_NAME, ModelConfig
+from sageserve.models.hub import with_download
 from sageserve.models.layout.find import find_layout
 from sageserve.threads import in_thread
 
@@ -37,7 +38,7 @@ class SingleModel(Endpoint):
         events.write("requirements", python=python)
         # The fork server itself runs in the model's environment.
         await launcher.workers.start(python, config)
-        layout = await self._installer.download(layout, python)
+        layout = await with_download(layout, settings, python, scratch)
 
         model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
         log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))

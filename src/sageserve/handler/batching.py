@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from sageserve.errors import SageserveError
 from sageserve.handler import concat, cuda
 from sageserve.handler.context import Reply, Request, focus
 from sageserve.handler.failures import failure, is_out_of_memory
@@ -78,9 +77,6 @@ class _ListRunner:
         focus(self._pipeline.context, requests)
         try:
             predictions = self._pipeline.predict_each(list(inputs.values()))
-            if isinstance(predictions, Iterator):
-                predictions = list(predictions)
-            _check_one_each(predictions, len(requests))
         except Exception as error:
             answers = recover(requests, error, self)
         else:
@@ -154,15 +150,6 @@ class _ConcatRunner:
         if str(reason) not in self._explained and len(self._explained) < _MOST_EXPLANATIONS:
             self._explained.add(str(reason))
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
-
-
-def _check_one_each(predictions: Any, count: int) -> None:
-    is_list = isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0
-    if not is_list or len(predictions) != count:
-        got = f"{len(predictions)} predictions" if is_list else f"a {type(predictions).__name__}"
-        raise SageserveError(
-            f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
-        )
 
 
 def recover(requests: Sequence[Request], error: Exception, run: Runner) -> Answers:

@@ -1,10 +1,11 @@
 """A loaded model with its decode, predict and encode steps: the user's hooks, or the defaults."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sageserve.errors import BadRequest
+from sageserve.errors import BadRequest, SageserveError
 from sageserve.handler.context import Reply, Request, focus
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
@@ -13,7 +14,7 @@ from sageserve.handler.defaults.predict import wrong_shape
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about
 from sageserve.handler.options import Options
-from sageserve.handler.replies import make_reply
+from sageserve.handler.replies import as_lines, make_reply
 
 _TEXT_TYPES = ("application/json", "text/csv")
 
@@ -27,6 +28,7 @@ class Pipeline:
             self.warnings.append("csvColumns has no effect, since the script reads bodies itself.")
         self._default_accept = options.default_accept
         self._options = options
+        self._script = script
         self._user: dict[str, Any] = {name: hook.call for name, hook in self.hooks.items()}
         self._model: Any = None
 
@@ -35,8 +37,8 @@ class Pipeline:
         if "pre_model_fn" in user:
             user["pre_model_fn"](model_dir)
         # Only now, since pre_model_fn may have fetched the model's files.
-        is_pretrained = is_for_huggingface(Path(model_dir), self._options, "model_fn" in user)
-        kind = HuggingFaceDefaults if is_pretrained else Defaults
+        is_huggingface = is_for_huggingface(Path(model_dir), self._options, self._script)
+        kind = HuggingFaceDefaults if is_huggingface else Defaults
         self._defaults = kind(self._options, self.context.system_properties["gpu_id"])
         self._model = user.get("model_fn", self._defaults.load)(model_dir)
         self._defaults.bind(
@@ -86,13 +88,33 @@ class Pipeline:
             raise
 
     def predict_each(self, inputs: list[Any]) -> Any:
+        """A prediction for each request's data. The records of JSON Lines count singly."""
+        if Lines not in map(type, inputs):
+            return self._predict_records(inputs)
+        if len(inputs) == 1 and "batch_predict_fn" not in self._user:
+            return [self.predict(inputs[0])]
+        records = [each for data in inputs for each in (data if type(data) is Lines else [data])]
+        results = iter(self._predict_records(records))
+        return [
+            data.map(lambda _: next(results)) if type(data) is Lines else next(results)
+            for data in inputs
+        ]
+
+    def _predict_records(self, records: list[Any]) -> Any:
         if self.huggingface and "batch_predict_fn" not in self._user:
-            return self.huggingface.predict_each(inputs)
-        return self._user["batch_predict_fn"](inputs, self._model)
+            return self.huggingface.predict_each(records)
+        predictions = self._user["batch_predict_fn"](records, self._model)
+        if isinstance(predictions, Iterator):
+            predictions = list(predictions)
+        _check_one_each(predictions, len(records))
+        return predictions
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         accept = self._accept(request)
         if output_fn := self._user.get("output_fn"):
+            if type(prediction) is Lines:
+                results = [output_fn(each, accept) for each in prediction]
+                return make_reply(request, as_lines(results), accept)
             return make_reply(request, output_fn(prediction, accept), accept)
         one_record = "input_fn" not in self._user and self._defaults.is_one_record(
             request.body, request.content_type
@@ -102,6 +124,15 @@ class Pipeline:
     def _accept(self, request: Request) -> str:
         accept = request.accept
         return accept if accept and accept != "*/*" else self._default_accept
+
+
+def _check_one_each(predictions: Any, count: int) -> None:
+    is_list = isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0
+    if not is_list or len(predictions) != count:
+        got = f"{len(predictions)} predictions" if is_list else f"a {type(predictions).__name__}"
+        raise SageserveError(
+            f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
+        )
 
 
 def _body(request: Request) -> str | bytearray:

@@ -24,6 +24,12 @@ def to_bytes(value: Any) -> bytes | bytearray:
     return to_json(value)
 
 
+def as_lines(results: list[Any]) -> tuple[bytes, str | None]:
+    """Join what output_fn has returned for each record."""
+    pairs = [result if isinstance(result, tuple) else (result, None) for result in results]
+    return b"".join(to_bytes(pair[0]).rstrip(b"\r\n") + b"\n" for pair in pairs), pairs[0][1]
+
+
 def make_reply(request: Request, result: Any, accept: str) -> Reply:
     """`result` is a body or a generator of chunks, alone or in a tuple with its content type."""
     headers = request.get_response_headers()

@@ -12,10 +12,10 @@ from model_archiver.manifest_components.manifest import Manifest
 from model_archiver.manifest_components.model import Model
 
 from sageserve.engines.torchserve.config import MODEL_VERSION, model_keys
+from sageserve.kinds import LARGEST_INT
 from sageserve.models.config import ModelConfig
 from sageserve.models.layout import Layout
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
-from sageserve.settings import LARGEST_INT
 
 _CONFIG_FILE = "model-config.yaml"
 _LINK = "model"

@@ -10,9 +10,10 @@ import yaml
 
 from sageserve.columns import csv_columns
 from sageserve.errors import ModelError, SettingError
+from sageserve.kinds import BATCH_MODE, COUNT, FLAG, MILLISECONDS, SECONDS, Kind
 from sageserve.models.config import warmup
 from sageserve.models.config.user import UserConfig
-from sageserve.settings import BATCH_MODE, COUNT, FLAG, MILLISECONDS, SECONDS, Kind, Settings
+from sageserve.settings import Settings
 from sageserve.wire import WarmupRequest
 
 MODEL_NAME = "model"  # Of an endpoint's only model.

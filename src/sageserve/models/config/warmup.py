@@ -7,7 +7,7 @@ from typing import Any
 
 from sageserve.errors import SettingError
 from sageserve.file_types import content_type_of
-from sageserve.settings import MEDIA_TYPE
+from sageserve.kinds import MEDIA_TYPE
 from sageserve.wire import WarmupRequest
 
 KEY = "warmupRequests"

@@ -3,22 +3,21 @@
 import asyncio
 import json
 import logging
+import os
 import re
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from sageserve import processes
+from sageserve import processes, toolkit
 from sageserve.errors import ModelError
 from sageserve.formats import loads_by_itself
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_OWN_LOADING = re.compile(rb"(?m)^[^#\n]*(\b(pre_)?model_fn\b|\bimport\s+\*)")
 
 
 def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
@@ -28,7 +27,10 @@ def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
         return "the model has a handler of its own"
     if settings.toolkit:
         return None if settings.toolkit == "huggingface" else "SAGESERVE_TOOLKIT is pytorch"
-    if script and (script.file is None or _OWN_LOADING.search(script.file.read_bytes())):
+    file = script.file if script else None
+    if file and toolkit.needs_huggingface(file) and not find_spec(toolkit.HUGGINGFACE):
+        return None
+    if script and (file is None or toolkit.may_load_model(file)):
         return "the script loads the model. SAGESERVE_TOOLKIT=huggingface would download it"
     if loads_by_itself(layout.root):
         return "the folder has a model file. SAGESERVE_TOOLKIT=huggingface would download it"
@@ -36,7 +38,7 @@ def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
 
 
 async def with_download(
-    layout: Layout, settings: Settings, environ: Mapping[str, str], python: Path | None, temp: Path
+    layout: Layout, settings: Settings, python: Path | None, temp: Path
 ) -> Layout:
     """The download runs in the model's own environment, and takes its connections with it."""
     if not (name := settings.hf_model_id):
@@ -53,7 +55,7 @@ async def with_download(
             str(python or sys.executable), "sageserve.models.hub.download",
             name, settings.hf_revision or "", str(temp / "hub"),
         ),
-        env={**environ, **({"HF_TOKEN": token} if token else {})},
+        env={**os.environ, **({"HF_TOKEN": token} if token else {})},
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -65,10 +67,11 @@ async def with_download(
     async for raw in process.stdout:
         line = raw.decode(errors="replace").strip()
         line = line.replace(token, "****") if token else line
+        line = re.sub(r'(https?://[^\s"?]+)\?[^\s"\\]+', r"\1", line)  # Links are signed.
         if line.startswith('{"'):
             outcome = json.loads(line)
         elif line:
-            log.info("%s", re.sub(r"(https?://\S+?)\?\S+", r"\1", line))  # Links are signed.
+            log.info("%s", line)
     code = await process.wait()
     if "folder" not in outcome:
         cause = outcome.get("error") or f"The download {processes.describe_exit(code)}."

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import sys
 import threading
 import time
@@ -62,7 +61,7 @@ def _report_progress(blobs: Path) -> None:
 def _explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return NEEDS_TRANSFORMERS
-    kind, cause = type(error).__name__, re.sub(r"(://\S+?)\?\S+", r"\1", str(error))
+    kind, cause = type(error).__name__, str(error)
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     if "Revision" in kind:
         advice = "Check HF_MODEL_REVISION"

@@ -24,7 +24,7 @@ from sageserve.models.packaging.writers import DATE, Contents, Progress, write_t
 
 _WORK_PREFIX = ".sageserve-package-"
 _BUNDLE = "_sageserve"
-_SHARED_WITH_HANDLER = ("__init__", "columns", "errors", "formats", "settings")
+_SHARED_WITH_HANDLER = ("__init__", "columns", "errors", "formats", "kinds", "settings", "toolkit")
 _ENTRY_NAME = "_sageserve_entry.py"
 _ENTRY = f'''"""Where stock TorchServe enters this archive. Written by `sageserve package`."""
 
@@ -164,7 +164,8 @@ def _inspect(
     if not (has_code or loads_by_itself(layout.root) or is_pretrained(layout.root)):
         warnings.append(
             f"{root} has no script, and no TorchScript or torch.export file at its top, so it "
-            "cannot load by itself. Add a model_fn in code/inference.py, or with --code."
+            "cannot load by itself. Add a model_fn in code/inference.py, or with --code, unless "
+            "you deploy it with HF_MODEL_ID."
         )
     if (script := layout.script) and script.file is None:
         warnings.append(f"The module {script.module} is not in the archive: it must be installed.")

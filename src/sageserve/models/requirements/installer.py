@@ -1,11 +1,10 @@
-"""Getting what a model needs from elsewhere: its requirements, and its files from the Hub."""
+"""Installing a model's requirements, if it has any and the settings allow it."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sageserve.models.hub import with_download
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings
 
@@ -37,10 +36,6 @@ class Installer:
                 self._folder, environ=self._environ, repository_arn=self._settings.repository_arn
             )
         return await self._environments.acquire(layout.requirements, base=base)
-
-    async def download(self, layout: Layout, python: Path | None) -> Layout:
-        """The layout with the model that HF_MODEL_ID names, if that applies."""
-        return await with_download(layout, self._settings, self._environ, python, self._folder)
 
     def release(self, python: Path | None) -> None:
         if python and self._environments:

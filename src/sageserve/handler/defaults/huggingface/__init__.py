@@ -5,10 +5,13 @@ Modules that import transformers are themselves imported only when a model needs
 
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from sageserve import toolkit
 from sageserve.errors import BadRequest
 from sageserve.formats import is_pretrained, loads_by_itself
+from sageserve.handler.codecs.media import READABLE, Format, best_offer, split_media_type
 from sageserve.handler.defaults.huggingface import bodies
 from sageserve.handler.defaults.huggingface.calls import Caller
 from sageserve.handler.defaults.huggingface.grouping import Grouper, obstacle_to_joining
@@ -17,14 +20,16 @@ from sageserve.handler.defaults.placement import worker_device
 from sageserve.handler.options import Options
 
 
-def is_for_huggingface(model_dir: Path, options: Options, has_model_fn: bool) -> bool:
+def is_for_huggingface(model_dir: Path, options: Options, script: ModuleType | None) -> bool:
     """Unless the user says so, only a model that the other defaults could not serve."""
     if options.toolkit:
         return options.toolkit == "huggingface"
     if not is_pretrained(model_dir):
         return False
-    alias = sys.modules.get("sagemaker_huggingface_inference_toolkit")
-    return hasattr(alias, "IS_SAGESERVE") or not (has_model_fn or loads_by_itself(model_dir))
+    has_our_alias = hasattr(sys.modules.get(toolkit.HUGGINGFACE), "IS_SAGESERVE")
+    if has_our_alias and toolkit.needs_huggingface(Path(getattr(script, "__file__", None) or "")):
+        return True
+    return not (getattr(script, "model_fn", None) or loads_by_itself(model_dir))
 
 
 class HuggingFaceDefaults:
@@ -42,40 +47,39 @@ class HuggingFaceDefaults:
 
     def bind(self, model: Any, *, default_predict: bool, default_loader: bool) -> None:
         self._caller = Caller(model, self._options)
+        self._default_predict = default_predict
         self.task = self._caller.task
         self.obstacle = obstacle_to_joining(model) if default_predict else "the script predicts"
         if not self.obstacle:
             self._grouper = Grouper(model, self._caller)
 
     def decode(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
-        return bodies.decode(body, content_type, self._options)
+        data = bodies.decode(body, content_type, self._options)
+        if self._caller.media and not self._default_predict:
+            self._caller.media.refuse_places(data)  # The script will hand it to the pipeline.
+        return data
 
     def predict(self, data: Any, model: Any) -> Any:
-        return self.predict_each([data])[0]
-
-    def predict_each(self, inputs: list[Any]) -> list[Any]:
-        """One prediction for each request's data, from as few model calls as pay off."""
-        records = [data if isinstance(data, bodies.Lines) else [data] for data in inputs]
+        if not isinstance(data, bodies.Lines):
+            return self.predict_each([data])[0]
         try:
-            results = iter(self._run([record for each in records for record in each]))
+            results = iter(self.predict_each(data))
         except BadRequest:
-            if len(inputs) == 1 and isinstance(inputs[0], bodies.Lines):
-                return [inputs[0].map(self._caller.predict)]  # This names the record at fault.
-            raise
-        return [
-            data.map(lambda _: next(results)) if isinstance(data, bodies.Lines) else next(results)
-            for data in inputs
-        ]
+            return data.map(self._caller.predict)  # This names the record at fault.
+        return data.map(lambda _: next(results))
 
-    def _run(self, records: list[Any]) -> list[Any]:
+    def predict_each(self, records: list[Any]) -> list[Any]:
+        """A prediction for each, from as few model calls as pay off."""
         calls = list(map(self._caller.read, records))
         return self._grouper.run(calls) if self._grouper else list(map(self._caller.run, calls))
 
     def check_accept(self, accept: str) -> None:
-        bodies.reply_type(accept, self._options.default_accept)
+        best_offer(accept, self._options.default_accept, bodies.REPLY_TYPES)
 
     def is_one_record(self, body: bytes | bytearray, content_type: str | None) -> bool:
-        return False  # `Lines` keeps records apart by itself.
+        """Whether a batch transform job expects just one line back for this decoded body."""
+        kind = READABLE.get(split_media_type(content_type or "")[0])
+        return self._options.batch_transform and kind not in (Format.CSV, Format.JSON_LINES)
 
     def encode(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[Any, str]:
-        return bodies.encode(prediction, accept, self._options.default_accept)
+        return bodies.encode(prediction, accept, self._options.default_accept, one_record)

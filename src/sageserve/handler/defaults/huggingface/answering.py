@@ -8,13 +8,16 @@ from transformers.pipelines.base import ChunkPipeline
 
 from sageserve.handler.defaults.huggingface.own import OwnPipeline
 
-_WINDOWING = ("doc_stride", "max_seq_len", "max_question_len", "padding")
+_WINDOWING = ("doc_stride", "max_seq_len", "max_question_len", "padding", "truncation")
 
 
 class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
     """A long context is read in windows that overlap."""
 
     def __call__(self, inputs: Any, **parameters: Any) -> Any:
+        if isinstance(inputs, dict) and all(isinstance(each, list) for each in inputs.values()):
+            rows = zip(*inputs.values(), strict=True)
+            inputs = [dict(zip(inputs, row, strict=True)) for row in rows]
         is_one = isinstance(inputs, list) and len(inputs) == 1
         return super().__call__(inputs[0] if is_one else inputs, **parameters)
 
@@ -33,7 +36,7 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
             if isinstance(example, dict)
             else [None]
         )
-        if not all(isinstance(text, str) and text for text in texts):
+        if not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError('each input must be like {"question": "...", "context": "..."}')
         length = max_seq_len or min(tokenizer.model_max_length, 384)
         stride = min(length // 2, 128) if doc_stride is None else doc_stride

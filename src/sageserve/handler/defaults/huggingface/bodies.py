@@ -21,11 +21,13 @@ from sageserve.handler.codecs.npy import read_npy
 from sageserve.handler.codecs.text import Body, not_a_record, to_text
 from sageserve.handler.codecs.values import as_numbers
 from sageserve.handler.options import Options
+from sageserve.handler.replies import to_bytes
 
 _COLUMNS = ("inputs", "question", "context")
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/tiff", "image/bmp", "image/gif", "image/webp")
-_STREAM_TYPES = ("text/event-stream", "text/plain")
-_OFFERS = (*WRITABLE, *_IMAGE_TYPES, "image/x-image", *_STREAM_TYPES)
+_IMAGE_TYPES = tuple(f"image/{n}" for n in ("png", "jpeg", "tiff", "bmp", "gif", "webp", "x-image"))
+_JSON_TYPES = [name for name, kind in WRITABLE.items() if kind in (Format.JSON, Format.JSON_LINES)]
+_STREAM_TYPES = (*_JSON_TYPES, "text/event-stream", "text/plain")
+REPLY_TYPES = tuple(dict.fromkeys((*WRITABLE, *_IMAGE_TYPES, *_STREAM_TYPES)))
 
 
 class Lines(list[Any]):
@@ -35,10 +37,12 @@ class Lines(list[Any]):
         results = Lines()
         for number, record in enumerate(self, 1):
             try:
-                results.append(predict(record))
+                results.append(result := predict(record))
+                if isinstance(result, Exception):  # From batch_predict_fn.
+                    raise result
             except BadRequest as error:
                 raise BadRequest(f"Record {number}: {error}") from error.__cause__
-            if isinstance(results[-1], Iterator):
+            if isinstance(result, Iterator):
                 raise BadRequest("JSON Lines cannot be streamed. Send one record as JSON.")
         return results
 
@@ -63,7 +67,13 @@ def decode(body: Body | str, content_type: str | None, options: Options) -> Any:
     if name.startswith("audio/"):
         return {"inputs": bytes(body)}
     if name == "text/plain":
-        return {"inputs": to_text(body, charset)}
+        text = to_text(body, charset)
+        if options.batch_transform and "\n" in text.strip():
+            raise BadRequest(
+                "In batch transform, several lines of plain text may be one record or many. Send "
+                'JSON Lines, with such as {"inputs": "Some text"} for each record.'
+            )
+        return {"inputs": text}
     problem = f"Content-Type {content_type!r:.100} is not supported" if name else "No Content-Type"
     raise UnsupportedMediaType(
         f"{problem}. Send application/json, application/jsonlines, text/csv, text/plain, an image "
@@ -84,7 +94,7 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
     text = text.lstrip()
     first = text.partition("\n")[0].partition("\r")[0]
     reader = csv.reader(
-        io.StringIO(text.rstrip("\r\n"), newline=""),
+        io.StringIO(text.rstrip(" \r\n"), newline=""),
         delimiter=max(",;\t", key=first.count),
         skipinitialspace=True,
         strict=True,
@@ -100,7 +110,8 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
                 "each once: inputs, or question and context."
             )
         for row in reader:
-            if not "".join(row).strip():  # A spreadsheet leaves such rows, with their commas.
+            # A spreadsheet leaves rows of commas alone. But `""` in the only column is a text.
+            if not any(row) and (len(row), len(header)) != (1, 1):
                 if batch_transform:
                     raise not_a_record(f"Line {reader.line_num} is blank")
             elif len(row) == len(header):
@@ -115,37 +126,28 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
     return [row["inputs"] for row in rows] if "inputs" in header else rows
 
 
-def reply_type(accept: str, default: str) -> str:
-    return best_offer(accept, default, _OFFERS)
-
-
-def encode(prediction: Any, accept: str, default: str) -> tuple[bytes | Iterator[bytes], str]:
+def encode(
+    prediction: Any, accept: str, default: str, one_record: bool = False
+) -> tuple[bytes | Iterator[Body], str]:
     """The reply's body and its Content-Type."""
-    name = reply_type(accept, default)
-    kind = WRITABLE.get(name)
-    if isinstance(prediction, Iterator) and kind in (Format.JSON, Format.JSON_LINES):
-        name = name if kind is Format.JSON_LINES else "application/jsonlines"
-        return _stream(prediction, _line), name
-    if isinstance(prediction, Iterator) and name == "text/event-stream":
-        return _stream(prediction, lambda event: b"data: %s\n" % _line(event)), name
-    if isinstance(prediction, Iterator) and name == "text/plain":
-        return _stream(
-            prediction, lambda event: event.get("token", {}).get("text", "").encode()
-        ), name
+    if isinstance(prediction, Iterator):
+        name = best_offer(accept, default, _STREAM_TYPES)
+        name = "application/jsonlines" if name == "application/json" else name
+        return _stream(prediction, name), name
+    more = _IMAGE_TYPES if _is_image(prediction) else ("text/plain",) * isinstance(prediction, str)
+    name = best_offer(accept, default, (*WRITABLE, *more))
+    if (kind := WRITABLE.get(name)) is None:
+        return prediction.encode() if name == "text/plain" else write_image(prediction, name), name
     if kind is Format.JSON:
         return write_json(prediction), name
     if kind is Format.JSON_LINES:
-        return b"".join(map(_line, _as_list(prediction))), name
+        return b"".join(map(_line, [prediction] if one_record else _as_list(prediction))), name
     if kind is Format.CSV and (table := _write_dicts(prediction)) is not None:
         return table, name
-    if kind and (hasattr(prediction, "__array__") or as_numbers(prediction) is not None):
+    if hasattr(prediction, "__array__") or as_numbers(prediction) is not None:
         if kind is Format.CSV and isinstance(prediction, list):
             prediction = _as_list(prediction)
         return write_body(prediction, MediaType(name, kind), Options(), one_record=False), name
-    if name.startswith("image/") and _is_image(prediction):
-        return write_image(prediction, name), name
-    if name == "text/plain" and isinstance(prediction, str):
-        return prediction.encode(), name
     raise NotAcceptable(f"This result cannot be written as {name}. Accept application/json.")
 
 
@@ -184,10 +186,17 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str | None) else write_json(value).decode().strip('"')
 
 
-def _stream(events: Any, write: Callable[[Any], bytes]) -> Iterator[bytes]:
+def _stream(events: Any, media_type: str) -> Iterator[Body]:
     with contextlib.closing(events) if hasattr(events, "close") else contextlib.nullcontext():
         for event in events:
-            yield b"" if event is None else write(event)
+            if media_type == "text/event-stream":
+                yield b"data: %s\n" % _line(event)
+            elif media_type != "text/plain":
+                yield _line(event)
+            elif isinstance(event, dict):  # The last has the whole text once more.
+                yield to_bytes(event.get("token", {}).get("text", ""))
+            else:
+                yield to_bytes(event)
 
 
 def _line(value: Any) -> bytes:

@@ -3,8 +3,9 @@
 import contextlib
 import difflib
 import inspect
+import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ _UNCHECKED = {
     "feature-extraction": (),
     "zero-shot-classification": ("candidate_labels", "hypothesis_template", "multi_label"),
 }
+_TRUNCATING = ("text-classification", "feature-extraction")
 
 
 class Call(NamedTuple):
@@ -43,7 +45,7 @@ class Caller:
     def __init__(self, model: Any, options: Options) -> None:
         self._model = model
         self.task = task_of(model)
-        self._media = MediaReader(model, options) if takes_media(model) else None
+        self.media = MediaReader(model, options) if takes_media(model) else None
         self._known = _known_parameters(model, self.task)
 
     def predict(self, data: Any) -> Any:
@@ -60,17 +62,16 @@ class Caller:
             parameters = dict(parameters or {})
             stream = parameters.pop("stream", stream)
             inputs = rest.pop("inputs", rest)
-            for near in difflib.get_close_matches("parameters", list(map(str, rest)), 1, 0.8):
-                raise BadRequest(f'The request has "{near}". Did you mean "parameters"?')
+            if near := difflib.get_close_matches("parameters", list(map(str, rest)), 1, 0.8):
+                raise BadRequest(f'The request has "{near[0]}". Did you mean "parameters"?')
         if not isinstance(stream, bool | None):
             raise BadRequest('"stream" must be true or false.')
         if inputs is None or (isinstance(inputs, list | dict) and not inputs):
             raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
-        with self.blaming_the_request():
-            self._check_parameters(parameters)
-            _refuse_forbidden([parameters, inputs if isinstance(inputs, dict | list) else None])
-            if self._media:
-                inputs, parameters = self._media.read(inputs), self._media.read(parameters, None)
+        _refuse_forbidden([parameters, inputs])
+        if self.media:
+            inputs, parameters = self.media.read(inputs), self.media.read(parameters, None)
+        parameters = self._checked(parameters)
         return Call(inputs, parameters, bool(stream))
 
     def run(self, call: Call) -> Any:
@@ -81,11 +82,11 @@ class Caller:
             )
         if call.stream:
             return self._stream(call)
-        with self.blaming_the_request(), torch.no_grad():
+        with self.blaming(call), torch.no_grad():
             return self._model(call.inputs, **call.parameters)
 
     @contextlib.contextmanager
-    def blaming_the_request(self) -> Iterator[None]:
+    def blaming(self, call: Call) -> Iterator[None]:
         """A pipeline has no error type for a bad input. It loaded, so most errors mean one."""
         try:
             yield
@@ -93,32 +94,39 @@ class Caller:
             raise
         except Exception as error:
             status, complaint = describe(error)
-            if status != 500 or cuda.damage_from(error):
+            if not self.task or status != 500 or cuda.damage_from(error):
                 raise
             if isinstance(error.__cause__, FileNotFoundError) and "ffmpeg" in complaint:
                 raise SageserveError(
                     "Audio is decoded by ffmpeg, which is not installed. Add it to the image."
                 ) from None
             raise BadRequest(
-                f"The {self.task or 'model'} call refused the request: "
-                f"{' '.join(complaint.split()).rstrip('.'):.500}. {self._advice(error)}"
+                f"The {self.task} call refused the request: "
+                f"{' '.join(complaint.split()).rstrip('.'):.500}. {self._advice(error, call)}"
             ) from error
 
     def _stream(self, call: Call) -> Iterator[Any]:
-        with self.blaming_the_request():
+        with self.blaming(call):
             yield from stream_text(self._model, call.inputs, call.parameters)
 
-    def _advice(self, error: Exception) -> str:
-        limit = getattr(getattr(self._model, "tokenizer", None), "model_max_length", None)
-        if isinstance(error, RuntimeError | IndexError) and limit and limit < 2**31:
-            return (
-                f"The model takes at most {limit} tokens: shorten a longer text, or send "
-                '"parameters": {"truncation": true}.'
-            )
-        return "Check its inputs and parameters."
+    def _advice(self, error: Exception, call: Call) -> str:
+        if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):
+            return 'Put the text or the chat under "inputs".'
+        limit = getattr(self._model.tokenizer, "model_max_length", math.inf)
+        if not (isinstance(error, RuntimeError | IndexError) and limit < 2**31):
+            return "Check its inputs and parameters."
+        advice = f"The model takes at most {limit} tokens. If the text has more, shorten it"
+        if self.task in _TRUNCATING and not call.parameters.get("truncation"):
+            advice += ', or send "parameters": {"truncation": true}'
+        return f"{advice}."
 
-    def _check_parameters(self, parameters: Mapping[str, Any]) -> None:
-        for name in parameters.keys() - self._known if self._known else ():
+    def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        if parameters.get("return_all_scores") is False:  # transformers 5 has dropped it.
+            del parameters["return_all_scores"]
+        if "multi_class" in parameters:  # And renamed this.
+            parameters["multi_label"] = parameters.pop("multi_class")
+        if self._known and (unknown := parameters.keys() - self._known):
+            name = min(unknown)
             spelling = "top_k" if name == "return_all_scores" else name
             near = difflib.get_close_matches(spelling, self._known, n=1)
             advice = f"Did you mean {near[0]}?" if near else "Leave it out."
@@ -129,6 +137,9 @@ class Caller:
             parameters.get("candidate_labels") or self._model._preprocess_params
         ):
             raise BadRequest('Name the labels: "parameters": {"candidate_labels": ["a", "b"]}.')
+        if "stop_strings" in parameters and self.task:
+            parameters["tokenizer"] = self._model.tokenizer
+        return parameters
 
 
 def task_of(model: Any) -> str | None:
@@ -144,14 +155,15 @@ def _known_parameters(model: Any, task: str | None) -> set[str]:
         *inspect.signature(model.tokenizer.__call__).parameters.values(),
     ]
     named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-    return {*named, *_UNCHECKED[task], "batch_size"}
+    fixed = {"return_tensors", "text", "text_pair"} if task == "text-classification" else set()
+    return {*named, *_UNCHECKED[task], "batch_size"} - fixed
 
 
 def _refuse_forbidden(values: list[Any]) -> None:
     for value in values:  # The list grows, so depth costs no recursion.
         if isinstance(value, dict):
-            for name in value.keys() & _FORBIDDEN:
-                raise BadRequest(f"A request may not set {name}. Leave it out.")
+            if found := value.keys() & _FORBIDDEN:
+                raise BadRequest(f"A request may not set {min(found)}. Leave it out.")
             values += value.values()
         elif isinstance(value, list):
             values += value

@@ -49,6 +49,9 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
     def _sanitize_parameters(
         self, prompt: str | None = None, prompt_name: str | None = None, **rest: Any
     ) -> tuple[Any, Any, Any]:
+        rest.pop("truncation", None)  # A long text is always cut, as in that library.
+        if (rest.get("truncate_dim") or 0) < 0:
+            raise ValueError("truncate_dim must be at least 1")
         if prompt is None and prompt_name is not None and prompt_name not in self._prompts:
             raise ValueError(f"prompt_name must be one of {list(self._prompts)}")
         if prompt is None:

@@ -14,8 +14,15 @@ _TASKS = (
     "text-classification", "token-classification", "zero-shot-classification", "fill-mask",
     "question-answering", "sentence-embeddings", "image-classification",
 )  # fmt: skip
-_FOR_ONE_REQUEST = {"batch_size", "offset_mapping", "is_split_into_words", "images"}
+_FOR_ONE_REQUEST = {
+    "batch_size",
+    "offset_mapping",
+    "is_split_into_words",
+    "images",
+    "return_attention_mask",
+}
 _PAIRS = ({"text"}, {"text", "text_pair"}, {"question", "context"})
+_BIG_BIRDS = ("big_bird", "bigbird_pegasus")
 _IMAGE_TOKENS = 128
 # By device: the tokens of padding that cost as much as one more call, and the most in one call.
 _CPU_BUDGET, _GPU_BUDGET = (32, 2048), (1024, 8192)
@@ -35,7 +42,7 @@ def obstacle_to_joining(pipeline: Any) -> str | None:
 def _ignores_padding(pipeline: Any) -> bool:
     """Some networks have no mask, or convolve across it. BigBird picks its attention by length."""
     tokenizer, model = pipeline.tokenizer, pipeline.model
-    if "big" in model.config.model_type or tokenizer.padding_side != "right":
+    if model.config.model_type in _BIG_BIRDS or tokenizer.padding_side != "right":
         return False
     texts = ["A short one.", "This second text is a good deal longer than the first one is. " * 2]
     try:
@@ -74,7 +81,7 @@ class Grouper:
             if len(items) == 1:
                 results[indexes[0]] = self._caller.run(calls[indexes[0]])
                 continue
-            with self._caller.blaming_the_request():
+            with self._caller.blaming(calls[indexes[0]]):
                 answers = iter(self._run_items(items, calls[indexes[0]].parameters))
             for index in indexes:
                 own = [next(answers) for _ in _items(calls[index])]
@@ -94,7 +101,7 @@ class Grouper:
         return isinstance(item, str) and self._task != "question-answering"
 
     def _run_items(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        labels = parameters.get("candidate_labels") or ""  # Each is a row of its own.
+        labels = parameters.get("candidate_labels") or [None]  # Each is a row of its own.
         rows = len(labels.split(",") if isinstance(labels, str) else labels)
         answers: dict[int, Any] = {}
         for group in by_length(self._lengths(items), rows, *self._budget):

@@ -26,23 +26,46 @@ class MediaReader:
         self._options = options
         self._sees_images = getattr(model, "image_processor", None) is not None
 
+    def refuse_places(self, value: Any, key: str = "inputs") -> None:
+        """For a script's own predict_fn, which must find its other strings as they were sent."""
+        if isinstance(value, dict):
+            for name, item in value.items():
+                self.refuse_places(item, name)
+        elif isinstance(value, list):
+            for item in value:
+                self.refuse_places(item, key)
+        elif _is_media(value, key) and _is_place(value) and not self._options.allow_urls:
+            raise _refusal(value)
+
     def read(self, value: Any, key: str | None = "inputs") -> Any:
         if isinstance(value, dict):
             return {name: self.read(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [self.read(item, key) for item in value]
-        if not isinstance(value, str) or not str(key).startswith(_KEYS):
+        if not _is_media(value, key):
             return value
-        if self._options.allow_urls and (value.startswith(_SCHEMES) or os.path.isfile(value)):
+        if self._options.allow_urls and _is_place(value):
             return value
         encoded = value.partition(",")[2] if value.startswith("data:") else value
         try:
             data = base64.b64decode("".join(encoded.split()), validate=True)
         except ValueError:
-            raise BadRequest(
-                f"{value!r:.100} is not base64. Send the file itself under its Content-Type, or as "
-                "base64. URLs and paths work only with SAGESERVE_ALLOW_URLS=true, which lets every "
-                "caller read what this server can."
-            ) from None
+            raise _refusal(value) from None
         is_image = self._sees_images and key != "audio"
         return decode_image(data, self._options.max_image_pixels) if is_image else data
+
+
+def _is_media(value: Any, key: str | None) -> bool:
+    return isinstance(value, str) and str(key).startswith(_KEYS)
+
+
+def _is_place(text: str) -> bool:
+    return text.startswith(_SCHEMES) or os.path.exists(text)
+
+
+def _refusal(text: str) -> BadRequest:
+    return BadRequest(
+        f"{text!r:.100} is not base64. Send the file itself under its Content-Type, or as base64. "
+        "URLs and paths work only with SAGESERVE_ALLOW_URLS=true, which lets every caller read "
+        "what this server can."
+    )

@@ -17,8 +17,9 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
         super().__init__(**parts)
         model, task = self.model, self.task
         by_task = getattr(model.config, "task_specific_params", None) or {}
-        # Plain `translation` is the model's first pair of languages.
-        own = dict(next((by_task[name] for name in by_task if name.startswith(task)), {}))
+        if task == "translation":  # The model's first pair of languages.
+            task = next((name for name in by_task if name.startswith("translation_")), task)
+        own = dict(by_task.get(task, {}))
         self._prefix = own.pop("prefix", None) or getattr(model.config, "prefix", None) or ""
         self._defaults = own
         self._result = _RESULTS.get(task.partition("_")[0], "generated")
@@ -60,7 +61,8 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
             options["num_beams"] = _BEAMS
         if given.keys().isdisjoint(("max_length", "max_new_tokens")):
             options["max_new_tokens"] = _NEW_TOKENS
-        return {"sequences": model.generate(**inputs, **options)[None]}
+        sequences = model.generate(**inputs, **options)
+        return {"sequences": sequences.unflatten(0, (len(inputs["input_ids"]), -1))}
 
     def postprocess(
         self, outputs: Any, clean_up_tokenization_spaces: bool = False, return_tensors: bool = False

@@ -13,7 +13,7 @@ _TASKS = ("text-generation", "text2text-generation", "summarization", "translati
 
 
 def stream_text(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Iterator[Any]:
-    """An event for each piece, and then the whole result. None is a token in mid-word."""
+    """An event for each piece, and then the whole result."""
     if not str(getattr(pipeline, "task", "")).startswith(_TASKS):
         raise BadRequest('Only generated text can be streamed. Leave out "stream".')
     is_chat = isinstance(inputs, list) and isinstance(inputs[0], dict)
@@ -38,8 +38,7 @@ def stream_text(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Itera
         result = thread.submit(pipeline, inputs, **keywords)
         result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
         try:
-            for text in streamer:
-                yield {"token": {"text": text}} if text else None
+            yield from ({"token": {"text": text}} for text in streamer if text)
             yield result.result()[0]
         finally:
             stop.set()

@@ -1,0 +1,79 @@
+"""The kinds of values that settings have, in the environment and in model-config.yaml."""
+
+import logging
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sageserve.errors import SettingError
+
+LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The values that a setting allows. `convert` raises ValueError or KeyError for others."""
+
+    allowed: str
+    convert: Callable[[str], Any]
+
+    def parse(self, value: object, source: str) -> Any:
+        try:
+            return self.convert(str(value).strip())
+        except (ValueError, KeyError):
+            raise SettingError(f"{source} is {value!r}, but it must be {self.allowed}.") from None
+
+
+def whole(least: int, most: int = LARGEST_INT) -> Kind:
+    def convert(text: str) -> int:
+        number = int(text.removesuffix(".0"))
+        if not least <= number <= most:
+            raise ValueError
+        return number
+
+    return Kind(f"a whole number from {least} to {most}", convert)
+
+
+def one_of(*words: str) -> Kind:
+    table = {word.lower(): word for word in words}
+    return Kind("one of " + ", ".join(words), lambda text: table[text.lower()])
+
+
+def _flag(text: str) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+
+
+def _log_level(text: str) -> int:
+    return int(text if text.isdigit() else logging.getLevelName(text.upper()))
+
+
+def _port_range(text: str) -> range:
+    low, high = (PORT.convert(part.strip()) for part in text.split("-"))
+    if low > high:
+        raise ValueError
+    return range(low, high + 1)
+
+
+def _media_type(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+/[ -~]+", text):
+        raise ValueError
+    return text
+
+
+TEXT = Kind("text", str)
+SECRET = Kind("text, which is never shown", str)
+FLAG = Kind("true or false", _flag)
+PATH = Kind("a path", lambda text: Path(text).absolute())
+PORT = whole(1, 65535)
+COUNT = whole(1, 100_000)
+SECONDS = whole(1, 2_000_000)
+MILLISECONDS = whole(0)
+BYTES = whole(1)
+BATCH_MODE = one_of("loop", "concat")
+MEDIA_TYPE = Kind("a media type", _media_type)
+ARGUMENTS = Kind("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
+LOG_LEVEL = Kind("a level such as 20 or INFO", _log_level)
+PORT_RANGE = Kind("two ports, such as 9000-9100", _port_range)
