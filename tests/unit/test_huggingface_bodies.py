@@ -102,3 +102,5 @@ def test_groups_hold_each_input_once_and_keep_to_their_size(seed):
     for sizes in ([lengths[index] for index in group] for group in groups if len(group) > 1):
         assert 2 * max(sizes) * len(sizes) <= 512
         assert 2 * (max(sizes) * len(sizes) - sum(sizes)) <= 32 * (len(sizes) - 1)
+    cost = sum(32 + 2 * len(group) * max(lengths[index] for index in group) for group in groups)
+    assert cost <= sum(32 + 2 * length for length in lengths)

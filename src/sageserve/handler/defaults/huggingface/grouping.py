@@ -24,8 +24,8 @@ _FOR_ONE_REQUEST = {
 _PAIRS = ({"text"}, {"text", "text_pair"}, {"question", "context"})
 _BIG_BIRDS = ("big_bird", "bigbird_pegasus")
 _IMAGE_TOKENS = 128
-# By device: the tokens of padding that cost as much as one more call, and the most in one call.
-_CPU_BUDGET, _GPU_BUDGET = (32, 2048), (1024, 8192)
+# By device: the tokens that cost as much as one more call, and the most in one call.
+_CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
 
 
 def obstacle_to_joining(pipeline: Any) -> str | None:
@@ -127,17 +127,21 @@ class Grouper:
         return answers[0] if unwraps else answers
 
 
-def by_length(lengths: list[int], rows: int, padding: int, most: int) -> Iterator[list[int]]:
-    """Groups of indexes. One grows while that adds at most `padding` tokens, up to `most`."""
-    group: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if group:
-            added = (lengths[index] - lengths[group[-1]]) * len(group) * rows
-            if added > padding or lengths[index] * (len(group) + 1) * rows > most:
-                yield group
-                group = []
-        group.append(index)
-    yield group
+def by_length(lengths: list[int], rows: int, call: int, most: int) -> Iterator[list[int]]:
+    """The cheapest groups of indexes, each of at most `most` tokens with its padding.
+
+    A group costs its tokens and `call` more. Each input makes `rows` rows.
+    """
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    best = [(0, 0)]  # For the first n in that order: the cost, and where their last group starts.
+    for end, index in enumerate(order, 1):
+        each = max(lengths[index], 1) * rows
+        starts = range(max(end - max(most // each, 1), 0), end)
+        best.append(min((best[start][0] + call + each * (end - start), start) for start in starts))
+    end = len(order)
+    while end:
+        yield order[best[end][1] : end]
+        end = best[end][1]
 
 
 def _items(call: Call) -> list[Any]:
