@@ -85,14 +85,14 @@ def write_minilm(folder):
     )
 
 
-def write_distilbert(most_sentences, folder):
-    """Each text is 1 to `most_sentences` sentences. The answers are from lone pipeline calls."""
+def write_distilbert(count_sentences, folder):
+    """`count_sentences` draws a text's length. The answers are from lone pipeline calls."""
     from huggingface_hub import snapshot_download
     from transformers import pipeline
 
     shutil.copytree(snapshot_download(DISTILBERT, allow_patterns=MINILM_FILES), folder / "model")
     classify, chance = pipeline("text-classification", str(folder / "model")), random.Random(0)
-    counts = [chance.randint(1, most_sentences) for _ in range(TEXTS)]
+    counts = [count_sentences(chance) for _ in range(TEXTS)]
     texts = [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
     results = [classify(text)[0] for text in texts]
     write_cases(
@@ -124,8 +124,9 @@ WRITERS = {
     "heavy": write_heavy,
     "resnet": write_resnet,
     "minilm": write_minilm,
-    "short-texts": partial(write_distilbert, 1),
-    "mixed-texts": partial(write_distilbert, 10),
+    "short-texts": partial(write_distilbert, lambda chance: chance.randint(1, 1)),
+    "skewed-texts": partial(write_distilbert, lambda c: min(1 + int(c.expovariate(0.5)), 10)),
+    "mixed-texts": partial(write_distilbert, lambda chance: chance.randint(1, 10)),
     "large": write_large,
     "store": write_store,
 }

@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks import markdown, turns
 from benchmarks.plan import CONNECTIONS, DIRECT, OURS, TOOLKIT, Workload
 
-TEXTS = ("short-texts", "mixed-texts")
+TEXTS = ("short-texts", "skewed-texts", "mixed-texts")
 EVERYONE = f"{OURS}+{TOOLKIT}"
 TOOLKITS = {"Toolkit, 2 workers": 2, "Toolkit, 1 worker": 1}
 

@@ -126,6 +126,23 @@ def test_generated_text_is_streamed(serve):
     assert (refused.status, "may not set custom_generate" in refused.message) == (400, True)
 
 
+def test_generation_stops_when_the_caller_hangs_up(serve):
+    script = """
+        calls = []
+        def model_warmup_fn(model_dir, pipeline):
+            pipeline.model.register_forward_hook(lambda *_: calls.append(1))
+        def output_fn(prediction, accept):
+            return len(calls) if isinstance(prediction, list) else prediction
+    """
+    model = serve(hub.GPT, files={"code/inference.py": script})
+    parameters = {"max_new_tokens": 900, "min_new_tokens": 900}
+    connection = model.send({"inputs": "The river", "parameters": parameters, "stream": True})
+    with connection.getresponse() as response:
+        assert response.read(1) == b"{"
+    connection.close()
+    assert model.invoke({"inputs": "A", "parameters": {"max_new_tokens": 1}}).json() < 900
+
+
 def test_images(serve):
     model, classify = serve(hub.RESNET, BATCHES), reference("image-classification", hub.RESNET)
     kinds = ["png", "bmp", "tiff", "webp"]

@@ -35,6 +35,7 @@ def test_a_model_id_is_all_that_an_endpoint_needs(tmp_path):
     ) as server:
         answer = server.ready().invoke({"inputs": "Hello"})
         assert server.log.count(f"Downloading {SENTENCES}") == 1
+        assert "default hooks for feature-extraction; one copy for all workers" in server.log
     assert_same(answer.json(), reference("feature-extraction", SENTENCES)("Hello"))
     weights = [*tmp_path.rglob("snapshots/*/*.safetensors"), *tmp_path.rglob("snapshots/*/*.bin")]
     assert [file.name for file in weights] == ["model.safetensors"]
@@ -61,6 +62,15 @@ def test_the_token_and_the_revision_reach_the_hub_and_not_the_log(tmp_path, vari
     command = [Path(sys.executable).with_name("sageserve"), "config"]
     shown = subprocess.check_output(command, env={variable: TOKEN}, text=True)
     assert variable in shown and TOKEN not in shown
+
+
+@direct
+def test_without_transformers_the_error_says_how_to_add_it(tmp_path):
+    hiding = "import sys; sys.modules['transformers'] = None\ndef output_fn(data, accept): ..."
+    link_model(SENTIMENT, tmp_path / "model", {"code/inference.py": hiding})
+    with Server(tmp_path, **ONE) as server:
+        assert server.exit_code() == 3
+        assert "pip install 'sageserve[huggingface]'" in server.log
 
 
 @direct
