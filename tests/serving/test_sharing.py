@@ -133,10 +133,11 @@ def test_workers_have_their_own_seeds_weights_and_file_offsets(endpoint):
         text.read(1)
         log = open(Path(model_dir).with_name("log"), "a")
         reply = torch.zeros(9), torch.load(path, mmap=True), text, log
+        os.register_at_fork(after_in_child=lambda: setattr(sys, "drawn", torch.rand(1)[0]))
     """
     model = endpoint.load(puppet(endpoint.folder(), load, files={"text": "abcdef"}))
     draw = "import numpy, random; reply = [random.random(), numpy.random.rand(), torch.rand(1)[0]]"
-    one, other = in_each(model, f"{draw}; reply = list(map(float, reply))")
+    one, other = in_each(model, f"{draw}; reply = list(map(float, [*reply, sys.drawn]))")
     assert set(one).isdisjoint(other)
     write = "reply = [float(weight.add_(1)[0]) for weight in model[:2]]"
     assert in_each(model, write) == [[1, 1]] * 2
@@ -254,6 +255,7 @@ def test_workers_outlive_their_template_and_a_new_one_takes_its_place(endpoint, 
     template.send_signal(number)
     assert set(in_each(model, PID)) == workers
     assert "SIGABRT" in replace_a_worker(model).message
+    assert "could not be forked" not in endpoint.server.log
     assert f"The template of {model.name!r} {warning}" in endpoint.server.log
     assert len(set(in_each(model, PID)) & workers) == 1
     assert (len(loads(model.folder)), template.is_running()) == (2, False)
@@ -276,7 +278,32 @@ def test_shared_pages_count_once_and_a_workers_own_copy_counts_again(endpoint):
     psutil.Process(writer).kill()
     server.logged(f"A replacement worker for {model.name!r} has loaded")
     server.templates()[0].kill()
-    until(lambda: not server.templates() and holds(195, 280))
+    until(lambda: not server.templates())
+    assert 195 * MIB < model.metric("sageserve_model_memory_bytes") < 280 * MIB
+
+
+@pytest.mark.only_on("direct")
+def test_weights_that_stay_in_their_file_count_once(endpoint):
+    load = """
+        torch.save(torch.ones(50 * 2**20), path := Path(model_dir).with_name("weights"))
+        reply = torch.load(path, mmap=True)
+    """
+    model = endpoint.load(puppet(endpoint.folder(), load))
+    in_each(model, "model.sum()")
+    assert 195 * MIB < model.metric("sageserve_model_memory_bytes") < 280 * MIB
+
+
+@pytest.mark.only_on("direct")
+def test_workers_load_for_themselves_when_the_template_cannot_fork(endpoint):
+    load = """
+        def refuse(fork=os.fork):
+            if sys._getframe(1).f_code.co_name == "probe": return fork()
+            raise BlockingIOError(11, "no more processes")
+        os.fork = refuse
+    """
+    model = endpoint.load(puppet(endpoint.folder(), load))
+    assert "because its template cannot fork ([Errno 11] no more processes)" in endpoint.server.log
+    assert set(in_each(model, PID)) < set(loads(model.folder))
 
 
 @pytest.mark.only_on("direct")

@@ -75,7 +75,8 @@ class LeakWatch:
 
     def _growth(self, worker: Worker) -> int:
         pid = worker.process.pid
-        return self._memory.footprint.of_workers([pid] if pid else []) - worker.size_at_load
+        size = self._memory.footprint.of_workers([pid] if pid else [], with_files=False)
+        return size - worker.size_at_load
 
     def _warn(self, message: str) -> None:
         if time.monotonic() >= self._next_warning:

@@ -118,7 +118,7 @@ class ServedModel:
     async def _add_worker(self, memory: Memory, most: int) -> bool:
         pool, name, size = self.pool, self.pool.name, self.pool.health.size
         try:
-            need = await in_thread(memory.footprint.of_workers, pool.pids) // size
+            need = await in_thread(memory.footprint.of_workers, pool.pids, with_files=False) // size
             await memory.check_room(need)
         except (OutOfResources, OSError) as error:
             if not self._has_lacked_memory:

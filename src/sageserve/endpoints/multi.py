@@ -146,7 +146,7 @@ class MultiModel(Endpoint):
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
         is_shared = bool(config.share_model)
-        if (count := config.min_workers + is_shared) > 1:
+        if (count := config.min_workers + 2 * is_shared) > 1:
             self._check_room(count)
 
         # With nothing that SageMaker could evict, an estimate could only refuse a model that fits.

@@ -33,7 +33,8 @@ class Template:
         self._process: WorkerProcess | None = None
         self._waiting: list[WorkerProcess] = []  # They have a channel, and no process yet.
         self._ordered: WorkerProcess | None = None  # The one that is being forked.
-        self._is_closed = False
+        self._forking: asyncio.Task[None] | None = None
+        self._has_forked = self._is_closed = False
 
     @property
     def pid(self) -> int | None:
@@ -42,8 +43,7 @@ class Template:
     def fork(self, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> WorkerProcess:
         """Raises OSError if there are no descriptors for its channel."""
         worker = self._forks.prepare(on_frame, on_exit)
-        worker.on_kill = functools.partial(self._cancel, worker)
-        self._waiting.append(worker)
+        self._wait(worker)
         self._advance()
         return worker
 
@@ -71,55 +71,62 @@ class Template:
                 self._forks.order(self._process, self._spec, None, as_template=True)
         elif self.is_loaded and not process.is_killed and not self._ordered:
             self._ordered = self._take(self._waiting[0])
-            self._forks.spawn(self._fork_from(process, self._ordered))
+            self._forking = self._forks.spawn(self._fork_from(process, self._ordered))
 
     async def _fork_from(self, template: WorkerProcess, worker: WorkerProcess) -> None:
+        """If the template ends meanwhile, `_on_exit` takes over."""
         await template.born.wait()
+        assert template.pid is not None
         try:
-            if template.pid and not template.ended.is_set():
-                template.send_channel(worker.id, worker)
-                who = f"The template of {self._name!r}"
-                await watchdog.wait_for(worker.born.wait(), who, template.pid, _FROZEN_SECONDS)
+            template.send_channel(worker.id, worker)
+            who = f"The template of {self._name!r}"
+            await watchdog.wait_for(worker.born.wait(), who, template.pid, _FROZEN_SECONDS)
         except OSError as error:
             self._forks.give_up(worker, None, f"could not be forked: {error}")
         except SageserveError as error:
             log.warning("%s The model is loaded again.", error)
             template.kill(show_stack=True)
-            self._forks.give_up(worker, None, "could not be forked: its template was frozen")
-        await worker.born.wait()
-        self._ordered = None
+            return
+        self._has_forked, self._ordered = True, None
         self._advance()
 
     def _on_frame(self, frame: Frame) -> None:
         report = json.loads(frame.body)
         if report["event"] == "shared":
-            self.is_loaded = True
+            self.is_loaded, self._has_forked = True, False
             self._advance()
             return
         if report["event"] == "unshared":
-            self.obstacle = report["reason"]
-            is_asked_for = self._config.sources["share_model"] != "default"
-            log.log(
-                logging.WARNING if is_asked_for else logging.INFO,
-                "Each worker of %r loads the model for itself, because %s.",
-                self._name, self.obstacle,
-            )  # fmt: skip
+            self._stop_sharing(report["reason"])
         # Log lines, warnings and metrics must count once.
         concerns_all = report["event"] in ("failed", "unshared")
-        for worker in self._waiting[: None if concerns_all else 1]:
+        for worker in list(self._waiting) if concerns_all else self._waiting[:1]:
             worker.on_frame(frame)
 
+    def _stop_sharing(self, reason: str) -> None:
+        self.obstacle = reason
+        is_asked_for = self._config.sources["share_model"] != "default"
+        log.log(
+            logging.WARNING if is_asked_for else logging.INFO,
+            "Each worker of %r loads the model for itself, because %s.", self._name, reason,
+        )  # fmt: skip
+
     def _on_exit(self, code: int | None, fate: str) -> None:
-        was_killed = bool(self._process and self._process.is_killed)
-        if self.is_loaded and not was_killed:
+        is_expected = bool(self.obstacle or (self._process and self._process.is_killed))
+        if self.is_loaded and not is_expected:
             log.warning(
                 "The template of %r %s. Its workers go on, and the next new one loads the model "
                 "again.", self._name, fate,
             )  # fmt: skip
-        has_failed = not (self.is_loaded or was_killed or self.obstacle)
+        has_failed = not (self.is_loaded or is_expected)
         self._process, self.is_loaded = None, False
-        if self._ordered and not self._ordered.born.is_set():
-            self._forks.give_up(self._ordered, None, f"could not be forked: its template {fate}")
+        worker, self._ordered = self._ordered, None
+        if worker and self._forking:
+            self._forking.cancel()
+        if worker and not worker.born.is_set():
+            self._wait(worker)
+            if not (self._has_forked or self.obstacle or self._is_closed):  # Nor would the next.
+                self._stop_sharing("its template ended or froze before its first fork")
         self._end([each for each in self._waiting if has_failed or each.is_killed], code, fate)
         self._advance()
 
@@ -138,6 +145,10 @@ class Template:
                     )
         if not (process and process.is_killed):  # Or it ends with the load, and its memory.
             self._end([worker], None, "was not wanted any more")
+
+    def _wait(self, worker: WorkerProcess) -> None:
+        worker.on_kill = functools.partial(self._cancel, worker)
+        self._waiting.append(worker)
 
     def _take(self, worker: WorkerProcess) -> WorkerProcess:
         self._waiting.remove(worker)

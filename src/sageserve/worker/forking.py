@@ -35,12 +35,16 @@ def flush_output() -> None:
 
 def become_worker() -> None:
     """For a new child of the fork server, be it forked or adopted."""
-    import numpy
-    import torch
-
     os.setsid()
     processes.die_with_parent()
     processes.mark_descendants()
+    reseed()
+
+
+def reseed() -> None:
+    import numpy
+    import torch
+
     torch.default_generator.seed()
     numpy.random.seed()  # Python's own `random` reseeds itself in a fork.
 

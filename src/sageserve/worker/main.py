@@ -112,7 +112,9 @@ class Startup:
         if self._gpu is not None and (warning := cuda.warning_if_unusable()):
             self._channel.report("checked", warnings=[warning])
         _set_oom_score(500)
-        size = Footprint().of_workers([os.getpid()]) if self._spec.reports_size else 0
+        size = 0
+        if self._spec.reports_size:
+            size = Footprint().of_workers([os.getpid()], with_files=False)
         self._channel.report("loaded", size=size, **summary)
         loop.serve(runner, self._channel.receive)
 

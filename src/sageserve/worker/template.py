@@ -14,12 +14,10 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from sageserve import processes
-from sageserve.errors import shortage
 from sageserve.worker import forking
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.holdings import Holdings
@@ -77,40 +75,39 @@ class TemplateProcess:
         self._channel.report("shared")
         while True:
             id, fds = self._channel.receive_channel()
-            if self._fork(id):
+            if self._fork():
                 break
             for fd in fds:
                 os.close(fd)
         forking.become_worker()
         _rename(self._name)
         with self._births:
-            self._tell(id=id, pid=os.getpid())
+            self._births.send(json.dumps({"id": id, "pid": os.getpid()}).encode())
         self._holdings.reopen_files()
         torch.set_num_threads(self._threads)
         return WorkerEnd(*fds)
 
-    def _fork(self, id: int) -> bool:
+    def _fork(self) -> bool:
         """True in the worker, once the fork server has adopted it."""
-        if (parent := self._try_to_fork(id)) != 0:
-            if parent:
-                os.waitpid(parent, 0)
+        forking.reseed()  # For a script's own handlers, which run first in the fork.
+        if parent := self._try_to_fork():
+            with contextlib.suppress(ChildProcessError):  # The script may ignore SIGCHLD.
+                if os.waitpid(parent, 0)[1]:
+                    os._exit(1)  # The pool turns to another template, or to workers that load.
             return False
         parent = os.getpid()
-        if self._try_to_fork(id) != 0:
+        if self._try_to_fork():
             os._exit(0)
         while os.getppid() == parent:
             time.sleep(0.0005)
         return True
 
-    def _try_to_fork(self, id: int) -> int | None:
+    def _try_to_fork(self) -> int:
         try:
             return os.fork()
-        except OSError as error:
-            self._tell(id=id, reason=str(shortage(error) or error))
-            return None
-
-    def _tell(self, **facts: Any) -> None:
-        self._births.send(json.dumps(facts).encode())
+        except OSError as error:  # Workers that load for themselves need two processes fewer.
+            self._channel.report("unshared", reason=f"its template cannot fork ({error})")
+            os._exit(1)
 
 
 def _make_progress_bars_safe() -> None:

@@ -57,7 +57,7 @@ class Warmup:
         """Raises if a request fails. `on_file` is told of each file before it runs."""
         end = WarmupEnd()
         loop = Loop(end, self._spec.max_response_size, context, [])
-        while self._bodies:
+        while self._bodies:  # Each is let go once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)
             for message in self._messages(request, body, joins):

@@ -12,7 +12,7 @@ from sageserve.handler.codecs import (
     write_body,
 )
 from sageserve.handler.defaults.channels_last import in_usual_layout, put_channels_last
-from sageserve.handler.defaults.huggingface.calls import Caller, is_pipeline
+from sageserve.handler.defaults.huggingface.calls import PipelineCaller, is_pipeline
 from sageserve.handler.defaults.inputs import ModelInputs, ScriptInputs
 from sageserve.handler.defaults.loaders import load_model
 from sageserve.handler.defaults.placement import CPU, input_device, prepare, worker_device
@@ -32,7 +32,7 @@ class Defaults:
         self._channels_last = False
         self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
         self._predictor = Predictor(Signature(), self._dtype, CPU)
-        self._caller: Caller | None = None  # For a transformers pipeline.
+        self._caller: PipelineCaller | None = None  # For a transformers pipeline.
 
     def load(self, model_dir: str) -> Any:
         return load_model(model_dir, worker_device(self._gpu_id))
@@ -51,7 +51,7 @@ class Defaults:
         self._predictor = Predictor(signature, self._dtype, device)
         self._signature = signature
         if default_predict and is_pipeline(model):
-            self._caller = Caller(model, self._options)
+            self._caller = PipelineCaller(model, self._options)
         if default_predict:
             self._inputs = ModelInputs(signature, self._dtype, device)
         else:

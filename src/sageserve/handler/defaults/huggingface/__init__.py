@@ -13,7 +13,7 @@ from sageserve.errors import BadRequest
 from sageserve.formats import is_pretrained, loads_by_itself
 from sageserve.handler.codecs.media import READABLE, Format, best_offer, split_media_type
 from sageserve.handler.defaults.huggingface import bodies
-from sageserve.handler.defaults.huggingface.calls import Caller
+from sageserve.handler.defaults.huggingface.calls import PipelineCaller
 from sageserve.handler.defaults.huggingface.grouping import Grouper, obstacle_to_joining
 from sageserve.handler.defaults.huggingface.loader import load_pipeline
 from sageserve.handler.defaults.placement import worker_device
@@ -46,7 +46,7 @@ class HuggingFaceDefaults:
         return load_pipeline(Path(model_dir), self._options, worker_device(self._gpu_id))
 
     def bind(self, model: Any, *, default_predict: bool, default_loader: bool) -> None:
-        self._caller = Caller(model, self._options)
+        self._caller = PipelineCaller(model, self._options)
         self._default_predict = default_predict
         self.task = self._caller.task
         self.obstacle = obstacle_to_joining(model) if default_predict else "the script predicts"

@@ -41,7 +41,7 @@ def is_pipeline(model: Any) -> bool:
     return pipelines is not None and isinstance(model, pipelines.Pipeline)
 
 
-class Caller:
+class PipelineCaller:
     def __init__(self, model: Any, options: Options) -> None:
         self._model = model
         self.task = task_of(model)

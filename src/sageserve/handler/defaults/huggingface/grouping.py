@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sageserve.handler.defaults.huggingface.calls import Call, Caller, is_pipeline, task_of
+from sageserve.handler.defaults.huggingface.calls import Call, PipelineCaller, is_pipeline, task_of
 
 # Not feature extraction, whose answer would hold the padding, nor detection or speech, which see
 # it. And not generation: padding counts towards its limits, and rounding can change a word.
@@ -58,7 +58,7 @@ def _ignores_padding(pipeline: Any) -> bool:
 
 
 class Grouper:
-    def __init__(self, pipeline: Any, caller: Caller) -> None:
+    def __init__(self, pipeline: Any, caller: PipelineCaller) -> None:
         from transformers import Pipeline
 
         self._pipeline = pipeline
@@ -68,7 +68,7 @@ class Grouper:
         self._budget = _CPU_BUDGET if pipeline.device.type == "cpu" else _GPU_BUDGET
 
     def run(self, calls: list[Call]) -> list[Any]:
-        """What `Caller.run` gives for each."""
+        """What `PipelineCaller.run` gives for each."""
         results: dict[int, Any] = {}
         alike: dict[str, list[int]] = defaultdict(list)
         for index, call in enumerate(calls):
