@@ -296,13 +296,15 @@ def test_weights_that_stay_in_their_file_count_once(endpoint):
 @pytest.mark.only_on("direct")
 def test_workers_load_for_themselves_when_the_template_cannot_fork(endpoint):
     load = """
-        def refuse(fork=os.fork):
-            if sys._getframe(1).f_code.co_name == "probe": return fork()
+        def refuse(fork=os.fork, getpid=os.getpid, template=os.getpid()):
+            if getpid() == template: return fork()
             raise BlockingIOError(11, "no more processes")
         os.fork = refuse
     """
     model = endpoint.load(puppet(endpoint.folder(), load))
-    assert "because its template cannot fork ([Errno 11] no more processes)" in endpoint.server.log
+    assert (
+        "because its template cannot fork (Resource temporarily unavailable)" in endpoint.server.log
+    )
     assert set(in_each(model, PID)) < set(loads(model.folder))
 
 

@@ -90,24 +90,24 @@ class TemplateProcess:
     def _fork(self) -> bool:
         """True in the worker, once the fork server has adopted it."""
         forking.reseed()  # For a script's own handlers, which run first in the fork.
-        if parent := self._try_to_fork():
-            with contextlib.suppress(ChildProcessError):  # The script may ignore SIGCHLD.
-                if os.waitpid(parent, 0)[1]:
-                    os._exit(1)  # The pool turns to another template, or to workers that load.
-            return False
-        parent = os.getpid()
-        if self._try_to_fork():
-            os._exit(0)
-        while os.getppid() == parent:
-            time.sleep(0.0005)
-        return True
-
-    def _try_to_fork(self) -> int:
         try:
-            return os.fork()
+            if middle := os.fork():
+                with contextlib.suppress(ChildProcessError):  # The script may ignore SIGCHLD.
+                    if code := os.waitstatus_to_exitcode(os.waitpid(middle, 0)[1]):
+                        raise OSError(os.strerror(code) if code > 0 else "a fork was killed")
+                return False
         except OSError as error:  # Workers that load for themselves need two processes fewer.
             self._channel.report("unshared", reason=f"its template cannot fork ({error})")
             os._exit(1)
+        middle = os.getpid()
+        try:
+            if os.fork():
+                os._exit(0)
+        except OSError as error:
+            os._exit(error.errno or 1)  # A fork has no channel to report on.
+        while os.getppid() == middle:
+            time.sleep(0.0005)
+        return True
 
 
 def _make_progress_bars_safe() -> None:
