@@ -157,7 +157,12 @@ def test_a_folder_that_plainly_cannot_load_gets_a_warning(tmp_path, package):
     model = write_tree(tmp_path / "model", {"model.safetensors": "", "state.pth": b"\x80"})
     (warning,) = package(model, tmp_path / "out").warnings
     assert warning.startswith(f"{model} has no script, and no TorchScript")
-    assert package(write_tree(model, {"config.json": "{}"}), tmp_path / "out").warnings == ()
+    assert (
+        package(
+            write_tree(model, {"config.json": '{"model_type": "bert"}'}), tmp_path / "out"
+        ).warnings
+        == ()
+    )
 
 
 def test_a_mar_remembers_its_program(model, tmp_path):
