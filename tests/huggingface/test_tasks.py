@@ -12,7 +12,11 @@ from support.mock_server import mock_server
 from support.pretrained import CONTEXT, TEXTS, assert_same, picture, reference, saved
 from support.server import together
 
-VARIABLES = {"SAGESERVE_PRELOAD": "transformers.pipelines", "OMP_NUM_THREADS": 1}
+VARIABLES = {
+    "SAGESERVE_PRELOAD": "transformers.pipelines",
+    "OMP_NUM_THREADS": 1,
+    "SAGESERVE_MAX_IMAGE_PIXELS": 10_000,
+}
 BATCHES = "batchSize: 16\nmaxBatchDelay: 100\n"
 LABELS = {"candidate_labels": ["travel", "a broken product", "thanks"]}
 MASKS = [f"{text} It was [MASK]." for text in TEXTS] + ["[MASK] and [MASK]."]
@@ -153,6 +157,16 @@ def test_images(serve):
     answer = model.invoke({"inputs": [encoded], "parameters": {"top_k": 1}})
     assert_same(answer.json(), classify([picture()], top_k=1))
     assert model.invoke(b"GIF89a", "image/gif").status == 400
+
+
+def test_a_list_of_images_that_cannot_be_joined_or_is_too_large(serve):
+    config = json.loads((hub.downloaded(hub.RESNET) / "preprocessor_config.json").read_text())
+    files = {"preprocessor_config.json": json.dumps(config | {"do_resize": False})}
+    model = serve(hub.RESNET, files=files)
+    images = [base64.b64encode(saved(picture(seed))).decode() for seed in (0, 9)]
+    alone = [model.invoke({"inputs": image}).json() for image in images]
+    assert_same(model.invoke({"inputs": images}).json(), alone)
+    assert "pixels in all" in model.invoke({"inputs": images * 5}).message
 
 
 def test_urls_and_paths_are_refused(serve, tmp_path):

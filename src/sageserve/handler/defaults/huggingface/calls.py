@@ -49,9 +49,14 @@ class PipelineCaller:
         self._known = _known_parameters(model, self.task)
 
     def predict(self, data: Any) -> Any:
-        return self.run(self.read(data))
+        return self.run(self.read_all([data])[0])
 
-    def read(self, data: Any) -> Call:
+    def read_all(self, records: list[Any]) -> list[Call]:
+        if self.media:
+            self.media.pixels = 0
+        return list(map(self._read, records))
+
+    def _read(self, data: Any) -> Call:
         """Without an `inputs` key, the rest of the request is the input."""
         inputs, parameters, stream = data, {}, False
         if isinstance(data, dict):

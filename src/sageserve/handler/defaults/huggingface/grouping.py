@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sageserve.errors import BadRequest
 from sageserve.handler.defaults.huggingface.calls import Call, PipelineCaller, is_pipeline, task_of
 
 # Not feature extraction, whose answer would hold the padding, nor detection or speech, which see
@@ -77,12 +78,20 @@ class Grouper:
             else:
                 results[index] = self._caller.run(call)
         for indexes in alike.values():
+            first = calls[indexes[0]]
             items = [item for index in indexes for item in _items(calls[index])]
             if len(items) == 1:
-                results[indexes[0]] = self._caller.run(calls[indexes[0]])
+                results[indexes[0]] = self._caller.run(first)
                 continue
-            with self._caller.blaming(calls[indexes[0]]):
-                answers = iter(self._run_items(items, calls[indexes[0]].parameters))
+            try:
+                with self._caller.blaming(first):
+                    answers = iter(self._run_items(items, first.parameters))
+            except BadRequest:
+                if len(indexes) > 1:
+                    raise
+                # Its inputs may only be unfit to join, as images of different sizes are.
+                results[indexes[0]] = self._caller.run(first)
+                continue
             for index in indexes:
                 own = [next(answers) for _ in _items(calls[index])]
                 results[index] = self._as_alone(calls[index], own)

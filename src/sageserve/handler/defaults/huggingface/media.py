@@ -8,6 +8,7 @@ from sageserve.errors import BadRequest
 from sageserve.handler.defaults.huggingface.bodies import decode_image
 from sageserve.handler.options import Options
 
+_MOST_IMAGES = 4  # Of the largest size.
 _SCHEMES = ("http://", "https://")
 _PROCESSORS = ("image_processor", "feature_extractor", "video_processor", "processor")
 # Where pipelines and chat templates look for media, beside the input itself.
@@ -23,6 +24,7 @@ class MediaReader:
     """Decodes such a string as base64, so that it is never tried as anything else."""
 
     def __init__(self, model: Any, options: Options) -> None:
+        self.pixels = 0  # Of the images that are held at once.
         self._options = options
         self._sees_images = getattr(model, "image_processor", None) is not None
 
@@ -52,7 +54,18 @@ class MediaReader:
         except ValueError:
             raise _refusal(value) from None
         is_image = self._sees_images and key != "audio"
-        return decode_image(data, self._options.max_image_pixels) if is_image else data
+        return self._decode(data) if is_image else data
+
+    def _decode(self, data: bytes) -> Any:
+        """A small body can hold many images that are each just within the limit."""
+        image = decode_image(data, self._options.max_image_pixels)
+        self.pixels += image.width * image.height
+        if self.pixels > (most := _MOST_IMAGES * self._options.max_image_pixels):
+            raise BadRequest(
+                f"The request's images have over {most} pixels in all. Send fewer at a time, or "
+                "raise SAGESERVE_MAX_IMAGE_PIXELS."
+            )
+        return image
 
 
 def _is_media(value: Any, key: str | None) -> bool:
