@@ -59,7 +59,9 @@ def test_a_frozen_child_is_fatal(tmp_path, word, name, moment):
     with Server(base_with(tmp_path, PUPPET), **variables) as server:
         assert server.logged(moment)
         workers = server.workers()
-        server.child(word).send_signal(signal.SIGSTOP)
+        (child := server.child(word)).send_signal(signal.SIGSTOP)
+        # A signal takes a moment to stop every thread, in which the JVM could still answer.
+        until(lambda: {psutil.Process(t.id).status() for t in child.threads()} == {"stopped"})
         if word == "forkserver":  # So that it is needed.
             for worker in workers:
                 worker.kill()

@@ -15,7 +15,7 @@ def look(times, budget_mb, headroom_mb, sizes_mb):
     rig = Rig(workers=len(sizes_mb))
     memory = Memory(budget_mb, lambda: [(4000 * MIB, headroom_mb * MIB)])
     memory.footprint.of_server = lambda: (500 + sum(sizes_mb)) * MIB
-    memory.footprint.of_workers = lambda pids: sizes_mb[pids[0] - 1] * MIB
+    memory.footprint.of_workers = lambda pids, with_files: sizes_mb[pids[0] - 1] * MIB
     watch = leaks.LeakWatch(memory, {"model": rig})
     for _ in range(times):
         asyncio.run(watch.look())
