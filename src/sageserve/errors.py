@@ -121,3 +121,11 @@ def shortage(error: BaseException) -> OutOfResources | None:
 def error_body(status: int, message: str, request_id: str) -> bytes:
     """The JSON body of every error reply."""
     return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
+
+
+def message_in(body: bytes | bytearray) -> str:
+    """What an error reply says. A script may have written one in a form of its own."""
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:2000].decode(errors="replace")

@@ -1,12 +1,11 @@
 """A sample request, and the reply to one."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from sageserve.errors import SageserveError
+from sageserve.errors import SageserveError, message_in
 from sageserve.file_types import content_type_of
 
 
@@ -54,11 +53,7 @@ class Response:
 
     @property
     def message(self) -> str:
-        """What an error says."""
-        try:
-            return str(json.loads(self.body)["message"])
-        except (ValueError, LookupError, TypeError):
-            return self.body[:2000].decode(errors="replace")
+        return message_in(self.body)
 
     def require_success(self) -> None:
         if self.ok:

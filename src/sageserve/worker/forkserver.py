@@ -57,7 +57,7 @@ class ForkServer:
         try:
             pid = os.fork()
         except OSError as error:
-            self._on_birth(order["id"], reason=str(shortage(error) or error))
+            self.tell("exited", id=order["id"], code=None, reason=str(shortage(error) or error))
         else:
             if pid == 0:
                 forking.exit_after(lambda: self._run_child(order, fds))
@@ -78,12 +78,9 @@ class ForkServer:
         gc.enable()
         Startup(order["spec"], order["gpu"], *fds).run_warm()
 
-    def _on_birth(self, id: int, pid: int | None = None, reason: str = "") -> None:
-        if pid is None:
-            self.tell("exited", id=id, code=None, reason=reason)
-        else:
-            self._workers[pid] = id
-            self.tell("forked", id=id, pid=pid)
+    def _on_birth(self, id: int, pid: int) -> None:
+        self._workers[pid] = id
+        self.tell("forked", id=id, pid=pid)
 
     def _hear_of_births(self) -> None:
         """A template's forks become our children, and then say so."""

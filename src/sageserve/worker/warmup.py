@@ -1,13 +1,12 @@
 """Running a model's `warmupRequests` through the loop that will serve its callers."""
 
-import json
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from sageserve import wire
-from sageserve.errors import ModelError, OutOfResources
+from sageserve.errors import ModelError, OutOfResources, message_in
 from sageserve.handler.batching import Runner
 from sageserve.worker.loop import Loop
 
@@ -37,7 +36,7 @@ class WarmupEnd:
         if kind == wire.BREAK:
             error = ModelError("The streamed reply broke off. The log has the cause.")
         elif status >= 300:
-            text = f"The reply has status {status}: {_message_in(body)}"
+            text = f"The reply has status {status}: {message_in(body)}"
             error = OutOfResources(text) if status == 507 else ModelError(text)
         else:
             return
@@ -89,10 +88,3 @@ def _read(root: str, file: str) -> bytes:
             f"warmupRequests names {file}, but {path} cannot be read: {error.strerror}. "
             "Add the file to the model, or correct its path, which counts from the model's root."
         ) from None
-
-
-def _message_in(body: bytes | bytearray) -> str:
-    try:
-        return str(json.loads(body)["message"])
-    except (ValueError, LookupError, TypeError):
-        return body[:2000].decode(errors="replace")

@@ -13,11 +13,9 @@ from packaging.utils import canonicalize_name
 
 from sageserve.models.requirements.installed import with_dependencies
 from sageserve.models.requirements.reader import read_requirements
+from sageserve.toolkit import HUGGINGFACE
 
-_OURS = {
-    "sageserve", "sagemaker_huggingface_inference_toolkit", "sagemaker_pytorch_serving_container",
-    "pip", "setuptools",
-}  # fmt: skip
+_OURS = {"sageserve", HUGGINGFACE, "sagemaker_pytorch_serving_container", "pip", "setuptools"}
 _NEVER_SERVED = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 

@@ -40,7 +40,7 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         most = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
         self._length = own.get("max_seq_length") or most
         self._lowers = own.get("do_lower_case", False)
-        own = _read(folder / "config_sentence_transformers.json")
+        own = library_config(folder)
         self._prompts = own.get("prompts") or {}
         self._default_prompt = self._prompts.get(own.get("default_prompt_name"), "")
         self._dimensions = own.get("truncate_dim")
@@ -79,6 +79,10 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
             vector = step(vector)
         vector = vector[: truncate_dim or self._dimensions]
         return (_normalize(vector) if normalize_embeddings else vector).tolist()
+
+
+def library_config(folder: Path) -> dict[Any, Any]:
+    return _read(folder / "config_sentence_transformers.json")
 
 
 def _read_steps(folder: Path) -> list[Step]:

@@ -52,7 +52,7 @@ def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> 
 
     from sageserve.handler.defaults.huggingface import tasks
 
-    transformers.logging.disable_progress_bar()  # A bar leaves a thread, which forbids forking.
+    transformers.logging.disable_progress_bar()  # It would clutter the log.
     config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
     task = task or tasks.infer_task(folder, config.architectures)
     name = tasks.registered(task, config)

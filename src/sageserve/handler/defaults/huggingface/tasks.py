@@ -1,7 +1,6 @@
 """Which task a folder's model is for, and whether transformers can serve that."""
 
 import difflib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers.pipelines import PIPELINE_REGISTRY, SUPPORTED_TASKS, TASK_ALIA
 
 from sageserve.errors import ModelError
 from sageserve.handler.defaults.huggingface.answering import QuestionAnswering
-from sageserve.handler.defaults.huggingface.embeddings import SentenceEmbeddings
+from sageserve.handler.defaults.huggingface.embeddings import SentenceEmbeddings, library_config
 from sageserve.handler.defaults.huggingface.own import PREFIX
 from sageserve.handler.defaults.huggingface.seq2seq import Seq2Seq
 
@@ -57,7 +56,8 @@ _BY_ENDING = {
 
 
 def infer_task(folder: Path, architectures: list[str] | None) -> str:
-    if (folder / "modules.json").is_file() and _sentence_model_type(folder) != "CrossEncoder":
+    has_modules = (folder / "modules.json").is_file()
+    if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
         return "sentence-embeddings"
     name = (architectures or ["no architecture"])[0]
     tasks = {task for kind, task in _BY_LIST.items() if name in _classes(kind)}
@@ -100,8 +100,3 @@ def registered(task: str, config: Any) -> str:
 def _classes(kind: str) -> set[str]:
     listed = getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {}).values()
     return {name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)}
-
-
-def _sentence_model_type(folder: Path) -> Any:
-    file = folder / "config_sentence_transformers.json"
-    return json.loads(file.read_bytes()).get("model_type") if file.is_file() else None
