@@ -190,7 +190,12 @@ def test_a_worker_that_leaks_past_the_budget_is_replaced_between_requests(tmp_pa
         large, leaky = endpoint.script(f"{PUPPET}\n{ballast(200)}"), endpoint.script(SCRIPT)
         pid = large.run("reply = os.getpid()").json()
         (first,) = {worker.pid for worker in server.workers()} - {pid}
-        leak = "sys.leaked = [b'x' * 2**20 for _ in range(600)]"
+        # The server is paused meanwhile, or it may look when only part of this has been taken.
+        leak = (
+            f"import psutil; (server := psutil.Process({server.process.pid})).suspend()\n"
+            "sys.leaked = [b'x' * 2**20 for _ in range(600)]\n"
+            "server.resume()"
+        )
         code = lambda id: leak if id == 20 else "time.sleep(0.02)"  # noqa: E731
         with Load(server.port, 4, 10**7, code=code, path=leaky.path) as load:
             until(lambda: leaky.metric("sageserve_worker_restarts_total") == 1)
