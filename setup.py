@@ -22,6 +22,7 @@ setup(
         "aiohttp>=3.9",
         "boto3",
         "click>=8.2",
+        "h11",
         "httptools>=0.6",
         "numpy",
         "orjson>=3.9",
@@ -33,6 +34,7 @@ setup(
         "retrying",
         "rich>=13",
         "uvloop>=0.19",
+        "wsproto>=1.2",
     ],
     extras_require={
         "examples": ["transformers"],

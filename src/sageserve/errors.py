@@ -73,8 +73,19 @@ class UnsupportedMediaType(SageserveError):
     status = 415
 
 
+class UpgradeRequired(SageserveError):
+    status = 426
+    header = b"upgrade: websocket\r\nsec-websocket-version: 13\r\n"
+
+
 class HeadTooLarge(SageserveError):
     status = 431
+
+
+class CallerGone(SageserveError):
+    """Stops a hook that works for nobody."""
+
+    status = 499
 
 
 class UnknownTransferCoding(SageserveError):
@@ -96,6 +107,11 @@ class OutOfResources(ModelError):
     """Memory, disk, descriptors or processes ran out. 507 makes SageMaker evict and retry."""
 
     status = 507
+
+
+def needs_direct_engine(what: str, has_stock_worker: bool = False) -> str:
+    instead = " in place of SAGESERVE_STOCK_WORKER" if has_stock_worker else ""
+    return f"{what} needs the direct engine. Set SAGESERVE_ENGINE=direct{instead}."
 
 
 def no_room(workspace: Path, error: OSError) -> OutOfResources:

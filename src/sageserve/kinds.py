@@ -11,6 +11,7 @@ from typing import Any
 from sageserve.errors import SettingError
 
 LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
+MOST_CONCURRENCY = 1024  # Each such request takes a thread.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ FLAG = Kind("true or false", _flag)
 PATH = Kind("a path", lambda text: Path(text).absolute())
 PORT = whole(1, 65535)
 COUNT = whole(1, 100_000)
+CONCURRENCY = whole(1, MOST_CONCURRENCY)
 SECONDS = whole(1, 2_000_000)
 MILLISECONDS = whole(0)
 BYTES = whole(1)

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from sageserve.columns import csv_columns
-from sageserve.errors import SettingError
+from sageserve.errors import SettingError, needs_direct_engine
 from sageserve.kinds import (
     ARGUMENTS,
     BATCH_MODE,
     BYTES,
+    CONCURRENCY,
     COUNT,
     FLAG,
     LARGEST_INT,
@@ -63,7 +64,8 @@ class Settings:
 
     engine: str = _var(
         "SAGESERVE_ENGINE", one_of("torchserve", "direct"), "torchserve",
-        "What forms batches and asks for workers. `direct` needs no Java.")
+        "What forms batches and asks for workers. `direct` needs no Java.",
+        "`torchserve`; `direct` with concurrency or sessions")
     stock_worker: bool = _var(
         "SAGESERVE_STOCK_WORKER", FLAG, False,
         "Run archives on TorchServe's own worker, and forward requests to its JVM.")
@@ -140,6 +142,9 @@ class Settings:
     worker_idle_seconds: int = _var(
         "SAGESERVE_WORKER_IDLE_SECONDS", SECONDS, 300,
         "On the direct engine, a worker above the minimum leaves after this long without work.")
+    worker_concurrency: int | None = _var(
+        "SAGESERVE_WORKER_CONCURRENCY", CONCURRENCY, None,
+        "Requests that each worker runs at once. Above 1, hooks must be thread-safe.", "`1`")
     default_workers: int | None = _var(
         "TS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
         "A weaker source of the minimum. `0` means unset.")
@@ -157,6 +162,15 @@ class Settings:
         "SAGESERVE_MEMORY_LIMIT_MB", whole(1), None,
         "A budget in MiB for all our processes together, beside the container's own limit. "
         "Over it, loads get 507 and workers that have grown are replaced.")
+
+    sessions: bool = _var(
+        "SAGEMAKER_ENABLE_STATEFUL_SESSIONS", FLAG, False,
+        "Keep a session's state in one worker, and send its requests there.")
+    session_seconds: int = _var(
+        "SAGEMAKER_SESSIONS_EXPIRATION", SECONDS, 1200,
+        "Seconds from a session's opening to its expiry.")
+    max_sessions: int = _var(
+        "SAGESERVE_MAX_SESSIONS", COUNT, 1000, "Sessions that may be open for each model.")
 
     response_timeout: int | None = _var(
         "SAGEMAKER_TS_RESPONSE_TIMEOUT", SECONDS, None,
@@ -263,6 +277,7 @@ class Settings:
             for limit in ("max_request_size", "max_response_size"):
                 if raised > values.get(limit, getattr(cls, limit)):
                     values[limit], sources[limit] = raised, sources["max_payload_mb"]
+        _choose_engine(values, sources)
         if values.get("stock_worker") and values.get("engine") == "direct":
             raise SettingError(
                 "SAGESERVE_STOCK_WORKER needs TorchServe's JVM, but SAGESERVE_ENGINE is direct. "
@@ -294,6 +309,18 @@ class Settings:
         if archives_own is not None:
             return archives_own or self.default_service_handler or ""
         return self.handler if self.handler != BUILT_IN_SERVICE else None
+
+
+def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
+    """TorchServe can neither give a worker several requests, nor send one to a given worker."""
+    asked = {"worker_concurrency": values.get("worker_concurrency", 1) > 1}
+    asked["sessions"] = values.get("sessions", False)
+    source = next((sources[name] for name in asked if asked[name]), None)
+    if source is None or values.get("engine") == "direct":
+        return
+    if "engine" in values or values.get("stock_worker"):
+        raise SettingError(needs_direct_engine(source, values.get("stock_worker", False)))
+    values["engine"], sources["engine"] = "direct", source
 
 
 IGNORED = {

@@ -21,8 +21,9 @@ LONGEST_MESSAGE = 64 * 1024
 MOST_FILES = 250  # The kernel takes 253 descriptors with a message.
 
 Headers = list[tuple[bytes, bytes]]
-# The pool's number for it, its id, the query string, the headers, and the body unless it is large.
-Request = tuple[int, str, bytes, Headers, bytes | None]
+# The pool's number for it, its id, its session's, whether it opens a WebSocket, the query string,
+# the headers, and the body unless it is large.
+Request = tuple[int, str, str | None, bool, bytes, Headers, bytes | None]
 # A message is its first request's number, and then the packed list of its requests. If that list
 # is too long, it lies in a memory file too, ahead of those of the bodies.
 NUMBER = struct.Struct("<Q")
@@ -38,11 +39,17 @@ CHUNK = 1  # A piece of a streamed one. The first has the status and the header 
 END = 2  # The stream is whole.
 BREAK = 3  # The stream has failed, or was cancelled. A request ends with one REPLY, END or BREAK.
 REPORT = 4  # The body is JSON about the worker itself: its load, a failure, logs or metrics.
+# A WebSocket begins as a stream of status 101, and a BREAK has the reason for its close.
+SAY_TEXT, SAY_BYTES = 5, 6  # A message for the caller.
+LISTEN = 7  # The hook waits for one message, so none ever piles up in a worker.
 
-ORDER = struct.Struct("<BQ")  # One of these, and a request's number.
+ORDER = struct.Struct("<BQI")  # One of these, a request's number, and the length of what follows.
 PAUSE = 0  # The caller has more to read than we will hold for it.
 RESUME = 1
-CANCEL = 2
+CANCEL = 2  # Nothing more can reach the caller.
+ABORT = 3  # Its time is up.
+TEXT, BYTES, NO_MORE = 4, 5, 6  # The answer to a LISTEN.
+FORGET = 7  # The id of a session that has ended follows.
 
 # Makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
@@ -79,6 +86,10 @@ class WorkerSpec:
     own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
     hides_gpus: bool  # The user has asked for the CPU.
     batch_size: int
+    batch_delay: int | None
+    places: int  # Above 1, so many threads run requests.
+    has_sessions: bool
+    is_direct: bool
     warmup: list[WarmupRequest]
     metrics_config: str | None
     reports_size: bool  # Under a memory budget, a worker's growth counts from its load.

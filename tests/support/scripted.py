@@ -44,6 +44,7 @@ class Clock:
 class Caller:
     """Stands in for `Exchange`. `ends` gets a status, or "hang-up"."""
 
+    id, is_websocket = "id", False
     file = on_hangup = on_backpressure = None
 
     def __init__(self, now):
@@ -99,7 +100,7 @@ class Process:
     def take_back(self):
         return {self.inbox.popleft()[0].number for _ in range(len(self.inbox))}
 
-    def order(self, order, number):
+    def order(self, order, number, data=b""):
         self.orders.append(order)
 
     def poll(self):
@@ -113,7 +114,7 @@ class Process:
 
     def load(self):
         self.is_loaded = True
-        self.report("loaded", joins=self.joins, size=0)
+        self.report("loaded", joins=self.joins, size=0, listens=self.listens)
 
     def report(self, event, **facts):
         self._write(wire.REPORT, 0, json.dumps({"event": event, **facts}).encode())
@@ -184,5 +185,6 @@ class Rig:
     def _fork(self, gpu, on_frame, on_exit):
         process = Process(len(self.forked) + 1, gpu, self.clock, on_frame, on_exit)
         process.joins = self._joins
+        process.listens = self.pool.config.is_concurrent or self.pool.config.max_sessions > 0
         self.forked.append(process)
         return process

@@ -20,8 +20,8 @@ class Caller:
             self.file = memory_file("test")
             os.write(self.file, body)
 
-    def for_worker(self, number):
-        return number, "id", b"", [], self.body if self.file is None else None
+    def for_worker(self, number, session):
+        return number, "id", session, False, b"", [], self.body if self.file is None else None
 
 
 def bodies(worker):

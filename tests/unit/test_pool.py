@@ -6,7 +6,7 @@ import pytest
 from support.scripted import Caller, Rig
 
 from sageserve import wire
-from sageserve.errors import Unavailable
+from sageserve.errors import SageserveError, Unavailable
 
 
 def test_a_caller_who_leaves_is_taken_out_of_the_inbox():
@@ -216,7 +216,7 @@ def test_a_retired_worker_finishes_its_request_however_long_and_takes_no_other()
     rig = Rig()
     (old,), (running, behind) = rig.live, rig.submit(2)
     old.begin()
-    rig.pool.retire(rig.pool.workers[0])
+    rig.pool.retire(rig.pool.workers[0], SageserveError("It leaks."))
     rig.clock.run(100)
     assert not (old.inbox or old.is_killed or rig.pool.health.trouble)
     old.answer()
@@ -298,7 +298,7 @@ def test_in_any_order_of_events_each_request_ends_once_and_runs_at_most_once(see
         elif event < 0.3 and callers:
             chance.choice(callers[-8:]).hang_up()
         elif event < 0.31 and rig.pool.ready:
-            rig.pool.retire(chance.choice(rig.pool.ready))
+            rig.pool.retire(chance.choice(rig.pool.ready), SageserveError("It leaks."))
         elif event < 0.8 and rig.live:
             act(chance.choice(rig.live), chance)
         else:

@@ -1,5 +1,6 @@
 """What a single-model and a multi-model endpoint have in common."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field
@@ -41,6 +42,12 @@ class Endpoint(ABC):
         self.unavailable = "The server is stopping."
         for model in self.models.values():
             model.stop_admitting()
+
+    async def wait_for_stream_fns(self) -> None:
+        """At a stop their connections are closed at once, but they may have something to save."""
+        workers = [worker for model in self.models.values() for worker in model.pool.workers]
+        while any(job.is_websocket for worker in workers for job in worker.held.values()):
+            await asyncio.sleep(0.01)
 
     def _add(self, model: ServedModel) -> None:
         self.models[model.pool.name] = model

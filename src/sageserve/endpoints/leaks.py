@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from sageserve.endpoints.memory import Memory
 from sageserve.endpoints.model import ServedModel
+from sageserve.errors import SageserveError
 from sageserve.pool.worker import State, Worker
 from sageserve.settings import MIB
 from sageserve.threads import in_thread
@@ -69,7 +70,7 @@ class LeakWatch:
                 "%s Worker %s of %r has grown most, by %d MiB since its load, and is replaced.",
                 excess, worker.process.pid, pool.name, growth[worker] // MIB,
             )  # fmt: skip
-            pool.retire(worker)
+            pool.retire(worker, SageserveError("It took too much memory."))
             pause = max(_SHORTEST_PAUSE, _PAUSE_IN_LOADS * pool.health.load_seconds)
             self._next_replacement = time.monotonic() + pause
 

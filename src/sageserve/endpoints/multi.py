@@ -88,6 +88,8 @@ class MultiModel(Endpoint):
             name, seconds, size // MIB, model.describe(),
             " ".join([*model.layout.notes, *model.layout.warnings]),
         )  # fmt: skip
+        if "stream_fn" in model.pool.summary["hooks"]:
+            log.warning("SageMaker has no way to call the stream_fn of %r among many models.", name)
         if warning := self._history.note_load(name, url, size):
             log.warning("%s", warning)
 

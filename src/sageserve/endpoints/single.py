@@ -68,9 +68,11 @@ def _settings_in_force(config: ModelConfig) -> str:
         f"workers {config.min_workers}{growth}",
         f"threads each {config.threads or 'as you set'}",
         config.cards and f"GPUs {len(config.cards)}",
+        config.is_concurrent and f"concurrency {config.worker_concurrency}",
         f"batch size {config.batch_size}",
         config.batch_size > 1 and f"batch delay {delay}",
         f"timeout {config.response_timeout} s",
         f"queue {config.queue_size}",
+        config.max_sessions and f"sessions {config.max_sessions} of {config.session_seconds} s",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))

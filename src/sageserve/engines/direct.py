@@ -20,9 +20,9 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.1  # For a batch to fill, when no delay
 
 
 class DirectEngine(Engine):
-    summary = "the direct engine"
-
-    def __init__(self) -> None:
+    def __init__(self, chosen_by: str) -> None:
+        why = "" if chosen_by == "SAGESERVE_ENGINE" else f", which {chosen_by} needs"
+        self.summary = f"the direct engine{why}"
         self._pools: set[Pool] = set()
 
     async def start(self) -> None:
@@ -63,6 +63,9 @@ class DirectScheduler(Scheduler):
         self._callers = max(self._callers, len(pool.jobs))
         if not pool.queue:
             return when
+        if pool.config.is_concurrent:
+            self._fill_places()
+            return when
         # Of the idle, the last one used comes first, so that a trickle lets the others go.
         workers = [worker for worker in pool.ready if not worker.is_slow(now)]
         workers.sort(
@@ -72,8 +75,20 @@ class DirectScheduler(Scheduler):
             return min(when, self._form_batches(workers, now))
         for place, worker in enumerate(workers):
             share = math.ceil(len(pool.queue) / (len(workers) - place))
-            pool.hand_over(worker, min(share, 1 + pool.handful - len(worker.held)), as_batch=False)
+            pool.hand_over(
+                worker, min(share, 1 + pool.pace.handful - len(worker.held)), as_batch=False
+            )
         return when
+
+    def _fill_places(self) -> None:
+        """Such a worker forms its own batches, of the requests that it has decoded."""
+        pool = self._pool
+        workers = [worker for worker in pool.ready if not worker.timed_out]
+        while workers and pool.queue:
+            worker = min(workers, key=lambda w: (len(w.held), w.ignored_seconds, -w.since))
+            is_full = len(worker.held) >= pool.config.places
+            if is_full or not pool.hand_over(worker, 1, as_batch=False):
+                workers.remove(worker)
 
     def _form_batches(self, workers: list[Worker], now: float) -> float:
         """A full batch may wait in a busy worker's inbox. Any other waits here, and can grow."""
@@ -100,14 +115,14 @@ class DirectScheduler(Scheduler):
         share = min(self._callers // len(pool.workers), pool.config.batch_size)
         if len(pool.queue) >= share or self._gains_nothing(len(pool.queue), share):
             return now
-        due = max(idle_since) + min(max(pool.seconds_each / 2, _SHORTEST_WAIT), _LONGEST_WAIT)
+        due = max(idle_since) + min(max(pool.pace.seconds_each / 2, _SHORTEST_WAIT), _LONGEST_WAIT)
         if now >= due:
             self._callers = len(pool.jobs)
         return due
 
     def _gains_nothing(self, size: int, larger: int) -> bool:
         """Matrix kernels work in steps, so a larger batch can cost more for each request."""
-        seconds = self._pool.seconds_by_size
+        seconds = self._pool.pace.seconds_by_size
         if larger not in seconds or seconds.get(size, math.inf) / size > seconds[larger] / larger:
             return False
         seconds[larger] *= 0.99  # So that it is tried again, in case it was slow by chance.

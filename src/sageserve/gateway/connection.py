@@ -13,7 +13,7 @@ import termios
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import httptools
 
@@ -21,6 +21,9 @@ from sageserve import wire
 from sageserve.errors import BadRequest, HeadTooLarge, SageserveError, UnknownTransferCoding
 from sageserve.gateway.body import Body, BodyLimits
 from sageserve.gateway.exchange import Exchange
+
+if TYPE_CHECKING:
+    from sageserve.gateway.websocket import WebSocket
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,9 @@ class App(Protocol):
     def handle(self, exchange: Exchange) -> None:
         """Answer a whole request, now or later, or raise."""
 
+    def upgrade(self, exchange: Exchange) -> "WebSocket | None":
+        """What is to be handled in place of a request that offers an upgrade, if it is taken."""
+
 
 @dataclass
 class Site:
@@ -53,6 +59,7 @@ class Site:
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    _websocket: "WebSocket | None" = None
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -77,7 +84,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._leave_site()
         self._abandon()
-        del self._parser  # It refers back to us.
+        self._websocket = None
+        del self._parser  # Both refer back to us.
 
     def drop(self) -> None:
         self._leave_site()
@@ -93,6 +101,8 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._discarding:
+            if self._websocket:
+                self._websocket.receive(data)
             return
         self._unparsed += len(data)
         self.active_at = time.monotonic()
@@ -101,7 +111,7 @@ class Connection(asyncio.Protocol):
             if self._unparsed > _MOST_UNPARSED:
                 raise HeadTooLarge(_HEAD_TOO_LARGE)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            self._on_upgrade(data[upgrade.args[0] :])
         except SageserveError as error:
             self._refuse(error)
         except httptools.HttpParserError as error:
@@ -233,12 +243,18 @@ class Connection(asyncio.Protocol):
         exchange.keep_alive = False
         self._enqueue(exchange, error)
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Some clients always offer HTTP/2. The parser then skips the body, so start over."""
+    def _on_upgrade(self, rest: bytes) -> None:
         exchange = self._incoming
         if exchange is None or exchange.method == b"CONNECT":
             self._refuse(BadRequest("This server is not a proxy."))
             return
+        if websocket := self._site.app.upgrade(exchange):
+            self._websocket, self._incoming, self._discarding = websocket, None, True
+            websocket.arrived = time.monotonic()
+            websocket.receive(rest)
+            self._enqueue(websocket, None)
+            return
+        # Some clients always offer HTTP/2. The parser then skips the body, so start over.
         lines = [b"%s: %s\r\n" % pair for pair in exchange.headers if pair[0].lower() != b"upgrade"]
         head = b"%s %s HTTP/1.1\r\n%s\r\n" % (exchange.method, exchange.url, b"".join(lines))
         self._parser = httptools.HttpRequestParser(self)
@@ -264,13 +280,13 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._write_paused = True
-        if self.current and self.current.on_backpressure:
-            self.current.on_backpressure(True)
+        if self.current:
+            self.current.set_backpressure(True)
 
     def resume_writing(self) -> None:
         self._write_paused = False
-        if self.current and self.current.on_backpressure:
-            self.current.on_backpressure(False)
+        if self.current:
+            self.current.set_backpressure(False)
         self._dispatch()
 
     @property

@@ -11,12 +11,11 @@ from http import HTTPStatus
 from typing import Protocol
 
 from sageserve import wire
-from sageserve.errors import SageserveError, error_body
+from sageserve.errors import CallerGone, SageserveError, error_body
 from sageserve.gateway.body import Body
 
 log = logging.getLogger(__name__)
 
-CALLER_GONE = 499  # What the metrics and the access log say of a request that nobody waited for.
 JSON = b"content-type: application/json\r\n"
 
 _NO_BODY = (204, 304)
@@ -44,6 +43,8 @@ class Exchange:
     old_http = False
     begun = False
     done = False
+    is_websocket = False
+    success_lines = b""  # Header lines that only a reply of status 2xx gets.
     stream_status = 0  # Set once a streamed reply has begun.
     arrived = 0.0  # When the request was whole.
     on_hangup: Callable[[], None] | None = None
@@ -51,7 +52,7 @@ class Exchange:
     on_backpressure: Callable[[bool], None] | None = None  # Gets whether a stream must wait.
 
     def __init__(self, peer: Peer, body: Body) -> None:
-        self._peer = peer
+        self.peer = peer
         self.body = body
         self.headers: wire.Headers = []
         self.id = f"{_ID_PREFIX}{next(_counter):012x}"
@@ -60,20 +61,21 @@ class Exchange:
     def file(self) -> int | None:
         return self.body.file
 
-    def for_worker(self, number: int) -> wire.Request:
+    def for_worker(self, number: int, session: str | None) -> wire.Request:
         body = self.body.data if self.body.file is None else None
-        return number, self.id, self.url.partition(b"?")[2], self.headers, body
+        query = self.url.partition(b"?")[2]
+        return number, self.id, session, self.is_websocket, query, self.headers, body
 
     def respond(self, status: int, lines: bytes = b"", body: bytes = b"") -> None:
         if self.done:
             return
         head = self._head(status, b"%scontent-length: %d\r\n" % (lines, len(body)))
         if status in _NO_BODY or self.method == b"HEAD":
-            self._peer.transport.write(self._head(status, lines))
+            self.peer.transport.write(self._head(status, lines))
         elif len(body) > wire.LARGE:
-            self._peer.transport.writelines((head, body))
+            self.peer.transport.writelines((head, body))
         else:
-            self._peer.transport.write(head + body)
+            self.peer.transport.write(head + body)
         self.finish(status)
 
     def respond_json(self, value: object) -> None:
@@ -89,7 +91,7 @@ class Exchange:
         elif not self.done:  # With no last chunk, a stream cannot pass for a whole answer.
             self.keep_alive = False
             if self.old_http:
-                self._peer.transport.abort()
+                self.peer.transport.abort()
             self.finish(error.status)
 
     def begin_stream(self, status: int, lines: bytes) -> None:
@@ -108,10 +110,14 @@ class Exchange:
         self.send_chunk(b"")
         self.finish(self.stream_status)
 
+    def set_backpressure(self, is_on: bool) -> None:
+        if self.on_backpressure:
+            self.on_backpressure(is_on)
+
     def hang_up(self) -> None:
         if not self.done and self.on_hangup:
             self.on_hangup()
-        self.finish(CALLER_GONE)
+        self.finish(CallerGone.status)
 
     def finish(self, status: int) -> None:
         if self.done:
@@ -121,13 +127,15 @@ class Exchange:
         self.body.release()
         if self.on_done:
             self.on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)
-        self._peer.on_answered(self, status)
+        self.peer.on_answered(self, status)
 
     def _write(self, data: bytes) -> None:
         if not self.done:
-            self._peer.transport.write(data)
+            self.peer.transport.write(data)
 
     def _head(self, status: int, lines: bytes) -> bytes:
+        if self.success_lines and status < 300:
+            lines += self.success_lines
         if not self.keep_alive:
             lines += b"connection: close\r\n"
         elif self.old_http:

@@ -16,9 +16,12 @@ _FAMILIES = {
     "requests": ("counter", "Invocations, by model and status."),
     "request_seconds": ("histogram", "From a whole request to the end of its reply."),
     "queue_wait_seconds": ("histogram", "From a whole request to the start of its run."),
+    "first_chunk_seconds": ("histogram", "From a whole request to its stream's first chunk."),
     "batch_size": ("histogram", "Requests in each batch."),
     "requests_in_flight": ("gauge", "Requests that are admitted and not yet answered."),
     "queue_depth": ("gauge", "Requests beyond those that the workers can hold."),
+    "sessions": ("gauge", "Stateful sessions whose state a worker holds."),
+    "websockets": ("gauge", "Bidirectional streams that are open."),
     "workers": ("gauge", "Workers that are loaded."),
     "worker_restarts": ("counter", "Loaded workers that had to be replaced."),
     "custom_dropped": ("counter", "Samples of context.metrics that were not kept."),
@@ -74,9 +77,12 @@ async def render(endpoint: Endpoint) -> bytes:
             page.add("requests", count, {**labels, "status": str(status)})
         page.add("request_seconds", stats.latency, labels)
         page.add("queue_wait_seconds", stats.queue_wait, labels)
+        page.add("first_chunk_seconds", stats.first_chunk, labels)
         page.add("batch_size", stats.batch_size, labels)
         page.add("requests_in_flight", len(model.pool.jobs), labels)
         page.add("queue_depth", model.pool.backlog, labels)
+        page.add("sessions", sum(len(worker.sessions) for worker in model.pool.workers), labels)
+        page.add("websockets", sum(job.is_websocket for job in model.pool.jobs.values()), labels)
         page.add("workers", len(model.pool.pids), labels)
         page.add("worker_restarts", stats.restarts, labels)
         page.add("custom_dropped", stats.custom_dropped, labels)

@@ -4,13 +4,14 @@ import asyncio
 import base64
 import json
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import parse_qs, unquote_to_bytes
 
 from sageserve.endpoints.base import Endpoint
 from sageserve.endpoints.model import ServedModel
 from sageserve.endpoints.multi import MultiModel
-from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable
+from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable, UpgradeRequired
+from sageserve.gateway import sessions
 from sageserve.gateway.body import BodyLimits
 from sageserve.gateway.exchange import Exchange
 from sageserve.gateway.transform import execution_parameters
@@ -18,6 +19,10 @@ from sageserve.models.config import MODEL_NAME
 from sageserve.pool.pool import Pool
 from sageserve.settings import Settings
 
+if TYPE_CHECKING:
+    from sageserve.gateway.websocket import WebSocket
+
+_WEBSOCKET = b"/invocations-bidirectional-stream"
 _PAGE_SIZE = 100
 _LONGEST_NAME = 2048
 
@@ -38,9 +43,15 @@ class Routes:
 
     def handle(self, exchange: Exchange) -> None:
         if pool := self._pool(exchange):
-            pool.submit(exchange)
+            if self._settings.sessions:
+                sessions.submit(pool, exchange)
+            else:
+                pool.submit(exchange)
             return
         path, _, query = exchange.url.partition(b"?")
+        if path == _WEBSOCKET and not self._store and _has_stream_fn(self._model(MODEL_NAME)):
+            self._connect(exchange)
+            return
         actions = self._actions(exchange, path, query)
         if not actions:
             raise NotFound(f"There is no route {path.decode(errors='replace')}.")
@@ -52,6 +63,23 @@ class Routes:
             task = asyncio.create_task(_answering_failures(exchange, work))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+    def upgrade(self, exchange: Exchange) -> "WebSocket | None":
+        """SageMaker lets a caller aim an upgrade at any path, so all but one decline it."""
+        model = None if self._store else self._endpoint.models.get(MODEL_NAME)
+        if exchange.url.partition(b"?")[0] != _WEBSOCKET or not (model and _has_stream_fn(model)):
+            return None
+        from sageserve.gateway.websocket import WebSocket  # Its import would slow every start.
+
+        return WebSocket(exchange, self._limits.each)
+
+    def _connect(self, exchange: Exchange) -> None:
+        if exchange.method != b"GET" or not exchange.is_websocket:
+            raise UpgradeRequired("This route is a WebSocket. For plain HTTP, use /invocations.")
+        pool = self._model(MODEL_NAME).pool
+        exchange.on_done = pool.stats.count_connection
+        cast("WebSocket", exchange).check_handshake()
+        pool.submit(exchange)
 
     def _pool(self, exchange: Exchange) -> Pool | None:
         """The pool that an invocation is for. None for any other request."""
@@ -150,6 +178,10 @@ class Routes:
     async def _unload(self, store: MultiModel, exchange: Exchange, name: str) -> None:
         await store.unload(name)
         exchange.respond_json({"status": f"The model {name!r} is unloaded."})
+
+
+def _has_stream_fn(model: ServedModel) -> bool:
+    return "stream_fn" in model.pool.summary["hooks"]
 
 
 def _name(segment: bytes) -> str:

@@ -14,7 +14,7 @@ def execution_parameters(settings: Settings, config: ModelConfig) -> dict[str, i
         fitting = min(settings.max_request_size // MIB, _MOST_IN_FLIGHT_MB // (concurrency or 1))
         payload = max(1, min(_USUAL_PAYLOAD_MB, fitting))
     if not concurrency:
-        busy = config.max_workers * config.batch_size
+        busy = config.max_workers * config.places
         concurrency = max(1, min(busy, _MOST_IN_FLIGHT_MB // (payload or 1)))
     # The service and the SDK's local mode spell strategies differently, and each refuses the
     # other's. Both default to many records a request, so only the job's own word is repeated.

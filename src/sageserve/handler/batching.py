@@ -4,6 +4,7 @@ A runner yields each reply as soon as it is made, and goes on only when the next
 So a stream is read to its end while the context still points at its request.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -18,17 +19,62 @@ from sageserve.handler.pipeline import Pipeline
 _MOST_EXPLANATIONS = 20
 
 Answers = Iterator[tuple[Request, Reply]]
-Runner = Callable[[Iterable[Request]], Answers]
+Outcomes = Iterator[tuple[Request, Any]]  # For each, a prediction or already the `Reply`.
+
+
+class Runner(ABC):
+    """Calling it runs a batch. A worker that overlaps the three steps calls them itself."""
+
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        for request, outcome in self.decode_and_predict(requests):
+            yield request, self.reply(request, outcome)
+
+    def decode_and_predict(self, requests: Iterable[Request]) -> Outcomes:
+        inputs: dict[Request, Any] = {}
+        for request in requests:
+            try:
+                inputs[request] = self.decode(request)
+            except Exception as error:
+                yield request, failure(request, error)
+        if inputs:
+            yield from self.predict(inputs)
+
+    @abstractmethod
+    def decode(self, request: Request) -> Any: ...
+
+    @abstractmethod
+    def predict(self, inputs: dict[Request, Any]) -> Outcomes:
+        """It may empty `inputs`, to let their memory go."""
+
+    @abstractmethod
+    def reply(self, request: Request, outcome: Any) -> Reply: ...
+
+    def recover(self, requests: Sequence[Request], error: Exception) -> Outcomes:
+        """Fail a lone request. Run others again: in halves if they were too big, and else singly.
+
+        Read the result outside the `except`, whose traceback keeps the failed call's memory alive.
+        Hooks may edit their input in place, so the parts start again from the original bytes.
+        """
+        if len(requests) == 1:
+            return iter([(requests[0], failure(requests[0], error))])
+        if damage := cuda.damage_from(error):
+            raise cuda.CudaUnusable(damage) from error
+        if all(request.cancellation for request in requests):
+            return iter([(request, failure(request, error)) for request in requests])
+        for request in requests:
+            request.reset_reply()
+        if is_out_of_memory(error):
+            log.warning("A batch of %d ran out of memory, and is run in halves.", len(requests))
+            parts = [requests[: len(requests) // 2], requests[len(requests) // 2 :]]
+        else:
+            log.debug("A batch of %d failed, and is run singly: %r", len(requests), error)
+            parts = [[request] for request in requests]
+        return chain.from_iterable(map(self.decode_and_predict, parts))
 
 
 def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
     """The mode in force, its runner, and what the user should know about that choice."""
-
-    def loop(requests: Iterable[Request]) -> Answers:
-        for request in requests:
-            yield request, pipeline.run_alone(request)
-
-    hooks = pipeline.hooks
+    hooks, loop = pipeline.hooks, _LoopRunner(pipeline)
     if "batch_predict_fn" in hooks:
         return "list", _ListRunner(pipeline), []
     if batch_size == 1:
@@ -56,90 +102,112 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
     ]  # fmt: skip
 
 
-class _ListRunner:
-    """Hands the decoded inputs to `batch_predict_fn`, or to the Hugging Face defaults."""
-
+class _HookRunner(Runner):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
-    def __call__(self, requests: Iterable[Request]) -> Answers:
-        inputs: dict[Request, Any] = {}
-        for request in requests:
-            try:
-                inputs[request] = self._pipeline.decode(request)
-            except Exception as error:
-                yield request, failure(request, error)
-        if inputs:
-            yield from self._run(inputs)
+    def decode(self, request: Request) -> Any:
+        return self._pipeline.decode(request)
 
-    def _run(self, inputs: dict[Request, Any]) -> Answers:
-        requests = list(inputs)
+    def reply(self, request: Request, outcome: Any) -> Reply:
+        if type(outcome) is Reply:
+            return outcome
+        focus(self._pipeline.context, [request])
+        try:
+            return self._pipeline.encode(request, outcome)
+        except Exception as error:
+            return failure(request, error)
+
+    def _predict_alone(self, request: Request, data: Any) -> Any:
+        focus(self._pipeline.context, [request])
+        try:
+            return self._pipeline.predict(data)
+        except Exception as error:
+            return failure(request, error)
+
+    def _predict_together(self, requests: Sequence[Request], call: Callable[[], Any]) -> Outcomes:
+        """`call` gives a prediction for each request, or an exception in its place."""
         focus(self._pipeline.context, requests)
         try:
-            predictions = self._pipeline.predict_each(list(inputs.values()))
+            predictions = call()
         except Exception as error:
-            answers = recover(requests, error, self)
-        else:
-            answers = _encode_all(self._pipeline, requests, predictions)
+            return self.recover(requests, error)
+        return map(self._own_share, requests, predictions)
+
+    def _own_share(self, request: Request, prediction: Any) -> tuple[Request, Any]:
+        try:
+            if isinstance(prediction, Exception):
+                raise prediction
+            is_custom = "output_fn" in self._pipeline.hooks
+            return request, concat.unshare(prediction) if is_custom else prediction
+        except Exception as error:
+            return request, failure(request, error)
+
+
+class _LoopRunner(_HookRunner):
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        for request in requests:
+            yield request, self._pipeline.run_alone(request)
+
+    def predict(self, inputs: dict[Request, Any]) -> Outcomes:
+        for request, data in inputs.items():
+            yield request, self._predict_alone(request, data)
+
+
+class _ListRunner(_HookRunner):
+    """Hands the decoded inputs to `batch_predict_fn`, or to the Hugging Face defaults."""
+
+    def predict(self, inputs: dict[Request, Any]) -> Outcomes:
+        each = self._pipeline.predict_each
+        outcomes = self._predict_together(list(inputs), lambda: each(list(inputs.values())))
         inputs.clear()
-        yield from answers
+        return outcomes
 
 
-class _ConcatRunner:
+class _ConcatRunner(_HookRunner):
     """Joins inputs that agree in dtype and trailing shape, for one call of predict."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        super().__init__(pipeline)
         self._explained: set[str] = set()
         self._gives_rows = True
 
-    def __call__(self, requests: Iterable[Request]) -> Answers:
+    def predict(self, inputs: dict[Request, Any]) -> Outcomes:
         groups: dict[Hashable, list[tuple[Request, Any, int]]] = defaultdict(list)
-        for request in requests:
-            try:
-                data = self._pipeline.decode(request)
-            except Exception as error:
-                yield request, failure(request, error)
-                continue
+        for request in list(inputs):
+            data = inputs.pop(request)
             try:
                 shape, rows = concat.shape_of(data)
                 groups[shape].append((request, data, rows))
             except Exception as reason:
                 self._explain(reason)
-                yield request, self._finish_alone(request, data)
+                yield request, self._predict_alone(request, data)
         while groups:
             yield from self._run(groups.pop(next(iter(groups))))
 
-    def _run(self, group: list[tuple[Request, Any, int]]) -> Answers:
-        requests, inputs, rows = zip(*group, strict=True)
+    def _run(self, group: list[tuple[Request, Any, int]]) -> Outcomes:
         if len(group) == 1 or not self._gives_rows:
-            for request, data, count in zip(requests, inputs, rows, strict=True):
-                yield request, self._finish_alone(request, data, count)
-            return
-        focus(self._pipeline.context, requests)
-        try:
-            predictions = concat.split(self._pipeline.predict(concat.join(inputs)), rows)
-        except Exception as error:
-            if isinstance(error, concat.NotJoinable):
-                self._stop_joining(error)
-            answers = recover(requests, error, self)
-        else:
-            answers = _encode_all(self._pipeline, requests, predictions)
-        del inputs, group[:]
-        yield from answers
+            return ((request, self._try_alone(request, *rest)) for request, *rest in group)
+        requests, inputs, rows = zip(*group, strict=True)
+        group.clear()
 
-    def _finish_alone(self, request: Request, data: Any, rows: int | None = None) -> Reply:
-        focus(self._pipeline.context, [request])
-        try:
-            prediction = self._pipeline.predict(data)
-            if rows and self._gives_rows:
-                try:  # A `squeeze()` shows only here, and would make replies differ with the load.
-                    concat.split(prediction, [rows])
-                except Exception as reason:
-                    self._stop_joining(reason)
-            return self._pipeline.encode(request, prediction)
-        except Exception as error:
-            return failure(request, error)
+        def call() -> list[Any]:
+            try:
+                return concat.split(self._pipeline.predict(concat.join(inputs)), rows)
+            except concat.NotJoinable as reason:
+                self._stop_joining(reason)
+                raise
+
+        return self._predict_together(requests, call)
+
+    def _try_alone(self, request: Request, data: Any, rows: int) -> Any:
+        outcome = self._predict_alone(request, data)
+        if self._gives_rows and type(outcome) is not Reply:
+            try:  # A `squeeze()` shows only here, and would make replies differ with the load.
+                concat.split(outcome, [rows])
+            except Exception as reason:
+                self._stop_joining(reason)
+        return outcome
 
     def _stop_joining(self, reason: Exception) -> None:
         """For good: one day the output's size would match the rows by chance, and be split."""
@@ -150,37 +218,3 @@ class _ConcatRunner:
         if str(reason) not in self._explained and len(self._explained) < _MOST_EXPLANATIONS:
             self._explained.add(str(reason))
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
-
-
-def recover(requests: Sequence[Request], error: Exception, run: Runner) -> Answers:
-    """Fail a lone request. Run others again: in halves if they were too big, and else singly.
-
-    Read the result outside the `except`, whose traceback keeps the failed call's memory alive.
-    Hooks may edit their input in place, so the parts start again from the original bytes.
-    """
-    if len(requests) == 1:
-        return iter([(requests[0], failure(requests[0], error))])
-    if damage := cuda.damage_from(error):
-        raise cuda.CudaUnusable(damage) from error
-    for request in requests:
-        request.reset_reply()
-    if is_out_of_memory(error):
-        log.warning("A batch of %d ran out of memory, and is run in halves.", len(requests))
-        parts = [requests[: len(requests) // 2], requests[len(requests) // 2 :]]
-    else:
-        log.debug("A batch of %d failed, and is run singly: %r", len(requests), error)
-        parts = [[request] for request in requests]
-    return chain.from_iterable(map(run, parts))
-
-
-def _encode_all(pipeline: Pipeline, requests: Sequence[Request], predictions: Any) -> Answers:
-    custom = "output_fn" in pipeline.hooks
-    for request, prediction in zip(requests, predictions, strict=True):
-        focus(pipeline.context, [request])
-        try:
-            if isinstance(prediction, Exception):
-                raise prediction
-            reply = pipeline.encode(request, concat.unshare(prediction) if custom else prediction)
-        except Exception as error:
-            reply = failure(request, error)
-        yield request, reply

@@ -1,10 +1,12 @@
 """One request, and the TorchServe context through which hooks see it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ts.context import RequestProcessor
+
+from sageserve.errors import SageserveError
 
 BYTES = (bytes, bytearray)  # A union would be built anew for each check.
 
@@ -42,6 +44,11 @@ class Request(RequestProcessor):  # type: ignore[misc]
     """TorchServe's record of a request's headers and reply status, with its id and body."""
 
     cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
+    session: dict[Any, Any] | None = None
+    session_id: str | None = None
+    query = b""
+    cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
+    on_cancel: tuple[Callable[[], None], ...] = ()
 
     def __init__(
         self,
@@ -58,6 +65,21 @@ class Request(RequestProcessor):  # type: ignore[misc]
         self._request_header = headers
         self.reset_reply()
 
+    @property
+    def query_string(self) -> str:
+        return self.query.decode(errors="replace")
+
+    def cancel(self, why: SageserveError) -> None:
+        self.cancellation = self.cancellation or why
+        for callback in self.on_cancel:
+            callback()
+
+    def when_cancelled(self, callback: Callable[[], None]) -> None:
+        """Another thread cancels, so the callback may run twice."""
+        self.on_cancel += (callback,)
+        if self.cancellation:
+            callback()
+
     def reset_reply(self) -> None:
         self._status_code = 200
         self._reason_phrase = None
@@ -72,7 +94,7 @@ def focus(context: Any, requests: Sequence[Request]) -> None:
     """Make index i of the context mean `requests[i]`.
 
     A worker has one context, not one for each request, because scripts keep the one that
-    `model_fn` was given and hang their own state on it.
+    `model_fn` was given and hang their own state on it. See `scope` for concurrency.
     """
     ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate(r.id for r in requests))
     context.request_ids = ids

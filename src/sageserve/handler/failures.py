@@ -23,6 +23,7 @@ _PLUMBING = (
     os.path.join(os.path.dirname(ts.__file__), "model_loader.py"),
     "<frozen importlib",
     os.path.join(os.path.dirname(os.__file__), "importlib"),
+    os.path.join(os.path.dirname(os.__file__), "asyncio"),
 )
 _export_log: Any = logging.getLogger("torch.export")
 _hidden_by_export: list[BaseException] = []

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from sageserve.errors import ModelError
+from sageserve.handler.event_loop import EventLoop
 
 SIGNATURES = {
     "pre_model_fn": ("model_dir",),
@@ -18,6 +19,7 @@ SIGNATURES = {
     "batch_predict_fn": ("inputs", "model"),
     "output_fn": ("prediction", "accept"),
     "transform_fn": ("model", "body", "content_type", "accept"),
+    "stream_fn": ("messages", "model"),
 }
 _EXCLUDED_BY_TRANSFORM = ("input_fn", "predict_fn", "batch_predict_fn", "output_fn")
 
@@ -26,11 +28,14 @@ _EXCLUDED_BY_TRANSFORM = ("input_fn", "predict_fn", "batch_predict_fn", "output_
 class Hook:
     call: Callable[..., Any]
     takes_context: bool
+    is_async: bool  # As far as its definition tells. A plain one may return a coroutine too.
 
 
-def find_hooks(script: ModuleType | None, context: Any) -> dict[str, Hook]:
+def find_hooks(script: ModuleType | None, context: Any, loop: EventLoop) -> dict[str, Hook]:
     found = {name: getattr(script, name, None) for name in SIGNATURES}
-    hooks = {name: _bind(name, fn, context) for name, fn in found.items() if fn is not None}
+    if _fault_in_stream_fn(script):
+        del found["stream_fn"]
+    hooks = {name: _hook(name, fn, context, loop) for name, fn in found.items() if fn is not None}
     clashing = [name for name in _EXCLUDED_BY_TRANSFORM if name in hooks]
     if "transform_fn" in hooks and clashing:
         raise ModelError(
@@ -47,6 +52,8 @@ def warnings_about(script: ModuleType) -> Iterator[str]:
             f"The script {getattr(script, '__file__', None) or script.__name__} has no hooks, so "
             "the default ones are used. Define model_fn or another at its top level."
         )
+    if fault := _fault_in_stream_fn(script):
+        yield f"{fault} As it is, it serves no WebSocket."
     for name, value in vars(script).items():
         if name in SIGNATURES or name.startswith("_") or not inspect.isfunction(value):
             continue
@@ -56,25 +63,43 @@ def warnings_about(script: ModuleType) -> Iterator[str]:
                 yield f"The script's {name} is not a hook. Did you mean {hook}?"
 
 
-def _bind(name: str, function: Any, context: Any) -> Hook:
+def _fault_in_stream_fn(script: ModuleType | None) -> ModelError | None:
+    """It is no failure, since a script may have a helper of that name."""
+    try:
+        if (function := getattr(script, "stream_fn", None)) is not None:
+            _bind("stream_fn", function, None)
+    except ModelError as fault:
+        return fault
+    return None
+
+
+def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
+    (call, takes_context), settle = _bind(name, function, context), loop.settle
+    inner = inspect.unwrap(function)
+    is_async = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
+    return Hook(lambda *args: settle(call(*args)), takes_context, is_async)
+
+
+def _bind(name: str, function: Any, context: Any) -> tuple[Callable[..., Any], bool]:
+    """The function of the standard arguments, and whether it gets the context."""
     standard = SIGNATURES[name]
     wanted = f"def {name}({', '.join(standard)}), with an optional context after those"
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise ModelError(f"{name} must be a plain function: {wanted}.")
+    if not callable(function):
+        raise ModelError(f"{name} must be a function: {wanted}.")
     try:
         signature = inspect.signature(function)
     except ValueError:  # Some built-in functions, such as `model_fn = torch.load`, have none.
-        return Hook(function, takes_context=False)
+        return function, False
 
     extra = list(signature.parameters.values())[len(standard) :]
     # A decorator's (*args, **kwargs) counts as two. A default such as device="cpu" is kept.
     if len(extra) == 1 and (extra[0].default is None or extra[0].default is extra[0].empty):
         if extra[0].kind is extra[0].KEYWORD_ONLY:
-            return Hook(lambda *args: function(*args, **{extra[0].name: context}), True)
+            return lambda *args: function(*args, **{extra[0].name: context}), True
         if _accepts(signature, len(standard) + 1):
-            return Hook(lambda *args: function(*args, context), True)
+            return lambda *args: function(*args, context), True
     if _accepts(signature, len(standard)):
-        return Hook(function, takes_context=False)
+        return function, False
     raise ModelError(f"The script's {name}{signature} has the wrong parameters. Write {wanted}.")
 
 

@@ -1,6 +1,6 @@
 """A loaded model with its decode, predict and encode steps: the user's hooks, or the defaults."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,6 +11,7 @@ from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
 from sageserve.handler.defaults.huggingface.bodies import Lines
 from sageserve.handler.defaults.predict import wrong_shape
+from sageserve.handler.event_loop import EventLoop
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about
 from sageserve.handler.options import Options
@@ -22,7 +23,9 @@ _TEXT_TYPES = ("application/json", "text/csv")
 class Pipeline:
     def __init__(self, script: ModuleType | None, context: Any, options: Options) -> None:
         self.context = context
-        self.hooks = find_hooks(script, context)
+        context.session = context.session_id = None
+        self._loop = EventLoop(context)
+        self.hooks = find_hooks(script, context, self._loop)
         self.warnings = list(warnings_about(script)) if script else []
         if options.csv_columns and not self.hooks.keys().isdisjoint(("input_fn", "transform_fn")):
             self.warnings.append("csvColumns has no effect, since the script reads bodies itself.")
@@ -50,6 +53,7 @@ class Pipeline:
         )
         if "model_warmup_fn" in user:
             user["model_warmup_fn"](model_dir, self._model)
+        self._loop.end_load()
 
     @property
     def huggingface(self) -> HuggingFaceDefaults | None:
@@ -57,17 +61,14 @@ class Pipeline:
 
     def run_alone(self, request: Request) -> Reply:
         try:
-            if transform := self._user.get("transform_fn"):
-                focus(self.context, [request])
-                accept = self._accept(request)
-                result = transform(self._model, _body(request), request.content_type, accept)
-                return make_reply(request, result, accept)
             return self.encode(request, self.predict(self.decode(request)))
         except Exception as error:
             return failure(request, error)
 
     def decode(self, request: Request) -> Any:
         focus(self.context, [request])
+        if "transform_fn" in self._user:
+            return _body(request), request.content_type, self._accept(request)
         if "output_fn" not in self._user:
             self._defaults.check_accept(self._accept(request))
         if input_fn := self._user.get("input_fn"):
@@ -79,6 +80,8 @@ class Pipeline:
             if type(data) is Lines:
                 return data.map(lambda record: predict_fn(record, self._model))
             return predict_fn(data, self._model)
+        if transform_fn := self._user.get("transform_fn"):
+            return transform_fn(self._model, *data)
         try:
             return self._defaults.predict(data, self._model)
         except Exception as error:
@@ -114,12 +117,25 @@ class Pipeline:
         if output_fn := self._user.get("output_fn"):
             if type(prediction) is Lines:
                 results = [output_fn(each, accept) for each in prediction]
-                return make_reply(request, as_lines(results), accept)
-            return make_reply(request, output_fn(prediction, accept), accept)
+                return make_reply(request, as_lines(results), accept, self._loop)
+            return make_reply(request, output_fn(prediction, accept), accept, self._loop)
+        if "transform_fn" in self._user:
+            return make_reply(request, prediction, accept, self._loop)
         one_record = "input_fn" not in self._user and self._defaults.is_one_record(
             request.body, request.content_type
         )
-        return make_reply(request, self._defaults.encode(prediction, accept, one_record), accept)
+        result = self._defaults.encode(prediction, accept, one_record)
+        return make_reply(request, result, accept, self._loop)
+
+    def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
+        """What `stream_fn` has to send. Closing this closes its generator."""
+        focus(self.context, [request])
+        outgoing = self._user["stream_fn"](messages, self._model)
+        if isinstance(outgoing, AsyncIterable) and not isinstance(outgoing, Iterator):
+            outgoing = self._loop.iterate(outgoing)
+        if not isinstance(outgoing, Iterator | list | None):
+            raise TypeError(f"stream_fn returned a {type(outgoing).__name__}. Yield each message.")
+        yield from outgoing or ()
 
     def _accept(self, request: Request) -> str:
         accept = request.accept

@@ -8,6 +8,7 @@ import torch
 
 from sageserve.handler.codecs import to_json
 from sageserve.handler.context import BYTES, Reply, Request
+from sageserve.handler.event_loop import EventLoop
 
 
 def to_bytes(value: Any) -> bytes | bytearray:
@@ -30,7 +31,7 @@ def as_lines(results: list[Any]) -> tuple[bytes, str | None]:
     return b"".join(to_bytes(pair[0]).rstrip(b"\r\n") + b"\n" for pair in pairs), pairs[0][1]
 
 
-def make_reply(request: Request, result: Any, accept: str) -> Reply:
+def make_reply(request: Request, result: Any, accept: str, loop: EventLoop) -> Reply:
     """`result` is a body or a generator of chunks, alone or in a tuple with its content type."""
     headers = request.get_response_headers()
     if isinstance(result, tuple):
@@ -43,7 +44,9 @@ def make_reply(request: Request, result: Any, accept: str) -> Reply:
     if isinstance(result, bytes):
         return request.reply(result)
     if not isinstance(result, Iterator):
-        return request.reply(to_bytes(result))
+        if not hasattr(result, "__aiter__"):
+            return request.reply(to_bytes(result))
+        result = loop.iterate(result)
     # An error before the first chunk is an ordinary error, and until then headers may change.
     chunks = _chunks(result)
     return request.reply(_Stream(next(chunks, b""), chunks))

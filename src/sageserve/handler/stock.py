@@ -20,7 +20,7 @@ from sageserve.settings import Settings
 
 Handle = Callable[[list[dict[str, Any]], Any], list[Any]]
 
-_NEED_OUR_WORKER = ("shareModel", "warmupRequests")
+_NEED_OUR_WORKER = ("shareModel", "warmupRequests", "workerConcurrency")
 _handles: list[Handle] = []  # TorchServe's worker holds one model, loaded once.
 
 
@@ -59,6 +59,8 @@ def _load(context: Any) -> Handle:
     _, runner, notes = batching.choose(
         pipeline, options.batch_mode, context.system_properties["batch_size"]
     )
+    if "stream_fn" in pipeline.hooks:
+        notes.append("stream_fn has no effect on TorchServe's own worker.")
     for line in [*pipeline.warnings, *notes]:
         log.warning("%s", line)
     return functools.partial(_run, runner)

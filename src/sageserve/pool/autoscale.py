@@ -33,7 +33,8 @@ async def autoscale(
 
 def _remove_an_idle_worker(pool: Pool, idle_seconds: float) -> None:
     for worker in pool.workers:
-        if worker.is_idle and time.monotonic() - worker.since > idle_seconds:
+        is_needless = worker.is_idle and not worker.sessions
+        if is_needless and time.monotonic() - worker.since > idle_seconds:
             pool.stop_worker(worker)
             pool.health.forget(worker.index)
             log.info(

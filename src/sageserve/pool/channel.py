@@ -31,7 +31,8 @@ class PoolEnd:
         self._stream, self.their_stream = socket.socketpair()
         self._received = bytearray()
         self._unsent: deque[list[Job]] = deque()  # The inbox holds only about 200 kB.
-        self._orders = b""
+        self._orders = bytearray()
+        self._awaits_room = False  # For those orders.
         self._retry: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._stream, self._read)
 
@@ -45,9 +46,10 @@ class PoolEnd:
         ends = worker.their_inbox, worker.their_stream
         self._send_with_files(wire.NUMBER.pack(id), [end.fileno() for end in ends])
 
-    def order(self, order: int, number: int) -> None:
-        self._orders += wire.ORDER.pack(order, number)
-        self._flush()
+    def order(self, order: int, number: int, data: bytes = b"") -> None:
+        self._orders += wire.ORDER.pack(order, number, len(data))
+        self._orders += data
+        self._send_orders()
 
     def take_back(self) -> set[int]:
         numbers = {jobs[0].number for jobs in self._unsent}
@@ -63,6 +65,7 @@ class PoolEnd:
 
     def close(self) -> None:
         self._loop.remove_reader(self._stream)
+        self._loop.remove_writer(self._stream)
         if self._retry:
             self._retry.cancel()
         for each in (self._inbox, self.their_inbox, self._stream, self.their_stream):
@@ -99,13 +102,23 @@ class PoolEnd:
         del data[:at]
         return frames
 
+    def _send_orders(self) -> None:
+        try:
+            del self._orders[: self._stream.send(self._orders, _NOW)]
+        except BlockingIOError:
+            pass
+        except OSError:  # The worker has ended, which the fork server will report.
+            self._orders.clear()
+        if self._orders and not self._awaits_room:
+            self._loop.add_writer(self._stream, self._send_orders)
+        elif self._awaits_room and not self._orders:
+            self._loop.remove_writer(self._stream)
+        self._awaits_room = bool(self._orders)
+
     def _flush(self) -> None:
-        if self._orders:
-            with contextlib.suppress(OSError):
-                self._orders = self._orders[self._stream.send(self._orders, _NOW) :]
         while self._unsent and self._write(self._unsent[0]):
             self._unsent.popleft()
-        if self._unsent or self._orders:
+        if self._unsent:
             self._retry_soon()
 
     def _retry_soon(self) -> None:
@@ -117,7 +130,7 @@ class PoolEnd:
         """False if the inbox is full, or descriptors are short. Both pass as requests end."""
         requests, files = [], []
         for job in jobs:
-            request = job.caller.for_worker(job.number)
+            request = job.caller.for_worker(job.number, job.session.id if job.session else None)
             requests.append(request)
             if request[-1] is None:
                 files.append(job.caller.file)

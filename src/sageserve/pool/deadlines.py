@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 
-from sageserve.errors import ModelError, SageserveError, TimedOut
+from sageserve.errors import ModelError, SageserveError, TimedOut, Unavailable
 from sageserve.models.config import ModelConfig
+from sageserve.pool.pace import HANDFUL_SECONDS
+from sageserve.pool.queue import Job
 from sageserve.pool.worker import State, Worker
 
-# A round trip costs more than a small model does, so a worker is handed this much work at once.
-HANDFUL_SECONDS = 0.008
+HANDSHAKE_SECONDS = 0.5  # A caller that reconnects finds its own place not quite free.
 STOPPING_SECONDS = 10  # A process that is stuck in a driver may never end.
 _LOOK_SECONDS = 1  # How often to find out whether a silent worker has begun what it holds.
 _IGNORING_SECONDS = 20
+_CANCEL_SECONDS = 1  # For a hook to end once its time is up.
+_LINGER_SECONDS = 2  # For an async stream_fn to end by itself once its caller has left.
+_DRAIN_SECONDS = 60  # Meanwhile a worker has no replacement, and a WebSocket may never end.
 
 
 def overrun(worker: Worker, config: ModelConfig, now: float) -> SageserveError | None:
@@ -18,12 +22,35 @@ def overrun(worker: Worker, config: ModelConfig, now: float) -> SageserveError |
     quiet = now - worker.since
     if worker.state is State.LOADING and quiet > config.startup_timeout:
         return still_loading(config)
-    if worker.held and quiet > config.response_timeout and not worker.paused:
-        return TimedOut(
-            f"The request ran past the timeout of {config.response_timeout} s, so its worker "
-            "was replaced. Make it quicker, or raise SAGEMAKER_TS_RESPONSE_TIMEOUT."
-        )
+    if quiet > config.response_timeout and not worker.listens and overdue(worker, config, now):
+        return timed_out(config, "its worker was replaced")
     return None
+
+
+def overdue(worker: Worker, config: ModelConfig, now: float) -> list[Job]:
+    """The requests whose time has just run out."""
+    jobs, oldest = worker.held.values(), now - config.response_timeout
+    if config.is_concurrent:
+        late = [job for job in jobs if job.since < oldest and not job.waits_for_caller]
+    elif worker.since < oldest and not any(job.waits_for_caller for job in jobs):
+        late = [job for job in jobs if job.message == worker.running.message]
+    else:
+        return []
+    return [job for job in late if job.number not in worker.timed_out]
+
+
+def is_stuck(worker: Worker, now: float) -> bool:
+    return any(now - then > _CANCEL_SECONDS for then in worker.timed_out.values())
+
+
+def has_lingered(job: Job, now: float) -> bool:
+    return now - job.since > _LINGER_SECONDS
+
+
+def is_drained(worker: Worker, config: ModelConfig, now: float) -> bool:
+    """Whether a worker that is to be replaced has finished all that it will."""
+    is_late = now - worker.retired_at > max(config.response_timeout, _DRAIN_SECONDS)
+    return len(worker.held) == len(worker.timed_out) or (is_late and worker.listens)
 
 
 def freeze(worker: Worker, config: ModelConfig) -> SageserveError | None:
@@ -40,7 +67,7 @@ def should_take_back(
     """Whether what lies in a busy worker's inbox would do better in the queue."""
     if now - max(worker.busy_since, worker.taken_back_at) > _LOOK_SECONDS:
         return True
-    if not worker.has_backlog:
+    if config.is_concurrent or not worker.has_backlog:
         return False
     if now - worker.running.caller.arrived > config.queue_timeout:
         return True  # Those behind it may be near their limit, which only the queue enforces.
@@ -54,6 +81,20 @@ def still_loading(config: ModelConfig) -> ModelError:
     return ModelError(
         f"It was still loading after {config.startup_timeout} s. "
         "If it needs longer, raise SAGEMAKER_STARTUP_TIMEOUT."
+    )
+
+
+def timed_out(config: ModelConfig, result: str) -> TimedOut:
+    return TimedOut(
+        f"The request ran past the timeout of {config.response_timeout} s, so {result}. "
+        "Make it quicker, or raise SAGEMAKER_TS_RESPONSE_TIMEOUT."
+    )
+
+
+def no_place() -> Unavailable:
+    return Unavailable(
+        "No worker has a place for another connection. Try again shortly, add workers or "
+        "instances, or raise SAGESERVE_WORKER_CONCURRENCY."
     )
 
 

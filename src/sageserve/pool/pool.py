@@ -8,25 +8,27 @@ import itertools
 import json
 import logging
 import math
-import signal
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, SageserveError, Unavailable
 from sageserve.models.config import ModelConfig
-from sageserve.pool import deadlines
+from sageserve.pool import timekeeping
 from sageserve.pool.alarm import Alarm
-from sageserve.pool.deadlines import HANDFUL_SECONDS
 from sageserve.pool.health import Health
+from sageserve.pool.pace import LARGEST_HANDFUL, Pace
 from sageserve.pool.queue import Caller, Job, Queue, as_messages
+from sageserve.pool.reports import Reports
+from sageserve.pool.sessions import Session, Sessions
 from sageserve.pool.stats import ModelStats
+from sageserve.pool.streams import Stream
 from sageserve.pool.worker import Fork, Frame, State, Worker
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.01
-_LARGEST_HANDFUL = 16
+_ENDS = (wire.REPLY, wire.END, wire.BREAK)
 
 
 class Pool:
@@ -40,8 +42,8 @@ class Pool:
         self.stats = ModelStats()
         self.summary: dict[str, Any] = {}  # What a worker has found as it loaded.
         self.joins = False  # A batch is one call of the model, not one for each request.
-        self.seconds_each = HANDFUL_SECONDS  # A running mean of what a message takes.
-        self.seconds_by_size: dict[int, float] = {}  # The same, for each size of a joined batch.
+        self.pace = Pace()
+        self.is_selective = False  # Not every request can go to any worker with room.
         self.is_closing = False  # No more callers will come.
         # The engine's turn, after every event. It gets the time, and says when to call it again.
         self.dispatch: Callable[[float], float] = lambda _: math.inf
@@ -50,9 +52,10 @@ class Pool:
         self._fork = fork
         self._alarm = alarm
         self._numbers = itertools.count(1)
-        self._warned: set[str] = set()
+        self._reports = Reports(self.stats)
+        self._sessions = Sessions(config)
         # While every worker holds more than this, the engine's turn can wait and then do more.
-        self._low_water = max(config.batch_size, _LARGEST_HANDFUL // 4)
+        self._low_water = max(config.places, LARGEST_HANDFUL // 4)
         self._is_stocked = False
 
     @property
@@ -67,12 +70,7 @@ class Pool:
     def backlog(self) -> int:
         """The requests beyond those that the workers can run at once."""
         workers = max(len(self.health.loaded), self.config.min_workers)
-        return max(0, len(self.jobs) - workers * self.config.batch_size)
-
-    @property
-    def handful(self) -> int:
-        """How many requests are quick enough to hand over together when batching is off."""
-        return max(1, min(int(HANDFUL_SECONDS / (self.seconds_each + 1e-9)), _LARGEST_HANDFUL))
+        return max(0, len(self.jobs) - workers * self.config.places)
 
     @property
     def is_due(self) -> bool:
@@ -92,22 +90,27 @@ class Pool:
                 "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE."
             )
 
-    def submit(self, caller: Caller) -> None:
+    def submit(self, caller: Caller, session: Session | None = None) -> None:
         self.check_room()
         number = next(self._numbers)
         job = self.jobs[number] = self.queue[number] = Job(number, caller)
+        if session or caller.is_websocket:
+            job.session, job.is_websocket = session, caller.is_websocket
+            job.is_due = self.is_selective = True
         caller.on_hangup = functools.partial(self._cancel, job)
         if not self._is_stocked:
             self.wake()
 
     def stop_admitting(self) -> None:
         self.is_closing = True
+        for job in [job for job in self.jobs.values() if job.is_websocket]:
+            self.fail(job, Unavailable("The server is stopping."))
         self.wake()
 
     def cut_streams(self) -> int:
         streams = [job for job in self.jobs.values() if job.is_stream]
         for job in streams:
-            self._fail(job, SageserveError("The stream was cut off."))
+            self.fail(job, SageserveError("The stream was cut off."))
         return len(streams)
 
     def _cancel(self, job: Job) -> None:
@@ -116,27 +119,28 @@ class Pool:
         if job.number not in self.queue:
             for worker in self.workers:
                 if job.number in worker.held:
-                    self._take_back(worker)
-                if job.number in worker.held:
-                    self._order(worker, wire.CANCEL, job)
+                    self.take_back(worker)
+                    worker.order(wire.CANCEL, job, self._alarm.now())
         self.queue.pop(job.number, None)
         self.wake()
 
-    def _fail(self, job: Job, error: SageserveError) -> None:
+    def fail(self, job: Job, error: SageserveError) -> None:
         self._cancel(job)
         job.caller.fail(error)
 
-    def _on_backpressure(self, worker: Worker, job: Job, is_on: bool) -> None:
-        if job.number in worker.held:
-            self._order(worker, wire.PAUSE if is_on else wire.RESUME, job)
+    # Sessions.
 
-    def _order(self, worker: Worker, order: int, job: Job) -> None:
-        if order == wire.PAUSE:
-            worker.paused.add(job.number)
-        elif job.number in worker.paused:
-            worker.paused.remove(job.number)
-            worker.since = self._alarm.now()  # The wait for a reader is not the hook's time.
-        worker.process.order(order, job.number)
+    def open_session(self) -> Session:
+        self.check_room()
+        self.wake()
+        return self._sessions.open(self.workers, self._alarm.now())
+
+    def find_session(self, id: str) -> Session:
+        return self._sessions.find(id, self._alarm.now())
+
+    def close_session(self, session: Session) -> None:
+        self._sessions.close(session)
+        self.wake()
 
     # Engines.
 
@@ -149,25 +153,33 @@ class Pool:
         self.wake()
         return worker
 
-    def hand_over(self, worker: Worker, count: int, *, as_batch: bool) -> None:
-        """Give a worker the oldest requests."""
-        jobs = self.queue.take(count)
-        if new := sum(not job.message for job in jobs):
+    def hand_over(self, worker: Worker, count: int, *, as_batch: bool) -> int:
+        """Give a worker the oldest requests that it may run, and return how many there were."""
+        config, now = self.config, self._alarm.now()
+        if self.is_selective:
+            chosen = worker.choose(self.queue, count, config.is_concurrent)
+            jobs = [self.queue.pop(job.number) for job in chosen]
+        else:
+            jobs = self.queue.take(count)
+        has_own_batches = config.is_concurrent and config.batch_size > 1
+        if not has_own_batches and (new := sum(not job.message for job in jobs)):
             size = new if as_batch else 1
             self.stats.batch_size.observe(size, times=new // size)
         if jobs and not worker.held:
-            worker.since = worker.busy_since = self._alarm.now()
+            worker.since = worker.busy_since = now
         for message in as_messages(jobs, as_batch and self.joins):
             for job in message:
-                job.message, job.batch = message[0].number, 0
+                job.message, job.batch, job.since = message[0].number, 0, now
                 worker.held[job.number] = job
             message[0].batch = len(message)
             worker.process.send(message)
+        return len(jobs)
 
-    def retire(self, worker: Worker) -> None:
-        """Have a ready worker replaced, between requests."""
+    def retire(self, worker: Worker, why: SageserveError) -> None:
+        """Have a ready worker replaced, once it has finished what it has begun."""
         worker.state = State.DRAINING  # Not `_move`, which would give its request more time.
-        self._take_back(worker)
+        worker.failure, worker.retired_at = why, self._alarm.now()
+        self.take_back(worker)
         self.wake()
 
     def stop_worker(
@@ -180,7 +192,7 @@ class Pool:
         elif worker.state is State.LOADING or worker.is_loaded:
             worker.failure = worker.failure or failure
             self._move(worker, State.STOPPING)
-            self._take_back(worker)
+            self.take_back(worker)
             worker.process.kill(show_stack)
 
     # Workers.
@@ -188,7 +200,7 @@ class Pool:
     def _launch(self, worker: Worker) -> None:
         self._move(worker, State.LOADING)
         on_frame = functools.partial(self._on_frame, worker)
-        on_exit = functools.partial(self._on_exit, worker)
+        on_exit = functools.partial(self.on_exit, worker)
         try:
             worker.process = self._fork(worker.gpu, on_frame, on_exit)
         except OSError as error:
@@ -197,48 +209,43 @@ class Pool:
     def _on_frame(self, worker: Worker, frame: Frame) -> None:
         if frame.kind == wire.REPORT:
             self._on_report(worker, json.loads(frame.body))
-            return
-        if not (job := worker.held.get(frame.number)):  # We have given up on this worker.
-            return
-        caller = job.caller
-        worker.since, worker.ignored_seconds = self._alarm.now(), 0
-        if frame.kind == wire.CHUNK:
-            if frame.status:
-                job.is_stream = True
-                caller.on_backpressure = functools.partial(self._on_backpressure, worker, job)
-                caller.begin_stream(frame.status, frame.lines)
-            if frame.body:
-                caller.send_chunk(frame.body)
-        else:
-            del worker.held[job.number]
-            self.jobs.pop(job.number, None)
-            worker.paused.discard(job.number)
-            worker.has_answered, worker.busy_since = True, worker.since
-            seconds = frame.sent - frame.began
-            self.seconds_each += (seconds - self.seconds_each) / 8
-            if self.joins and job.batch:
-                known = self.seconds_by_size.get(job.batch, seconds)
-                self.seconds_by_size[job.batch] = known + (seconds - known) / 8
-            self.stats.queue_wait.observe(frame.began - caller.arrived)
-            if len(worker.held) <= self._low_water:
-                self.wake()
-            if frame.kind == wire.REPLY:
-                caller.respond(frame.status, frame.lines, frame.body)
-            elif frame.kind == wire.END:
-                caller.end_stream()
+        elif job := worker.held.get(frame.number):  # Or we have given up on this worker.
+            worker.since = job.since = self._alarm.now()
+            worker.ignored_seconds = 0
+            if frame.kind in _ENDS:
+                self._on_end(worker, job, frame)
             else:
-                caller.fail(SageserveError("The stream has failed."))
+                (job.stream or self._begin_stream(worker, job, frame)).pass_on(frame)
+
+    def _begin_stream(self, worker: Worker, job: Job, frame: Frame) -> Stream:
+        job.is_stream = True
+        job.stream = Stream(job, worker, self._alarm.now, self.stats.first_chunk)
+        if job.number not in self.jobs:  # The first order to cancel may have overtaken it.
+            worker.order(wire.CANCEL, job, self._alarm.now())
+        job.caller.begin_stream(frame.status, frame.lines)
+        return job.stream
+
+    def _on_end(self, worker: Worker, job: Job, frame: Frame) -> None:
+        caller, job.stream = job.caller, None
+        del worker.held[job.number]
+        self.jobs.pop(job.number, None)
+        worker.timed_out.pop(job.number, None)
+        worker.has_answered, worker.busy_since = True, worker.since
+        if not job.is_websocket:
+            self.pace.observe(frame.sent - frame.began, self.joins and job.batch)
+        self.stats.queue_wait.observe(frame.began - caller.arrived)
+        if len(worker.held) <= self._low_water:
+            self.wake()
+        if frame.kind == wire.REPLY:
+            caller.respond(frame.status, frame.lines, frame.body)
+        elif frame.kind == wire.END:
+            caller.end_stream()
+        else:
+            caller.fail(SageserveError(frame.body.decode() or "The stream has failed."))
 
     def _on_report(self, worker: Worker, report: dict[str, Any]) -> None:
-        for warning in report.get("warnings", ()):
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning)
-        if report["event"] == "metrics":
-            self.stats.record(report["samples"])
-        elif report["event"] == "log":
-            log.log(report["level"], "%s", report["text"], extra={"request": report["request"]})
-        elif report["event"] == "failed":
+        self._reports.record(report)
+        if report["event"] == "failed":
             kind = OutOfResources if report["status"] == 507 else ModelError
             worker.failure = kind(report["message"][:4000])
             worker.failure.details = report["details"]
@@ -251,6 +258,7 @@ class Pool:
         elif report["event"] == "loaded" and worker.state is State.LOADING:
             self.summary, self.joins = report, report["joins"]
             worker.has_loaded, worker.size_at_load = True, report["size"]
+            worker.listens = report["listens"]
             self.health.on_load(worker.index, self._alarm.now() - worker.since)
             self._move(worker, State.READY)
 
@@ -261,10 +269,10 @@ class Pool:
                 job.is_retry = True
             self.queue.put_back(jobs)
 
-    def _on_exit(self, worker: Worker, code: int | None, fate: str) -> None:
+    def on_exit(self, worker: Worker, code: int | None, fate: str) -> None:
         if worker.state is State.ENDED:
             return
-        self._take_back(worker)  # So what it still holds is exactly what it had begun.
+        self.take_back(worker)  # So what it still holds is exactly what it had begun.
         self._remove(worker)
         error = worker.failure or SageserveError(f"The worker that was running the request {fate}.")
         begun, worker.held = worker.held, {}
@@ -277,7 +285,7 @@ class Pool:
         elif not worker.is_dismissed:
             self.health.on_failed_load(worker.index, worker.load_failure(code, fate))
         for job in begun.values():
-            self._fail(job, error)
+            self.fail(job, error)
 
     def _move(self, worker: Worker, state: State) -> None:
         worker.state, worker.since = state, self._alarm.now()
@@ -287,7 +295,7 @@ class Pool:
         self.workers.remove(worker)
         self._move(worker, State.ENDED)
 
-    def _take_back(self, worker: Worker) -> None:
+    def take_back(self, worker: Worker) -> None:
         worker.taken_back_at = self._alarm.now()
         if worker.held and (messages := worker.process.take_back()):
             jobs = [job for job in worker.held.values() if job.message in messages]
@@ -302,40 +310,17 @@ class Pool:
     def _advance(self) -> None:
         now = self._alarm.now()
         for worker in list(self.workers):
-            self._check(worker, now)
+            if worker.state is not State.WAITING:
+                timekeeping.check_worker(self, worker, now)
+            elif self.health.may_load(worker.index):
+                self._launch(worker)
         when = self.health.check(any(worker.is_loaded for worker in self.workers), now)
-        self._refuse_waiting(now)
+        timekeeping.refuse_waiting(self, now)
+        if self.config.max_sessions:
+            when = min(when, self._sessions.expire(now))
+            self._sessions.free_ended(self.queue)
         when = min(when, self.dispatch(now))
         self._is_stocked = min([len(w.held) for w in self.workers] or [0]) > self._low_water
         if self.jobs or not all(worker.is_idle for worker in self.workers):
             when = min(when, now + _TICK_SECONDS)
         self._alarm.by(when)
-
-    def _check(self, worker: Worker, now: float) -> None:
-        if worker.state is State.WAITING:
-            if self.health.may_load(worker.index):
-                self._launch(worker)
-        elif worker.state is State.STOPPING:
-            if now - worker.since > deadlines.STOPPING_SECONDS:
-                log.warning("Worker %s does not end, though it was killed.", worker.process.pid)
-                self._on_exit(worker, -signal.SIGKILL, "was killed")
-        elif worker.state is State.DRAINING and not worker.held:
-            self.stop_worker(worker, SageserveError("It took too much memory."))
-        elif error := deadlines.overrun(worker, self.config, now):
-            since = worker.since
-            worker.process.poll()  # If we were held up ourselves, its answer may be lying unread.
-            if worker.since == since:
-                self.stop_worker(worker, error, show_stack=True)
-        elif worker.held and deadlines.should_take_back(
-            worker, self.workers, bool(self.queue), self.config, now
-        ):
-            self._take_back(worker)
-        if worker.ignored_seconds and (error := deadlines.freeze(worker, self.config)):
-            self.stop_worker(worker, error, show_stack=True)
-
-    def _refuse_waiting(self, now: float) -> None:
-        queue, outage = self.queue, self.health.outage
-        while queue and (outage or now - queue.oldest.caller.arrived > self.config.queue_timeout):
-            # 503 promises that a request has never run.
-            kind = SageserveError if queue.oldest.is_retry else Unavailable
-            self._fail(queue.oldest, kind(outage or deadlines.waited_too_long(self.config)))

@@ -2,16 +2,22 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from sageserve import wire
 from sageserve.errors import SageserveError
+from sageserve.pool.sessions import Session
+
+if TYPE_CHECKING:
+    from sageserve.pool.streams import Stream
 
 
 class Caller(Protocol):
     """A request as the gateway offers it. Once it is answered, every further answer is ignored."""
 
+    id: str
     arrived: float
+    is_websocket: bool
     on_hangup: Callable[[], None] | None
     on_backpressure: Callable[[bool], None] | None
 
@@ -19,7 +25,7 @@ class Caller(Protocol):
     def file(self) -> int | None:
         """The descriptor of a large body's memory file."""
 
-    def for_worker(self, number: int) -> wire.Request: ...
+    def for_worker(self, number: int, session: str | None) -> wire.Request: ...
 
     def respond(self, status: int, lines: bytes, body: bytes) -> None: ...
 
@@ -32,19 +38,43 @@ class Caller(Protocol):
     def fail(self, error: SageserveError) -> None: ...
 
 
+class DuplexCaller(Caller, Protocol):
+    """A WebSocket, which `begin_stream` accepts."""
+
+    def next_message(self, listener: Callable[[str | bytes | None], None]) -> None: ...
+
+    def send_message(self, data: bytes, is_text: bool) -> None: ...
+
+
 class Job:
     """An admitted request."""
 
-    __slots__ = ("batch", "caller", "is_due", "is_retry", "is_stream", "message", "number")
+    message = 0  # The number of the inbox message that it was last sent in.
+    batch = 0  # The size of that message, if this is the first request in it.
+    since = 0.0  # Its last progress with a worker.
+    session: Session | None = None
+    stream: "Stream | None" = None
+    is_due = False  # It has had its wait for a batch.
+    is_retry = False  # Its joined batch broke a worker.
+    is_stream = is_websocket = False
+    is_paused = False  # It waits for its caller to read.
+    is_listening = False  # It waits for its caller to write.
 
     def __init__(self, number: int, caller: Caller) -> None:
         self.number = number  # In order of arrival.
         self.caller = caller
-        self.message = 0  # The number of the inbox message that it was last sent in.
-        self.batch = 0  # The size of that message, if this is the first request in it.
-        self.is_due = False  # It has had its wait for a batch.
-        self.is_retry = False  # Its joined batch broke a worker, so it runs alone.
-        self.is_stream = False
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.is_retry or self.is_websocket or self.session is not None
+
+    @property
+    def waits_for_caller(self) -> bool:
+        return self.is_paused or self.is_listening
+
+    @property
+    def websocket(self) -> DuplexCaller:
+        return cast(DuplexCaller, self.caller)
 
 
 class Queue(OrderedDict[int, Job]):
@@ -73,7 +103,7 @@ def as_messages(jobs: list[Job], joins: bool) -> list[list[Job]]:
     messages: list[list[Job]] = []
     files = wire.MOST_FILES
     for job in jobs:
-        if not joins or files == wire.MOST_FILES or job.is_retry or messages[-1][0].is_retry:
+        if not joins or files == wire.MOST_FILES or job.runs_alone or messages[-1][0].runs_alone:
             messages.append([])
             files = 0
         messages[-1].append(job)

@@ -34,6 +34,7 @@ class ModelStats:
     requests: Counter[int] = field(default_factory=Counter)  # By status.
     latency: Histogram = field(default_factory=lambda: Histogram(SECONDS))
     queue_wait: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    first_chunk: Histogram = field(default_factory=lambda: Histogram(SECONDS))
     batch_size: Histogram = field(default_factory=lambda: Histogram(SIZES))
     restarts: int = 0
     # What scripts record through `context.metrics`, by kind, name and labels.
@@ -43,6 +44,10 @@ class ModelStats:
     def count(self, status: int, seconds: float) -> None:
         self.requests[status] += 1
         self.latency.observe(seconds)
+
+    def count_connection(self, status: int, seconds: float) -> None:
+        """How long a WebSocket lasts is no latency."""
+        self.requests[status] += 1
 
     def record(self, samples: Iterable[tuple[str, str, Mapping[str, str], float]]) -> None:
         for name, kind, dimensions, value in samples:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
 
+from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, SageserveError
-from sageserve.pool.queue import Job
+from sageserve.pool.queue import Job, Queue
+from sageserve.pool.sessions import Session
 
 # After this long on one request, a worker gives up the requests that wait in its inbox.
 SLOW_SECONDS = 0.05
@@ -48,7 +50,7 @@ class Process(Protocol):
     def take_back(self) -> Container[int]:
         """Empty the inbox, and return the numbers of the messages that were in it."""
 
-    def order(self, order: int, number: int) -> None: ...
+    def order(self, order: int, number: int, data: bytes = b"") -> None: ...
 
     def poll(self) -> None:
         """Deliver the frames that have arrived."""
@@ -71,8 +73,10 @@ class Worker:
         self.since = now  # Its last progress: a new state, a frame, or work after none.
         self.busy_since = now  # The start of what it runs. A stream's chunks do not move this.
         self.held: dict[int, Job] = {}  # What it runs, and then what lies in its inbox.
-        self.paused: set[int] = set()  # Streams that wait for their readers.
-        self.taken_back_at = now
+        self.sessions: set[Session] = set()
+        self.listens = False  # It reads orders at any time, so a request can be cancelled.
+        self.timed_out: dict[int, float] = {}  # When, for such requests that it still holds.
+        self.taken_back_at = self.scanned_at = self.retired_at = now
         self.ignored_seconds = 0.0  # How long it has held requests without beginning any.
         self.size_at_load = 0
         self.warmup_file: str | None = None  # The last one that it has begun.
@@ -89,6 +93,10 @@ class Worker:
         return self.state is State.READY and not self.held
 
     @property
+    def can_keep_state(self) -> bool:
+        return self.state in (State.WAITING, State.LOADING, State.READY)
+
+    @property
     def running(self) -> Job:
         return next(iter(self.held.values()))
 
@@ -97,6 +105,37 @@ class Worker:
         """Whether it holds more than the message that it runs."""
         held = self.held
         return bool(held) and self.running.message != next(reversed(held.values())).message
+
+    def choose(self, queue: Queue, count: int, is_concurrent: bool) -> list[Job]:
+        """The oldest requests that it may be given now.
+
+        Those of a session go to its worker, and one at a time, since taking back can reorder.
+        Without concurrency, a WebSocket needs all of a worker.
+        """
+        jobs = list(self.held.values())
+        held, busy = len(jobs), {job.session for job in jobs}
+        for job in queue.values():
+            is_shared = bool(jobs) and not is_concurrent
+            if len(jobs) - held >= count or (is_shared and jobs[0].is_websocket):
+                break
+            is_blocked = job.session and (job.session.worker is not self or job.session in busy)
+            if not (is_blocked or (is_shared and job.is_websocket)):
+                jobs.append(job)
+                busy.add(job.session)
+        return jobs[held:]
+
+    def order(self, order: int, job: Job, now: float, data: bytes = b"") -> None:
+        """Speak to a request that it holds."""
+        if job.number not in self.held:
+            return
+        had_waited = job.waits_for_caller
+        if order in (wire.TEXT, wire.BYTES, wire.NO_MORE):
+            job.is_listening = False
+        else:
+            job.is_paused = order == wire.PAUSE
+        if had_waited:  # A wait for the caller is not the hook's time.
+            job.since = self.since = now
+        self.process.order(order, job.number, data)
 
     def load_failure(self, code: int | None, fate: str) -> SageserveError:
         """Why it has ended before it had loaded."""

@@ -40,7 +40,7 @@ def assemble(
     workers: WorkerSource = Forks(environment, folder, settings.preload, spawn)
     engine: Engine
     if settings.engine == "direct":
-        engine = direct.DirectEngine()
+        engine = direct.DirectEngine(settings.sources["engine"])
         for warning in direct.unused_settings(settings, user):
             log.warning("%s", warning)
     elif settings.stock_worker:

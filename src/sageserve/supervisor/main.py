@@ -28,6 +28,7 @@ from sageserve.tasks import Tasks
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM.
+_HOOK_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -78,7 +79,7 @@ async def _serve(
     endpoint.stop_admitting()
     if not tasks.fatal.done():
         log.info("Stopping on %s.", stop.result().name)
-        drained = asyncio.create_task(server.wait_until_quiet(site, _DRAIN_SECONDS))
+        drained = asyncio.create_task(_drain(site, endpoint))
         second_signal = asyncio.create_task(signals.get())
         await until_fatal(drained, second_signal)
 
@@ -88,6 +89,13 @@ async def _serve(
     await server.wait_until_quiet(site, 1)
     if cause:
         raise cause
+
+
+async def _drain(site: Site, endpoint: Endpoint) -> None:
+    hooks = asyncio.create_task(endpoint.wait_for_stream_fns())
+    await asyncio.gather(
+        server.wait_until_quiet(site, _DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
+    )
 
 
 async def _start(endpoint: Endpoint, settings: Settings, engine: str) -> None:

@@ -51,13 +51,19 @@ class WorkerEnd:
             raise SystemExit(1)
         return data, list(array("i", rights[0][2])) if rights else []
 
-    def next_order(self, wait: bool) -> tuple[int, int] | None:
+    def next_order(self, wait: bool) -> tuple[int, int, bytes] | None:
         if not self._orders.poll(None if wait else 0):
             return None
-        order = self._stream.recv(wire.ORDER.size, socket.MSG_WAITALL)
-        if len(order) < wire.ORDER.size:
-            raise SystemExit
-        return wire.ORDER.unpack(order)
+        order, number, size = wire.ORDER.unpack(self._read(wire.ORDER.size))
+        return order, number, self._read(size)
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:  # A signal cuts a read short.
+            if not (part := self._stream.recv(size - len(data), socket.MSG_WAITALL)):
+                raise SystemExit
+            data += part
+        return data
 
     def send(
         self,

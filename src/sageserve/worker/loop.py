@@ -1,108 +1,86 @@
-"""The worker's life once its model is loaded: take a message, run it, send each reply."""
+"""Running one message from the inbox, and sending each reply. Several threads may do so at once."""
 
 import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
 
 from sageserve import wire
-from sageserve.errors import SageserveError
+from sageserve.errors import CallerGone, SageserveError
 from sageserve.handler import cuda
-from sageserve.handler.batching import Runner
-from sageserve.handler.context import BYTES, Headers, Reply, Request
+from sageserve.handler.batching import Answers
+from sageserve.handler.context import BYTES, Reply, Request
 from sageserve.handler.failures import failure, log_failure
+from sageserve.handler.pipeline import Pipeline
+from sageserve.handler.replies import to_bytes
 from sageserve.worker.channel import read_file
 from sageserve.worker.headers import head_of
 from sageserve.worker.intermediate import read_chunks
+from sageserve.worker.invocation import Invocation
+from sageserve.worker.messages import Messages
+from sageserve.worker.orders import Orders, Outlet
 
-Message = tuple[list[wire.Request], list[int]]
-
-
-class CallerGone(SageserveError):
-    """Stops a script that goes on sending intermediate responses to nobody."""
-
-    status = 499
-
-
-class Outlet(Protocol):
-    """Where replies go: the worker's channel, or nowhere during the warm-up."""
-
-    lock: Any
-
-    def send(self, kind: int, number: int, began: float, *reply: Any) -> None: ...
-
-    def report(self, event: str, **facts: Any) -> None: ...
-
-    def next_order(self, wait: bool) -> tuple[int, int] | None: ...
-
-
-class Invocation(Request):
-    """A request, with the state of its reply."""
-
-    is_streaming = is_paused = False
-    is_over = False  # Nothing more can reach its caller.
-
-    def __init__(self, request: wire.Request) -> None:
-        self.number, self.id, self.query, self._pairs, body = request
-        self.body, self.has_file = body or b"", body is None
-        self.content_type = self.accept = None
-        for name, value in self._pairs:
-            if (name := name.lower()) == b"content-type":
-                self.content_type = value.decode(errors="replace")
-            elif name == b"accept":
-                self.accept = value.decode(errors="replace")
-        super().reset_reply()
-
-    @functools.cached_property
-    def _request_header(self) -> Headers:  # type: ignore[override]
-        """Few hooks ask for them."""
-        return Headers((name.decode(), text.decode(errors="replace")) for name, text in self._pairs)
-
-    def reset_reply(self) -> None:
-        super().reset_reply()
-        self.is_over |= self.is_streaming  # Running it again would repeat the chunks sent.
+Run = Callable[[Iterable[Request]], Answers]
 
 
 class Loop:
     def __init__(self, channel: Outlet, limit: int, context: Any, samples: list[Any]) -> None:
         """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
+        self.orders = Orders(channel)
         self._channel = channel
         self._limit = limit
         self._samples = samples
-        self._running: dict[int, Invocation] = {}
-        self._began = 0.0
+        self._running = self.orders.running
         self._messages = itertools.count()
         self._lock = channel.lock
         context.cl_socket = self
 
-    def serve(self, runner: Runner, receive: Callable[[], Message]) -> NoReturn:
-        try:
-            while True:
-                self.run(runner, *receive())
-        except cuda.CudaUnusable as error:
-            # The rest of a joined batch is run again by another worker, unless it has sent chunks.
-            again = [call.number for call in self._running.values() if not call.is_streaming]
-            self._channel.report("failed", status=500, message=str(error), details="", again=again)
-        raise SystemExit(1)
-
-    def run(self, runner: Runner, requests: list[wire.Request], files: list[int]) -> None:
+    def run(self, run: Run, requests: list[wire.Request], files: list[int]) -> None:
         """Run one message to its end. `files` has the bodies that are large."""
-        self._began = time.monotonic()
-        self._running = {request[0]: Invocation(request) for request in requests}
+        began = time.monotonic()
+        calls = [self._admit(request, began) for request in requests]
         if next(self._messages) % 64 == 0:
-            self._obey_orders()  # Or those for requests that never streamed would pile up.
+            self.orders.catch_up()  # Or those for requests that never streamed would pile up.
         call: Any
-        for call, reply in runner(self._with_bodies(files) if files else [*self._running.values()]):
+        for call, reply in run(self._with_bodies(calls, files) if files else calls):
             self._deliver(call, reply)
             if reply.status != 200 and not call.cuda_damage:
                 call.cuda_damage = cuda.damage_from(None)
             if call.cuda_damage:
                 raise cuda.CudaUnusable(call.cuda_damage)
 
-    def _with_bodies(self, files: list[int]) -> Iterator[Invocation]:
-        for call in list(self._running.values()):
+    def converse(self, pipeline: Pipeline, request: wire.Request) -> None:
+        """Serve a WebSocket to its end."""
+        call = self._admit(request, time.monotonic())
+        ask = functools.partial(self._channel.send, wire.LISTEN, call.number, call.began)
+        call.messages, call.is_streaming = Messages(ask), True
+        self._channel.send(wire.CHUNK, call.number, call.began, 101)
+        try:
+            outgoing: Any = pipeline.converse(call, call.messages)
+            with contextlib.closing(outgoing):
+                all(self._say(call, message) for message in outgoing)
+        except Exception as error:
+            reason = log_failure(call, error)[1]
+            self._finish(call, wire.BREAK, 0, b"", reason.encode(errors="replace"))
+        else:
+            self._finish(call, wire.END)
+        finally:
+            call.messages.put(None)  # The hook may have left a task or a thread that reads them.
+        if call.cuda_damage:
+            raise cuda.CudaUnusable(call.cuda_damage)
+
+    def _admit(self, request: wire.Request, began: float) -> Invocation:
+        call = self._running[request[0]] = Invocation(request, began)
+        if call.session_id:
+            call.session = self.orders.sessions.setdefault(call.session_id, {})
+        return call
+
+    def _with_bodies(self, calls: list[Invocation], files: list[int]) -> Iterator[Invocation]:
+        for call in calls:
             try:
                 if call.has_file:
                     call.body = read_file(files.pop(0))
@@ -129,7 +107,8 @@ class Loop:
                 call.reset_reply()
                 self._deliver(call, failure(call, error))
                 return
-            log_failure(call, error)
+            if not isinstance(error, CallerGone):
+                log_failure(call, error)
             is_whole = False
         self._finish(call, wire.END if is_whole else wire.BREAK)
 
@@ -137,32 +116,40 @@ class Loop:
         with self._lock:
             report_metrics(self._channel, self._samples)
             del self._running[call.number]
-            self._channel.send(kind, call.number, self._began, *reply)
+            call.on_cancel = ()  # They refer back to it.
+            self._channel.send(kind, call.number, call.began, *reply)
 
-    def _send_chunk(self, call: Invocation, reply: Reply, chunk: bytes | bytearray) -> bool:
+    def _send_chunk(
+        self,
+        call: Invocation,
+        reply: Reply | None,
+        chunk: bytes | bytearray,
+        kind: int = wire.CHUNK,
+    ) -> bool:
         """False if the caller is gone. An empty chunk only tells the pool of progress."""
         self._check_size(chunk)
         with self._lock:
-            self._obey_orders(call)
+            self.orders.catch_up(call)
             if call.is_over:
                 return False
-            head = (0, b"") if call.is_streaming else head_of(reply)
+            head = head_of(reply) if reply and not call.is_streaming else (0, b"")
             call.is_streaming = True
-            self._channel.send(wire.CHUNK, call.number, self._began, *head, chunk)
+            self._channel.send(kind, call.number, call.began, *head, chunk)
         return True
 
-    def _obey_orders(self, sender: Invocation | None = None) -> None:
-        """Take in what the pool has said, and wait while `sender` is paused."""
-        while order := self._channel.next_order(wait=bool(sender and sender.is_paused)):
-            if call := self._running.get(order[1]):
-                call.is_paused = order[0] == wire.PAUSE
-                call.is_over |= order[0] == wire.CANCEL
+    def _say(self, call: Invocation, message: Any) -> bool:
+        is_binary = isinstance(message, bytes | bytearray | memoryview | torch.Tensor)
+        report_metrics(self._channel, self._samples)  # A connection may last half an hour.
+        kind = wire.SAY_BYTES if is_binary else wire.SAY_TEXT
+        return self._send_chunk(call, None, to_bytes(message), kind)
 
     def sendall(self, frame: bytes | bytearray) -> None:
         """Stands in for the socket that `send_intermediate_predict_response` writes to."""
         with self._lock:
-            calls = {call.id: call for call in self._running.values()}
+            calls = {call.id: call for call in list(self._running.values())}
             chunks = [(calls[id], chunk) for id, chunk in read_chunks(frame)]
+            if any(call.is_websocket for call, _ in chunks):
+                raise TypeError("stream_fn cannot send intermediate responses. Yield each message.")
             sent = [self._send_chunk(call, call.reply(b""), chunk) for call, chunk in chunks]
         if sent and not any(sent):
             raise CallerGone("The caller has hung up.")
@@ -177,5 +164,6 @@ class Loop:
 
 def report_metrics(channel: Outlet, samples: list[Any]) -> None:
     if samples:
-        channel.report("metrics", samples=samples)
-        samples.clear()
+        with channel.lock:
+            channel.report("metrics", samples=(taken := samples[:]))
+            del samples[: len(taken)]  # Other threads may have added more.

@@ -16,9 +16,9 @@ import yaml
 from ts.context import Context
 
 from sageserve import wire
-from sageserve.errors import OutOfResources, shortage
+from sageserve.errors import ModelError, OutOfResources, needs_direct_engine, shortage
 from sageserve.footprint import Footprint
-from sageserve.handler import batching, cuda, script
+from sageserve.handler import batching, cuda, scope, script
 from sageserve.handler.failures import describe, users_traceback
 from sageserve.handler.log import log
 from sageserve.handler.options import Options
@@ -27,8 +27,9 @@ from sageserve.processes import activated, python_command
 from sageserve.threads import check_room_for_threads
 from sageserve.worker import environment, forking, native
 from sageserve.worker.channel import LogReports, WorkerEnd
-from sageserve.worker.loop import Loop, report_metrics
+from sageserve.worker.loop import report_metrics
 from sageserve.worker.metrics import Metrics
+from sageserve.worker.serving import Serving
 from sageserve.worker.template import TemplateProcess
 from sageserve.worker.warmup import Warmup
 
@@ -53,6 +54,7 @@ class Startup:
         self._births = fds[2] if fds[2:] else None
         self._first_folder = os.getcwd()
         self._warnings: list[str] = []  # About the script.
+        self._pipeline: Pipeline | None = None  # Unless a handler takes its place.
 
     def run_warm(self) -> None:
         spec = self._spec
@@ -99,9 +101,16 @@ class Startup:
                 _set_oom_score(0)  # Its end would free nothing.
                 self._channel = template.fork_workers()
                 self._begin_loading()
+            scope.extend(
+                context,
+                is_concurrent=self._spec.places > 1,
+                has_sessions=self._spec.has_sessions,
+                has_stream_fn="stream_fn" in summary["hooks"],
+            )
             warmup.run(runner, summary["joins"], context, self._on_warmup_file)
             metrics.pending.clear()
-            loop = Loop(self._channel, self._spec.max_response_size, context, metrics.pending)
+            serving = Serving(self._channel, self._spec, context, self._pipeline, metrics.pending)
+            serving.start_threads(runner, summary["joins"])
         except BaseException as error:
             sys.stdout.flush()
             status, message = describe(_shortage_behind(error) or error)
@@ -115,8 +124,8 @@ class Startup:
         size = 0
         if self._spec.reports_size:
             size = Footprint().of_workers([os.getpid()], with_files=False)
-        self._channel.report("loaded", size=size, **summary)
-        loop.serve(runner, self._channel.receive)
+        self._channel.report("loaded", size=size, listens=serving.listens, **summary)
+        serving.run()
 
     def _set_up_process(self) -> None:
         spec = self._spec
@@ -163,10 +172,12 @@ class Startup:
             spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
         )  # fmt: skip
         options = Options(**spec.options)
-        pipeline = Pipeline(module, context, options)
+        pipeline = self._pipeline = Pipeline(module, context, options)
         # Before the load, since a misspelt model_fn is a likely reason for it to fail.
         self._warnings = pipeline.warnings
         self._channel.report("imported", warnings=self._warnings)
+        if "stream_fn" in pipeline.hooks and not spec.is_direct:
+            raise ModelError(needs_direct_engine("The script's stream_fn"))
         pipeline.load()
         mode, run, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
         summary = {"hooks": list(pipeline.hooks), "mode": mode, "joins": mode != "loop"}

@@ -1,6 +1,7 @@
 """`context.metrics`: TorchServe's own interface, collected for `/metrics` instead of logged."""
 
 import os
+import threading
 from typing import Any
 
 import ts
@@ -10,6 +11,7 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
 _STOCK_DECLARATIONS = os.path.join(os.path.dirname(ts.__file__), "configs", "metrics.yaml")
 _MOST_PENDING = 10_000
+_recording = threading.RLock()
 
 
 class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
@@ -37,10 +39,10 @@ class _Metric(CachingMetric):  # type: ignore[misc]
     pending: list[Any]
 
     def add_or_update(self, value: Any, dimension_values: Any = (), request_id: str = "") -> None:
-        self._labels = dict(
-            zip(self.dimension_names, map(str, dimension_values or ()), strict=False)
-        )
-        super().add_or_update(value, dimension_values, request_id)  # It validates, then emits.
+        labels = zip(self.dimension_names, map(str, dimension_values or ()), strict=False)
+        with _recording:
+            self._labels = dict(labels)
+            super().add_or_update(value, dimension_values, request_id)  # It validates, then emits.
 
     def emit_metrics(self, request_id: str, value: Any, dimension_string: str) -> None:
         try:

@@ -4,7 +4,7 @@ import contextlib
 import email.parser
 import email.policy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -12,7 +12,7 @@ from ts.model_loader import TsModelLoader
 
 from sageserve.errors import SageserveError
 from sageserve.handler import cuda
-from sageserve.handler.batching import Answers, recover
+from sageserve.handler.batching import Outcomes, Runner
 from sageserve.handler.context import Reply, Request, focus
 from sageserve.handler.failures import describe, failure
 from sageserve.handler.log import log
@@ -20,7 +20,7 @@ from sageserve.handler.replies import to_bytes
 from sageserve.wire import WorkerSpec
 
 
-class NativeRunner:
+class NativeRunner(Runner):
     """Calls `handle(data, context)`, with the data that TorchServe's own worker would give it."""
 
     def __init__(self, spec: WorkerSpec, handler: str, gpu: int | None, metrics: Any) -> None:
@@ -29,17 +29,21 @@ class NativeRunner:
             spec.limit_image_pixels, metrics,
         )  # fmt: skip
         self.context = service.context
+        vars(self.context).setdefault("session", None)
+        vars(self.context).setdefault("session_id", None)
         self._handle = service._entry_point
         self._decode = spec.decode_input
         self._is_service = spec.is_service  # Its `Transformer` wants whole bodies.
         self._has_hinted = False
 
-    def __call__(self, requests: Iterable[Request]) -> Answers:
-        if batch := list(requests):
-            yield from self._run(batch)
+    def decode(self, request: Request) -> None:
+        """The handler takes all three steps in one call."""
 
-    def _run(self, requests: list[Request]) -> Answers:
-        focus(self.context, requests)
+    def reply(self, request: Request, outcome: Reply) -> Reply:
+        return outcome
+
+    def predict(self, inputs: dict[Request, Any]) -> Outcomes:
+        focus(self.context, requests := list(inputs))
         data: list[dict[str, Any]] = []
         try:
             data = [self._data(request) for request in requests]
@@ -50,7 +54,7 @@ class NativeRunner:
                     f"{len(requests)} requests, but it returned {results!r:.80}."
                 )
         except Exception as error:
-            answers = recover(requests, error, self)
+            answers = self.recover(requests, error)
             if len(data) == 1 and describe(error)[0] == 500:
                 self._point_to_parsing(data[0])
         else:

@@ -67,7 +67,7 @@ class TorchServeScheduler(Scheduler):
             self._starved_since = math.inf
             if worker and worker.state is State.READY:
                 as_batch = pool.config.batch_size > 1
-                share = min(pool.handful, math.ceil(len(pool.queue) / max(self._idle, 1)))
+                share = min(pool.pace.handful, math.ceil(len(pool.queue) / max(self._idle, 1)))
                 pool.hand_over(worker, number if as_batch else share, as_batch=as_batch)
         elif command == otf.LOAD:
             self._was_asked.set()
@@ -108,7 +108,7 @@ class TorchServeScheduler(Scheduler):
         else:
             self._starved_since = min(self._starved_since, now)
         if size == 1:  # A passage through the JVM costs more than a small model does.
-            wanted = max(math.ceil(waiting / pool.handful), min(waiting, idle))
+            wanted = max(math.ceil(waiting / pool.pace.handful), min(waiting, idle))
         else:  # TorchServe ends a batch early only when it is full.
             wanted = math.ceil(waiting / size) * size if pool.is_due else waiting
         self._tokens.top_up(min(wanted, 2 * workers * size))

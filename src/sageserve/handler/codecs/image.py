@@ -1,7 +1,6 @@
 """PNG and JPEG, and further formats for Hugging Face pipelines."""
 
 import io
-import warnings
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -9,6 +8,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from sageserve.errors import BadRequest
+from sageserve.handler.codecs.quiet import no_warnings
 from sageserve.handler.codecs.text import Body
 from sageserve.handler.codecs.values import Array
 
@@ -25,8 +25,7 @@ def read_image(body: Body, max_pixels: int) -> Array:
 def read_pixels(body: Body, max_pixels: int, more_formats: tuple[str, ...] = ()) -> Array:
     """Upright RGB as uint8. The bytes decide the format."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Callers must not be able to write to the log.
+        with no_warnings:
             return _decode(_open(body, more_formats), max_pixels)
     except (BadRequest, MemoryError):
         raise

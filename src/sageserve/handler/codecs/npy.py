@@ -3,7 +3,6 @@
 import io
 import math
 import sys
-import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from sageserve.errors import BadRequest
+from sageserve.handler.codecs.quiet import no_warnings
 from sageserve.handler.codecs.text import Body
 from sageserve.handler.codecs.values import (
     MAX_DIMENSIONS,
@@ -81,8 +81,7 @@ def to_array(prediction: Any) -> Array:
 def _parse_header(head: bytes) -> _Header:
     file = io.BytesIO(head)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Callers must not be able to write to the log.
+        with no_warnings:
             if np.lib.format.read_magic(file) == (1, 0):
                 header = _Header(*np.lib.format.read_array_header_1_0(file))
             else:

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 import yaml
 
 from sageserve.columns import csv_columns
-from sageserve.errors import ModelError, SettingError
-from sageserve.kinds import BATCH_MODE, COUNT, FLAG, MILLISECONDS, SECONDS, Kind
+from sageserve.errors import ModelError, SettingError, needs_direct_engine
+from sageserve.kinds import (
+    BATCH_MODE,
+    CONCURRENCY,
+    COUNT,
+    FLAG,
+    MILLISECONDS,
+    MOST_CONCURRENCY,
+    SECONDS,
+    Kind,
+)
 from sageserve.models.config import warmup
 from sageserve.models.config.user import UserConfig
 from sageserve.settings import Settings
@@ -34,6 +43,7 @@ _KEYS = {
     "batch_mode": _Key("batchMode", BATCH_MODE, "batch_mode"),
     "min_workers": _Key("minWorkers", COUNT, "min_workers", ("default_workers", "server_workers")),
     "max_workers": _Key("maxWorkers", COUNT, "max_workers"),
+    "worker_concurrency": _Key("workerConcurrency", CONCURRENCY, "worker_concurrency"),
     "response_timeout": _Key(
         "responseTimeout", SECONDS, "response_timeout",
         ("default_timeout", "server_timeout_seconds", "server_timeout"),
@@ -63,10 +73,13 @@ class ModelConfig:
     batch_mode: str
     min_workers: int
     max_workers: int
+    worker_concurrency: int
     response_timeout: int
     startup_timeout: int
     queue_size: int
     queue_timeout: int
+    max_sessions: int  # 0 when sessions are off.
+    session_seconds: int
     share_model: bool | None  # None leaves it to what the model's folder holds.
     warmup: tuple[WarmupRequest, ...]
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
@@ -74,6 +87,15 @@ class ModelConfig:
     sources: Mapping[str, str]  # By field name.
     file: Mapping[str, Any]  # The model's own yaml.
     warnings: tuple[str, ...]
+
+    @property
+    def is_concurrent(self) -> bool:
+        return self.worker_concurrency > 1
+
+    @property
+    def places(self) -> int:
+        """The requests that a worker can have begun at one time."""
+        return max(self.worker_concurrency, self.batch_size)
 
     def yaml_keys(self) -> dict[str, Any]:
         keys = {key.name: getattr(self, name) for name, key in _KEYS.items()}
@@ -108,6 +130,7 @@ def resolve(
         "batch_mode": "loop",
         "min_workers": 1 if one_worker else gpus or cores,
         "max_workers": 1,
+        "worker_concurrency": 1,
         "response_timeout": 600 if settings.batch_transform else 120,
         "startup_timeout": 3600,
         "queue_size": 100,
@@ -150,6 +173,7 @@ def resolve(
             f"{delay.source} is {delay.value} ms: a lone caller would wait for a full batch "
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
         )
+    warnings += _check_concurrency(chosen["worker_concurrency"], size, settings)
     requests = warmup.read_requests(own, file.name) if file else ()
     if requests and settings.stock_worker:
         warnings.append(
@@ -168,6 +192,8 @@ def resolve(
     return ModelConfig(
         **{name: value.value for name, value in chosen.items()},
         queue_timeout=settings.queue_timeout,
+        max_sessions=settings.max_sessions if settings.sessions else 0,
+        session_seconds=settings.session_seconds,
         threads=None if settings.has_thread_count else max(1, cores // most.value),
         cards=cards,
         warmup=requests,
@@ -175,6 +201,23 @@ def resolve(
         file=own,
         warnings=tuple(warnings),
     )
+
+
+def _check_concurrency(concurrency: _Value, size: _Value, settings: Settings) -> Iterator[str]:
+    if concurrency.value == 1:
+        return
+    if settings.engine != "direct":
+        raise ModelError(needs_direct_engine(concurrency.source, settings.stock_worker))
+    if size.value > (most := MOST_CONCURRENCY):
+        raise SettingError(
+            f"With {concurrency.source}, each request of a batch takes a thread, so "
+            f"{size.source} ({size.value}) must be at most {most}. Lower it."
+        )
+    if size.value > 1 and concurrency.value < 2 * size.value:
+        yield (
+            f"{concurrency.source} ({concurrency.value}) counts requests, so a worker cannot "
+            f"decode one full batch of {size.value} while it runs another. Try {2 * size.value}."
+        )
 
 
 def _given(

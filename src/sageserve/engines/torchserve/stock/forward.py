@@ -64,7 +64,7 @@ class Forwarder:
         caller = job.caller
         if job.number not in self._pool.jobs:  # It has hung up, and its body is gone.
             return
-        _, _, query, pairs, body = caller.for_worker(job.number)
+        *_, query, pairs, body = caller.for_worker(job.number, None)
         if caller.file is not None:
             body = os.pread(caller.file, os.fstat(caller.file).st_size, 0)
         headers = [

@@ -40,7 +40,7 @@ class StockProcess:
         else:
             self.unloaded -= 1
             if not self.unloaded:
-                self._report("loaded", hooks=[], mode="native", joins=False, size=0)
+                self._report("loaded", hooks=[], mode="native", joins=False, size=0, listens=False)
 
     def _fail(self, message: str, details: str) -> None:
         if self.worker.state is State.LOADING:  # The first is the cause.
@@ -62,7 +62,7 @@ class StockProcess:
     def take_back(self) -> tuple[()]:
         return ()
 
-    def order(self, order: int, number: int) -> None:
+    def order(self, order: int, number: int, data: bytes = b"") -> None:
         pass
 
     def poll(self) -> None:

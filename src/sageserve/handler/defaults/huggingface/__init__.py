@@ -70,8 +70,9 @@ class HuggingFaceDefaults:
 
     def predict_each(self, records: list[Any]) -> list[Any]:
         """A prediction for each, from as few model calls as pay off."""
-        calls = self._caller.read_all(records)
-        return self._grouper.run(calls) if self._grouper else list(map(self._caller.run, calls))
+        with self._caller.turns:
+            calls = self._caller.read_all(records)
+            return self._grouper.run(calls) if self._grouper else list(map(self._caller.run, calls))
 
     def check_accept(self, accept: str) -> None:
         best_offer(accept, self._options.default_accept, bodies.REPLY_TYPES)

@@ -14,6 +14,7 @@ from sageserve.errors import BadRequest, ModelError, SageserveError
 from sageserve.handler import cuda
 from sageserve.handler.defaults.huggingface.media import MediaReader, takes_media
 from sageserve.handler.defaults.huggingface.streams import stream_text
+from sageserve.handler.defaults.huggingface.turns import Turns
 from sageserve.handler.failures import describe
 from sageserve.handler.options import Options
 
@@ -46,10 +47,12 @@ class PipelineCaller:
         self._model = model
         self.task = task_of(model)
         self.media = MediaReader(model, options) if takes_media(model) else None
+        self.turns = Turns()  # Held around `read_all` and `run`. A stream takes its own.
         self._known = _known_parameters(model, self.task)
 
     def predict(self, data: Any) -> Any:
-        return self.run(self.read_all([data])[0])
+        with self.turns:
+            return self.run(self.read_all([data])[0])
 
     def read_all(self, records: list[Any]) -> list[Call]:
         if self.media:
@@ -112,7 +115,7 @@ class PipelineCaller:
 
     def _stream(self, call: Call) -> Iterator[Any]:
         with self.blaming(call):
-            yield from stream_text(self._model, call.inputs, call.parameters)
+            yield from stream_text(self._model, call.inputs, call.parameters, self.turns)
 
     def _advice(self, error: Exception, call: Call) -> str:
         if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from sageserve.errors import BadRequest
+from sageserve.handler.defaults.huggingface.turns import Turns
 
 _TASKS = ("text-generation", "text2text-generation", "summarization", "translation")
 
 
-def stream_text(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Iterator[Any]:
+def stream_text(
+    pipeline: Any, inputs: Any, parameters: dict[str, Any], turns: Turns
+) -> Iterator[Any]:
     """An event for each piece, and then the whole result."""
     if not str(getattr(pipeline, "task", "")).startswith(_TASKS):
         raise BadRequest('Only generated text can be streamed. Leave out "stream".')
@@ -25,9 +28,15 @@ def stream_text(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Itera
         pipeline.tokenizer, skip_prompt=True, skip_special_tokens=True,
         clean_up_tokenization_spaces=False,
     )  # fmt: skip
-    stop = threading.Event()
+    stop, can_pause = threading.Event(), not _keeps_cache_on_model(pipeline, parameters)
+
+    def generate() -> Any:
+        with turns:
+            return pipeline(inputs, **keywords)
 
     def is_stopped(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if can_pause:
+            turns.give_way()
         return torch.full((len(tokens),), stop.is_set(), device=tokens.device)
 
     # A beam search knows its text only at its end.
@@ -35,10 +44,18 @@ def stream_text(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Itera
     keywords["stopping_criteria"] = StoppingCriteriaList([is_stopped])
     # `generate` has no way to pause, so it needs a thread.
     with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(pipeline, inputs, **keywords)
+        result = thread.submit(generate)
         result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
         try:
             yield from ({"token": {"text": text}} for text in streamer if text)
             yield result.result()[0]
         finally:
             stop.set()
+
+
+def _keeps_cache_on_model(pipeline: Any, parameters: dict[str, Any]) -> bool:
+    """Another call between two tokens would then overwrite it."""
+    configs = [getattr(each, "generation_config", None) for each in (pipeline, pipeline.model)]
+    kinds = [getattr(config, "cache_implementation", None) for config in configs]
+    is_chosen = "cache_implementation" in str(parameters)  # Also within `generate_kwargs`.
+    return is_chosen or any(kinds) or getattr(pipeline.model, "_is_stateful", False)

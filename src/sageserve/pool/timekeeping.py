@@ -1,0 +1,72 @@
+"""Acting on a pool's deadlines, each time that it has a turn."""
+
+import logging
+import signal
+from typing import TYPE_CHECKING
+
+from sageserve import wire
+from sageserve.errors import BadRequest, SageserveError, Unavailable
+from sageserve.pool import deadlines, sessions
+from sageserve.pool.worker import State, Worker
+
+if TYPE_CHECKING:
+    from sageserve.pool.pool import Pool
+
+log = logging.getLogger(__name__)
+
+_SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, so they are not read at every turn.
+
+
+def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
+    config = pool.config
+    if worker.state is State.STOPPING:
+        if now - worker.since > deadlines.STOPPING_SECONDS:
+            log.warning("Worker %s does not end, though it was killed.", worker.process.pid)
+            pool.on_exit(worker, -signal.SIGKILL, "was killed")
+    elif worker.state is State.DRAINING and deadlines.is_drained(worker, config, now):
+        pool.stop_worker(worker, worker.failure, show_stack=bool(worker.timed_out))
+    elif error := deadlines.overrun(worker, config, now):
+        since = worker.since
+        worker.process.poll()  # If we were held up ourselves, its answer may be lying unread.
+        if worker.since == since:
+            pool.stop_worker(worker, error, show_stack=True)
+    elif worker.held:
+        if deadlines.should_take_back(worker, pool.workers, bool(pool.queue), config, now):
+            pool.take_back(worker)
+        if worker.listens and now - worker.scanned_at > _SCAN_SECONDS:
+            worker.scanned_at = now
+            _check_requests(pool, worker, now)
+    if worker.ignored_seconds and (error := deadlines.freeze(worker, config)):
+        pool.stop_worker(worker, error, show_stack=True)
+
+
+def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
+    """This worker can cancel a request, so it is replaced only if that does not work."""
+    config = pool.config
+    if deadlines.overdue(worker, config, now) or deadlines.is_stuck(worker, now):
+        worker.process.poll()
+        pool.take_back(worker)  # What has not begun is not to blame.
+    for job in deadlines.overdue(worker, config, now):
+        worker.timed_out[job.number] = now
+        error = deadlines.timed_out(config, "it was given up")
+        log.error("Request %s failed with 504: %s", job.caller.id, error)
+        pool.fail(job, error)
+    for job in worker.held.values():
+        has_left = job.is_websocket and job.number not in pool.jobs
+        if job.number in worker.timed_out or (has_left and deadlines.has_lingered(job, now)):
+            worker.order(wire.ABORT, job, now)  # Each time, as one may overtake its request.
+    if worker.state is State.READY and deadlines.is_stuck(worker, now):
+        pool.retire(worker, SageserveError("A hook ran past the timeout and cannot be cancelled."))
+
+
+def refuse_waiting(pool: "Pool", now: float) -> None:
+    queue, outage, config = pool.queue, pool.health.outage, pool.config
+    while queue and (outage or now - queue.oldest.caller.arrived > config.queue_timeout):
+        # 503 promises that a request has never run.
+        kind = SageserveError if queue.oldest.is_retry else Unavailable
+        pool.fail(queue.oldest, kind(outage or deadlines.waited_too_long(config)))
+    for job in list(queue.values()) if pool.is_selective else ():
+        if job.session and not job.session.worker.can_keep_state:
+            pool.fail(job, BadRequest(sessions.LOST))
+        elif job.is_websocket and now - job.caller.arrived > deadlines.HANDSHAKE_SECONDS:
+            pool.fail(job, deadlines.no_place())

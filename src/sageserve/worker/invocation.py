@@ -1,0 +1,37 @@
+"""A request as a worker holds it."""
+
+import functools
+
+from sageserve import wire
+from sageserve.handler.context import Headers, Request
+from sageserve.worker.messages import Messages
+
+
+class Invocation(Request):
+    """A request, with the state of its reply."""
+
+    is_streaming = is_paused = False
+    is_over = False  # Nothing more can reach its caller.
+    messages: Messages | None = None  # Those that come in, on a WebSocket.
+
+    def __init__(self, request: wire.Request, began: float) -> None:
+        self.number, self.id, self.session_id, self.is_websocket, self.query, pairs, body = request
+        self.body, self.has_file = body or b"", body is None
+        self.began = began
+        self.content_type = self.accept = None
+        self._pairs = pairs
+        for name, value in pairs:
+            if (name := name.lower()) == b"content-type":
+                self.content_type = value.decode(errors="replace")
+            elif name == b"accept":
+                self.accept = value.decode(errors="replace")
+        super().reset_reply()
+
+    @functools.cached_property
+    def _request_header(self) -> Headers:  # type: ignore[override]
+        """Few hooks ask for them."""
+        return Headers((name.decode(), text.decode(errors="replace")) for name, text in self._pairs)
+
+    def reset_reply(self) -> None:
+        super().reset_reply()
+        self.is_over |= self.is_streaming  # Running it again would repeat the chunks sent.

@@ -1,0 +1,93 @@
+"""A worker's life once its model is loaded: which of its threads do what.
+
+Each of its places is a thread that reads the inbox. With one place, that is the main thread.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sageserve import wire
+from sageserve.handler import cuda
+from sageserve.handler.batching import Runner
+from sageserve.handler.pipeline import Pipeline
+from sageserve.handler.thread_state import ThreadState
+from sageserve.worker.batcher import Batcher
+from sageserve.worker.channel import WorkerEnd
+from sageserve.worker.forking import exit_after
+from sageserve.worker.loop import Loop, Run
+
+
+class Serving:
+    def __init__(
+        self,
+        channel: WorkerEnd,
+        spec: wire.WorkerSpec,
+        context: Any,
+        pipeline: Pipeline | None,
+        samples: list[Any],
+    ) -> None:
+        hooks = pipeline.hooks if pipeline else {}
+        has_async_hook = any(hook.is_async for hook in hooks.values())
+        # Whether orders reach it at any time, so that a timeout need not end it.
+        self.listens = (
+            spec.places > 1 or spec.has_sessions or "stream_fn" in hooks or has_async_hook
+        )
+        self._channel = channel
+        self._spec = spec
+        self._pipeline = pipeline
+        self._loop = Loop(channel, spec.max_response_size, context, samples)
+        self._main: Callable[[], object]
+
+    def start_threads(self, runner: Runner, joins: bool) -> None:
+        """All at once, so that a limit on threads fails the load and not some later request."""
+        spec, state = self._spec, ThreadState()
+        if self.listens:
+            self._loop.orders.has_listener = True
+            self._start("orders", self._loop.orders.listen, state)
+        run: Run = runner
+        if spec.places == 1:
+            self._main = functools.partial(self._serve, run)
+            return
+        self._main = threading.Event().wait  # It still runs a script's signal handlers.
+        if spec.batch_size > 1:
+            size, report = spec.batch_size if joins else 1, self._channel.report
+            run = batcher = Batcher(
+                runner, size, spec.batch_delay, lambda size: report("batch", size=size)
+            )
+            self._main = batcher.call_the_model
+        for number in range(spec.places):
+            self._start(f"request-{number}", functools.partial(self._serve, run), state)
+
+    def run(self) -> NoReturn:
+        self._until_cuda_fails(self._main)
+
+    def _start(self, name: str, work: Callable[[], object], state: ThreadState) -> None:
+        def run() -> None:
+            state.apply()
+            self._until_cuda_fails(work)
+
+        # Whatever ends one of these threads ends the worker, as it would on the main thread.
+        threading.Thread(target=exit_after, args=[run], name=name, daemon=True).start()
+
+    def _serve(self, run: Run) -> None:
+        loop, receive = self._loop, self._channel.receive
+        while True:
+            requests, files = receive()
+            if requests[0][3]:
+                assert self._pipeline
+                loop.converse(self._pipeline, requests[0])
+            else:
+                loop.run(run, requests, files)
+            del requests  # A wait for the next must not keep this one's body.
+
+    def _until_cuda_fails(self, work: Callable[[], object]) -> NoReturn:
+        try:
+            work()
+        except cuda.CudaUnusable as error:
+            # The rest of a joined batch is run again by another worker, unless it has sent chunks.
+            rest = self._loop.orders.running.values() if self._spec.places == 1 else ()
+            again = [call.number for call in rest if not call.is_streaming]
+            self._channel.report("failed", status=500, message=str(error), details="", again=again)
+        raise SystemExit(1)
