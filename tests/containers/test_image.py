@@ -27,7 +27,7 @@ def puppet(tmp_path_factory):
 def test_the_image_is_labelled_and_lean():
     config = json.loads(engine("image", "inspect", CPU_IMAGE))[0]["Config"]
     assert config["Entrypoint"] == ["/opt/venv/bin/python", "-m", "sageserve"]
-    for capability in ("accept-bind-to-port", "multi-models"):
+    for capability in ("accept-bind-to-port", "bidirectional-streaming", "multi-models"):
         assert config["Labels"][f"com.amazonaws.sagemaker.capabilities.{capability}"] == "true"
     litter = (
         "for tool in cc gcc g++ make javac; do command -v $tool; done;"

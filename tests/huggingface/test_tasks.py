@@ -130,6 +130,41 @@ def test_generated_text_is_streamed(serve):
     assert (refused.status, "may not set custom_generate" in refused.message) == (400, True)
 
 
+@pytest.mark.only_on("direct")
+def test_streams_in_one_worker_take_turns_and_keep_their_text(serve):
+    script = """
+        from threading import get_ident
+        events = []
+        def model_warmup_fn(model_dir, pipeline):
+            pipeline.model.register_forward_pre_hook(lambda *_: events.append(get_ident()))
+        def output_fn(prediction, accept):
+            if isinstance(prediction, list):
+                return [sum(a != b for a, b in zip(events, events[1:]))]
+            return (piece["token"]["text"] for piece in prediction if "token" in piece)
+    """
+    model = serve(hub.GPT, "workerConcurrency: 4", {"code/inference.py": script})
+    parameters = {"max_new_tokens": 40, "min_new_tokens": 40, "do_sample": False}
+    prompts = ["The river", "One day, a", "Numbers are", "She said that the"]
+    bodies = [{"inputs": text, "parameters": parameters, "stream": True} for text in prompts]
+    answers = together(*(partial(model.invoke, body) for body in bodies))
+    generate = reference("text-generation", hub.GPT)
+    for text, answer in zip(prompts, answers, strict=True):
+        assert text + answer.body.decode() == generate(text, **parameters)[0]["generated_text"]
+    (changes_of_turn,) = model.invoke({"inputs": "A", "parameters": {"max_new_tokens": 1}}).json()
+    assert changes_of_turn > 20
+
+
+@pytest.mark.only_on("direct")
+def test_requests_in_one_worker_do_not_take_each_others_parameters(serve):
+    model = serve(hub.SENTIMENT, "workerConcurrency: 8")
+    classify = reference("text-classification", hub.SENTIMENT)
+    text, limits = "It is good, but in the end it is a very bad and dull film.", [5, 7, 12, 40] * 16
+    bodies = [{"inputs": text, "parameters": {"truncation": True, "max_length": n}} for n in limits]
+    answers = together(*(partial(model.invoke, body) for body in bodies))
+    for body, answer in zip(bodies, answers, strict=True):
+        assert_same(answer.json(), classify(text, **body["parameters"]))
+
+
 def test_generation_stops_when_the_caller_hangs_up(serve):
     script = """
         calls = []

@@ -33,11 +33,15 @@ from dependency import EXCLAMATION
 from sibling import shout
 
 
-def model_fn(model_dir):
+async def model_fn(model_dir):
     return Path(model_dir, "mon modèle.txt").read_text()
 
 
 def transform_fn(model, body, content_type, accept):
+    return answer(model, body, accept)
+
+
+async def answer(model, body, accept):
     return json.dumps([shout(model) + EXCLAMATION, type(body).__name__]), accept
 """
 

@@ -22,6 +22,7 @@ _FLAGS = {
     "engine": ("--engine", "torchserve|direct", "direct needs no Java."),
     "program": ("--program", "FILE", "The inference script, if not inference.py."),
     "min_workers": ("--workers", "N", "Worker processes."),
+    "worker_concurrency": ("--concurrency", "N", "Requests that each worker runs at once."),
     "batch_size": ("--batch-size", "N", "The most requests in one batch."),
     "max_batch_delay": ("--batch-delay", "MS", "How long to wait for a batch to fill."),
     "batch_mode": ("--batch-mode", "loop|concat", "concat needs rows that are independent."),

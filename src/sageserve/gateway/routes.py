@@ -22,7 +22,9 @@ from sageserve.settings import Settings
 if TYPE_CHECKING:
     from sageserve.gateway.websocket import WebSocket
 
-_WEBSOCKET = b"/invocations-bidirectional-stream"
+WEBSOCKET_PATH = "/invocations-bidirectional-stream"
+
+_WEBSOCKET = WEBSOCKET_PATH.encode()
 _PAGE_SIZE = 100
 _LONGEST_NAME = 2048
 

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 import aiohttp
 from aiohttp import web
 
+from sageserve.cli.serve import websocket
 from sageserve.cli.serve.runtime_api import RuntimeApi
 from sageserve.cli.serve.targets import Targets
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
+from sageserve.gateway.routes import WEBSOCKET_PATH
 
 # These describe one connection, not the message.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
@@ -31,6 +33,8 @@ async def _pass_on(
     try:
         if request.path == "/ping" and upstream.is_starting:
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
+        if request.path == WEBSOCKET_PATH and websocket.is_handshake(request):
+            return await websocket.relay(upstream, request)
         body = await _read(request)
         if targets and (request.method, request.path) == ("POST", "/models"):
             body = await _with_staged_url(targets, body)

@@ -46,12 +46,17 @@ class Upstream:
             raise Unavailable(self._refusal)
 
     async def send(self, method: str, path: str, **request: Any) -> aiohttp.ClientResponse:
-        await self.wait()
-        url = URL(f"http://{HOST}:{self._port}{path}", encoded=True)
+        url = await self._url(path)
         try:
             return await self._client.request(method, url, allow_redirects=False, **request)
         except aiohttp.ClientError as error:
-            raise Unavailable(f"The server did not answer: {error}. See its log.") from None
+            raise _no_answer(error) from None
+
+    async def open_websocket(self, path: str) -> aiohttp.ClientWebSocketResponse:
+        try:
+            return await self._client.ws_connect(await self._url(path), max_msg_size=0)
+        except aiohttp.ClientConnectionError as error:
+            raise _no_answer(error) from None
 
     async def ask(self, method: str, path: str, **request: Any) -> tuple[int, bytes]:
         async with await self.send(method, path, **request) as reply:
@@ -59,3 +64,11 @@ class Upstream:
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _url(self, path: str) -> URL:
+        await self.wait()
+        return URL(f"http://{HOST}:{self._port}{path}", encoded=True)
+
+
+def _no_answer(error: Exception) -> Unavailable:
+    return Unavailable(f"The server did not answer: {error}. See its log.")
