@@ -1,6 +1,6 @@
 """Download the pretrained weights of an example from huggingface.co into its model folder.
 
-Usage: python download.py embeddings|streaming [OUTPUT]
+Usage: python download.py autocomplete|chat|embeddings|streaming [OUTPUT]
 """
 
 import argparse
@@ -11,6 +11,8 @@ from huggingface_hub import snapshot_download
 
 EXAMPLES = Path(__file__).resolve().parent
 SOURCES = {
+    "autocomplete": "distilbert/distilgpt2",
+    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
     "streaming": "distilbert/distilgpt2",
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.server import Server, together
+from support.websocket import Socket
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -22,9 +23,9 @@ def run(script, *args):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def serve_pretrained(example, base):
+def serve_pretrained(example, base, **variables):
     runpy.run_path(str(EXAMPLES / "download.py"))["download"](example, base / "model")
-    return Server(base, SAGEMAKER_TS_MIN_WORKERS=1)
+    return Server(base, SAGEMAKER_TS_MIN_WORKERS=1, **variables)
 
 
 def sample(example):
@@ -84,6 +85,55 @@ def test_streaming_sends_what_generate_makes(tmp_path):
     assert [json.loads(line)["text"] for line in answer.body.splitlines()] == [
         tokenizer.decode([token]) for token in tokens.tolist()
     ]
+
+
+@pytest.mark.only_on("direct")
+def test_chat_reads_only_the_new_turn_and_answers_as_if_it_read_all(tmp_path):
+    turns, session = ["My name is Kim. Say hello.", "What is my name?"], "NEW_SESSION"
+    with serve_pretrained("chat", tmp_path, SAGEMAKER_ENABLE_STATEFUL_SESSIONS="true") as server:
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model" / "weights")
+        network = AutoModelForCausalLM.from_pretrained(tmp_path / "model" / "weights").float()
+        server.ready()
+        replies = []
+        for text in turns:
+            answer = server.invoke({"text": text}, headers={"X-Amzn-SageMaker-Session-Id": session})
+            session = answer.headers["X-Amzn-SageMaker-New-Session-Id"] or session
+            replies.append(answer.json())
+        assert server.invoke({"text": "Hi"}).status == 400
+        lines = run("chat/client.py", "--port", server.port, *turns).splitlines()
+
+    chat = []
+    for text, reply in zip(turns, replies, strict=True):
+        chat.append({"role": "user", "content": text})
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        count = prompt["input_ids"].shape[1]
+        tokens = network.generate(**prompt, max_new_tokens=64, do_sample=False)[0, count:]
+        chat.append({"role": "assistant", "content": tokenizer.decode(tokens, True)})
+        assert (reply["text"], reply["cached"] + reply["read"]) == (chat[-1]["content"], count)
+        assert reply["text"].splitlines()[0] in lines
+    assert replies[0]["cached"] == 0 < replies[1]["read"] < replies[1]["cached"]
+
+
+@pytest.mark.only_on("direct")
+def test_autocomplete_drops_a_suggestion_when_newer_text_comes(tmp_path):
+    with serve_pretrained("autocomplete", tmp_path, SAGESERVE_WORKER_CONCURRENCY=8) as server:
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model" / "weights")
+        network = AutoModelForCausalLM.from_pretrained(tmp_path / "model" / "weights")
+        with Socket(server.ready()) as socket:
+            socket.send("The river")
+            socket.send(b"The river runs to the")
+            replies = [json.loads(socket.receive())]
+            while not replies[-1]["done"]:
+                replies.append(json.loads(socket.receive()))
+        printed = run("autocomplete/client.py", "--port", server.port, "The river runs to the")
+
+    prompt = tokenizer("The river runs to the", return_tensors="pt")
+    expected = tokenizer.decode(network.generate(**prompt, max_new_tokens=12)[0, -12:])
+    assert replies[-1] == {"text": "The river runs to the", "suggestion": expected, "done": True}
+    assert sum(reply["text"] == "The river" for reply in replies) < 12
+    assert printed.splitlines()[-1] == f"The river runs to the -> {expected!r}"
 
 
 def test_multi_model_driver_loads_and_evicts(classifier, tmp_path):
