@@ -3,9 +3,10 @@ import time
 from dataclasses import dataclass, field
 
 from support.cli import run
+from support.models import write_model
 
 from sageserve.cli.tune.load import Point
-from sageserve.cli.tune.search import search
+from sageserve.cli.tune.search import Allowed, search
 from sageserve.cli.tune.trials import Choice, Trial
 from sageserve.cli.tune.verdict import Verdict
 
@@ -29,6 +30,15 @@ class Landscape:
         choice = choice or DEFAULT
         rows = choice.batch_size if choice.mode == "concat" else 1
         return trial(choice, 100 * choice.workers * rows, 3 * choice.batch_size)
+
+
+class WaitingLandscape(Landscape):
+    """A request takes 40 ms, of which 1 is computing."""
+
+    def run(self, choice):
+        choice = choice or DEFAULT
+        rate = min(25 * choice.workers * choice.concurrency, 3000) * (1 - choice.workers / 1000)
+        return trial(choice, rate, 80 if choice.batch_size > 1 else 45, cpu_ms=1)
 
 
 def tune(*arguments, **variables):
@@ -73,7 +83,7 @@ def test_a_wrong_plot_is_refused_before_measuring(model, sample):
 
 
 def test_the_search_climbs_to_the_peak_and_measures_it_again():
-    verdict = Verdict.of(search(Landscape(), 4, True, print))
+    verdict = Verdict.of(search(Landscape(), 4, Allowed(concat=True), print))
     choice = verdict.best.choice
     assert (choice.workers, choice.batch_size, choice.mode) == (4, 16, "concat")
     assert verdict.gain == 32
@@ -81,9 +91,41 @@ def test_the_search_climbs_to_the_peak_and_measures_it_again():
 
 
 def test_concat_needs_leave_and_a_delay_must_fit_the_target():
-    choices = [each.choice for each in search(Landscape(), 4, False, print)]
+    choices = [each.choice for each in search(Landscape(), 4, Allowed(), print)]
     assert {choice.mode for choice in choices} == {"loop"}
     assert max(choice.delay_ms for choice in choices if choice.batch_size > 1) < 25
+
+
+def test_only_a_model_that_waits_gets_more_workers_than_cores():
+    assert max(each.choice.workers for each in search(Landscape(), 4, Allowed(), print)) == 4
+    trials = search(WaitingLandscape(), 4, Allowed(), print)
+    verdict = Verdict.of(trials)
+    assert (verdict.best.choice.workers, verdict.best.choice.concurrency) == (64, 1)
+    assert "--allow-concurrency" in " ".join(verdict.caveats(trials, cores=4, busy=0))
+
+
+def test_with_leave_it_gets_concurrency_in_their_place():
+    trials = search(WaitingLandscape(), 4, Allowed(concurrency=True), print)
+    assert [each.choice.concurrency for each in trials[:3]] == [1, 16, 64]
+    assert Verdict.of(trials).best.choice.workers <= 2
+
+
+def test_a_real_wait_is_noticed_and_overlapped(tmp_path, sample):
+    script = "import time\ndef predict_fn(data, model): return time.sleep(0.2) or model(data)"
+    arguments = (write_model(tmp_path / "waits", script), "-i", sample, *ANY_P99, "--json")
+    for budget in (30, 120):
+        report = run("tune", *arguments, "--allow-concurrency", "--budget", budget, PATH="").json()
+        if len(report["trials"]) > 1:
+            break
+    assert report["trials"][1]["choice"]["concurrency"] == 16
+    assert int(report["env"]["SAGESERVE_WORKER_CONCURRENCY"]) >= 16
+    assert report["env"]["SAGESERVE_ENGINE"] == "direct"
+
+
+def test_concurrency_cannot_be_tuned_on_torchserve(model, sample):
+    flags = ("--allow-concurrency", "--engine", "torchserve")
+    result = run("tune", model, "-i", sample, *ANY_P99, *flags)
+    assert (result.code, "needs the direct engine" in result.err) == (2, True)
 
 
 def test_a_gain_within_the_noise_keeps_the_defaults():

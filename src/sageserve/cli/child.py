@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve import events, processes
@@ -73,6 +74,14 @@ class Child:
     @property
     def has_ended(self) -> bool:
         return self._process.poll() is not None
+
+    def python_seconds(self) -> float:
+        """The CPU time of its processes. The JVM is left out, as it compiles while it is idle."""
+        seconds = 0.0
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                seconds += sum(process.cpu_times()[:2]) if process.name() != "java" else 0
+        return seconds
 
     def ask_to_stop(self) -> None:
         self._process.terminate()

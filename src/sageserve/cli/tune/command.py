@@ -16,7 +16,7 @@ from rich.table import Column
 from sageserve.cli import options, terminal
 from sageserve.cli.sample import Sample
 from sageserve.cli.source import open_model
-from sageserve.cli.tune.search import search
+from sageserve.cli.tune.search import Allowed, search
 from sageserve.cli.tune.trials import TUNED, Bench, Choice, Trial
 from sageserve.cli.tune.verdict import Verdict
 from sageserve.errors import SageserveError
@@ -43,6 +43,10 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
     help="Also try joining a batch into one call. Only if the model's rows are independent.",
 )  # fmt: skip
 @click.option(
+    "--allow-concurrency", is_flag=True,
+    help="Also try many requests in each worker. Only if the hooks are thread-safe or async.",
+)  # fmt: skip
+@click.option(
     "--plot", type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Draw throughput against p99 in this .png, .svg or .pdf.",
 )  # fmt: skip
@@ -50,7 +54,8 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
 @options.as_json
 def tune(
     model: Path, input_file: Path, content_type: str | None, accept: str | None, target_ms: float,
-    budget: float, allow_concat: bool, plot: Path | None, given: dict[str, str], as_json: bool,
+    budget: float, allow_concat: bool, allow_concurrency: bool, plot: Path | None,
+    given: dict[str, str], as_json: bool,
 ) -> None:  # fmt: skip
     """Find the settings that give MODEL the most throughput within a p99 latency.
 
@@ -65,19 +70,24 @@ def tune(
     if plot:
         _check_plot(plot)
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
+    if allow_concurrency:  # It selects the engine, or refuses another, as the variable does.
+        environ["SAGESERVE_WORKER_CONCURRENCY"] = "2"
     settings = options.read_settings(environ)
-    allow_concat |= settings.batch_mode == "concat"
-    environ = {name: value for name, value in environ.items() if name not in TUNED}
+    allowed = Allowed(
+        concat=allow_concat or settings.batch_mode == "concat",
+        concurrency=(settings.worker_concurrency or 1) > 1,
+    )
+    # What is best on one engine need not be on the other.
+    engine = {"SAGESERVE_ENGINE": settings.engine} if "engine" in settings.sources else {}
+    environ = {name: value for name, value in environ.items() if name not in TUNED} | engine
     cores = machine.usable_cores()
     busy = psutil.cpu_percent(interval=0.25) / 100
     with open_model(model) as source:
         bench = Bench(source, environ, sample, target_ms, max(budget / 120, 0.25), deadline)
-        trials = _search_in_view(bench, cores, allow_concat)
+        trials = _search_in_view(bench, cores, allowed)
 
     verdict = Verdict.of(trials)
-    kept = {name: value for name, value in given.items() if name not in TUNED}
-    if "engine" in settings.sources:  # What is best on one engine need not be on the other.
-        kept[settings.sources["engine"]] = settings.engine
+    kept = {name: value for name, value in given.items() if name not in TUNED} | engine
     env = verdict.best.choice.variables() | kept if verdict.best.meets_target else None
     caveats = list(verdict.caveats(trials, cores, busy))
     if as_json:
@@ -105,7 +115,7 @@ def _check_plot(file: Path) -> None:
         raise click.UsageError(f"The folder {file.parent} for --plot does not exist.")
 
 
-def _search_in_view(bench: Bench, cores: int, allow_concat: bool) -> list[Trial]:
+def _search_in_view(bench: Bench, cores: int, allowed: Allowed) -> list[Trial]:
     began = time.monotonic()
     with terminal.live(progress.BarColumn(20), progress.TimeElapsedColumn()) as line:
         line.live.refresh_per_second = 2  # Drawing takes time from the load generator.
@@ -117,7 +127,7 @@ def _search_in_view(bench: Bench, cores: int, allow_concat: bool) -> list[Trial]
             if line.disable:
                 terminal.err.print(label)
 
-        return search(bench, cores, allow_concat, on_start)
+        return search(bench, cores, allowed, on_start)
 
 
 def _as_json(
@@ -139,7 +149,9 @@ def _as_json(
 
 def _show_trials(trials: list[Trial], verdict: Verdict) -> None:
     names = ("Workers", "Threads", "Batch", "Delay", "Mode", "Callers", "Req/s", "p99 ms")
-    table = terminal.table(*(Column(name, justify="right", no_wrap=True) for name in names), "")
+    has_concurrency = any(trial.choice.concurrency > 1 for trial in trials)
+    heads = [*["Concurrency"] * has_concurrency, *names]
+    table = terminal.table(*(Column(name, justify="right", no_wrap=True) for name in heads), "")
     for trial in trials:
         choice, point = trial.choice, trial.point
         is_best = trial is verdict.best and trial.meets_target
@@ -153,6 +165,7 @@ def _show_trials(trials: list[Trial], verdict: Verdict) -> None:
             trial.error,
         ]
         table.add_row(
+            *[str(choice.concurrency)] * has_concurrency,
             *map(str, (choice.workers, choice.threads, choice.batch_size)),
             *(batching if choice.batch_size > 1 else ("-", "-")),
             *(figures or ("-", "-", "-")),

@@ -13,9 +13,19 @@ from sageserve.cli.tune.trials import Bench, Choice, Trial
 from sageserve.errors import SageserveError, SettingError
 
 _LARGEST_BATCH = 256
+_MOST_CONCURRENCY = 256
+_MOST_WORKERS_A_CORE = 16  # For a model that waits.
 _DELAYS_MS = (1, 5, 20, 100)
 _LEADERS = 2  # The runner-up's neighbours are tried too, since noise may have put it second.
 _TRIALS_BEFORE_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What gives right answers with only some models, so that the user must vouch for it."""
+
+    concat: bool = False
+    concurrency: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class Space:
     longest_delay_ms: float
     modes: tuple[str, ...]  # The first is tried first.
     has_automatic_delay: bool
+    allows_concurrency: bool
+    model_waits: bool
 
     def neighbours(self, of: Choice) -> Iterator[Choice]:
         delays = [ms for ms in _DELAYS_MS if ms <= self.longest_delay_ms] or [1]
@@ -34,6 +46,12 @@ class Space:
         delay = 1 if of.delay_ms is None else of.delay_ms
         larger, smaller = (of.batch_size * 2, of.batch_size // 2) if batched else (8, 32)
         fewer, more = max(of.workers // 2, 1), min(of.workers * 2, self.most_workers)
+        overlapping = list(self._with_concurrency(of))
+        if self.model_waits:  # Overlapping its waits gains far more than anything else.
+            many = min(of.workers * 4, self.most_workers)
+            yield from map(
+                plain, [*overlapping, replace(of, workers=many, threads=self._share(many))]
+            )
         changes = [
             replace(base, batch_size=min(larger, _LARGEST_BATCH)),
             *(replace(of, workers=n, threads=self._share(n)) for n in (fewer, more)),
@@ -44,8 +62,15 @@ class Space:
             replace(of, threads=min(of.threads * 2, self._share(of.workers))),
             replace(of, workers=1, threads=self.cores),
             *([] if batched else [replace(base, batch_size=2)]),
+            *overlapping,
         ]
         yield from map(plain, changes)
+
+    def _with_concurrency(self, of: Choice) -> Iterator[Choice]:
+        if self.allows_concurrency:
+            yield replace(of, concurrency=min(max(of.concurrency * 4, 16), _MOST_CONCURRENCY))
+            if of.concurrency > 2:
+                yield replace(of, concurrency=max(of.concurrency // 2, 2))
 
     def _share(self, workers: int) -> int:
         return max(self.cores // workers, 1)
@@ -53,11 +78,15 @@ class Space:
 
 def plain(choice: Choice) -> Choice:
     """Without batches, the delay and the mode make no difference."""
-    return choice if choice.batch_size > 1 else replace(choice, delay_ms=0, mode="loop")
+    if choice.batch_size == 1:
+        return replace(choice, delay_ms=0, mode="loop")
+    if choice.concurrency > 1:  # One batch is decoded while another runs.
+        return replace(choice, concurrency=max(choice.concurrency, 2 * choice.batch_size))
+    return choice
 
 
 def search(
-    bench: Bench, cores: int, allow_concat: bool, on_start: Callable[[Choice | None], None]
+    bench: Bench, cores: int, allowed: Allowed, on_start: Callable[[Choice | None], None]
 ) -> list[Trial]:
     """Every trial in order, beginning with the defaults."""
     on_start(None)
@@ -69,7 +98,7 @@ def search(
             "The budget ran out before the defaults were measured. Raise --budget."
         ) from None
     trials = [default]
-    space = _space(default, cores, allow_concat)
+    space = _space(default, cores, allowed)
 
     def room() -> float:
         """How many more trials the budget holds, at the pace so far."""
@@ -98,16 +127,19 @@ def search(
     return trials
 
 
-def _space(default: Trial, cores: int, allow_concat: bool) -> Space:
-    # A model's own yaml can allow concat too. A handler or batch_predict_fn has no use for it.
-    allowed = allow_concat or default.choice.mode == "concat"
-    joins = allowed and default.mode_in_force not in ("native", "list")
+def _space(default: Trial, cores: int, allowed: Allowed) -> Space:
+    # A model's own yaml can allow either too. A handler or batch_predict_fn has no use for concat.
+    concat = allowed.concat or default.choice.mode == "concat"
+    workers_a_core = 1 / max(1 - default.waiting_share, 1 / _MOST_WORKERS_A_CORE)
+    joins = concat and default.mode_in_force not in ("native", "list")
     return Space(
         cores=cores,
-        most_workers=max(cores, default.choice.workers),
+        most_workers=max(round(cores * workers_a_core), default.choice.workers),
         longest_delay_ms=(default.target_ms - default.points[0].p50_ms) / 2,
         modes=("concat", "loop") if joins else ("loop",),
         has_automatic_delay=default.choice.delay_ms is None,
+        allows_concurrency=allowed.concurrency or default.choice.concurrency > 1,
+        model_waits=default.waiting_share > 0,
     )
 
 

@@ -17,7 +17,9 @@ TUNED = (
     "SAGEMAKER_TS_BATCH_SIZE", "SAGEMAKER_TS_MAX_BATCH_DELAY", "SAGEMAKER_TS_MIN_WORKERS",
     "SAGEMAKER_TS_MAX_WORKERS", "SAGESERVE_BATCH_MODE", "TS_DEFAULT_WORKERS_PER_MODEL",
     "SAGEMAKER_MODEL_SERVER_WORKERS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS",
+    "SAGESERVE_WORKER_CONCURRENCY",
 )  # fmt: skip
+_LEAST_WAIT_MS = 5  # Less may be only the way through the server.
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,13 @@ class Choice:
     batch_size: int
     delay_ms: int | None  # None leaves it to the direct engine.
     mode: str
+    concurrency: int = 1
 
     def __str__(self) -> str:
         workers = f"{counted(self.workers, 'worker')} of {counted(self.threads, 'thread')}"
         batches = f"batch {self.batch_size}, {self.delay}, {self.mode}"
+        if self.concurrency > 1:
+            workers += f", concurrency {self.concurrency}"
         return f"{workers}, {batches if self.batch_size > 1 else 'no batching'}"
 
     @property
@@ -45,6 +50,8 @@ class Choice:
             "SAGEMAKER_TS_MAX_WORKERS": self.workers,
             "OMP_NUM_THREADS": self.threads,
         }
+        if self.concurrency > 1:
+            values["SAGESERVE_WORKER_CONCURRENCY"] = self.concurrency
         if self.batch_size > 1:
             values["SAGEMAKER_TS_MAX_BATCH_DELAY"] = self.delay_ms
             values["SAGESERVE_BATCH_MODE"] = self.mode
@@ -60,6 +67,17 @@ class Trial:
     mode_in_force: str = ""
     points: list[Point] = field(default_factory=list)
     error: str | None = None
+    cpu_ms: float | None = None  # What each request of a lone caller took in the workers.
+
+    @property
+    def waiting_share(self) -> float:
+        """The share of a lone request's time that the model waits, or 0 if it mostly computes."""
+        if self.cpu_ms is None:
+            return 0
+        delay = self.choice.delay_ms if self.choice.batch_size > 1 else 0
+        total = self.points[0].p50_ms - (delay or 0)
+        waited = total - self.cpu_ms
+        return waited / total if waited > max(self.cpu_ms, _LEAST_WAIT_MS) else 0
 
     def allows(self, point: Point) -> bool:
         return point.p99_ms <= self.target_ms and not point.errors
@@ -101,13 +119,13 @@ class Bench:
             config, loaded = facts["config"], facts["load"]
             in_force = choice or Choice(
                 config["min_workers"], config["threads"], config["batch_size"],
-                config["max_batch_delay"], config["batch_mode"],
+                config["max_batch_delay"], config["batch_mode"], config["worker_concurrency"],
             )  # fmt: skip
             trial = Trial(in_force, self.target_ms, not choice, mode_in_force=loaded["mode"])
             try:
                 left = max(self.deadline - time.monotonic(), 0.01)
                 child.invoke(self.sample, timeout=left).require_success()
-                self._climb(trial, child.port, config["queue_size"])
+                self._climb(trial, child, config["queue_size"])
             except SageserveError as error:
                 child.ask_to_stop()
                 child.wait()  # Until then, a traceback may still be on its way.
@@ -117,16 +135,18 @@ class Bench:
                 raise child.failure() from None
         return trial
 
-    def _climb(self, trial: Trial, port: int, queue_size: int) -> None:
+    def _climb(self, trial: Trial, child: Child, queue_size: int) -> None:
         """Add callers until the target is missed.
 
         A lone caller comes first: a crowd fills every batch, and so hides what the delay costs.
         """
-        capacity = trial.choice.workers * trial.choice.batch_size
+        choice, port = trial.choice, child.port
+        capacity = choice.workers * max(choice.batch_size, choice.concurrency)
         # This warms up the engine and every worker.
         load.measure(port, self.sample, capacity, self.window, self.deadline)
         crowds = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
         for callers in sorted({min(crowd, capacity + queue_size) for crowd in crowds}):
+            cpu_before = child.python_seconds()
             try:
                 point = load.measure(port, self.sample, callers, self.window, self.deadline)
             except TimeoutError:
@@ -135,5 +155,7 @@ class Bench:
                 trial.error = "cut short by the budget"
                 return
             trial.points.append(point)
+            if callers == 1:
+                trial.cpu_ms = 1000 * (child.python_seconds() - cpu_before) / point.requests
             if not trial.allows(point):
                 return

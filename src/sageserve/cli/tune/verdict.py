@@ -52,6 +52,11 @@ class Verdict:
                 f"Other programs were using {busy:.0%} of the machine, so these figures are "
                 "unreliable. Stop them, and tune again."
             )
+        if (share := trials[0].waiting_share) and all(t.choice.concurrency == 1 for t in trials):
+            yield (
+                f"The model waits for {share:.0%} of a request's time instead of computing. If its "
+                "hooks are thread-safe or async, --allow-concurrency may do more with less memory."
+            )
         if point.requests < _ENOUGH_FOR_P99:
             yield (
                 f"That p99 is the slowest of only {point.requests} requests. "
