@@ -9,6 +9,7 @@ from benchmarks.plan import EARLIER, MODELS, Failed, Plan
 from benchmarks.suites import (
     batch_delay,
     bodies,
+    concurrency,
     engines,
     huggingface,
     multi_model,
@@ -22,6 +23,7 @@ SUITES = {
     "serving": serving,
     "engines": engines,
     "batch-delay": batch_delay,
+    "concurrency": concurrency,
     "huggingface": huggingface,
     "multi-model": multi_model,
     "packaging": packaging,

@@ -54,6 +54,8 @@ def single_model(contender, workload, port=PORT):
     settings = dict.fromkeys(
         ["SAGEMAKER_TS_MIN_WORKERS", "SAGEMAKER_TS_MAX_WORKERS"], workload.workers
     )
+    if workload.concurrency:
+        settings["SAGESERVE_WORKER_CONCURRENCY"] = workload.concurrency
     if workload.share_model is not None:
         settings["SAGESERVE_SHARE_MODEL"] = workload.share_model
     if workload.batch_size > 1:
@@ -93,7 +95,7 @@ def _toolkit(workload, port):
 
 
 def _peer(contender, workload, port):
-    script = "bare.py" if contender == LIMIT else f"with_{contender}.py"
+    script = "bare.py" if contender == LIMIT else f"with_{contender.replace('-', '_')}.py"
     command = [program(environment_of(contender)), HERE / "servers" / script]
     if contender == "mosec":
         # Its default timeout of 3 s would refuse callers that the others keep waiting.

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import runpy
 import shutil
 import sys
 import warnings
@@ -31,6 +32,16 @@ SENTENCES = [
     "Could you tell me whether the blue jacket will be back in stock before winter?",
     "Thank you for the quick reply, the new cable works and the screen no longer flickers.",
 ]
+_WAITING = """import asyncio, time, torch
+{} predict_fn(data, model):
+    {}(0.1)
+    with torch.inference_mode():
+        return model(data)
+"""
+WAITING = {
+    "plain": _WAITING.format("def", "time.sleep"),
+    "async": _WAITING.format("async def", "await asyncio.sleep"),
+}
 
 
 def write_cases(folder, bodies, answers):
@@ -102,6 +113,19 @@ def write_distilbert(count_sentences, folder):
     )
 
 
+def write_waiting(folder):
+    """The tiny model behind a wait, as for a feature store."""
+    for name, script in WAITING.items():
+        write_tiny(folder / name)
+        (folder / name / "model" / "code").mkdir()
+        (folder / name / "model" / "code" / "inference.py").write_text(script)
+
+
+def write_streaming(folder):
+    example = runpy.run_path(str(HERE.parent / "examples" / "download.py"))
+    example["download"]("streaming", folder / "model")
+
+
 def write_large(folder):
     """The tiny model beside 1 GB of float32 weights that it never reads."""
     write_tiny(folder)
@@ -127,6 +151,8 @@ WRITERS = {
     "short-texts": partial(write_distilbert, lambda chance: chance.randint(1, 1)),
     "skewed-texts": partial(write_distilbert, lambda c: min(1 + int(c.expovariate(0.5)), 10)),
     "mixed-texts": partial(write_distilbert, lambda chance: chance.randint(1, 10)),
+    "waiting": write_waiting,
+    "streaming": write_streaming,
     "large": write_large,
     "store": write_store,
 }

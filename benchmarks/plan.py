@@ -36,6 +36,7 @@ class Workload:
     jvm_warm_up_runs: int = 1
     delay_ms: int | None = BATCH_DELAY_MS  # None leaves it to the direct engine.
     workers: int = WORKERS
+    concurrency: int | None = None
     share_model: bool | None = None  # None leaves it to sageserve.
 
 

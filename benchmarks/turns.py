@@ -12,7 +12,7 @@ from benchmarks.server import Server
 _ENOUGH_ANSWERS = 500
 
 
-def measure(entrants, crowds, plan):
+def measure(entrants, crowds, plan, long_turns=False):
     """`entrants` has a contender and a workload for each label, and `crowds` numbers of callers."""
     callers, figures = {}, defaultdict(list)
     with contextlib.ExitStack() as stack:
@@ -25,7 +25,7 @@ def measure(entrants, crowds, plan):
             rate = caller.load(plan.seconds * (2 if contenders.has_jvm(contender) else 1))["rate"]
             callers[label] = caller
         # The shorter the turns, the less drifts between them.
-        seconds = 1 if rate > _ENOUGH_ANSWERS else plan.seconds
+        seconds = 1 if rate > _ENOUGH_ANSWERS and not long_turns else plan.seconds
         for _ in range(plan.repeats * plan.seconds // seconds):
             for crowd in crowds:
                 for label, caller in callers.items():
