@@ -148,8 +148,8 @@ class MultiModel(Endpoint):
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
         is_shared = bool(config.share_model)
-        if (count := config.min_workers + 2 * is_shared) > 1:
-            self._check_room(count)
+        if (count := config.min_workers + 2 * is_shared) > 1 or config.is_concurrent:
+            self._check_room(count, config.min_workers * config.places * config.is_concurrent)
 
         # With nothing that SageMaker could evict, an estimate could only refuse a model that fits.
         need = 0
@@ -172,7 +172,7 @@ class MultiModel(Endpoint):
         claimed.close()
         return model, await in_thread(memory.footprint.of_workers, model.pids)
 
-    def _check_room(self, workers: int) -> None:
+    def _check_room(self, workers: int, more_threads: int = 0) -> None:
         """Here a shortage is 507. Later it might strike the JVM, or a model that is loaded."""
         descriptors = self._descriptors
         descriptors.recount()
@@ -181,7 +181,7 @@ class MultiModel(Endpoint):
                 f"Too few of the {descriptors.limit} file descriptors are left. "
                 "Raise `ulimit -n` to hold more models."
             )
-        check_room_for_threads(workers * _THREADS_EACH + _THREAD_RESERVE)
+        check_room_for_threads(workers * _THREADS_EACH + more_threads + _THREAD_RESERVE)
 
     async def _find(self, url: str, scratch: Path, slot: Slot) -> Layout:
         folder = await in_thread(self._folder_at, url)
