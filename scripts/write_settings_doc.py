@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from sageserve.kinds import TEXT
-from sageserve.settings import IGNORED, Settings, variables
+from sageserve.settings import Settings, variables
+from sageserve.unknown_variables import IGNORED
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 

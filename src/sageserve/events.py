@@ -6,7 +6,10 @@ import logging
 import os
 import time
 
+from sageserve.log_format import with_exception
+
 VARIABLE = "_SAGESERVE_EVENTS_FILE"  # Names a file that gets a line of JSON for each event.
+PROFILE_VARIABLE = "_SAGESERVE_PROFILE_FILE"  # Names one for a profile of the worker's requests.
 
 
 def write(event: str, **facts: object) -> None:
@@ -22,7 +25,7 @@ class LogEvents(logging.Handler):
         write(
             "log",
             level=record.levelno,
-            message=record.getMessage(),
+            message=with_exception(record.getMessage(), record),
             text=self.format(record),
-            request=getattr(record, "request", None),
+            request=getattr(record, "request_id", None),
         )

@@ -1,25 +1,25 @@
 """Our own log. All of it is written by the `serve` process, which must never wait for a reader."""
 
+import contextlib
 import logging
 import os
-import select
 import stat
 import threading
 from collections import deque
 
-from sageserve import events
+from sageserve import events, stdout
+from sageserve.log_format import JsonFormatter, TextFormatter
 
 _MOST_WAITING = 2**20  # Bytes.
-_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 _LAST_SECONDS = 1
 
 
 class Output(logging.Handler):
     """Lines for a descriptor. While its reader is too far behind, they are dropped and counted."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, formatter: logging.Formatter | None) -> None:
         super().__init__()
-        self.setFormatter(_FORMAT)
+        self.setFormatter(formatter)
         self.dropped = 0
         self._fd = fd
         self._waiting: deque[bytes | int] = deque()  # A number stands for so many dropped lines.
@@ -69,7 +69,7 @@ class Output(logging.Handler):
                 item = self._waiting.popleft()
             if isinstance(item, int):
                 notice = f"{item} log lines were dropped, because standard output was not read."
-                self._write(f"{_line(logging.WARNING, notice)}\n".encode())
+                self._write(f"{self.format(_record(logging.WARNING, notice))}\n".encode())
                 continue
             self._write(item)
             with self._changed:
@@ -77,24 +77,24 @@ class Output(logging.Handler):
                 self._changed.notify_all()
 
     def _write(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._fd, data) :]
-            except BlockingIOError:  # Any process that shares the descriptor can set O_NONBLOCK.
-                select.select([], [self._fd], [])
-            except OSError:
-                self.dropped += 1
-                return
+        try:
+            # A file takes any write in one piece, and the event loop must not wait for a lock.
+            with stdout.exclusive(self._fd) if self._writer else contextlib.nullcontext():
+                stdout.write_all(self._fd, data)
+        except OSError:
+            self.dropped += 1
 
 
 def start() -> Output:
     """Take over this process's logging, that of libraries included."""
-    output = Output(1)
+    # Ahead of the settings, whose own errors must have this format too.
+    is_json = os.environ.get("SAGESERVE_LOG_FORMAT", "").strip().lower() == "json"
+    output = Output(1, JsonFormatter() if is_json else TextFormatter())
     ours = logging.getLogger("sageserve")
     ours.handlers, ours.propagate = [output], False
     if events.VARIABLE in os.environ:
         ours.addHandler(events.LogEvents())
-        ours.handlers[-1].setFormatter(_FORMAT)
+        ours.handlers[-1].setFormatter(output.formatter)
     logging.getLogger().handlers = [output]
     logging.captureWarnings(True)
     set_level(logging.INFO)
@@ -113,12 +113,15 @@ def dropped_lines() -> int:
 
 def finish_with_failure(output: Output, details: str, cause: str) -> None:
     """The last line is the one that people see first, so it must get out if anything can."""
-    line = _line(logging.ERROR, cause)
+    record = _record(logging.ERROR, cause)
+    if isinstance(output.formatter, JsonFormatter):
+        record.exception, details = details, ""
+    line = output.format(record)
     events.write("log", level=logging.ERROR, message=cause, text=line, request=None)
     events.write("failure", message=cause)
     if not output.finish(f"{details}\n{line}" if details else line):
-        Output(2).finish(line)
+        Output(2, output.formatter).finish(line)
 
 
-def _line(level: int, message: str) -> str:
-    return _FORMAT.format(logging.LogRecord("sageserve", level, "", 0, message, None, None))
+def _record(level: int, message: str) -> logging.LogRecord:
+    return logging.LogRecord("sageserve", level, "", 0, message, None, None)

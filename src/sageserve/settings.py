@@ -3,9 +3,8 @@
 `docs/settings.md` is generated from these declarations by `scripts/write_settings_doc.py`.
 """
 
-import difflib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from sageserve.kinds import (
     COUNT,
     FLAG,
     LARGEST_INT,
+    LOG_FORMAT,
     LOG_LEVEL,
     MEDIA_TYPE,
     MILLISECONDS,
@@ -232,6 +232,11 @@ class Settings:
     log_level: int = _var(
         "SAGEMAKER_CONTAINER_LOG_LEVEL", LOG_LEVEL,
         logging.INFO, "The level of our log and of scripts' root logger.")
+    log_format: str = _var(
+        "SAGESERVE_LOG_FORMAT", LOG_FORMAT, "text", "`json` makes each record one line of JSON.")
+    slow_request_ms: int | None = _var(
+        "SAGESERVE_SLOW_REQUEST_MS", whole(1), None,
+        "Log where a request is once it has run this long, and each hook's time.")
     access_log: bool = _var(
         "SAGESERVE_ACCESS_LOG", FLAG, False, "Log a line for every request.")
     config_file: str | None = _var(
@@ -323,23 +328,6 @@ def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
     values["engine"], sources["engine"] = "direct", source
 
 
-IGNORED = {
-    "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": "Elastic Inference is not supported",
-    "SM_TELEMETRY_LOG_REV_2022_12": "no telemetry is kept",
-    "LOG_LOCATION": "logs go to standard output",
-    "METRICS_LOCATION": "metrics are at /metrics",
-}
-
-
 def variables() -> dict[str, Variable]:
     """The declarations, by field name."""
     return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
-
-
-def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
-    """A warning for each name that looks like one of ours and is not."""
-    known = [variable.name for variable in variables().values()]
-    for name in sorted(environ):
-        if name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")) and name not in known:
-            nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
-            yield f"{name} is not a setting, so it has no effect. Did you mean {nearest}?"

@@ -33,7 +33,8 @@ unpack = marshal.loads
 
 # A frame is this prefix, some header lines and a body. The prefix has the frame's kind, a request's
 # number, the status, the monotonic times of the request's start and of the frame, and both lengths.
-FRAME = struct.Struct("<BQHddII")
+# A request's last frame then has the seconds that each of its three steps took, or 0.
+FRAME = struct.Struct("<BQHddIIfff")
 REPLY = 0  # A whole reply.
 CHUNK = 1  # A piece of a streamed one. The first has the status and the header lines.
 END = 2  # The stream is whole.
@@ -82,6 +83,8 @@ class WorkerSpec:
     limit_image_pixels: bool
     envelope: str | None
     log_level: int
+    logs_json: bool
+    slow_request_ms: int | None
     threads: int | None  # None when the user has set thread variables.
     own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
     hides_gpus: bool  # The user has asked for the CPU.

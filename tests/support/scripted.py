@@ -44,7 +44,7 @@ class Clock:
 class Caller:
     """Stands in for `Exchange`. `ends` gets a status, or "hang-up"."""
 
-    id, is_websocket = "id", False
+    id, is_websocket, log_fields = "id", False, {}
     file = on_hangup = on_backpressure = None
 
     def __init__(self, now):

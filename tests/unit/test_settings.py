@@ -8,7 +8,8 @@ from sageserve.gateway.transform import execution_parameters
 from sageserve.handler.options import Options
 from sageserve.kinds import LARGEST_INT
 from sageserve.models.config import resolve
-from sageserve.settings import MIB, Settings, misspellings, variables
+from sageserve.settings import MIB, Settings, variables
+from sageserve.unknown_variables import misspellings
 
 
 def config(environ=None, block=None, file=None, gpus=0):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import psutil
+from prometheus_client import samples
 from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve import events, processes
@@ -148,9 +149,12 @@ class Child:
             times.append(reply.seconds)
             yield reply
 
-    def metrics(self) -> dict[str, float]:
+    def samples(self) -> list[samples.Sample]:
         page = self.request("GET", "/metrics").body.decode()
-        return {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
+        return [each for family in text_string_to_metric_families(page) for each in family.samples]
+
+    def metrics(self) -> dict[str, float]:
+        return {sample.name: sample.value for sample in self.samples()}
 
     def failure(self) -> SageserveError:
         """Why the server has ended, with the output that led up to it."""

@@ -19,8 +19,9 @@ from sageserve.kinds import SECRET
 from sageserve.models.config import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.models.config.user import UserConfig
 from sageserve.models.layout.find import find_layout
-from sageserve.settings import IGNORED, Settings, misspellings, variables
+from sageserve.settings import Settings, variables
 from sageserve.supervisor import machine
+from sageserve.unknown_variables import IGNORED, misspellings
 
 _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # Each server makes its own.
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from sageserve import wire
 from sageserve.endpoints.model import ServedModel
+from sageserve.endpoints.spec import worker_spec
 from sageserve.engines import Engine
 from sageserve.errors import no_room
-from sageserve.models.config import ModelConfig, asks_for_cpu
+from sageserve.models.config import ModelConfig
 from sageserve.models.layout import Layout
 from sageserve.pool.alarm import Alarm
 from sageserve.pool.forks import Forks
@@ -46,7 +46,7 @@ class Launcher:
     def configure(self, name: str, layout: Layout) -> ModelConfig:
         config = self.resolve(name, layout.config_file)
         for warning in config.warnings:
-            log.warning("%s", warning)
+            log.warning("%s", warning, extra={"model": name})
         if config.share_model is None:  # Only our own loaders are known to suit every worker.
             has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
             return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)
@@ -62,7 +62,8 @@ class Launcher:
         python: Path | None = None,
     ) -> ServedModel:
         """`scratch` is the model's own temp folder, and `python` its own environment, if any."""
-        spec, file = self._spec(name, layout, config, python), scratch / "worker.json"
+        spec = worker_spec(self.settings, name, layout, config, python, self.gpus)
+        file = scratch / "worker.json"
         try:
             file.write_text(json.dumps(dataclasses.asdict(spec)))
         except OSError as error:
@@ -75,42 +76,3 @@ class Launcher:
         pool = Pool(name, config, fork, Alarm())
         scheduler = self.engine.schedule(pool, scratch.name, layout, python)
         return ServedModel(url, layout, spec.handler, pool, scheduler, template)
-
-    def _spec(
-        self, name: str, layout: Layout, config: ModelConfig, python: Path | None
-    ) -> wire.WorkerSpec:
-        settings, script = self.settings, layout.script
-        is_native = layout.native_handler is not None
-        options = settings.handler_options(config.file) | {"batch_mode": config.batch_mode}
-        if layout.pretrained:
-            options["toolkit"] = "huggingface"
-        return wire.WorkerSpec(
-            name=name,
-            root=str(layout.root),
-            model_dir=str(layout.pretrained or layout.root),
-            import_paths=[str(path) for path in layout.import_paths],
-            module=script.module if script else None,
-            script_file=str(script.file) if script and script.file else None,
-            handler=settings.handler_for(layout.native_handler),
-            is_service=not is_native,
-            python=str(python) if python else None,
-            config_file=str(layout.config_file) if layout.config_file else None,
-            config_keys=config.yaml_keys(),
-            options=options,
-            max_response_size=settings.max_response_size,
-            decode_input=is_native and settings.decode_input_request,
-            limit_image_pixels=settings.limit_max_image_pixels,
-            envelope=settings.service_envelope if is_native else None,
-            log_level=settings.log_level,
-            threads=config.threads,
-            own_gpu=self.gpus if settings.gpu_per_worker else None,
-            hides_gpus=settings.number_of_gpu == 0 or asks_for_cpu(config.file),
-            batch_size=config.batch_size,
-            batch_delay=config.max_batch_delay,
-            places=config.places if config.is_concurrent else 1,
-            has_sessions=settings.sessions,
-            is_direct=settings.engine == "direct",
-            warmup=list(config.warmup),
-            metrics_config=settings.metrics_config,
-            reports_size=settings.memory_limit_mb is not None,
-        )

@@ -69,6 +69,7 @@ class LeakWatch:
             log.warning(
                 "%s Worker %s of %r has grown most, by %d MiB since its load, and is replaced.",
                 excess, worker.process.pid, pool.name, growth[worker] // MIB,
+                extra={"model": pool.name, "worker": worker.process.pid},
             )  # fmt: skip
             pool.retire(worker, SageserveError("It took too much memory."))
             pause = max(_SHORTEST_PAUSE, _PAUSE_IN_LOADS * pool.health.load_seconds)

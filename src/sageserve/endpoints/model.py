@@ -39,6 +39,7 @@ class ServedModel:
         self.url = url
         self.layout = layout
         self.pool = pool
+        self._log = logging.LoggerAdapter(log, {"model": pool.name})
         self.template = template
         self.scaling: asyncio.Task[None] | None = None
         self._handler = handler
@@ -93,7 +94,9 @@ class ServedModel:
         while self.pool.jobs:
             await asyncio.sleep(0.005)
             if time.monotonic() > deadline and (count := self.pool.cut_streams()):
-                log.warning("Streams that the unload of %r cut off: %d.", self.pool.name, count)
+                self._log.warning(
+                    "Streams that the unload of %r cut off: %d.", self.pool.name, count
+                )
 
     async def remove(self) -> None:
         """Returns when nothing of the model is left, however far its load had come."""
@@ -123,7 +126,9 @@ class ServedModel:
         except (OutOfResources, OSError) as error:
             if not self._has_lacked_memory:
                 self._has_lacked_memory = True
-                log.warning("Requests for %r are waiting, but no worker is added. %s", name, error)
+                self._log.warning(
+                    "Requests for %r are waiting, but no worker is added. %s", name, error
+                )
             return True
         try:
             with memory.claim(need) as claim:
@@ -132,16 +137,20 @@ class ServedModel:
                 await memory.watch(claim, self._wait_until_full())
         except (SageserveError, OSError) as error:
             if len(pool.health.loaded) > size:  # It may be running a request, so it has to stay.
-                log.warning("%r now has %d workers, and memory allows no more.", name, size + 1)
+                self._log.warning(
+                    "%r now has %d workers, and memory allows no more.", name, size + 1
+                )
                 return False
             message = f"An added worker failed, so {name!r} stays at {size}: {error}"
-            log.warning("%s", f"{message}\n{getattr(error, 'details', '')}".strip())
+            self._log.warning("%s", f"{message}\n{getattr(error, 'details', '')}".strip())
             for worker in [each for each in pool.workers if each.index not in pool.health.loaded]:
                 pool.stop_worker(worker)
             with contextlib.suppress(SageserveError):
                 await self._resize(size)
             return False
-        log.info("Requests waited, so %r now has %d workers, of at most %d.", name, size + 1, most)
+        self._log.info(
+            "Requests waited, so %r now has %d workers, of at most %d.", name, size + 1, most
+        )
         return True
 
     async def _wait_until_full(self) -> None:

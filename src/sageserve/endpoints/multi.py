@@ -77,7 +77,7 @@ class MultiModel(Endpoint):
             self.loads[error.status] += 1
             error.args = (f"The model {name!r} failed to load: {error}",)
             level = logging.ERROR if error.status == 500 else logging.WARNING
-            log.log(level, "%s", f"{error.details}\n{error}".strip())
+            log.log(level, "%s", f"{error.details}\n{error}".strip(), extra={"model": name})
             raise
         slot.attempt_began = None
         self._add(model)
@@ -86,12 +86,13 @@ class MultiModel(Endpoint):
         log.info(
             "Loaded %r in %.2f s, taking %d MiB: %s. %s",
             name, seconds, size // MIB, model.describe(),
-            " ".join([*model.layout.notes, *model.layout.warnings]),
+            " ".join([*model.layout.notes, *model.layout.warnings]), extra={"model": name},
         )  # fmt: skip
         if "stream_fn" in model.pool.summary["hooks"]:
-            log.warning("SageMaker has no way to call the stream_fn of %r among many models.", name)
+            note = "SageMaker has no way to call the stream_fn of %r among many models."
+            log.warning(note, name, extra={"model": name})
         if warning := self._history.note_load(name, url, size):
-            log.warning("%s", warning)
+            log.warning("%s", warning, extra={"model": name})
 
     async def unload(self, name: str) -> None:
         if not (slot := self._slots.get(name)):
@@ -103,8 +104,9 @@ class MultiModel(Endpoint):
         began, size = time.monotonic(), await self._remove(model)
         self._history.note_unload(model.url)
         log.info(
-            "Unloaded %r in %.2f s, freeing %d MiB.", name, time.monotonic() - began, size // MIB
-        )
+            "Unloaded %r in %.2f s, freeing %d MiB.", name, time.monotonic() - began, size // MIB,
+            extra={"model": name},
+        )  # fmt: skip
 
     def _drop(self, model: ServedModel) -> None:
         """SageMaker loads a model afresh when an invocation gets 404, and never after a 503."""
@@ -113,7 +115,8 @@ class MultiModel(Endpoint):
             await self._remove(model)
 
         if self.models.get(name := model.pool.name) is model:
-            log.error("The model %r is dropped. %s", name, model.pool.health.trouble)
+            trouble = model.pool.health.trouble
+            log.error("The model %r is dropped. %s", name, trouble, extra={"model": name})
             del self.models[name]
             self._slots[name].leave()
             self._spawn(remove())
@@ -134,7 +137,9 @@ class MultiModel(Endpoint):
         except OutOfResources as error:
             if not slot.had_company:
                 raise
-            log.info("The load of %r waits for the others to end. %s", name, error)
+            log.info(
+                "The load of %r waits for the others to end. %s", name, error, extra={"model": name}
+            )
         await slot.undo.aclose()
         await slot.run(slot.wait_for_turn())
         return await slot.run(self._load(name, url, slot))

@@ -8,6 +8,13 @@ from sageserve.errors import BodyTooLarge, Unavailable
 from sageserve.processes import memory_file
 
 
+def too_large(limit: int) -> BodyTooLarge:
+    return BodyTooLarge(
+        f"The request body is over the limit of {limit} bytes. "
+        "Send less, or raise TS_MAX_REQUEST_SIZE."
+    )
+
+
 class BodyLimits:
     def __init__(self, each: int, total: int, descriptors: Descriptors) -> None:
         self.descriptors = descriptors
@@ -18,10 +25,7 @@ class BodyLimits:
     def check(self, size: int, held: int = 0) -> None:
         """Refuse a body of this size, of which `held` bytes are already counted."""
         if size > self.each:
-            raise BodyTooLarge(
-                f"The request body is over the limit of {self.each} bytes. "
-                "Send less, or raise TS_MAX_REQUEST_SIZE."
-            )
+            raise too_large(self.each)
         if size > wire.LARGE and size - held > self.free:
             raise Unavailable("Too many large requests are waiting. Try again shortly.")
 

@@ -192,7 +192,8 @@ class Connection(asyncio.Protocol):
         if self._site.access_log:
             seconds = time.monotonic() - exchange.arrived if exchange.arrived else 0
             target = (exchange.method + b" " + exchange.url).decode("ascii", "backslashreplace")
-            log.info("%s %d %.1f ms %s", target, status, seconds * 1000, exchange.id)
+            line = f"{target} {status} {seconds * 1000:.1f} ms {exchange.id}"
+            log.info("%s", line, extra=exchange.log_fields)
         if not self._requests:  # The caller has left.
             return
         self._requests.popleft()

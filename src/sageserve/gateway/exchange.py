@@ -8,11 +8,13 @@ import time
 import uuid
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Protocol
+from typing import Any, Protocol
 
 from sageserve import wire
 from sageserve.errors import CallerGone, SageserveError, error_body
 from sageserve.gateway.body import Body
+from sageserve.gateway.refusals import log_refusal
+from sageserve.log_format import inference_id
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Exchange:
 
     method = b""
     url = b""
+    model: str | None = None  # The one that it invokes.
     keep_alive = True
     old_http = False
     begun = False
@@ -60,6 +63,11 @@ class Exchange:
     @property
     def file(self) -> int | None:
         return self.body.file
+
+    @property
+    def log_fields(self) -> dict[str, Any]:
+        ids = {"request_id": self.id, "inference_id": inference_id(self.headers)}
+        return {"model": self.model, **ids}
 
     def for_worker(self, number: int, session: str | None) -> wire.Request:
         body = self.body.data if self.body.file is None else None
@@ -83,8 +91,11 @@ class Exchange:
 
     def fail(self, error: Exception) -> None:
         if not isinstance(error, SageserveError):
-            log.error("Request %s met a fault in sageserve.", self.id, exc_info=error)
+            fault = "Request %s met a fault in sageserve."
+            log.error(fault, self.id, exc_info=error, extra=self.log_fields)
             error = SageserveError(f"A fault in sageserve: {error!r}")
+        if not self.done:
+            log_refusal(error.status, str(error), self.log_fields)
         if not self.stream_status:
             body = error_body(error.status, str(error), self.id)
             self.respond(error.status, JSON + error.header, body)

@@ -17,6 +17,7 @@ _FAMILIES = {
     "request_seconds": ("histogram", "From a whole request to the end of its reply."),
     "queue_wait_seconds": ("histogram", "From a whole request to the start of its run."),
     "first_chunk_seconds": ("histogram", "From a whole request to its stream's first chunk."),
+    "hook_seconds": ("histogram", "What a request, or a load, has spent in each hook."),
     "batch_size": ("histogram", "Requests in each batch."),
     "requests_in_flight": ("gauge", "Requests that are admitted and not yet answered."),
     "queue_depth": ("gauge", "Requests beyond those that the workers can hold."),
@@ -78,6 +79,8 @@ async def render(endpoint: Endpoint) -> bytes:
         page.add("request_seconds", stats.latency, labels)
         page.add("queue_wait_seconds", stats.queue_wait, labels)
         page.add("first_chunk_seconds", stats.first_chunk, labels)
+        for hook, seconds in stats.hooks.items():
+            page.add("hook_seconds", seconds, {**labels, "hook": hook})
         page.add("batch_size", stats.batch_size, labels)
         page.add("requests_in_flight", len(model.pool.jobs), labels)
         page.add("queue_depth", model.pool.backlog, labels)
@@ -87,7 +90,7 @@ async def render(endpoint: Endpoint) -> bytes:
         page.add("worker_restarts", stats.restarts, labels)
         page.add("custom_dropped", stats.custom_dropped, labels)
         page.add("model_memory_bytes", by_model.get(name, 0), labels)
-        for (kind, metric, dimensions), value in stats.custom.items():
+        for (kind, metric, dimensions), value in (stats.custom | stats.custom_times).items():
             page.add(page.custom_family(kind, metric), value, {**dict(dimensions), **labels})
     for status, count in endpoint.loads.items():
         page.add("model_loads", count, {"status": str(status)})

@@ -79,7 +79,7 @@ class Routes:
         if exchange.method != b"GET" or not exchange.is_websocket:
             raise UpgradeRequired("This route is a WebSocket. For plain HTTP, use /invocations.")
         pool = self._model(MODEL_NAME).pool
-        exchange.on_done = pool.stats.count_connection
+        exchange.model, exchange.on_done = pool.name, pool.stats.count_connection
         cast("WebSocket", exchange).check_handshake()
         pool.submit(exchange)
 
@@ -97,7 +97,7 @@ class Routes:
         if exchange.method != b"POST":
             raise MethodNotAllowed(b"POST")
         pool = self._model(name).pool
-        exchange.on_done = pool.stats.count
+        exchange.model, exchange.on_done = pool.name, pool.stats.count
         if self._limits.replies_are_backed_up:
             raise Unavailable("Too many large replies are waiting to be read. Try again shortly.")
         if not self._limits.descriptors.make_room():

@@ -13,6 +13,7 @@ from wsproto.utilities import RemoteProtocolError
 
 from sageserve.errors import BadRequest, SageserveError, Unavailable, UpgradeRequired
 from sageserve.gateway.exchange import Exchange
+from sageserve.gateway.refusals import log_refusal
 
 OPEN = 101  # Also what the metrics say of a connection that has ended well.
 
@@ -93,6 +94,7 @@ class WebSocket(Exchange):
             self._fragments += data.encode() if is_text else data
             if len(self._fragments) > self._longest:
                 reason = f"A message is over {self._longest} bytes. Raise TS_MAX_REQUEST_SIZE."
+                log_refusal(413, reason, self.log_fields)
                 self._close(CloseReason.MESSAGE_TOO_BIG, reason, 413)
             elif event.message_finished:
                 whole, self._fragments = self._fragments, bytearray()

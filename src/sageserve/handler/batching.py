@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from sageserve.handler import concat, cuda
-from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.context import PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.failures import failure, is_out_of_memory
 from sageserve.handler.log import log
 from sageserve.handler.pipeline import Pipeline
@@ -107,31 +107,38 @@ class _HookRunner(Runner):
         self._pipeline = pipeline
 
     def decode(self, request: Request) -> Any:
-        return self._pipeline.decode(request)
+        data = self._pipeline.decode(request)
+        request.begin(WAIT)
+        return data
 
     def reply(self, request: Request, outcome: Any) -> Reply:
         if type(outcome) is Reply:
             return outcome
-        focus(self._pipeline.context, [request])
+        focus(self._pipeline.context, [request], self._pipeline.encoding)
         try:
             return self._pipeline.encode(request, outcome)
         except Exception as error:
             return failure(request, error)
 
     def _predict_alone(self, request: Request, data: Any) -> Any:
-        focus(self._pipeline.context, [request])
+        focus(self._pipeline.context, [request], PREDICT)
         try:
             return self._pipeline.predict(data)
         except Exception as error:
             return failure(request, error)
+        finally:
+            request.begin(WAIT)
 
     def _predict_together(self, requests: Sequence[Request], call: Callable[[], Any]) -> Outcomes:
         """`call` gives a prediction for each request, or an exception in its place."""
-        focus(self._pipeline.context, requests)
+        focus(self._pipeline.context, requests, PREDICT)
         try:
             predictions = call()
         except Exception as error:
             return self.recover(requests, error)
+        finally:
+            for request in requests:
+                request.begin(WAIT)
         return map(self._own_share, requests, predictions)
 
     def _own_share(self, request: Request, prediction: Any) -> tuple[Request, Any]:

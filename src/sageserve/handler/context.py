@@ -1,7 +1,10 @@
 """One request, and the TorchServe context through which hooks see it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from threading import get_ident
+from time import perf_counter
 from typing import Any
 
 from ts.context import RequestProcessor
@@ -9,6 +12,10 @@ from ts.context import RequestProcessor
 from sageserve.errors import SageserveError
 
 BYTES = (bytes, bytearray)  # A union would be built anew for each check.
+DECODE, PREDICT, ENCODE, WAIT = range(4)  # What a request's time goes to.
+
+# For log lines. A thread that a script starts belongs to no request.
+current_requests: ContextVar[Sequence["Request"]] = ContextVar("current_requests", default=())
 
 
 class Headers(dict[str, Any]):
@@ -49,6 +56,9 @@ class Request(RequestProcessor):  # type: ignore[misc]
     query = b""
     cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
     on_cancel: tuple[Callable[[], None], ...] = ()
+    thread = 0  # The one that runs its present step.
+    task: Any = None  # Its latest async hook's.
+    _step, _step_began = WAIT, 0.0
 
     def __init__(
         self,
@@ -63,11 +73,24 @@ class Request(RequestProcessor):  # type: ignore[misc]
         self.content_type = content_type
         self.accept = accept
         self._request_header = headers
+        self.seconds = [0.0, 0.0, 0.0, 0.0]  # By step.
         self.reset_reply()
 
     @property
     def query_string(self) -> str:
         return self.query.decode(errors="replace")
+
+    @property
+    def log_fields(self) -> dict[str, Any]:
+        inference_id = self._request_header.get("X-Amzn-SageMaker-Inference-Id")
+        return {"request_id": self.id, "inference_id": inference_id}
+
+    def begin(self, step: int) -> int:
+        """Returns the step that this ends."""
+        now, ended = perf_counter(), self._step
+        self.seconds[ended] += now - self._step_began
+        self._step, self._step_began = step, now
+        return ended
 
     def cancel(self, why: SageserveError) -> None:
         self.cancellation = self.cancellation or why
@@ -90,8 +113,8 @@ class Request(RequestProcessor):  # type: ignore[misc]
         return Reply(self._status_code or 200, self._response_header, body)
 
 
-def focus(context: Any, requests: Sequence[Request]) -> None:
-    """Make index i of the context mean `requests[i]`.
+def focus(context: Any, requests: Sequence[Request], step: int) -> None:
+    """Make index i of the context mean `requests[i]`, and have them begin a step on this thread.
 
     A worker has one context, not one for each request, because scripts keep the one that
     `model_fn` was given and hang their own state on it. See `scope` for concurrency.
@@ -101,3 +124,7 @@ def focus(context: Any, requests: Sequence[Request]) -> None:
     context.request_processor = requests
     if (metrics := context.metrics) is not None:
         metrics.request_ids = ids
+    current_requests.set(requests)
+    for request in requests:
+        request.thread = get_ident()
+        request.begin(step)

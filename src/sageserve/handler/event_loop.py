@@ -18,6 +18,7 @@ from sageserve.handler.context import Request
 from sageserve.handler.thread_state import ThreadState
 
 _MOST_HELPER_THREADS = 1024  # For `asyncio.to_thread`, whose default would cap the concurrency.
+_CLOSING_SECONDS = 1
 
 
 class EventLoop:
@@ -35,6 +36,18 @@ class EventLoop:
         self._state = ThreadState()
         if self._loop:
             self._running_loop()  # The load may have left tasks of its own.
+
+    def close(self) -> None:
+        """Cancel the script's tasks, and end the thread. A worker has no need to."""
+        if loop := self._loop:
+            if self._thread:
+                loop.call_soon_threadsafe(loop.stop)
+                self._thread.join()
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks, timeout=_CLOSING_SECONDS))
+            loop.close()
 
     def settle(self, result: Any) -> Any:
         """A hook's result, in a form that a plain hook can use too."""
@@ -74,6 +87,7 @@ def _run_forever(loop: asyncio.AbstractEventLoop, state: ThreadState) -> None:
         # These two pass through the loop, and also reach the thread that waits for their task.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
+            return
 
 
 class _Task:
@@ -111,7 +125,14 @@ class _Task:
 
     def _start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._task = self._loop.create_task(coroutine)
-        self._task.add_done_callback(lambda _: self.outbox.put(self))
+        self._task.add_done_callback(self._on_done)
+        for request in self._requests:
+            request.task = self._task
+
+    def _on_done(self, task: object) -> None:
+        for request in self._requests:
+            request.task = None  # It holds the result.
+        self.outbox.put(self)
 
     def _cancel(self) -> None:
         with contextlib.suppress(AttributeError):

@@ -4,7 +4,9 @@ import errno
 import logging
 import os
 import sys
+import threading
 import traceback
+from types import FrameType
 from typing import Any
 
 import ts
@@ -14,7 +16,7 @@ from ts.utils.util import PredictionException
 import sageserve
 from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body
 from sageserve.handler import cuda
-from sageserve.handler.context import Reply, Request
+from sageserve.handler.context import WAIT, Reply, Request
 from sageserve.handler.log import log
 
 _LONGEST_MESSAGE = 2000
@@ -24,6 +26,7 @@ _PLUMBING = (
     "<frozen importlib",
     os.path.join(os.path.dirname(os.__file__), "importlib"),
     os.path.join(os.path.dirname(os.__file__), "asyncio"),
+    threading.__file__,
 )
 _export_log: Any = logging.getLogger("torch.export")
 _hidden_by_export: list[BaseException] = []
@@ -86,25 +89,30 @@ def valid_status(status: object) -> int:
     return code if 200 <= code <= 599 else 500
 
 
+def is_plumbing(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PLUMBING)
+
+
 def users_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on. Empty where the message says it all."""
     if isinstance(error, SageserveError):
         return users_traceback(error.__cause__) if error.__cause__ else ""
     frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith(_PLUMBING):
+    while frame and is_plumbing(frame.tb_frame):
         frame = frame.tb_next
     frame = frame or error.__traceback__
     return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
 
 
 def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
+    request.begin(WAIT)
     request.cuda_damage = cuda.damage_from(error)
     status, message = describe(error)
     message = message[:_LONGEST_MESSAGE]
     level = logging.ERROR if status >= 500 else logging.WARNING
     details = users_traceback(error) if status >= 500 else ""
-    text = f"Request {request.id} failed with {status}: {message}\n{details}".strip()
-    log.log(level, "%s", text, extra={"request": request.id})
+    fields = {**request.log_fields, "exception": details, "error": error}
+    log.log(level, "Request %s failed with %d: %s", request.id, status, message, extra=fields)
     return status, message
 
 

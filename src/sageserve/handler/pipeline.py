@@ -1,12 +1,13 @@
 """A loaded model with its decode, predict and encode steps: the user's hooks, or the defaults."""
 
-from collections.abc import AsyncIterable, Iterable, Iterator
+import time
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from sageserve.errors import BadRequest, SageserveError
-from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
 from sageserve.handler.defaults.huggingface.bodies import Lines
@@ -34,16 +35,20 @@ class Pipeline:
         self._script = script
         self._user: dict[str, Any] = {name: hook.call for name, hook in self.hooks.items()}
         self._model: Any = None
+        self.load_seconds: dict[str, float] = {}  # By hook.
+        # A transform_fn has all three steps, so what we do around it counts as its own.
+        is_whole = "transform_fn" in self.hooks
+        self.decoding, self.encoding = (PREDICT, PREDICT) if is_whole else (DECODE, ENCODE)
 
     def load(self) -> None:
         user, model_dir = self._user, self.context.system_properties["model_dir"]
         if "pre_model_fn" in user:
-            user["pre_model_fn"](model_dir)
+            self._timed("pre_model_fn", user["pre_model_fn"], model_dir)
         # Only now, since pre_model_fn may have fetched the model's files.
         is_huggingface = is_for_huggingface(Path(model_dir), self._options, self._script)
         kind = HuggingFaceDefaults if is_huggingface else Defaults
         self._defaults = kind(self._options, self.context.system_properties["gpu_id"])
-        self._model = user.get("model_fn", self._defaults.load)(model_dir)
+        self._model = self._timed("model_fn", user.get("model_fn", self._defaults.load), model_dir)
         self._defaults.bind(
             self._model,
             default_predict=user.keys().isdisjoint(
@@ -52,8 +57,25 @@ class Pipeline:
             default_loader="model_fn" not in user,
         )
         if "model_warmup_fn" in user:
-            user["model_warmup_fn"](model_dir, self._model)
+            self._timed("model_warmup_fn", user["model_warmup_fn"], model_dir, self._model)
         self._loop.end_load()
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _timed(self, name: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = hook(*arguments)
+        self.load_seconds[name] = time.perf_counter() - began
+        return result
+
+    @property
+    def steps(self) -> list[str | None]:
+        """The hook behind each step of a request, be it the script's or a default one."""
+        if "transform_fn" in self.hooks:
+            return [None, "transform_fn", None]
+        predict = "batch_predict_fn" if "batch_predict_fn" in self.hooks else "predict_fn"
+        return ["input_fn", predict, "output_fn"]
 
     @property
     def huggingface(self) -> HuggingFaceDefaults | None:
@@ -61,12 +83,16 @@ class Pipeline:
 
     def run_alone(self, request: Request) -> Reply:
         try:
-            return self.encode(request, self.predict(self.decode(request)))
+            data = self.decode(request)
+            request.begin(PREDICT)
+            data = self.predict(data)  # One name, so that the input is let go.
+            request.begin(self.encoding)
+            return self.encode(request, data)
         except Exception as error:
             return failure(request, error)
 
     def decode(self, request: Request) -> Any:
-        focus(self.context, [request])
+        focus(self.context, [request], self.decoding)
         if "transform_fn" in self._user:
             return _body(request), request.content_type, self._accept(request)
         if "output_fn" not in self._user:
@@ -129,7 +155,7 @@ class Pipeline:
 
     def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
         """What `stream_fn` has to send. Closing this closes its generator."""
-        focus(self.context, [request])
+        focus(self.context, [request], WAIT)
         outgoing = self._user["stream_fn"](messages, self._model)
         if isinstance(outgoing, AsyncIterable) and not isinstance(outgoing, Iterator):
             outgoing = self._loop.iterate(outgoing)

@@ -39,6 +39,6 @@ def _remove_an_idle_worker(pool: Pool, idle_seconds: float) -> None:
             pool.health.forget(worker.index)
             log.info(
                 "A worker was idle for %g s, so %r is down to %d.",
-                idle_seconds, pool.name, pool.health.size,
+                idle_seconds, pool.name, pool.health.size, extra={"model": pool.name},
             )  # fmt: skip
             return

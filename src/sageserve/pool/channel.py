@@ -91,12 +91,15 @@ class PoolEnd:
         data: Any = self._received  # Its slices pass for bytes.
         frames, at = [], 0
         while (lines := at + wire.FRAME.size) <= len(data):
-            kind, number, status, began, sent, lines_size, size = wire.FRAME.unpack_from(data, at)
+            fields = wire.FRAME.unpack_from(data, at)
+            kind, number, status, began, sent, lines_size, size = fields[:7]
             body = lines + lines_size
             if (end := body + size) > len(data):
                 break
             frames.append(
-                Frame(kind, number, status, began, sent, data[lines:body], data[body:end])
+                Frame(
+                    kind, number, status, began, sent, data[lines:body], data[body:end], fields[7:]
+                )
             )
             at = end
         del data[:at]

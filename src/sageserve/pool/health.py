@@ -25,6 +25,7 @@ class Health:
         self.on_lost: Callable[[], None] = lambda: None  # An outage is not likely to end.
         self._empty_since = math.inf  # While no worker is loaded.
         self._name = name
+        self._log = logging.LoggerAdapter(log, {"model": name})
         self._least = least
         self._failures: Counter[int] = Counter()  # Failed loads in a row.
         self._outcome: SageserveError | None = None
@@ -66,7 +67,7 @@ class Health:
                 f"The model has had no loaded worker for over {patience:.0f} s, "
                 f"though its first load took {self.load_seconds:.1f} s."
             )
-            log.error(
+            self._log.error(
                 "Requests for %r are refused until a worker loads. %s", self._name, self.trouble
             )
         if now - self._empty_since >= 2 * patience:
@@ -82,7 +83,7 @@ class Health:
 
     def on_load(self, index: int, seconds: float) -> None:
         if index in self.loaded:
-            log.info("A replacement worker for %r has loaded.", self._name)
+            self._log.info("A replacement worker for %r has loaded.", self._name)
         else:
             self.load_seconds = max(self.load_seconds, seconds)
         self.loaded.add(index)
@@ -98,7 +99,7 @@ class Health:
         if index in self.loaded:
             shown = error.details if self._failures[index] == 1 else ""
             message = f"A replacement worker for {self._name!r} failed to load: {error}\n{shown}"
-            log.error("%s", message.strip())
+            self._log.error("%s", message.strip())
             if self._failures[index] >= _FAILURES_UNTIL_UNHEALTHY:
                 self.trouble = f"Replacement workers keep failing to load: {error}"
             if self.outage:
@@ -110,7 +111,9 @@ class Health:
         elif self._failures[index] > 1 or len(self._failures) == self.size:
             self._settle(error)
         elif not self._settled.is_set():
-            log.warning("A worker failed to load, and will try again if another loads: %s", error)
+            self._log.warning(
+                "A worker failed to load, and will try again if another loads: %s", error
+            )
 
     def _settle(self, outcome: SageserveError | None) -> None:
         if not self._settled.is_set():

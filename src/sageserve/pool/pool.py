@@ -25,8 +25,6 @@ from sageserve.pool.stats import ModelStats
 from sageserve.pool.streams import Stream
 from sageserve.pool.worker import Fork, Frame, State, Worker
 
-log = logging.getLogger(__name__)
-
 _TICK_SECONDS = 0.01
 _ENDS = (wire.REPLY, wire.END, wire.BREAK)
 
@@ -40,6 +38,7 @@ class Pool:
         self.workers: list[Worker] = []
         self.health = Health(name, config.min_workers)
         self.stats = ModelStats()
+        self.reports = Reports(name, self.stats)
         self.summary: dict[str, Any] = {}  # What a worker has found as it loaded.
         self.joins = False  # A batch is one call of the model, not one for each request.
         self.pace = Pace()
@@ -52,7 +51,6 @@ class Pool:
         self._fork = fork
         self._alarm = alarm
         self._numbers = itertools.count(1)
-        self._reports = Reports(self.stats)
         self._sessions = Sessions(config)
         # While every worker holds more than this, the engine's turn can wait and then do more.
         self._low_water = max(config.places, LARGEST_HANDFUL // 4)
@@ -233,6 +231,7 @@ class Pool:
         worker.has_answered, worker.busy_since = True, worker.since
         if not job.is_websocket:
             self.pace.observe(frame.sent - frame.began, self.joins and job.batch)
+            self.reports.count_steps(frame.seconds)
         self.stats.queue_wait.observe(frame.began - caller.arrived)
         if len(worker.held) <= self._low_water:
             self.wake()
@@ -244,7 +243,7 @@ class Pool:
             caller.fail(SageserveError(frame.body.decode() or "The stream has failed."))
 
     def _on_report(self, worker: Worker, report: dict[str, Any]) -> None:
-        self._reports.record(report)
+        self.reports.record(worker, report)
         if report["event"] == "failed":
             kind = OutOfResources if report["status"] == 507 else ModelError
             worker.failure = kind(report["message"][:4000])
@@ -279,12 +278,15 @@ class Pool:
         if worker.has_loaded and not worker.is_dismissed:
             self.stats.restarts += 1
             cause = f"was stopped: {error}" if worker.failure else f"{fate}. It will be replaced."
-            log.error("Worker %s of %r %s", worker.process.pid, self.name, cause)
+            text = f"Worker {worker.process.pid} of {self.name!r} {cause}"
+            self.reports.log(worker, logging.ERROR, text)
             for job in self.queue.values():  # TorchServe drops the batch that it was gathering.
                 job.is_due = True
         elif not worker.is_dismissed:
             self.health.on_failed_load(worker.index, worker.load_failure(code, fate))
         for job in begun.values():
+            if job.number in self.jobs:
+                self.reports.log_failure(worker, job, error)
             self.fail(job, error)
 
     def _move(self, worker: Worker, state: State) -> None:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from sageserve import wire
 from sageserve.errors import SageserveError
@@ -24,6 +24,9 @@ class Caller(Protocol):
     @property
     def file(self) -> int | None:
         """The descriptor of a large body's memory file."""
+
+    @property
+    def log_fields(self) -> dict[str, Any]: ...
 
     def for_worker(self, number: int, session: str | None) -> wire.Request: ...
 

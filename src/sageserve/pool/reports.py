@@ -1,26 +1,48 @@
-"""What workers report for the log and the metrics, which changes nothing in their pool."""
+"""What a pool has to tell the log and the metrics, which changes nothing in it."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from sageserve.pool.stats import ModelStats
+from sageserve.errors import SageserveError
+from sageserve.pool.queue import Job
+from sageserve.pool.stats import Histogram, ModelStats
+from sageserve.pool.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
 class Reports:
-    def __init__(self, stats: ModelStats) -> None:
+    def __init__(self, model: str, stats: ModelStats) -> None:
+        self._model = model
         self._stats = stats
         self._warned: set[str] = set()  # Every worker finds the same.
+        self._steps: list[Histogram | None] = []  # For the hook behind each step of a request.
 
-    def record(self, report: dict[str, Any]) -> None:
+    def record(self, worker: Worker, report: dict[str, Any]) -> None:
         for warning in report.get("warnings", ()):
             if warning not in self._warned:
                 self._warned.add(warning)
-                log.warning("%s", warning)
+                log.warning("%s", warning, extra={"model": self._model})
         if report["event"] == "metrics":
             self._stats.record(report["samples"])
         elif report["event"] == "batch":
             self._stats.batch_size.observe(report["size"])
         elif report["event"] == "log":
-            log.log(report["level"], "%s", report["text"], extra={"request": report["request"]})
+            self.log(worker, report["level"], report["text"], **report["fields"])
+        elif report["event"] == "loaded":
+            self._steps = [hook and self._stats.hook(hook) for hook in report.get("steps", ())]
+
+    def count_steps(self, seconds: Sequence[float]) -> None:
+        for histogram, taken in zip(self._steps, seconds):  # noqa: B905 (The keyword is slow.)
+            if taken and histogram:
+                histogram.observe(taken)
+
+    def log(self, worker: Worker, level: int, text: str, **fields: Any) -> None:
+        about = {"model": self._model, "worker": worker.process.pid}
+        log.log(level, "%s", text, extra=fields | about)
+
+    def log_failure(self, worker: Worker, job: Job, error: SageserveError) -> None:
+        """For a request that its worker has begun, and cannot speak for."""
+        text = f"Request {job.caller.id} failed with {error.status}: {error}"
+        self.log(worker, logging.ERROR, text, **job.caller.log_fields)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 MOST_CUSTOM_SERIES = 200  # For each model.
 _LONGEST_TEXT = 100
@@ -36,9 +37,11 @@ class ModelStats:
     queue_wait: Histogram = field(default_factory=lambda: Histogram(SECONDS))
     first_chunk: Histogram = field(default_factory=lambda: Histogram(SECONDS))
     batch_size: Histogram = field(default_factory=lambda: Histogram(SIZES))
+    hooks: dict[str, Histogram] = field(default_factory=dict)
     restarts: int = 0
     # What scripts record through `context.metrics`, by kind, name and labels.
     custom: dict[tuple[str, str, Labels], float | Histogram] = field(default_factory=dict)
+    custom_times: dict[tuple[str, str, Labels], Histogram] = field(default_factory=dict)
     custom_dropped: int = 0
 
     def count(self, status: int, seconds: float) -> None:
@@ -49,8 +52,14 @@ class ModelStats:
         """How long a WebSocket lasts is no latency."""
         self.requests[status] += 1
 
-    def record(self, samples: Iterable[tuple[str, str, Mapping[str, str], float]]) -> None:
-        for name, kind, dimensions, value in samples:
+    def hook(self, name: str) -> Histogram:
+        return self.hooks.setdefault(name, Histogram(HOOK_SECONDS))
+
+    def record(self, samples: Iterable[tuple[str, str, Mapping[str, str], float, bool]]) -> None:
+        for name, kind, dimensions, value, is_time in samples:
+            if kind == "hook":
+                self.hook(name).observe(value)
+                continue
             key = (kind, _identifier(name), _labels(dimensions))
             is_full = key not in self.custom and len(self.custom) >= MOST_CUSTOM_SERIES
             if is_full or not math.isfinite(value):
@@ -61,11 +70,15 @@ class ModelStats:
                 series.observe(value)
             else:
                 self.custom[key] = series + value if kind == "counter" else value
+            if is_time:  # As a gauge, it would show only the latest.
+                if (key := ("time", *key[1:])) not in self.custom_times:
+                    self.custom_times[key] = _wide_histogram()
+                self.custom_times[key].observe(value)
 
 
 def _wide_histogram() -> Histogram:
     """A script's values may be in any unit."""
-    return Histogram([step * 10.0**power for power in range(-3, 6) for step in (1, 5)])
+    return Histogram([step * 10.0**power for power in range(-3, 6) for step in (1, 2, 5)])
 
 
 def _identifier(text: str) -> str:

@@ -27,6 +27,7 @@ class Template:
         self.is_loaded = False
         self.obstacle: str | None = None  # Why each worker loads the model for itself after all.
         self._name = name
+        self._log = logging.LoggerAdapter(log, {"model": name})
         self._config = config
         self._spec = spec
         self._forks = forks
@@ -84,7 +85,7 @@ class Template:
         except OSError as error:
             self._forks.give_up(worker, None, f"could not be forked: {error}")
         except SageserveError as error:
-            log.warning("%s The model is loaded again.", error)
+            self._log.warning("%s The model is loaded again.", error)
             template.kill(show_stack=True)
             return
         self._has_forked, self._ordered = True, None
@@ -106,7 +107,7 @@ class Template:
     def _stop_sharing(self, reason: str) -> None:
         self.obstacle = reason
         is_asked_for = self._config.sources["share_model"] != "default"
-        log.log(
+        self._log.log(
             logging.WARNING if is_asked_for else logging.INFO,
             "Each worker of %r loads the model for itself, because %s.", self._name, reason,
         )  # fmt: skip
@@ -114,7 +115,7 @@ class Template:
     def _on_exit(self, code: int | None, fate: str) -> None:
         is_expected = bool(self.obstacle or (self._process and self._process.is_killed))
         if self.is_loaded and not is_expected:
-            log.warning(
+            self._log.warning(
                 "The template of %r %s. Its workers go on, and the next new one loads the model "
                 "again.", self._name, fate,
             )  # fmt: skip

@@ -12,8 +12,6 @@ from sageserve.pool.worker import State, Worker
 if TYPE_CHECKING:
     from sageserve.pool.pool import Pool
 
-log = logging.getLogger(__name__)
-
 _SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, so they are not read at every turn.
 
 
@@ -21,7 +19,8 @@ def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
     config = pool.config
     if worker.state is State.STOPPING:
         if now - worker.since > deadlines.STOPPING_SECONDS:
-            log.warning("Worker %s does not end, though it was killed.", worker.process.pid)
+            text = f"Worker {worker.process.pid} does not end, though it was killed."
+            pool.reports.log(worker, logging.WARNING, text)
             pool.on_exit(worker, -signal.SIGKILL, "was killed")
     elif worker.state is State.DRAINING and deadlines.is_drained(worker, config, now):
         pool.stop_worker(worker, worker.failure, show_stack=bool(worker.timed_out))
@@ -49,7 +48,7 @@ def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
     for job in deadlines.overdue(worker, config, now):
         worker.timed_out[job.number] = now
         error = deadlines.timed_out(config, "it was given up")
-        log.error("Request %s failed with 504: %s", job.caller.id, error)
+        pool.reports.log_failure(worker, job, error)
         pool.fail(job, error)
     for job in worker.held.values():
         has_left = job.is_websocket and job.number not in pool.jobs

@@ -2,7 +2,7 @@
 
 import enum
 import signal
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,6 +37,7 @@ class Frame:
     sent: float
     lines: bytes
     body: bytes
+    seconds: Sequence[float] = ()
 
 
 class Process(Protocol):

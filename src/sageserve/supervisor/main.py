@@ -19,11 +19,12 @@ from sageserve.gateway.body import BodyLimits
 from sageserve.gateway.connection import Site
 from sageserve.gateway.routes import Routes
 from sageserve.models.config.user import UserConfig
-from sageserve.settings import IGNORED, MIB, Settings, misspellings
+from sageserve.settings import MIB, Settings
 from sageserve.supervisor import conflicts
 from sageserve.supervisor.assembly import assemble
 from sageserve.supervisor.workspace import workspace
 from sageserve.tasks import Tasks
+from sageserve.unknown_variables import IGNORED, misspellings
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,11 @@ import socket
 import threading
 import time
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 from sageserve import wire
+from sageserve.log_format import FIELDS
 
 _ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (wire.MOST_FILES + 1))
 _CLOSE_ON_EXEC, _FILES_LOST = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
@@ -73,9 +75,13 @@ class WorkerEnd:
         status: int = 0,
         lines: bytes = b"",
         body: bytes | bytearray = b"",
+        seconds: Sequence[float] = (0, 0, 0, 0),
     ) -> None:
-        now = time.monotonic()
-        head = wire.FRAME.pack(kind, number, status, began, now, len(lines), len(body)) + lines
+        now, (decode, predict, encode, _) = time.monotonic(), seconds
+        head = wire.FRAME.pack(
+            kind, number, status, began, now, len(lines), len(body), decode, predict, encode
+        )
+        head += lines
         try:
             with self.lock:
                 for part in (head, body) if len(body) > wire.LARGE else (head + body,):
@@ -95,8 +101,8 @@ class LogReports(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        request = getattr(record, "request", None)
-        self._channel.report("log", level=record.levelno, text=self.format(record), request=request)
+        fields = {name: getattr(record, name, None) for name in FIELDS}
+        self._channel.report("log", level=record.levelno, text=self.format(record), fields=fields)
 
 
 def read_file(fd: int) -> bytes:

@@ -12,12 +12,13 @@ class Invocation(Request):
 
     is_streaming = is_paused = False
     is_over = False  # Nothing more can reach its caller.
+    place: str | None = None  # Where it was when it became slow.
     messages: Messages | None = None  # Those that come in, on a WebSocket.
 
     def __init__(self, request: wire.Request, began: float) -> None:
         self.number, self.id, self.session_id, self.is_websocket, self.query, pairs, body = request
         self.body, self.has_file = body or b"", body is None
-        self.began = began
+        self.began, self.seconds = began, [0.0, 0.0, 0.0, 0.0]
         self.content_type = self.accept = None
         self._pairs = pairs
         for name, value in pairs:

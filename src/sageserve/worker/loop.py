@@ -13,7 +13,7 @@ from sageserve import wire
 from sageserve.errors import CallerGone, SageserveError
 from sageserve.handler import cuda
 from sageserve.handler.batching import Answers
-from sageserve.handler.context import BYTES, Reply, Request
+from sageserve.handler.context import BYTES, WAIT, Reply, Request
 from sageserve.handler.failures import failure, log_failure
 from sageserve.handler.pipeline import Pipeline
 from sageserve.handler.replies import to_bytes
@@ -25,12 +25,14 @@ from sageserve.worker.messages import Messages
 from sageserve.worker.orders import Orders, Outlet
 
 Run = Callable[[Iterable[Request]], Answers]
+Bytes = bytes | bytearray
 
 
 class Loop:
     def __init__(self, channel: Outlet, limit: int, context: Any, samples: list[Any]) -> None:
         """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
         self.orders = Orders(channel)
+        self.on_end: Callable[[Invocation], None] | None = None
         self._channel = channel
         self._limit = limit
         self._samples = samples
@@ -90,11 +92,12 @@ class Loop:
                 yield call
 
     def _deliver(self, call: Invocation, reply: Reply) -> None:
-        body = reply.body
+        body, step = reply.body, call.begin(WAIT)
         try:
             if not isinstance(body, BYTES):
                 with contextlib.closing(body):  # type: ignore[type-var]
-                    is_whole = all(self._send_chunk(call, reply, chunk) for chunk in body)
+                    chunks = _timed(body, call, step)
+                    is_whole = all(self._send_chunk(call, reply, chunk) for chunk in chunks)
             elif call.is_streaming:
                 is_whole = reply.status < 400 and self._send_chunk(call, reply, body)
             else:
@@ -112,18 +115,22 @@ class Loop:
             is_whole = False
         self._finish(call, wire.END if is_whole else wire.BREAK)
 
-    def _finish(self, call: Invocation, kind: int, *reply: Any) -> None:
+    def _finish(
+        self, call: Invocation, kind: int, status: int = 0, lines: bytes = b"", body: Bytes = b""
+    ) -> None:
         with self._lock:
+            if self.on_end:
+                self.on_end(call)
             report_metrics(self._channel, self._samples)
             del self._running[call.number]
             call.on_cancel = ()  # They refer back to it.
-            self._channel.send(kind, call.number, call.began, *reply)
+            self._channel.send(kind, call.number, call.began, status, lines, body, call.seconds)
 
     def _send_chunk(
         self,
         call: Invocation,
         reply: Reply | None,
-        chunk: bytes | bytearray,
+        chunk: Bytes,
         kind: int = wire.CHUNK,
     ) -> bool:
         """False if the caller is gone. An empty chunk only tells the pool of progress."""
@@ -143,7 +150,7 @@ class Loop:
         kind = wire.SAY_BYTES if is_binary else wire.SAY_TEXT
         return self._send_chunk(call, None, to_bytes(message), kind)
 
-    def sendall(self, frame: bytes | bytearray) -> None:
+    def sendall(self, frame: Bytes) -> None:
         """Stands in for the socket that `send_intermediate_predict_response` writes to."""
         with self._lock:
             calls = {call.id: call for call in list(self._running.values())}
@@ -154,12 +161,22 @@ class Loop:
         if sent and not any(sent):
             raise CallerGone("The caller has hung up.")
 
-    def _check_size(self, body: bytes | bytearray) -> None:
+    def _check_size(self, body: Bytes) -> None:
         if len(body) > self._limit:
             raise SageserveError(
                 f"The reply is {len(body)} bytes, over the limit of {self._limit}. "
                 "Send less, or raise TS_MAX_RESPONSE_SIZE."
             )
+
+
+def _timed(chunks: Iterator[Bytes], call: Invocation, step: int) -> Iterator[Bytes]:
+    """Making a chunk is the hook's time. Waiting for the caller is not."""
+    call.begin(step)
+    for chunk in chunks:
+        call.begin(WAIT)
+        yield chunk
+        call.begin(step)
+    call.begin(WAIT)
 
 
 def report_metrics(channel: Outlet, samples: list[Any]) -> None:

@@ -8,27 +8,23 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
-import ts
-import yaml
-from ts.context import Context
 
-from sageserve import wire
-from sageserve.errors import ModelError, OutOfResources, needs_direct_engine, shortage
+from sageserve import events, wire
+from sageserve.errors import OutOfResources, shortage
 from sageserve.footprint import Footprint
-from sageserve.handler import batching, cuda, scope, script
+from sageserve.handler import cuda, script
 from sageserve.handler.failures import describe, users_traceback
 from sageserve.handler.log import log
-from sageserve.handler.options import Options
-from sageserve.handler.pipeline import Pipeline
 from sageserve.processes import activated, python_command
 from sageserve.threads import check_room_for_threads
-from sageserve.worker import environment, forking, native
+from sageserve.worker import environment, forking, loading
 from sageserve.worker.channel import LogReports, WorkerEnd
 from sageserve.worker.loop import report_metrics
 from sageserve.worker.metrics import Metrics
+from sageserve.worker.profiler import Profiler
 from sageserve.worker.serving import Serving
 from sageserve.worker.template import TemplateProcess
 from sageserve.worker.warmup import Warmup
@@ -54,7 +50,6 @@ class Startup:
         self._births = fds[2] if fds[2:] else None
         self._first_folder = os.getcwd()
         self._warnings: list[str] = []  # About the script.
-        self._pipeline: Pipeline | None = None  # Unless a handler takes its place.
 
     def run_warm(self) -> None:
         spec = self._spec
@@ -87,13 +82,14 @@ class Startup:
             self._set_up_process()
             metrics = Metrics(self._spec.name, self._spec.metrics_config)
             warmup = Warmup(self._spec)
+            profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
             if self._births is None:
-                context, runner, summary = self._load(metrics, is_cold)
+                loaded = self._load(metrics, is_cold)
                 report_metrics(self._channel, metrics.pending)
             else:
                 template = TemplateProcess(self._channel, self._births)
                 with template.on_one_thread():
-                    context, runner, summary = self._load(metrics, is_cold)
+                    loaded = self._load(metrics, is_cold)
                 if obstacle := template.obstacle():
                     self._channel.report("unshared", reason=obstacle)
                     return
@@ -101,15 +97,15 @@ class Startup:
                 _set_oom_score(0)  # Its end would free nothing.
                 self._channel = template.fork_workers()
                 self._begin_loading()
-            scope.extend(
-                context,
-                is_concurrent=self._spec.places > 1,
-                has_sessions=self._spec.has_sessions,
-                has_stream_fn="stream_fn" in summary["hooks"],
-            )
+            context, runner, pipeline, summary = loaded
+            loading.extend_context(self._spec, loaded)
             warmup.run(runner, summary["joins"], context, self._on_warmup_file)
             metrics.pending.clear()
-            serving = Serving(self._channel, self._spec, context, self._pipeline, metrics.pending)
+            serving = Serving(self._channel, self._spec, context, pipeline, metrics.pending)
+            if profiler:
+                serving.profile(profiler)
+            if limit := self._spec.slow_request_ms:
+                serving.watch_for_slow_requests(limit, summary["steps"])
             serving.start_threads(runner, summary["joins"])
         except BaseException as error:
             sys.stdout.flush()
@@ -143,46 +139,21 @@ class Startup:
         """The pool names it if the load fails, since a crash leaves us no last word."""
         self._channel.report("warming", file=file)
 
-    def _load(self, metrics: Metrics, is_cold: bool) -> tuple[Any, batching.Runner, dict[str, Any]]:
-        spec = self._spec
-        handler, module = spec.handler, None
+    def _load(self, metrics: Metrics, is_cold: bool) -> loading.Loaded:
         before = _import_time_variables()
-        if handler is not None:
-            handler = script.import_handler(handler)
-        elif spec.module:
-            module = script.import_script(spec.module, spec.script_file)
+        code = loading.import_code(self._spec)
         if not is_cold and (changed := dict(_import_time_variables() - before)):
             log.info(
                 "The script sets %s, so it is imported again with a fresh torch. Set that in the "
                 "endpoint's environment for a quicker start.", ", ".join(sorted(changed)),
             )  # fmt: skip
             self._go_cold()
-        environment.export_import_paths(spec)
+        environment.export_import_paths(self._spec)
+        return loading.load(self._spec, code, self._gpu, metrics, self._on_warnings)
 
-        if handler is not None:
-            if spec.module:  # A handler service looks for the script itself, by this name.
-                os.environ["SAGEMAKER_PROGRAM"] = spec.module
-            runner = native.NativeRunner(spec, handler, self._gpu, metrics)
-            joins = not spec.is_service  # A `Transformer` mixes up a batch's headers.
-            return runner.context, runner, {"hooks": [], "mode": "native", "joins": joins}
-
-        own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
-        context = Context(
-            spec.name, spec.model_dir, None, spec.batch_size, self._gpu, ts.__version__,
-            spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
-        )  # fmt: skip
-        options = Options(**spec.options)
-        pipeline = self._pipeline = Pipeline(module, context, options)
-        # Before the load, since a misspelt model_fn is a likely reason for it to fail.
-        self._warnings = pipeline.warnings
-        self._channel.report("imported", warnings=self._warnings)
-        if "stream_fn" in pipeline.hooks and not spec.is_direct:
-            raise ModelError(needs_direct_engine("The script's stream_fn"))
-        pipeline.load()
-        mode, run, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
-        summary = {"hooks": list(pipeline.hooks), "mode": mode, "joins": mode != "loop"}
-        summary["task"] = pipeline.huggingface and pipeline.huggingface.task
-        return context, run, summary | {"warnings": notes}
+    def _on_warnings(self, warnings: list[str]) -> None:
+        self._warnings = warnings
+        self._channel.report("imported", warnings=warnings)
 
 
 def _import_time_variables() -> set[tuple[str, str]]:

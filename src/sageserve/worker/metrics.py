@@ -18,8 +18,12 @@ class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
     def __init__(self, model_name: str, declarations: str | None) -> None:
         super().__init__(declarations or _STOCK_DECLARATIONS)
         self.model_name = model_name
-        self.pending: list[tuple[str, str, dict[str, str], float]] = []
+        self.pending: list[tuple[str, str, dict[str, str], float, bool]] = []
         self.initialize_cache()
+
+    def add_hook_time(self, hook: str, seconds: float) -> None:
+        """For the hooks of the load. A request's times travel with its reply."""
+        self.pending.append((hook, "hook", {}, seconds, False))
 
     def _parse_yaml_file(self, path: str) -> None:
         # The inherited one logs a line, and takes ten times as long.
@@ -45,8 +49,9 @@ class _Metric(CachingMetric):  # type: ignore[misc]
             super().add_or_update(value, dimension_values, request_id)  # It validates, then emits.
 
     def emit_metrics(self, request_id: str, value: Any, dimension_string: str) -> None:
+        is_time = self.unit in ("ms", "s")  # As `add_time` has it.
         try:
-            sample = (self.metric_name, self.metric_type.value, self._labels, float(value))
+            sample = (self.metric_name, self.metric_type.value, self._labels, float(value), is_time)
         except (TypeError, ValueError):
             return  # TorchServe lets a script record anything, and drops what is not a number.
         if len(self.pending) < _MOST_PENDING:

@@ -13,7 +13,7 @@ from ts.model_loader import TsModelLoader
 from sageserve.errors import SageserveError
 from sageserve.handler import cuda
 from sageserve.handler.batching import Outcomes, Runner
-from sageserve.handler.context import Reply, Request, focus
+from sageserve.handler.context import PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.failures import describe, failure
 from sageserve.handler.log import log
 from sageserve.handler.replies import to_bytes
@@ -43,7 +43,7 @@ class NativeRunner(Runner):
         return outcome
 
     def predict(self, inputs: dict[Request, Any]) -> Outcomes:
-        focus(self.context, requests := list(inputs))
+        focus(self.context, requests := list(inputs), PREDICT)
         data: list[dict[str, Any]] = []
         try:
             data = [self._data(request) for request in requests]
@@ -59,6 +59,8 @@ class NativeRunner(Runner):
                 self._point_to_parsing(data[0])
         else:
             answers = map(self._answer, requests, results)
+        for request in requests:
+            request.begin(WAIT)
         yield from answers
 
     def _answer(self, request: Request, result: Any) -> tuple[Request, Reply]:

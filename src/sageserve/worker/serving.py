@@ -17,6 +17,8 @@ from sageserve.worker.batcher import Batcher
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.forking import exit_after
 from sageserve.worker.loop import Loop, Run
+from sageserve.worker.profiler import Profiler
+from sageserve.worker.slow import SlowRequests
 
 
 class Serving:
@@ -59,6 +61,14 @@ class Serving:
             self._main = batcher.call_the_model
         for number in range(spec.places):
             self._start(f"request-{number}", functools.partial(self._serve, run), state)
+
+    def watch_for_slow_requests(self, limit_ms: int, steps: list[str | None]) -> None:
+        slow = SlowRequests(limit_ms, steps)
+        self._loop.on_end = slow.on_end
+        self._start("slow", functools.partial(slow.watch, self._loop.orders.running), ThreadState())
+
+    def profile(self, profiler: Profiler) -> None:
+        self._loop.run = profiler.around(self._loop.run)  # type: ignore[method-assign]
 
     def run(self) -> NoReturn:
         self._until_cuda_fails(self._main)

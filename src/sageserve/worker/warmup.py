@@ -1,7 +1,7 @@
 """Running a model's `warmupRequests` through the loop that will serve its callers."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class WarmupEnd:
         status: int = 0,
         lines: bytes = b"",
         body: bytes | bytearray = b"",
+        seconds: Sequence[float] = (),
     ) -> None:
         if kind == wire.BREAK:
             error = ModelError("The streamed reply broke off. The log has the cause.")

@@ -31,12 +31,17 @@ _REPLACED_BY = {"transform_fn": _USUAL_HOOKS[1:], "batch_predict_fn": ("predict_
     "--in-image", metavar="NAMES", multiple=True, callback=lambda _, __, given: _names(given),
     help="Packages or modules that your image holds, between commas. May be repeated.",
 )  # fmt: skip
+@click.option(
+    "--profile", type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write a profile of the sample request, for snakeviz or python -m pstats.",
+)  # fmt: skip
 @click.option("--strict", is_flag=True, help="Exit with 1 if there are warnings.")
 @click.option("-v", "--verbose", is_flag=True, help="Show the server's log as it runs.")
 @options.as_json
 def check(
     model: Path, input_file: Path | None, content_type: str | None, accept: str | None,
-    given: dict[str, str], in_image: list[str], strict: bool, verbose: bool, as_json: bool,
+    given: dict[str, str], in_image: list[str], profile: Path | None, strict: bool, verbose: bool,
+    as_json: bool,
 ) -> None:  # fmt: skip
     """Take MODEL through what SageMaker would: layout, requirements, load, ping, request, stop.
 
@@ -48,15 +53,27 @@ def check(
     """
     sample = Sample.read(input_file, content_type, accept) if input_file else None
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
-    if options.read_settings(environ).log_level > logging.WARNING:
+    settings = options.read_settings(environ)
+    if profile:
+        _check_profile(profile, sample, settings.stock_worker)
+    if settings.log_level > logging.WARNING:
         environ["SAGEMAKER_CONTAINER_LOG_LEVEL"] = "WARNING"  # The report is made of them.
-    report = examine(model, environ, sample, in_image, _echo if verbose else None)
+    report = examine(model, environ, sample, in_image, profile, _echo if verbose else None)
     code = report.error.exit_code if report.error else int(strict and bool(report.warnings))
     if as_json:
         terminal.show_json(_as_json(report, code))
     else:
         _show(report, code)
     sys.exit(code)
+
+
+def _check_profile(file: Path, sample: Sample | None, is_stock_worker: bool) -> None:
+    if not sample:
+        raise click.UsageError("--profile needs a request to profile. Give one with --input FILE.")
+    if is_stock_worker:
+        raise click.UsageError("--profile needs our own worker. Unset SAGESERVE_STOCK_WORKER.")
+    if not file.parent.is_dir():
+        raise click.UsageError(f"The folder {file.parent} for --profile does not exist.")
 
 
 def _names(given: tuple[str, ...]) -> list[str]:
@@ -161,6 +178,11 @@ def _ping(facts: Facts) -> Iterator[str]:
 def _request(facts: Facts) -> Iterator[str]:
     later = f", then {duration(facts['median_seconds'])}" if facts["median_seconds"] else ""
     yield f"{facts['status']} in {duration(facts['first_seconds'])}{later}"
+    if hooks := facts["hook_seconds"]:
+        parts = hooks | {"the rest": max(facts["mean_seconds"] - sum(hooks.values()), 0)}
+        yield ", ".join(f"{name} {each / sum(parts.values()):.0%}" for name, each in parts.items())
+    if "profile" in facts:
+        yield f"profile in {facts['profile']}"
     yield (
         f"sent {size(facts['bytes'])} of {facts['content_type']}, "
         f"got {size(facts['reply_bytes'])} of {facts['reply_content_type'] or 'no stated type'}"

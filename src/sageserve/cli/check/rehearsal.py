@@ -10,7 +10,7 @@ from typing import Any
 
 from sageserve import processes
 from sageserve.cli import limits, terminal
-from sageserve.cli.check import answers, imports, sharing
+from sageserve.cli.check import answers, imports, sharing, timing
 from sageserve.cli.child import Child
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.source import Source, open_model, snapshot
@@ -37,6 +37,7 @@ def examine(
     environ: Mapping[str, str],
     sample: Sample | None,
     in_image: Sequence[str],
+    profile: Path | None,
     echo: Callable[[str], None] | None,
 ) -> Report:
     report = Report()
@@ -49,6 +50,9 @@ def examine(
                 rehearsal.run(sample)
                 config, load = child.facts()["config"], report.steps["load"]
             _judge_files(report, source, before)
+            if profile and sample:
+                timing.write_profile(source, environ, sample, profile)
+                report.steps["request"]["profile"] = str(profile)
             if sharing.is_worth_trying(config, settings.stock_worker):
                 usual = rehearsal.steady_reply
                 load["if_shared"] = sharing.try_sharing(source, environ, load, sample, usual)
@@ -183,16 +187,20 @@ class _Rehearsal:
         with terminal.spinner("Sending the sample request"):
             replies = self._child.invoke_repeatedly(sample)
             first = next(replies)
-            times, is_steady = [first.seconds], True
+            times, is_steady, cold = [first.seconds], True, timing.hook_seconds(self._child)
             for again in replies:
                 times.append(again.seconds)
                 is_steady = is_steady and answers.are_alike(first, again)
+        warm = timing.hook_seconds(self._child)
+        spent = {hook: warm[hook] - cold[hook] for hook in warm}
         self._steps["request"] = {
             "content_type": sample.headers["Content-Type"],
             "bytes": len(sample.body),
             "status": first.status,
             "first_seconds": first.seconds,
             "median_seconds": statistics.median(times[1:]),
+            "mean_seconds": statistics.mean(times[1:]),
+            "hook_seconds": {hook: spent[hook] / len(times[1:]) for hook in spent if spent[hook]},
             "reply_content_type": first.content_type,
             "reply_bytes": len(first.body),
             "reply": first.text,

@@ -1,0 +1,55 @@
+"""What a model's workers are told."""
+
+from pathlib import Path
+
+from sageserve import wire
+from sageserve.models.config import ModelConfig, asks_for_cpu
+from sageserve.models.layout import Layout
+from sageserve.settings import Settings
+
+
+def worker_spec(
+    settings: Settings,
+    name: str,
+    layout: Layout,
+    config: ModelConfig,
+    python: Path | None = None,
+    gpus: list[str] | None = None,
+) -> wire.WorkerSpec:
+    script = layout.script
+    is_native = layout.native_handler is not None
+    options = settings.handler_options(config.file) | {"batch_mode": config.batch_mode}
+    if layout.pretrained:
+        options["toolkit"] = "huggingface"
+    return wire.WorkerSpec(
+        name=name,
+        root=str(layout.root),
+        model_dir=str(layout.pretrained or layout.root),
+        import_paths=[str(path) for path in layout.import_paths],
+        module=script.module if script else None,
+        script_file=str(script.file) if script and script.file else None,
+        handler=settings.handler_for(layout.native_handler),
+        is_service=not is_native,
+        python=str(python) if python else None,
+        config_file=str(layout.config_file) if layout.config_file else None,
+        config_keys=config.yaml_keys(),
+        options=options,
+        max_response_size=settings.max_response_size,
+        decode_input=is_native and settings.decode_input_request,
+        limit_image_pixels=settings.limit_max_image_pixels,
+        envelope=settings.service_envelope if is_native else None,
+        log_level=settings.log_level,
+        logs_json=settings.log_format == "json",
+        slow_request_ms=settings.slow_request_ms,
+        threads=config.threads,
+        own_gpu=gpus if settings.gpu_per_worker else None,
+        hides_gpus=settings.number_of_gpu == 0 or asks_for_cpu(config.file),
+        batch_size=config.batch_size,
+        batch_delay=config.max_batch_delay,
+        places=config.places if config.is_concurrent else 1,
+        has_sessions=settings.sessions,
+        is_direct=settings.engine == "direct",
+        warmup=list(config.warmup),
+        metrics_config=settings.metrics_config,
+        reports_size=settings.memory_limit_mb is not None,
+    )

@@ -1,0 +1,84 @@
+"""From a model's spec to the runner of its requests, for a worker and for `sageserve.testing`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import ts
+import yaml
+from ts.context import Context
+
+from sageserve import wire
+from sageserve.errors import ModelError, needs_direct_engine
+from sageserve.handler import batching, scope, script
+from sageserve.handler.options import Options
+from sageserve.handler.pipeline import Pipeline
+from sageserve.worker.metrics import Metrics
+from sageserve.worker.native import NativeRunner
+
+Code = str | ModuleType | None  # A handler's name, or the script if there is one.
+
+
+class Loaded(NamedTuple):
+    context: Any
+    runner: batching.Runner
+    pipeline: Pipeline | None  # Unless a handler takes its place.
+    summary: dict[str, Any]  # For the pool.
+
+
+def import_code(spec: wire.WorkerSpec) -> Code:
+    if spec.handler is not None:
+        return script.import_handler(spec.handler)
+    return script.import_script(spec.module, spec.script_file) if spec.module else None
+
+
+def load(
+    spec: wire.WorkerSpec,
+    code: Code,
+    gpu: int | None,
+    metrics: Metrics,
+    on_warnings: Callable[[list[str]], None],
+) -> Loaded:
+    """`on_warnings` is called first, since a misspelt model_fn is a likely reason to fail."""
+    if isinstance(code, str):
+        if spec.module:  # A handler service looks for the script itself, by this name.
+            os.environ["SAGEMAKER_PROGRAM"] = spec.module
+        native = NativeRunner(spec, code, gpu, metrics)
+        joins = not spec.is_service  # A `Transformer` mixes up a batch's headers.
+        summary = {"hooks": [], "steps": [None, "handle", None], "mode": "native", "joins": joins}
+        return Loaded(native.context, native, None, summary)
+
+    own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
+    context = Context(
+        spec.name, spec.model_dir, None, spec.batch_size, gpu, ts.__version__,
+        spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
+    )  # fmt: skip
+    options = Options(**spec.options)
+    pipeline = Pipeline(code, context, options)
+    on_warnings(pipeline.warnings)
+    if "stream_fn" in pipeline.hooks and not spec.is_direct:
+        raise ModelError(needs_direct_engine("The script's stream_fn"))
+    pipeline.load()
+    for hook, seconds in pipeline.load_seconds.items():
+        metrics.add_hook_time(hook, seconds)
+    mode, runner, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
+    summary = {
+        "hooks": list(pipeline.hooks),
+        "steps": pipeline.steps,
+        "mode": mode,
+        "joins": mode != "loop",
+        "task": pipeline.huggingface and pipeline.huggingface.task,
+        "warnings": notes,
+    }
+    return Loaded(context, runner, pipeline, summary)
+
+
+def extend_context(spec: wire.WorkerSpec, loaded: Loaded) -> None:
+    scope.extend(
+        loaded.context,
+        is_concurrent=spec.places > 1,
+        has_sessions=spec.has_sessions,
+        has_stream_fn="stream_fn" in loaded.summary["hooks"],
+    )
