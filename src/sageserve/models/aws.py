@@ -1,5 +1,6 @@
 """Call AWS with short timeouts and a few retries, so that start-up never hangs on it."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -27,32 +28,45 @@ _NETWORK_ERRORS = (
 )
 
 
+class AwsService:
+    """Keeps its client from one call to the next, since making one takes longer than most calls."""
+
+    def __init__(self, name: str, region: str | None = None) -> None:
+        self._name = name
+        # boto3 itself reads only AWS_DEFAULT_REGION, and SageMaker sets the other two.
+        self._region = region or next(filter(None, map(os.environ.get, _REGION_VARIABLES)), None)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        # A session of its own, because the default one is not safe to share between threads.
+        return boto3.Session().client(self._name, region_name=self._region, config=_CONFIG)
+
+    def call(self, work: Callable[[Any], T], *, doing: str, advice: str) -> T:
+        """Run `work` on the client. `doing` completes the words "Could not"."""
+        retrier = retrying.Retrying(
+            retry_on_exception=functools.partial(_is_transient, doing),
+            stop_max_attempt_number=_ATTEMPTS,
+            wait_exponential_multiplier=100,
+        )
+        try:
+            result: T = retrier.call(work, self._client)
+        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+            raise ModelError(f"Could not {doing}: {str(error).rstrip('.')}. {advice}") from error
+        return result
+
+
 def call(
     service: str, region: str | None, work: Callable[[Any], T], *, doing: str, advice: str
 ) -> T:
-    """Run `work` on a client of the service. `doing` completes the words "Could not"."""
+    return AwsService(service, region).call(work, doing=doing, advice=advice)
 
-    def is_transient(error: BaseException) -> bool:
-        if isinstance(error, exceptions.ClientError):
-            status: int = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            transient = status == 429 or status >= 500
-        else:
-            transient = isinstance(error, _NETWORK_ERRORS)
-        if transient:
-            logger.info("An attempt to %s failed: %s", doing, error)
-        return transient
 
-    retrier = retrying.Retrying(
-        retry_on_exception=is_transient,
-        stop_max_attempt_number=_ATTEMPTS,
-        wait_exponential_multiplier=100,
-    )
-    # boto3 itself reads only AWS_DEFAULT_REGION, and SageMaker sets the other two.
-    region = region or next(filter(None, map(os.environ.get, _REGION_VARIABLES)), None)
-    try:
-        # A session of its own, because the default one is not safe to share between threads.
-        client = boto3.Session().client(service, region_name=region, config=_CONFIG)
-        result: T = retrier.call(work, client)
-    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-        raise ModelError(f"Could not {doing}: {str(error).rstrip('.')}. {advice}") from error
-    return result
+def _is_transient(doing: str, error: BaseException) -> bool:
+    if isinstance(error, exceptions.ClientError):
+        status: int = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        transient = status == 429 or status >= 500
+    else:
+        transient = isinstance(error, _NETWORK_ERRORS)
+    if transient:
+        logger.info("An attempt to %s failed: %s", doing, error)
+    return transient
