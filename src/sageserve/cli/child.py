@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve import events, processes
 from sageserve.cli import limits
-from sageserve.cli.sample import Response, Sample, SampleFailed
+from sageserve.cli.sample import Response, Sample, SampleFailed, exchange
 from sageserve.cli.source import Source
 from sageserve.errors import SageserveError
 
@@ -121,16 +121,7 @@ class Child:
     def request(
         self, method: str, path: str, sample: Sample | None = None, timeout: float | None = 10
     ) -> Response:
-        began = time.monotonic()
-        body, headers = (sample.body, sample.headers) if sample else (None, {})
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout)) as connection:
-            # A body that is too large is refused before all of it is sent.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                connection.request(method, path, body, headers)
-            response = connection.getresponse()
-            content = response.read()
-        content_type = response.getheader("Content-Type", "")
-        return Response(response.status, content_type, content, time.monotonic() - began)
+        return exchange(http.client.HTTPConnection(HOST, self.port, timeout), method, path, sample)
 
     def invoke(self, sample: Sample, timeout: float | None = None) -> Response:
         try:
@@ -172,6 +163,12 @@ class Child:
         logged = {self._source.plain(r["text"]).partition("\n")[0] for r in self._records()}
         lines = [line for line in list(self._lines) if line.removesuffix("\n") not in logged]
         return "".join(lines[-80:]).strip("\n")
+
+    def traceback(self, reply: Response) -> str:
+        """What the log has on a failed request, beyond the message in its reply."""
+        request = reply.request_id
+        logged = [r["message"] for r in self._records() if request and r["request"] == request]
+        return self._source.plain("".join(logged[-1:]).partition(reply.message)[2].strip())
 
     def _records(self) -> list[dict[str, Any]]:
         return [facts for event, facts in self._read_events() if event == "log"]

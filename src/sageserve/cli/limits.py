@@ -11,3 +11,4 @@ STREAM_SECONDS = 480
 PAYLOAD_BYTES = 25 * MIB
 API_PAYLOAD_BYTES = 6 * MIB  # AWS's API reference gives this limit, and its FAQ the one above.
 SERVERLESS_PAYLOAD_BYTES = 4 * MIB
+JOB_PAYLOAD_MB = 100  # In batch transform.

@@ -16,6 +16,7 @@ Command = Callable[..., None]
 EXISTING = click.Path(exists=True, path_type=Path)
 model = click.argument("model", type=EXISTING)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show the server's log as it runs.")
 
 # The flags that stand for a variable, by its field in `Settings`.
 _FLAGS = {

@@ -1,10 +1,15 @@
 """A sample request, and the reply to one."""
 
+import contextlib
+import http.client
+import json
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
+from sageserve.cli.terminal import printable
 from sageserve.errors import SageserveError, message_in
 from sageserve.file_types import content_type_of
 
@@ -20,24 +25,44 @@ class Sample:
 
     @classmethod
     def read(cls, file: Path, content_type: str | None, accept: str | None) -> "Sample":
-        content_type = content_type or content_type_of(file)
-        if not content_type:
-            raise click.UsageError(
-                f"The name {file.name} does not tell its media type. Give it with --content-type."
-            )
-        headers = {"Content-Type": content_type} | ({"Accept": accept} if accept else {})
-        for name, value in headers.items():
-            if not (value.isascii() and value.isprintable()):
-                raise click.UsageError(f"--{name.lower()} must be a media type, not {value!r}.")
+        headers = headers_for(file, content_type, accept)
         return cls(file.read_bytes(), headers)
+
+
+def headers_for(file: Path, content_type: str | None, accept: str | None) -> dict[str, str]:
+    content_type = content_type or content_type_of(file)
+    if not content_type:
+        raise click.UsageError(
+            f"The name {printable(file.name)} does not tell its media type. "
+            "Give it with --content-type."
+        )
+    return media_headers(content_type, accept)
+
+
+def media_headers(content_type: str | None, accept: str | None) -> dict[str, str]:
+    given = {"Content-Type": content_type, "Accept": accept}
+    headers = {name: value for name, value in given.items() if value}
+    for name, value in headers.items():
+        if not fits_header(value):
+            raise click.UsageError(f"--{name.lower()} must be a media type, not {value!r}.")
+    return headers
+
+
+def fits_header(value: str) -> bool:
+    return value.isascii() and value.isprintable()
 
 
 @dataclass(frozen=True)
 class Response:
-    status: int
+    status: int  # 0 if no whole reply came. The body then says why.
     content_type: str
     body: bytes
-    seconds: float
+    seconds: float = 0
+    may_retry: bool = False  # The server had no room for the request, and never ran it.
+
+    @classmethod
+    def broken(cls, error: Exception) -> "Response":
+        return cls(0, "", f"The reply broke off ({type(error).__name__}: {error}).".encode())
 
     @property
     def ok(self) -> bool:
@@ -55,6 +80,13 @@ class Response:
     def message(self) -> str:
         return message_in(self.body)
 
+    @property
+    def request_id(self) -> str | None:
+        """Of a request that the server has refused."""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(self.body)["requestId"])
+        return None
+
     def require_success(self) -> None:
         if self.ok:
             return
@@ -66,3 +98,20 @@ class Response:
         }.get(self.status, "")
         message = f"{self.message.rstrip('.')}. {advice}".strip()
         raise SampleFailed(f"The sample request got status {self.status}: {message}")
+
+
+def exchange(
+    connection: http.client.HTTPConnection, method: str, path: str, sample: Sample | None
+) -> Response:
+    """Make one request, and close the connection."""
+    began = time.monotonic()
+    body, headers = (sample.body, sample.headers) if sample else (None, {})
+    with contextlib.closing(connection):
+        # A body that is too large is refused before all of it is sent.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        content = response.read()
+    content_type = response.getheader("Content-Type", "")
+    may_retry = response.status == 503 and "Retry-After" in response.headers
+    return Response(response.status, content_type, content, time.monotonic() - began, may_retry)

@@ -50,6 +50,16 @@ def show_error(message: str, details: str = "", console: Console = err) -> None:
     console.print(Text.assemble(("Error: ", "bold red"), message))
 
 
+def show_log_line(line: str) -> None:
+    err.print(line.rstrip("\n"), style="dim", soft_wrap=True)
+
+
+def printable(text: str, most: int | None = None) -> str:
+    """Text from a user's data as one line that cannot steer a terminal, cut to a length."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most])
+    return shown + ("..." if most and len(text) > most else "")
+
+
 def size(count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:

@@ -1,0 +1,89 @@
+"""Send a server many requests, enough at once for all its workers, and keep their order."""
+
+import contextlib
+import http.client
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.pool import AsyncResult, ThreadPool
+from pathlib import Path
+from typing import TypeVar
+
+from sageserve.cli import terminal
+from sageserve.cli.child import Child
+from sageserve.cli.sample import Response, Sample
+from sageserve.cli.source import open_model
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 256
+_AHEAD = 16  # Items for each thread, so that the others go on while the oldest is slow.
+_RETRY_SECONDS = 0.1
+
+
+class Feeder:
+    def __init__(self, child: Child) -> None:
+        config = child.facts()["config"]
+        self.child = child
+        self.workers: int = config["max_workers"]
+        self.timeout: int = config["response_timeout"]
+        # Twice what the workers hold, so that each finds its next batch waiting.
+        self.threads: int = min(2 * self.workers * config["batch_size"], _MOST_THREADS)
+
+    def send(self, sample: Sample) -> Response:
+        """Waits while the server has no room, since that says nothing about the request."""
+        deadline = time.monotonic() + self.timeout
+        while (reply := self._send_once(sample)).may_retry and time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS)
+        return reply
+
+    def _send_once(self, sample: Sample) -> Response:
+        try:
+            return self.child.request("POST", "/invocations", sample, timeout=None)
+        except (ConnectionError, http.client.HTTPException) as error:
+            try:
+                self.child.request("GET", "/ping")
+            except (ConnectionError, http.client.HTTPException):
+                raise _ServerGone from None
+            return Response.broken(error)
+
+
+class _ServerGone(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def feeding(model: Path, environ: Mapping[str, str], verbose: bool) -> Iterator[Feeder]:
+    """Serve the model for as long as the block runs."""
+    environ = {**environ, "SAGEMAKER_MULTI_MODEL": "false"}
+    echo = terminal.show_log_line if verbose else None
+    with open_model(model) as source, Child(source, environ, echo) as child:
+        with terminal.spinner("Starting the server and loading the model"):
+            child.wait_until_ready()
+        try:
+            yield Feeder(child)
+        except _ServerGone:
+            raise child.failure() from None
+
+
+def in_order(
+    work: Callable[[T], R], items: Iterable[T], threads: int, size: Callable[[T], int], room: int
+) -> Iterator[tuple[T, R]]:
+    """Each item with its result. It reads ahead until the items in hand have `room` in size."""
+    pending: deque[tuple[T, AsyncResult[R]]] = deque()
+    held = 0
+    # Unlike an executor's, these threads do not hold up the exit after Ctrl-C.
+    with ThreadPool(threads) as pool:
+        for item in items:
+            pending.append((item, pool.apply_async(work, [item])))
+            held += size(item)
+            while pending and (
+                held >= room or len(pending) >= _AHEAD * threads or pending[0][1].ready()
+            ):
+                oldest, result = pending.popleft()
+                held -= size(oldest)
+                yield oldest, result.get()
+        while pending:
+            oldest, result = pending.popleft()
+            yield oldest, result.get()
