@@ -30,6 +30,7 @@ setup(
         "Pillow",
         "prometheus-client",
         "psutil>=5.9",
+        "python-jsonpath>=2,<3",
         "PyYAML",
         "retrying",
         "rich>=13",

@@ -8,9 +8,11 @@ import click
 
 from sageserve.cli import terminal
 from sageserve.cli.check.command import check
+from sageserve.cli.compare.command import compare
 from sageserve.cli.config import config
 from sageserve.cli.package import package
 from sageserve.cli.serve.command import serve
+from sageserve.cli.transform.command import transform
 from sageserve.cli.tune.command import tune
 from sageserve.errors import SageserveError
 
@@ -31,12 +33,12 @@ class _Commands(click.Group):
 @click.group(
     "sageserve",
     cls=_Commands,
-    commands=[serve, check, package, config, tune],
+    commands=[serve, check, compare, transform, package, config, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="sageserve")
 def main() -> None:
-    """Try, check, package and tune a PyTorch model before deploying it on SageMaker.
+    """Try, check, compare, package and tune a PyTorch model before deploying it on SageMaker.
 
     Each command runs the code that the container runs. MODEL is a folder, a model.tar.gz or a .mar.
 
@@ -46,6 +48,7 @@ def main() -> None:
       1  the server failed, or check --strict found warnings
       2  a wrong option or setting
       3  the model cannot be read or loaded
-      4  the sample request failed
+      4  a request or a record failed, an input cannot be read, or nothing could be compared
       5  no settings meet tune's target
+      6  compare found differences
     """

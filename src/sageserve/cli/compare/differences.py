@@ -1,0 +1,194 @@
+"""How one reply differs from another, by value."""
+
+import cmath
+import dataclasses
+import json
+import math
+import numbers
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jsonpath
+
+from sageserve.cli.compare.bodies import IGNORED, Ignored, Parsed, parse
+from sageserve.cli.media import Structure, bare
+from sageserve.cli.sample import Response
+from sageserve.cli.terminal import counted
+
+KINDS = ("status", "type", "shape", "value")  # The gravest first.
+
+_SHOWN = 80
+_SHOWN_MESSAGE = 400
+_ABSENT = object()
+
+Keys = tuple[str | int, ...]
+
+
+class AllIgnored(Exception):
+    """Nothing is left of either reply, so that they agree proves nothing."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    place: str
+    old: str
+    new: str
+    places: int = 1  # How many differ in all. This is the gravest of them, and the widest.
+    gap: float | None = None  # The widest between two numbers, as a share of the larger.
+
+
+@dataclass(frozen=True)
+class Comparer:
+    rtol: float
+    atol: float
+    ignored: Ignored
+
+    def compare(self, old: Response, new: Response) -> Difference | None:
+        # A capture records no status, and any success is the same to SageMaker's callers.
+        if not (old.ok and new.ok):
+            return Difference("status", "status", status_of(old), status_of(new))
+        media_type = old.content_type or new.content_type
+        if bare(media_type) != bare(new.content_type):
+            return Difference("type", "Content-Type", old.content_type, new.content_type or "none")
+        if old.body == new.body and not self.ignored:
+            return None
+        try:
+            before = parse(old.body, media_type)
+        except ValueError:
+            return _by_bytes(old.body, new.body)
+        try:
+            after = parse(new.body, media_type)
+        except ValueError as error:
+            name = before.structure.value
+            return Difference("type", "body", name, f"not readable as {name}: {error!s:.{_SHOWN}}")
+        try:
+            return self._by_value(before, after)
+        except (RecursionError, jsonpath.JSONPathError):  # Both mean that it is nested too deeply.
+            return _by_bytes(old.body, new.body)
+
+    def _by_value(self, old: Parsed, new: Parsed) -> Difference | None:
+        if old.dtype != new.dtype:
+            return Difference("type", "dtype", str(old.dtype), str(new.dtype))
+        if old.shape != new.shape:
+            return Difference("shape", "shape", str(old.shape), str(new.shape))
+        if self.ignored:
+            had_values = _has_values(old.value)
+            self.ignored.remove_from(old)
+            self.ignored.remove_from(new)
+            if had_values and not _has_values([old.value, new.value]):
+                raise AllIgnored
+        worst, rank, count = None, (0, 0.0), 0
+        for found in self._walk(old.value, new.value, ()):
+            count += 1
+            kind, _, before, after = found
+            if (mine := (len(KINDS) - KINDS.index(kind), _gap(before, after))) > rank:
+                worst, rank = found, mine
+        if worst is None:
+            return None
+        kind, keys, before, after = worst
+        difference = Difference(kind, _place(keys, old.structure), _shown(before), _shown(after))
+        if old.has_records and not keys:
+            lines = (counted(len(side), "line") for side in (before, after))
+            difference = Difference(kind, "body", next(lines), next(lines))
+        elif isinstance(before, list) and isinstance(after, list):
+            sizes = (f"{counted(len(side), 'item')}, {_shown(side)}" for side in (before, after))
+            difference = dataclasses.replace(difference, old=next(sizes), new=next(sizes))
+        return dataclasses.replace(difference, places=count, gap=rank[1])
+
+    def _walk(self, old: Any, new: Any, keys: Keys) -> Iterator[tuple[str, Keys, Any, Any]]:
+        if old is IGNORED and new is IGNORED:
+            return
+        if isinstance(old, dict) and isinstance(new, dict):
+            for key in old | new:
+                yield from self._walk(old.get(key, _ABSENT), new.get(key, _ABSENT), (*keys, key))
+        elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            for index, (before, after) in enumerate(zip(old, new, strict=True)):
+                yield from self._walk(before, after, (*keys, index))
+        elif _is_number(old) and _is_number(new):
+            if not self._are_close(old, new):
+                yield "value", keys, old, new
+        elif any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):
+            yield "shape", keys, old, new
+        elif type(old) is not type(new):
+            yield "type", keys, old, new
+        elif old != new:
+            yield "value", keys, old, new
+
+    def _are_close(self, old: Any, new: Any) -> bool:
+        if old == new or (old != old and new != new):
+            return True
+        if isinstance(old, int) and isinstance(new, int):  # An id or a class is right or wrong.
+            return False
+        try:
+            return cmath.isfinite(old) and abs(new - old) <= self.atol + self.rtol * abs(old)
+        except OverflowError:
+            return False
+
+
+def status_of(reply: Response) -> str:
+    if reply.ok:
+        return str(reply.status)
+    return f"{reply.status or 'none'}: {_cut(reply.message, _SHOWN_MESSAGE)}"
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not IGNORED:
+        yield value
+
+
+def _has_values(value: Any) -> bool:
+    return any(True for _ in leaves(value))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (float, int) or (
+        isinstance(value, numbers.Number) and not isinstance(value, bool)
+    )
+
+
+def _gap(old: Any, new: Any) -> float:
+    """Infinite for what rounding cannot explain, such as two labels or two ids."""
+    if isinstance(old, int) and isinstance(new, int):
+        return math.inf
+    try:
+        gap = float(abs(new - old) / max(abs(old), abs(new)))
+    except (TypeError, ArithmeticError):
+        return math.inf
+    return math.inf if math.isnan(gap) else gap
+
+
+def _by_bytes(old: bytes, new: bytes) -> Difference | None:
+    if old == new:
+        return None
+    unequal = (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    at = next(unequal, min(len(old), len(new)))
+    start = max(at - _SHOWN // 4, 0)
+    sides = (f"{body[start : start + _SHOWN // 2]!r} of {len(body):,} bytes" for body in (old, new))
+    return Difference("value", f"byte {at}", next(sides), next(sides))
+
+
+def _place(keys: Keys, structure: Structure) -> str:
+    if structure is Structure.CSV:
+        units = zip(("row", "column"), keys, strict=False)
+        return ", ".join(f"{unit} {int(index) + 1}" for unit, index in units)
+    if structure is Structure.JSON_LINES and keys:
+        return f"line {int(keys[0]) + 1}, {_place(keys[1:], Structure.JSON)}"
+    return "$" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
+
+
+def _shown(value: Any) -> str:
+    if value is _ABSENT:
+        return "absent"
+    text = json.dumps(
+        value, ensure_ascii=False, default=lambda odd: "ignored" if odd is IGNORED else str(odd)
+    )
+    return _cut(text, _SHOWN)
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."

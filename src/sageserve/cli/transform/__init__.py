@@ -1,0 +1,1 @@
+"""`sageserve transform`."""

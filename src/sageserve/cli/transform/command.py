@@ -1,0 +1,219 @@
+"""`sageserve transform`: a batch transform job on this machine, and its report."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sageserve.cli import limits, options, terminal
+from sageserve.cli.feeder import feeding
+from sageserve.cli.inputs import InputError
+from sageserve.cli.terminal import counted, printable
+from sageserve.cli.transform import results
+from sageserve.cli.transform.filters import RecordFilter
+from sageserve.cli.transform.plan import FilePlan, plan_files
+from sageserve.cli.transform.processing import Processing
+from sageserve.cli.transform.records import RecordError
+from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
+from sageserve.kinds import LARGEST_INT
+from sageserve.settings import MIB
+
+_LISTED = 20
+_WORTH_SHARING_SECONDS = 5
+_STRATEGIES = {"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}
+
+
+class _Word(click.Choice[str]):
+    """One of the API's words, in any letter case, and shown as the API spells it."""
+
+    def __init__(self, *words: str) -> None:
+        super().__init__(words)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        spelt = {word.lower(): word for word in self.choices}
+        plain = value.lower().replace("-", "").replace("_", "")
+        return super().convert(spelt.get(plain, value), param, ctx)
+
+
+def _filter(_: click.Context, option: click.Parameter, text: str) -> RecordFilter | None:
+    try:
+        return None if text.strip() in ("", "$") else RecordFilter(text.strip(), option.opts[0])
+    except ValueError as error:
+        raise click.UsageError(f"{error}.") from None
+
+
+def _payload(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 <= value <= limits.JOB_PAYLOAD_MB:
+        raise click.BadParameter(
+            f"SageMaker takes up to {limits.JOB_PAYLOAD_MB}, or 0 for no limit."
+        )
+    return value
+
+
+@click.command(short_help="Score a file or a folder as a batch transform job would.")
+@options.model
+@click.argument("data", metavar="INPUT", type=options.EXISTING)
+@click.option(
+    "-o", "--output", required=True, metavar="DIR", help="The folder that gets each NAME.out.",
+    type=click.Path(file_okay=False, path_type=Path),
+)  # fmt: skip
+@click.option("--content-type", metavar="TYPE", help="[default: by each file's extension]")
+@click.option("--accept", metavar="TYPE", help="[default: the same, for CSV and JSON Lines]")
+@click.option(
+    "--split-type", type=_Word("None", "Line", "RecordIO", "TFRecord"),
+    help="What a record is. [default: Line for CSV and JSON Lines, else the whole file]",
+)  # fmt: skip
+@click.option(
+    "--strategy", type=_Word(*_STRATEGIES),
+    help="As many records in a request as fit, or one. [default: MultiRecord]",
+)  # fmt: skip
+@click.option(
+    "--max-payload-mb", "payload_mb", type=float, metavar="N", callback=_payload,
+    help="The most MiB of records in a request. 0 means no limit. [default: 6]",
+)  # fmt: skip
+@click.option(
+    "--assemble-with", type=_Word("None", "Line"),
+    help="Line ends each reply with a line break. [default: Line for text from a split file]",
+)  # fmt: skip
+@click.option(
+    "--input-filter", default="$", metavar="JSONPATH", callback=_filter,
+    help="The part of each record that the model gets.",
+)  # fmt: skip
+@click.option(
+    "--join-source", type=_Word("None", "Input"), default="None",
+    help="Input puts each whole record beside its result.",
+)  # fmt: skip
+@click.option(
+    "--output-filter", default="$", metavar="JSONPATH", callback=_filter,
+    help="The part of each result, after the join, that is written.",
+)  # fmt: skip
+@options.settings()
+@options.verbose
+@options.as_json
+def transform(
+    model: Path, data: Path, output: Path, content_type: str | None, accept: str | None,
+    split_type: str | None, strategy: str | None, payload_mb: float | None,
+    assemble_with: str | None, input_filter: RecordFilter | None, join_source: str,
+    output_filter: RecordFilter | None, given: dict[str, str], verbose: bool, as_json: bool,
+) -> None:  # fmt: skip
+    """Score INPUT, a file or a folder, with MODEL, and write NAME.out for each file.
+
+    The options mean what they do in a batch transform job, and gzip is unpacked. A file with a
+    failed record gets no output.
+
+    \b
+      sageserve transform my-model rows.csv --output scored
+      sageserve transform my-model rows.csv --output scored \\
+        --input-filter '$[1:]' --join-source Input --output-filter '$[0,-1]'
+    """
+    processing = Processing(input_filter, join_source == "Input", output_filter)
+    plans = plan_files(data, output, content_type, accept, split_type, processing)
+    with results.explained(output):
+        output.mkdir(parents=True, exist_ok=True)
+    # As on SageMaker, the container learns the job's values, and is asked for the others.
+    environ = options.environment(given) | {"SAGEMAKER_BATCH": "true"}
+    if payload_mb is not None:
+        environ["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = str(math.ceil(payload_mb))
+    if strategy:
+        environ["SAGEMAKER_BATCH_STRATEGY"] = _STRATEGIES[strategy]
+    with feeding(model, environ, verbose) as feeder, _progress(plans) as progress:
+        offered = json.loads(feeder.child.request("GET", "/execution-parameters").body)
+        payload_mb = offered["MaxPayloadInMB"] if payload_mb is None else payload_mb
+        single = offered.get("BatchStrategy") in ("SINGLE_RECORD", "SingleRecord")
+        batching = Batching(math.ceil(payload_mb * MIB) or LARGEST_INT, single, assemble_with)
+        began = time.monotonic()
+        files = Scorer(feeder, batching, processing).run(plans, progress)
+        seconds = time.monotonic() - began
+
+    warnings = [text for path in (input_filter, output_filter) if path for text in path.warnings]
+    warnings += _warnings([file for file in files if not file.error])
+    requests, records = sum(f.requests for f in files), sum(f.records for f in files)
+    if requests < min(feeder.workers, records) and seconds > _WORTH_SHARING_SECONDS:
+        warnings.append(
+            f"The input made {counted(requests, 'request')} for {feeder.workers} workers. "
+            "A lower --max-payload-mb, such as 0.1, shares it among them."
+        )
+    ok = not any(file.error for file in files)
+    if as_json:
+        described = [_as_json(file) for file in files]
+        terminal.show_json({"ok": ok, "seconds": seconds, "files": described, "warnings": warnings})
+    else:
+        _show(files, seconds, warnings)
+    sys.exit(0 if ok else InputError.exit_code)
+
+
+@contextlib.contextmanager
+def _progress(plans: list[FilePlan]) -> Iterator[Callable[[int], None]]:
+    total = sum(plan.source.stat().st_size for plan in plans if os.path.isfile(plan.source))
+    with terminal.byte_bar(f"Scoring {counted(len(plans), 'file')}") as show:
+        yield lambda done: show(done, total or None)
+
+
+def _warnings(written: list[FileOutcome]) -> Iterator[str]:
+    findings: dict[str, Callable[[FileOutcome], object]] = {
+        "no records, so the output is empty.": lambda file: not file.records,
+        "blank lines were left out. A real job may send them to the model, so remove them first.":
+            lambda file: file.odd.blank_lines,
+        "rows with a line break in a cell were kept whole. A real job cuts them at the break.":
+            lambda file: file.odd.broken_rows,
+        "the model did not answer one line for each record, so the output's lines do not pair "
+        "with the input's.": lambda file: file.is_unpaired,
+        "the output is several replies with nothing between them, and a reader may see only the "
+        "first. Accept CSV or JSON Lines.": lambda file: file.is_glued and file.requests > 1,
+    }  # fmt: skip
+    for finding, applies in findings.items():
+        if names := [printable(str(file.plan.source)) for file in written if applies(file)]:
+            others = f" and {counted(len(names) - 1, 'other file')}" if names[1:] else ""
+            yield f"{names[0]}{others}: {finding}"
+
+
+def _as_json(file: FileOutcome) -> dict[str, Any]:
+    plan, error = file.plan, file.error
+    placed = error if isinstance(error, RecordError) and plan.split != "None" else None
+    return {
+        "input": plan.source,
+        "output": None if error else plan.target,
+        "content_type": plan.content_type,
+        "accept": plan.accept,
+        "split_type": plan.split,
+        "records": None if error else file.records,
+        "requests": None if error else file.requests,
+        "error": error and {
+            "message": str(error),
+            "first": placed and placed.first,
+            "last": placed and placed.last,
+            "details": error.details,
+            "previous_output": file.previous,
+        },
+    }  # fmt: skip
+
+
+def _show(files: list[FileOutcome], seconds: float, warnings: list[str]) -> None:
+    out = terminal.out
+    written = [file for file in files if not file.error]
+    failed = [file for file in files if file.error]
+    for file in written[:_LISTED]:
+        counts = f"{counted(file.records, 'record')} in {counted(file.requests, 'request')}"
+        out.print(f"  {printable(str(file.plan.target))}: {counts}")
+    if written[_LISTED:]:
+        out.print(f"  and {len(written) - _LISTED:,} more", style="dim")
+    for warning in warnings:
+        terminal.show_warning(warning)
+    for file in failed[:_LISTED]:
+        assert file.error
+        kept = f" An earlier run's output is now {printable(str(file.previous))}."
+        details = "\n".join(map(printable, file.error.details.split("\n")))
+        terminal.show_error(f"{file.error}{kept if file.previous else ''}", details)
+    records = counted(sum(file.records for file in written), "record")
+    summary = f"Wrote {counted(len(written), 'file')}: {records} in {terminal.duration(seconds)}."
+    if failed:
+        summary += f" {counted(len(failed), 'file')} failed, with no output."
+        summary += " --json lists them all." if failed[_LISTED:] else ""
+    out.print(summary, style="bold red" if failed else "bold")

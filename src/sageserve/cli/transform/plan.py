@@ -1,0 +1,81 @@
+"""What to do with each input file, settled before the model is loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from sageserve.cli.inputs import files_in, unpacked_name
+from sageserve.cli.media import Structure, bare, structure_of
+from sageserve.cli.sample import headers_for, media_headers
+from sageserve.cli.terminal import printable
+from sageserve.cli.transform.processing import Processing
+
+BY_LINE = (Structure.CSV, Structure.JSON_LINES)
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    source: Path
+    target: Path
+    content_type: str
+    accept: str | None
+    split: str
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return media_headers(self.content_type, self.accept)
+
+    def place(self, first: int, last: int) -> str:
+        """The file, and the records in it from `first` to `last`."""
+        name = printable(str(self.source))
+        unit = "line" if self.split == "Line" else "record"
+        if self.split == "None":
+            return name
+        return f"{name}, {unit} {first}" if first == last else f"{name}, {unit}s {first} to {last}"
+
+
+def plan_files(
+    given: Path, output: Path, content_type: str | None, accept: str | None, split: str | None,
+    processing: Processing,
+) -> list[FilePlan]:  # fmt: skip
+    plans = []
+    for file in _sources(given, output):
+        sent = headers_for(unpacked_name(file), content_type, accept)["Content-Type"]
+        name = file.relative_to(given) if given.is_dir() else file.name
+        plan = FilePlan(
+            file,
+            output / f"{name}.out",
+            sent,
+            accept or _usual_accept(sent, processing),
+            split or ("Line" if structure_of(sent) in BY_LINE else "None"),
+        )
+        try:
+            processing.check(sent, plan.accept, plan.split)
+        except ValueError as error:
+            raise click.UsageError(f"{printable(str(file))}: {error}.") from None
+        plans.append(plan)
+    return plans
+
+
+def _sources(given: Path, output: Path) -> list[Path]:
+    files, folder, results = files_in(given), given.resolve(), output.resolve()
+    if folder == results:
+        raise click.UsageError(
+            "--output is the input folder, so the next run would score the results. Choose another."
+        )
+    if folder in results.parents:
+        files = [file for file in files if not file.parent.resolve().is_relative_to(results)]
+    if not files:
+        raise click.UsageError(f"{printable(str(given))} holds no files to score.")
+    return files
+
+
+def _usual_accept(content_type: str, processing: Processing) -> str | None:
+    """The same type back, where a reply can be paired with the records."""
+    structure = structure_of(content_type)
+    if structure is Structure.CSV:
+        return "text/csv"  # The default output_fn writes no tabs.
+    if structure is Structure.JSON_LINES:
+        return bare(content_type)
+    return "application/json" if processing.joins or processing.output_filter else None

@@ -1,0 +1,174 @@
+"""A job's DataProcessing: filter the input, join it with the reply, and filter the result."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from sageserve.cli.inputs import as_bytes, csv_rows, text_of
+from sageserve.cli.media import Structure, delimiter_of, structure_of
+from sageserve.cli.sample import Response
+from sageserve.cli.terminal import counted, printable
+from sageserve.cli.transform.filters import RecordFilter
+from sageserve.cli.transform.records import Batch, Oddities, RecordError, text_lines
+from sageserve.kinds import LARGEST_INT
+
+_INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
+
+
+class _CsvRecords:
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter = delimiter
+
+    def read(self, record: bytes, what: str) -> list[str]:
+        text = record.decode(errors="surrogateescape")
+        return next(csv_rows([text], self._delimiter))
+
+    def write(self, row: list[str]) -> bytes:
+        text = io.StringIO()
+        csv.writer(text, delimiter=self._delimiter, lineterminator="\n").writerow(row)
+        return as_bytes(text.getvalue())
+
+    def select(self, path: RecordFilter, row: list[str]) -> list[str]:
+        return path.cells(row)
+
+    def join(self, given: list[str], answer: list[str]) -> list[str]:
+        return given + answer
+
+
+class _JsonRecords:
+    # Numbers stay as they were written, so that a long id or a decimal is not rounded.
+    _decoder = json.JSONDecoder(
+        parse_float=orjson.Fragment, parse_int=orjson.Fragment, parse_constant=orjson.Fragment
+    )
+
+    def read(self, record: bytes, what: str) -> Any:
+        try:
+            return self._decoder.decode(record.decode(json.detect_encoding(record)))
+        except json.JSONDecodeError as error:  # Its own words would call every line the first.
+            raise ValueError(
+                f"{what} is not JSON ({error.msg}: character {error.pos + 1})"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{what} is not JSON in UTF-8 ({error})") from None
+
+    def write(self, value: Any) -> bytes:
+        try:
+            return orjson.dumps(value) + b"\n"
+        except TypeError as error:
+            raise ValueError(f"It cannot be written as JSON again ({error})") from None
+
+    def select(self, path: RecordFilter, value: Any) -> Any:
+        return path.select(value)
+
+    def join(self, given: Any, answer: Any) -> Any:
+        if not isinstance(given, dict):
+            return {_INPUT: given, _OUTPUT: answer}
+        if _OUTPUT in given:
+            raise ValueError(f"It has a key {_OUTPUT}, which the join would overwrite. Rename it")
+        return {**given, _OUTPUT: answer}
+
+
+def _records_of(media_type: str) -> Any:
+    if delimiter := delimiter_of(media_type):
+        return _CsvRecords(delimiter)
+    is_json = structure_of(media_type) in (Structure.JSON, Structure.JSON_LINES)
+    return _JsonRecords() if is_json else None
+
+
+@dataclass(frozen=True)
+class Processing:
+    input_filter: RecordFilter | None = None
+    joins: bool = False
+    output_filter: RecordFilter | None = None
+
+    def check(self, content_type: str, accept: str | None, split: str) -> None:
+        """Raises ValueError where these types rule it out."""
+        sent, wanted = _records_of(content_type), _records_of(accept or "")
+        needs = [
+            (self.input_filter, "--input-filter", sent, content_type),
+            (self.joins, "--join-source", sent, content_type),
+            (self.output_filter, "--output-filter", wanted, accept or ""),
+        ]
+        for asked, flag, records, media_type in needs:
+            if asked and not records:
+                raise ValueError(
+                    f"{flag} needs CSV, JSON or JSON Lines, not {media_type}. "
+                    "Check --content-type and --accept"
+                )
+            if isinstance(asked, RecordFilter) and delimiter_of(media_type) and not asked.fits_rows:
+                raise ValueError(f"{asked.name} does not fit CSV. Use indexes, as in $[0,2:]")
+        if self.joins and type(sent) is not type(wanted):
+            raise ValueError(
+                f"--join-source cannot join {content_type} with {accept}. Omit --accept"
+            )
+        is_whole_json = split == "None" and structure_of(content_type) is Structure.JSON
+        if (self.input_filter or self.joins) and split != "Line" and not is_whole_json:
+            raise ValueError(f"Filtering or joining {content_type} needs --split-type Line")
+
+    def request(self, batch: Batch, content_type: str) -> bytes:
+        if not (path := self.input_filter):
+            return b"".join(batch.records)
+        sent = _records_of(content_type)
+
+        def filtered(record: bytes) -> Any:
+            return sent.write(sent.select(path, sent.read(record, "The record")))
+
+        return _each(filtered, batch.numbers, batch.records)
+
+    def result(self, batch: Batch, content_type: str, reply: Response, accept: str) -> bytes:
+        if not (self.joins or self.output_filter):
+            return reply.body
+        sent, got = _records_of(content_type), _records_of(reply.content_type)
+        if type(got) is not type(_records_of(accept)):
+            raise batch.error(
+                f"The reply is {printable(reply.content_type) or 'of no stated type'}, not "
+                f"{accept}, so it cannot be joined or filtered. Make output_fn follow Accept."
+            )
+        answers = answers_in(reply, batch)
+        is_paired = len(answers) == len(batch.records)
+        if self.joins and not is_paired:
+            raise batch.error(
+                f"{counted(len(batch.records), 'record')} got {counted(len(answers), 'line')} "
+                "back, so they cannot be joined. Answer one line for each record, or use "
+                "--strategy SingleRecord."
+            )
+
+        def finished(answer: bytes, record: bytes | None = None) -> Any:
+            value = got.read(answer, "Its reply")
+            if record is not None:
+                value = got.join(sent.read(record, "The record"), value)
+            return got.write(got.select(self.output_filter, value) if self.output_filter else value)
+
+        if is_paired:
+            return _each(finished, batch.numbers, answers, *([batch.records] if self.joins else []))
+        try:
+            return b"".join(map(finished, answers))
+        except ValueError as error:
+            raise batch.error(f"{error}.") from None
+
+
+def answers_in(reply: Response, batch: Batch) -> list[bytes]:
+    """A reply's records. One record's JSON may take several lines."""
+    if len(batch.records) == 1 and structure_of(reply.content_type) is Structure.JSON:
+        return [reply.body]
+    delimiter = delimiter_of(reply.content_type)
+    try:
+        lines = text_lines(text_of(reply.body), delimiter, LARGEST_INT, Oddities())
+        return [line for _, line in lines]
+    except (RecordError, UnicodeError) as error:
+        raise batch.error(f"The reply cannot be read as {reply.content_type}. {error}") from None
+
+
+def _each(work: Callable[..., bytes], numbers: Iterable[int], *columns: list[bytes]) -> bytes:
+    done = io.BytesIO()
+    for number, *arguments in zip(numbers, *columns, strict=True):
+        try:
+            done.write(work(*arguments))
+        except (ValueError, csv.Error) as error:
+            raise RecordError(f"{error}.", number) from None
+    return done.getvalue()

@@ -1,0 +1,193 @@
+"""Score the files: read ahead across them, keep the workers fed, and write each in order."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from sageserve.cli.feeder import Feeder, in_order
+from sageserve.cli.inputs import DAMAGE, InputError, as_text, unpacked, unreadable
+from sageserve.cli.media import Structure, delimiter_of, structure_of
+from sageserve.cli.sample import Response, Sample
+from sageserve.cli.terminal import printable
+from sageserve.cli.transform import records, results
+from sageserve.cli.transform.plan import BY_LINE, FilePlan
+from sageserve.cli.transform.processing import Processing, answers_in
+from sageserve.cli.transform.records import Batch, Oddities, Record, RecordError
+
+_PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
+_SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
+_ADVICE = {
+    406: "Choose another type with --accept.",
+    415: "Choose another type with --content-type.",
+}
+_NOT_THE_RECORD = (*_ADVICE, 503, 504)  # A search would find nothing, or take a timeout each step.
+
+
+@dataclass(frozen=True)
+class Batching:
+    limit: int  # The most bytes of records in a request.
+    single: bool
+    assemble: str | None
+
+
+@dataclass
+class FileOutcome:
+    plan: FilePlan
+    records: int = 0
+    requests: int = 0
+    odd: Oddities = field(default_factory=Oddities)
+    is_unpaired: bool = False  # Some reply had another number of lines than its request.
+    is_glued: bool = False  # Nothing marks where one reply ends and the next begins.
+    error: InputError | None = None
+    previous: Path | None = None
+
+
+class _Piece(NamedTuple):
+    file: FileOutcome
+    content: Batch | InputError | None  # None ends a file that was read in full.
+    position: int  # Bytes read so far, of all files.
+
+
+class _Refused(InputError):
+    def __init__(self, batch: Batch, reply: Response) -> None:
+        self.batch, self.reply = batch, reply
+
+
+class Scorer:
+    def __init__(self, feeder: Feeder, batching: Batching, processing: Processing) -> None:
+        self._feeder = feeder
+        self._batching = batching
+        self._processing = processing
+
+    def run(self, plans: list[FilePlan], progress: Callable[[int], None]) -> list[FileOutcome]:
+        """As in a real job, a file that fails does not stop the others."""
+        files = [FileOutcome(plan) for plan in plans]
+        scored = in_order(
+            self._score,
+            self._pieces(files),
+            self._feeder.threads,
+            lambda piece: piece.content.size if isinstance(piece.content, Batch) else 0,
+            _PAYLOADS_AHEAD * self._feeder.workers * self._batching.limit,
+        )
+        for file in files:
+            try:
+                with results.writing(file.plan.target) as write:
+                    for piece, result in scored:
+                        progress(piece.position)
+                        if piece.file is not file:  # It was read before its file failed.
+                            continue
+                        if isinstance(result, InputError):
+                            raise result
+                        if not isinstance(piece.content, Batch):
+                            break
+                        write(result)
+                        file.records += len(piece.content.records)
+                        file.requests += 1
+            except InputError as error:
+                file.error = InputError()  # From here on, nothing more of it is sent.
+                file.previous = results.set_aside(file.plan.target)
+                file.error = self._explain(file.plan, error)
+        return files
+
+    def _pieces(self, files: list[FileOutcome]) -> Iterator[_Piece]:
+        before, limit, single = 0, self._batching.limit, self._batching.single
+        for file in files:
+            read, end = 0, None
+            try:
+                with file.plan.source.open("rb") as raw, self._records(file, raw) as split:
+                    for batch in records.batches(split, limit, single):
+                        if file.error:
+                            break
+                        read = raw.tell() if raw.seekable() else read + batch.size
+                        yield _Piece(file, batch, before + read)
+            except InputError as error:
+                end = error
+            except (OSError, *DAMAGE) as error:
+                end = unreadable(file.plan.source, error)
+            before += read
+            yield _Piece(file, end, before)
+
+    @contextlib.contextmanager
+    def _records(self, file: FileOutcome, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
+        plan, limit, stream = file.plan, self._batching.limit, unpacked(raw)
+        if plan.split == "None":
+            yield records.whole_file(stream, limit)
+        elif plan.split == "Line":
+            with as_text(stream) as text:
+                yield records.text_lines(text, delimiter_of(plan.content_type), limit, file.odd)
+        else:
+            framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
+            yield framed(stream, limit, bare=self._batching.single)
+
+    def _score(self, piece: _Piece) -> bytes | InputError:
+        """Runs on a thread."""
+        file, batch, plan = piece.file, piece.content, piece.file.plan
+        if file.error or not isinstance(batch, Batch):
+            return batch if isinstance(batch, InputError) else b""
+        try:
+            if not (reply := self._send(plan, batch)).ok:
+                return _Refused(batch, reply)
+            result = self._processing.result(batch, plan.content_type, reply, plan.accept or "")
+        except RecordError as error:
+            return error
+        structure = structure_of(reply.content_type)
+        may_differ = plan.split == "Line" and structure in BY_LINE and not self._processing.joins
+        if may_differ and not _is_paired(reply, batch):
+            file.is_unpaired = True
+        is_text = structure not in (None, Structure.NPY) or reply.content_type.startswith("text/")
+        usual = "Line" if is_text and plan.split != "None" else "None"
+        if (self._batching.assemble or usual) == "Line" and not result.endswith(b"\n"):
+            result += b"\n"
+        if not (is_text and result.endswith(b"\n")):
+            file.is_glued = True
+        return result
+
+    def _send(self, plan: FilePlan, batch: Batch) -> Response:
+        body = self._processing.request(batch, plan.content_type)
+        return self._feeder.send(Sample(body, plan.headers))
+
+    def _explain(self, plan: FilePlan, error: InputError) -> InputError:
+        """A new error, since the old one's traceback holds on to the batch."""
+        if isinstance(error, _Refused):
+            error = self._blame(plan, error.batch, error.reply)
+        explained = InputError(str(error))
+        if isinstance(error, RecordError):
+            explained = RecordError(
+                f"{plan.place(error.first, error.last)}: {error}", error.first, error.last
+            )
+        explained.details = error.details
+        return explained
+
+    def _blame(self, plan: FilePlan, batch: Batch, reply: Response) -> RecordError:
+        """Halve a failed request until one record is left, or only the whole fails."""
+        sent = batch
+        while len(batch.records) > 1 and reply.status not in _NOT_THE_RECORD:
+            tried = ((half, self._send(plan, half)) for half in batch.halves())
+            if not (failed := next((pair for pair in tried if not pair[1].ok), None)):
+                break
+            batch, reply = failed
+        got = f"status {reply.status}" if reply.status else "no answer"
+        cause = f"{got}: {printable(reply.message).rstrip('.')}."
+        if reply.status in _ADVICE:
+            message = f"The request got {cause} {_ADVICE[reply.status]}"
+        elif len(batch.records) == 1:
+            message = f"{'It' if batch is sent else 'Sent alone, it'} got {cause}"
+            if plan.split == "Line" and delimiter_of(plan.content_type) and batch.numbers[0] == 1:
+                message += " If it is a header, remove it: a job takes every line for a record."
+        elif reply.status in _NOT_THE_RECORD:
+            message = f"They got {cause} {_SMALLER}"
+        else:
+            message = f"Each half of them passes, but together they got {cause} {_SMALLER}"
+        error = batch.error(message)
+        error.details = self._feeder.child.traceback(reply)
+        return error
+
+
+def _is_paired(reply: Response, batch: Batch) -> bool:
+    try:
+        return len(answers_in(reply, batch)) == len(batch.records)
+    except RecordError:
+        return False

@@ -1,0 +1,251 @@
+import csv
+import gzip
+import io
+import json
+import signal
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+from support.cli import SAGESERVE, run
+from support.framing import tfrecord
+from support.models import assert_predicts, write_files, write_model
+from support.server import clean_environment, until
+
+DIRECT = ("--engine", "direct")
+ROWS = [[row, row % 7, -row / 4, 1] for row in range(300)]
+TEXT = "".join(",".join(map(str, row)) + "\n" for row in ROWS)
+# It answers each line with itself, and does what some lines tell it to.
+ECHO = """
+import os, pathlib, time
+
+def model_fn(model_dir):
+    return None
+
+def transform_fn(model, body, content_type, accept):
+    lines = body.splitlines()
+    if "raise" in lines:
+        raise KeyError("no such shop")
+    if "crash" in lines:
+        os._exit(9)
+    if lines.count("pair") > 1:
+        raise MemoryError
+    if "hang" in lines:
+        pathlib.Path(os.environ["MARKS"], "hanging").touch()
+        time.sleep(100)
+    if "json" in lines:
+        return "[1]", "application/json"
+    return "\\n".join(line for line in lines if line != "drop"), accept
+"""
+
+
+def transform(model, data, *options):
+    return run("transform", model, data, "--output", data.parent / "out", *options)
+
+
+def table(file):
+    return list(csv.reader(io.StringIO(file.read_text(), newline="")))
+
+
+def numbers(rows):
+    return [list(map(float, row)) for row in rows]
+
+
+def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
+    matrix = io.BytesIO()
+    np.save(matrix, np.float32(ROWS[:2]))
+    spellings = {
+        "plain.csv": TEXT.encode(),
+        "deep/er/packed.csv.gz": gzip.compress(TEXT.encode()),
+        "windows.CSV": TEXT.strip().replace("\n", "\r\n").encode("utf-8-sig"),
+        "wide.csv": TEXT.encode("utf-16"),
+        "gaps.csv": TEXT.replace("\n", "\n\n").encode(),
+        "tabs.tsv": TEXT.replace(",", "\t").encode(),
+    }
+    others = {"rows.jsonl": "\n".join(map(json.dumps, ROWS)), "m.npy": matrix.getvalue()}
+    litter = {".plain.csv.crc": "x", "_SUCCESS": "", "out/old.csv.out": "x"}
+    data = write_files(tmp_path / "in", {**spellings, **others, "empty.csv": "", **litter})
+    out = data / "out"
+
+    result = run("transform", model, data, "-o", out, "--max-payload-mb", 0.001, "--json")
+
+    assert result.code == 0
+    for name in spellings:
+        assert_predicts(numbers(table(out / f"{name}.out")), ROWS)
+    assert_predicts(list(map(json.loads, (out / "rows.jsonl.out").read_text().splitlines())), ROWS)
+    assert_predicts(json.loads((out / "m.npy.out").read_text()), ROWS[:2])
+    assert (out / "empty.csv.out").read_bytes() == b""
+    files = {file["input"]: file for file in result.json()["files"]}
+    assert len(files) == 9
+    plain = files[str(data / "plain.csv")]
+    assert (plain["records"], plain["requests"]) == (300, len(TEXT) // 1049 + 1)
+    empty, gaps = result.json()["warnings"]
+    assert "empty.csv: no records" in empty
+    assert "gaps.csv: blank lines were left out" in gaps
+
+
+def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
+    ids = ["007", 'a "b", c', "two\nlines", "é"]
+    text = io.StringIO()
+    csv.writer(text).writerows([name, *row, "label"] for name, row in zip(ids, ROWS, strict=False))
+    data = write_files(tmp_path, {"rows.csv": text.getvalue().encode()}) / "rows.csv"
+    options = ["--input-filter", "$[1:4]", "--join-source", "Input", "--output-filter", "$[0,6:]"]
+
+    result = transform(model, data, *options, *DIRECT)
+
+    rows = table(tmp_path / "out/rows.csv.out")
+    assert (result.code, [row[0] for row in rows]) == (0, ids)
+    assert_predicts(numbers(row[1:] for row in rows), ROWS[:4])
+    assert "rows.csv.out: 4 records in 1 request" in result.out
+    assert "$[1:4] includes its end" in result.err
+    assert "A real job cuts them at the break" in result.err
+
+
+def test_json_is_joined_a_record_at_a_time(model, tmp_path):
+    lines = [f'{{"id": {n}.10, "note": "x", "features": [{row}]}}' for n, row in enumerate(ROWS)]
+    files = {"a.jsonl": "\n".join(lines[:5]), "b.json": json.dumps(json.loads(lines[5]), indent=2)}
+    options = ["--input-filter", "$.features", "--output-filter", "$['id','SageMakerOutput']"]
+    options += ["--join-source", "input", "--strategy", "SingleRecord", "--json"]
+
+    result = transform(model, write_files(tmp_path / "in", files), *options, *DIRECT)
+
+    assert [file["requests"] for file in result.json()["files"]] == [5, 1]
+    written = (tmp_path / "out/a.jsonl.out").read_text().splitlines()
+    assert [line.partition(",")[0] for line in written] == [f'{{"id":{n}.10' for n in range(5)]
+    assert_predicts([json.loads(line)["SageMakerOutput"][0] for line in written], ROWS[:5])
+    whole = json.loads((tmp_path / "out/b.json.out").read_text())
+    assert list(whole) == ["id", "SageMakerOutput"]
+    assert_predicts(whole["SageMakerOutput"], ROWS[5:6])
+
+
+def test_a_failed_record_is_named_and_its_file_gets_no_output(model, tmp_path):
+    lines = TEXT.splitlines()
+    files = {
+        "a-bad.csv": "\n".join([*lines[:200], "", "1,2,oops\x1b,4", *lines[200:]]),
+        "b-good.csv": TEXT,
+        "c-header.csv": "a,b,c,d\n" + TEXT,
+        "d-cut.csv.gz": gzip.compress(TEXT.encode())[:-20],
+        "e-long.csv": TEXT + "1," * 2000,
+        "f-whole.json": json.dumps(ROWS),
+    }
+    data, out = write_files(tmp_path / "in", files), tmp_path / "out"
+    write_files(out, {"a-bad.csv.out": "earlier"})
+
+    result = transform(model, data, "--max-payload-mb", 0.001, *DIRECT)
+
+    assert result.code == 4
+    assert sorted(file.name for file in out.iterdir()) == [
+        "a-bad.csv.out.previous",
+        "b-good.csv.out",
+    ]
+    assert (out / "a-bad.csv.out.previous").read_text() == "earlier"
+    assert_predicts(numbers(table(out / "b-good.csv.out")), ROWS)
+    bad, header, cut, long, whole = result.err.splitlines()
+    assert "a-bad.csv, line 202: Sent alone, it got status 400" in bad
+    assert "oops" in bad
+    assert "\x1b" not in bad
+    assert "c-header.csv, line 1:" in header
+    assert "If it is a header, remove it" in header
+    assert "d-cut.csv.gz: it is cut short or damaged" in cut
+    assert "e-long.csv, line 301: The record is over the payload limit of 1,049 bytes" in long
+    assert "f-whole.json: It is over the payload limit" in whole
+    assert "5 files failed" in result.out
+
+
+def test_what_a_script_does_wrong_is_told_apart(tmp_path):
+    words = ["crash", "drop", "json", "pair", "raise"]
+    files = {f"{word}.csv": f"a\nb\n{word}\nc\npair\nd\n" for word in words}
+    model, data = write_model(tmp_path / "model", ECHO), write_files(tmp_path / "in", files)
+
+    result = transform(model, data, "--join-source", "Input", "--json", *DIRECT)
+
+    errors = dict(zip(words, (file["error"] for file in result.json()["files"]), strict=True))
+    places = {word: (error["first"], error["last"]) for word, error in errors.items()}
+    assert places == {"crash": (3, 3), "raise": (3, 3)} | dict.fromkeys(words[1:4], (1, 6))
+    assert "6 records got 5 lines back" in errors["drop"]["message"]
+    assert "The reply is application/json, not text/csv" in errors["json"]["message"]
+    assert "Each half of them passes" in errors["pair"]["message"]
+    assert "KeyError: 'no such shop'" in errors["raise"]["message"]
+    assert "in transform_fn" in errors["raise"]["details"]
+    assert (result.code, list((tmp_path / "out").iterdir())) == (4, [])
+
+
+def test_all_workers_work_at_once_and_the_order_is_kept(tmp_path):
+    script = """
+        import os, pathlib, time
+        def model_fn(model_dir): return None
+        def transform_fn(model, body, content_type, accept):
+            marks = pathlib.Path(os.environ["MARKS"])
+            (marks / str(os.getpid())).touch()
+            while len(list(marks.iterdir())) < 3:  # Until all three hold a request.
+                time.sleep(0.01)
+            time.sleep(0.1 * (body == "0\\n"))
+            return body.strip() + "," + os.environ["SAGEMAKER_BATCH_STRATEGY"], accept
+    """
+    (tmp_path / "marks").mkdir()
+    data = write_files(tmp_path, {"n.csv": "".join(f"{n}\n" for n in range(200))}) / "n.csv"
+    options = ["--strategy", "single-record", "--workers", 3, "--timeout", 30]
+    # The queue is too short for what is sent ahead, which must cost no record.
+    options += ["-e", f"MARKS={tmp_path}/marks", "-e", "TS_JOB_QUEUE_SIZE=1"]
+
+    assert transform(write_model(tmp_path / "model", script), data, *options, *DIRECT).code == 0
+    assert table(tmp_path / "out/n.csv.out") == [[str(n), "SINGLE_RECORD"] for n in range(200)]
+
+
+def test_binary_records_are_sent_bare_and_their_replies_joined_as_bytes(tmp_path):
+    script = "def model_fn(d): pass\ndef transform_fn(m, body, t, a): return body[::-1], t"
+    data = write_files(tmp_path, {"r": tfrecord(b"ab\xff") + tfrecord(b"cd")}) / "r"
+    options = ["--split-type", "TFRecord", "--strategy", "SingleRecord", "--content-type", "a/b"]
+    result = transform(write_model(tmp_path / "model", script), data, *options, *DIRECT)
+    assert (result.code, (tmp_path / "out/r.out").read_bytes()) == (0, b"\xffbadc")
+    assert "several replies with nothing between them" in result.err
+
+
+@pytest.mark.parametrize(("victim", "code"), [("command", 130), ("server", 1)])
+def test_a_run_that_is_cut_off_leaves_only_whole_files(tmp_path, victim, code):
+    data = write_files(tmp_path / "in", {"a.csv": "x\ndrop\n", "b.csv": "x\nhang\ny\n"})
+    model, out = write_model(tmp_path / "model", ECHO), tmp_path / "out"
+    command = [
+        SAGESERVE,
+        "transform",
+        model,
+        data,
+        "-o",
+        out,
+        "--strategy",
+        "SingleRecord",
+        *DIRECT,
+    ]
+    environment = clean_environment() | {"MARKS": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            until(lambda: (tmp_path / "hanging").exists() and (out / "a.csv.out").exists())
+            if victim == "command":
+                process.send_signal(signal.SIGINT)
+            else:
+                psutil.Process(process.pid).children()[0].kill()
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, [file.name for file in out.iterdir()]) == (code, ["a.csv.out"])
+    assert ("SIGKILL" in said) == (victim == "server")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--input-filter", "$.id"], "does not fit CSV"),
+        (["--output-filter", "$..id"], "more than a job can take"),
+        (["--join-source", "Input", "--accept", "application/json"], "cannot join text/csv with"),
+        (["--join-source", "Input", "--split-type", "None"], "needs --split-type Line"),
+        (["--input-filter", "$[1:]", "--content-type", "image/png"], "needs CSV, JSON or JSON"),
+        (["--max-payload-mb", "101"], "up to 100"),
+        (["--accept", "a\r\nb: c"], "must be a media type"),
+        (["--output", "{}"], "--output is the input folder"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_the_load(tmp_path, options, words):
+    data = write_files(tmp_path / "in", {"rows.csv": TEXT})
+    result = transform(tmp_path, data, *(option.format(data) for option in options))
+    assert (result.code, words in result.err) == (2, True)
