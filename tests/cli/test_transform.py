@@ -60,7 +60,7 @@ def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
         "deep/er/packed.csv.gz": gzip.compress(TEXT.encode()),
         "windows.CSV": TEXT.strip().replace("\n", "\r\n").encode("utf-8-sig"),
         "wide.csv": TEXT.encode("utf-16"),
-        "gaps.csv": TEXT.replace("\n", "\n\n").encode(),
+        "padded.csv": f"{TEXT}\n \n".encode(),
         "tabs.tsv": TEXT.replace(",", "\t").encode(),
     }
     others = {"rows.jsonl": "\n".join(map(json.dumps, ROWS)), "m.npy": matrix.getvalue()}
@@ -80,9 +80,8 @@ def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
     assert len(files) == 9
     plain = files[str(data / "plain.csv")]
     assert (plain["records"], plain["requests"]) == (300, len(TEXT) // 1049 + 1)
-    empty, gaps = result.json()["warnings"]
+    (empty,) = result.json()["warnings"]
     assert "empty.csv: no records" in empty
-    assert "gaps.csv: blank lines were left out" in gaps
 
 
 def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
@@ -122,12 +121,14 @@ def test_json_is_joined_a_record_at_a_time(model, tmp_path):
 def test_a_failed_record_is_named_and_its_file_gets_no_output(model, tmp_path):
     lines = TEXT.splitlines()
     files = {
-        "a-bad.csv": "\n".join([*lines[:200], "", "1,2,oops\x1b,4", *lines[200:]]),
+        "a-bad.csv": "\n".join([*lines[:200], "1,2,oops\x1b,4", *lines[200:]]),
         "b-good.csv": TEXT,
         "c-header.csv": "a,b,c,d\n" + TEXT,
         "d-cut.csv.gz": gzip.compress(TEXT.encode())[:-20],
         "e-long.csv": TEXT + "1," * 2000,
         "f-whole.json": json.dumps(ROWS),
+        "g-gap.csv": f"{TEXT}\n{TEXT}",
+        "h-gap.jsonl": "[1, 2, 3, 4]\n \n[1, 2, 3, 4]",
     }
     data, out = write_files(tmp_path / "in", files), tmp_path / "out"
     write_files(out, {"a-bad.csv.out": "earlier"})
@@ -141,8 +142,8 @@ def test_a_failed_record_is_named_and_its_file_gets_no_output(model, tmp_path):
     ]
     assert (out / "a-bad.csv.out.previous").read_text() == "earlier"
     assert_predicts(numbers(table(out / "b-good.csv.out")), ROWS)
-    bad, header, cut, long, whole = result.err.splitlines()
-    assert "a-bad.csv, line 202: Sent alone, it got status 400" in bad
+    bad, header, cut, long, whole, csv_gap, json_gap = result.err.splitlines()
+    assert "a-bad.csv, line 201: Sent alone, it got status 400" in bad
     assert "oops" in bad
     assert "\x1b" not in bad
     assert "c-header.csv, line 1:" in header
@@ -150,7 +151,9 @@ def test_a_failed_record_is_named_and_its_file_gets_no_output(model, tmp_path):
     assert "d-cut.csv.gz: it is cut short or damaged" in cut
     assert "e-long.csv, line 301: The record is over the payload limit of 1,049 bytes" in long
     assert "f-whole.json: It is over the payload limit" in whole
-    assert "5 files failed" in result.out
+    assert "g-gap.csv, line 301: It is blank" in csv_gap
+    assert "h-gap.jsonl, line 2: It is blank" in json_gap
+    assert "7 files failed" in result.out
 
 
 def test_what_a_script_does_wrong_is_told_apart(tmp_path):
@@ -191,6 +194,30 @@ def test_all_workers_work_at_once_and_the_order_is_kept(tmp_path):
 
     assert transform(write_model(tmp_path / "model", script), data, *options, *DIRECT).code == 0
     assert table(tmp_path / "out/n.csv.out") == [[str(n), "SINGLE_RECORD"] for n in range(200)]
+
+
+def test_a_blank_line_of_plain_text_keeps_its_place(tmp_path):
+    script = """
+        def model_fn(model_dir): return None
+        def transform_fn(model, body, content_type, accept):
+            return "\\n".join(str(len(line)) for line in body.splitlines()), "text/plain"
+    """
+    data = write_files(tmp_path, {"t.txt": "one\n\nthree\n\n"}) / "t.txt"
+    result = transform(write_model(tmp_path / "m", script), data, "--split-type", "Line", *DIRECT)
+    assert (result.code, (tmp_path / "out/t.txt.out").read_text()) == (0, "3\n0\n5\n")
+
+
+def test_a_file_that_is_sent_as_gzip_stays_packed(tmp_path):
+    script = """
+        import gzip
+        def model_fn(model_dir): return None
+        def transform_fn(model, body, content_type, accept):
+            return gzip.decompress(body), "text/plain"
+    """
+    data = write_files(tmp_path, {"scan.gz": gzip.compress(b"inside")}) / "scan.gz"
+    options = ["--content-type", "application/x-gzip", *DIRECT]
+    result = transform(write_model(tmp_path / "model", script), data, *options)
+    assert (result.code, (tmp_path / "out/scan.gz.out").read_text()) == (0, "inside")
 
 
 def test_binary_records_are_sent_bare_and_their_replies_joined_as_bytes(tmp_path):

@@ -14,7 +14,7 @@ from sageserve.cli.sample import Response
 from sageserve.cli.transform import records
 from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.processing import Processing
-from sageserve.cli.transform.records import Oddities, RecordError
+from sageserve.cli.transform.records import RecordError
 from sageserve.handler.codecs.media import READABLE
 
 LINES = "application/jsonlines"
@@ -22,7 +22,7 @@ RECORD = {"id": 7, "a": {"b": [1, 2, 3], "c": "x", "d.[e": 0}, "rows": [{"v": 1}
 
 
 def lines(body, delimiter=",", limit=1000):
-    return list(records.text_lines(text_of(body), delimiter, limit, Oddities()))
+    return list(records.text_lines(text_of(body), delimiter, limit))
 
 
 def stream(body):
@@ -48,7 +48,6 @@ def test_any_table_comes_back_row_by_row_in_full_batches(seed):
     ]
     text, starts = "", []
     for row in rows:
-        text += "\n" * draw.choice([0, 0, 2])
         starts.append(text.count("\n") + 1)
         csv.writer(line := io.StringIO(), lineterminator="\n").writerow(row)
         text += line.getvalue()
@@ -68,7 +67,7 @@ def test_any_table_comes_back_row_by_row_in_full_batches(seed):
 def test_only_a_quote_that_opens_a_cell_joins_lines():
     assert lines(b'5" pipe,1\n6" pipe,\xe9') == [(1, b'5" pipe,1\n'), (2, b'6" pipe,\xe9\n')]
     assert lines(b'"a\n"b\n', delimiter=None) == [(1, b'"a\n'), (2, b'"b\n')]
-    assert lines(b"\t\n \n1\t2", "\t") == [(1, b"\t\n"), (3, b"1\t2\n")]
+    assert lines(b"\t\n \n1\t2", "\t") == [(1, b"\t\n"), (2, b"\n"), (3, b"1\t2\n")]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +169,32 @@ def test_a_record_that_cannot_be_joined_is_named(record, answer, words):
     with pytest.raises(RecordError, match=words) as caught:
         Processing(joins=True).result(batch_of(b"1", record), LINES, reply, LINES)
     assert (caught.value.first, caught.value.last) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ("id;1,5;2,25;-3", "semicolons"),
+        ('"a;b";1.200,5', "semicolons"),
+        ("1.5;2", "semicolons"),
+        ("id\t1.5", "tabs"),
+        ("id,3;4;5,0.2", None),
+        ('7,"3;4;5",2', None),
+        ("one; two", None),
+        ("a\tb,1", None),
+        ("1,5", None),
+    ],
+)
+def test_a_row_is_cut_at_commas_only_if_they_separate_its_cells(row, words):
+    given = batch_of(f"{row}\n".encode())
+    assert Processing().request(given, "text/csv") == given.records[0]
+    for processing in (Processing(joins=True), Processing(RecordFilter("$[0:]", "--f"))):
+        if words:
+            with pytest.raises(RecordError, match=f"separated by {words}"):
+                processing.request(given, "text/csv")
+        else:
+            sent = processing.request(given, "text/csv").decode()
+            assert list(csv.reader([sent])) == list(csv.reader([row]))
 
 
 def test_an_output_filter_needs_no_join():

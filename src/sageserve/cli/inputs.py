@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
+from sageserve.cli.media import bare
 from sageserve.cli.terminal import printable
 from sageserve.errors import SageserveError
 from sageserve.kinds import LARGEST_INT
@@ -49,8 +50,9 @@ def unpacked_name(file: Path) -> Path:
     return file.with_suffix("") if file.suffix.lower() == ".gz" else file
 
 
-def unpacked(stream: io.BufferedReader) -> io.BufferedReader:
-    if stream.peek(3).startswith(b"\x1f\x8b\x08"):
+def unpacked(stream: io.BufferedReader, content_type: str = "") -> io.BufferedReader:
+    """A body that is sent as gzip is for the script to unpack."""
+    if not bare(content_type).endswith("gzip") and stream.peek(3).startswith(b"\x1f\x8b\x08"):
         return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
     return stream
 

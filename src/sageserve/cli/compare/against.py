@@ -79,7 +79,7 @@ def read_inputs(
 def _case(file: Path, headers: dict[str, str]) -> Case:
     try:
         with file.open("rb") as raw:
-            body = unpacked(raw).read(_MOST_BYTES + 1)
+            body = unpacked(raw, headers["Content-Type"]).read(_MOST_BYTES + 1)
     except (OSError, *DAMAGE) as error:
         raise unreadable(file, error) from None
     if len(body) > _MOST_BYTES:

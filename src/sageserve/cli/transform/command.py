@@ -159,10 +159,8 @@ def _progress(plans: list[FilePlan]) -> Iterator[Callable[[int], None]]:
 def _warnings(written: list[FileOutcome]) -> Iterator[str]:
     findings: dict[str, Callable[[FileOutcome], object]] = {
         "no records, so the output is empty.": lambda file: not file.records,
-        "blank lines were left out. A real job may send them to the model, so remove them first.":
-            lambda file: file.odd.blank_lines,
         "rows with a line break in a cell were kept whole. A real job cuts them at the break.":
-            lambda file: file.odd.broken_rows,
+            lambda file: file.has_broken_rows,
         "the model did not answer one line for each record, so the output's lines do not pair "
         "with the input's.": lambda file: file.is_unpaired,
         "the output is several replies with nothing between them, and a reader may see only the "

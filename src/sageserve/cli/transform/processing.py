@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,15 @@ from sageserve.cli.media import Structure, delimiter_of, structure_of
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform.filters import RecordFilter
-from sageserve.cli.transform.records import Batch, Oddities, RecordError, text_lines
+from sageserve.cli.transform.records import BLANK, Batch, RecordError, text_lines
 from sageserve.kinds import LARGEST_INT
 
 _INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
+_OTHER_DELIMITERS = {
+    ";": "semicolons. Save the file with commas between cells and points in numbers",
+    "\t": "tabs. Give --content-type text/tab-separated-values",
+}
+_LOCAL_NUMBER = re.compile(r"\s*[-+]?\d[\d.\s]*(,\d+)?(e[-+]?\d+)?\s*", re.I)
 
 
 class _CsvRecords:
@@ -111,6 +117,9 @@ class Processing:
             raise ValueError(f"Filtering or joining {content_type} needs --split-type Line")
 
     def request(self, batch: Batch, content_type: str) -> bytes:
+        cuts_rows = (self.input_filter or self.joins) and delimiter_of(content_type) == ","
+        if cuts_rows and batch.numbers[0] == 1:
+            _require_commas(batch.records[0])
         if not (path := self.input_filter):
             return b"".join(batch.records)
         sent = _records_of(content_type)
@@ -152,14 +161,26 @@ class Processing:
             raise batch.error(f"{error}.") from None
 
 
+def _require_commas(first_row: bytes) -> None:
+    """Cut at its commas, `id;1,5;2,5` would lose a digit and still be a row that a model takes."""
+    for delimiter, advice in _OTHER_DELIMITERS.items():
+        cells = _CsvRecords(delimiter).read(first_row, "The record")
+        texts = [cell for cell in cells if not _LOCAL_NUMBER.fullmatch(cell)]
+        if len(cells) > max(len(texts), 1) and not any("," in text for text in texts):
+            raise RecordError(
+                f"A filter or a join needs commas, but its cells seem to be separated by {advice}. "
+                "If that character is part of a cell, put the cell in quotes.", 1,
+            )  # fmt: skip
+
+
 def answers_in(reply: Response, batch: Batch) -> list[bytes]:
     """A reply's records. One record's JSON may take several lines."""
     if len(batch.records) == 1 and structure_of(reply.content_type) is Structure.JSON:
         return [reply.body]
     delimiter = delimiter_of(reply.content_type)
     try:
-        lines = text_lines(text_of(reply.body), delimiter, LARGEST_INT, Oddities())
-        return [line for _, line in lines]
+        lines = text_lines(text_of(reply.body), delimiter, LARGEST_INT)
+        return [line for _, line in lines if line != BLANK]
     except (RecordError, UnicodeError) as error:
         raise batch.error(f"The reply cannot be read as {reply.content_type}. {error}") from None
 

@@ -13,6 +13,8 @@ from sageserve.cli.inputs import InputError, as_bytes, csv_rows
 
 Record = tuple[int, bytes]  # Its line or its position, from 1, and its bytes as they are sent.
 
+BLANK = b"\n"
+
 _RECORDIO_MAGIC = struct.pack("<I", 0xCED7230A)
 _RECORDIO_LENGTH_BITS = 29
 _RECORDIO_LAST_PARTS = (0, 3)  # A record is one whole part (0), or parts marked 1, 2, ... and 3.
@@ -24,14 +26,6 @@ class RecordError(InputError):
     def __init__(self, message: str, first: int, last: int | None = None) -> None:
         super().__init__(message)
         self.first, self.last = first, last or first
-
-
-@dataclass
-class Oddities:
-    """What is read here as its writer meant it, though a real job would stumble on it."""
-
-    blank_lines: int = 0
-    broken_rows: int = 0  # CSV rows with a line break in a cell.
 
 
 @dataclass
@@ -74,10 +68,8 @@ def whole_file(stream: io.BufferedReader, limit: int) -> Iterator[Record]:
         yield 1, body
 
 
-def text_lines(
-    text: io.TextIOWrapper, delimiter: str | None, limit: int, odd: Oddities
-) -> Iterator[Record]:
-    """Lines that are not blank, each ending in LF. With a delimiter, they are a table's rows."""
+def text_lines(text: io.TextIOWrapper, delimiter: str | None, limit: int) -> Iterator[Record]:
+    """Lines that end in LF, less the blank ones at the end. With a delimiter, a table's rows."""
     lines = iter(functools.partial(text.readline, limit + 1), "")
     number = blanks = 0
     for line in lines:
@@ -88,17 +80,26 @@ def text_lines(
         if not line.strip() and not (delimiter and delimiter in line):
             blanks += 1
             continue
-        if blanks:  # Those at the end of the file trouble nobody.
-            odd.blank_lines, blanks = odd.blank_lines + blanks, 0
-        first = number
+        if blanks:
+            yield from ((blank, BLANK) for blank in range(number - blanks, number))
+        first, blanks = number, 0
         if delimiter and '"' in line:
             parts = _row_from(line, lines, delimiter, number, limit)
             line, number = "".join(parts), number + len(parts) - 1
-            odd.broken_rows += len(parts) > 1
         record = as_bytes(line if line.endswith("\n") else line + "\n")
         if len(record) > limit:
             raise _too_large(first, limit)
         yield first, record
+
+
+def refusing_blanks(lines: Iterable[Record]) -> Iterator[Record]:
+    """A parser would pass over a blank line, and every result below it would move up."""
+    for number, line in lines:
+        if line == BLANK:
+            raise RecordError(
+                "It is blank, so the results would not pair with the lines. Remove it.", number
+            )
+        yield number, line
 
 
 def _row_from(line: str, rest: Iterator[str], delimiter: str, number: int, limit: int) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from sageserve.cli.terminal import printable
 from sageserve.cli.transform import records, results
 from sageserve.cli.transform.plan import BY_LINE, FilePlan
 from sageserve.cli.transform.processing import Processing, answers_in
-from sageserve.cli.transform.records import Batch, Oddities, Record, RecordError
+from sageserve.cli.transform.records import Batch, Record, RecordError
 
 _PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
 _SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
@@ -38,7 +38,7 @@ class FileOutcome:
     plan: FilePlan
     records: int = 0
     requests: int = 0
-    odd: Oddities = field(default_factory=Oddities)
+    has_broken_rows: bool = False  # Some CSV cell holds a line break.
     is_unpaired: bool = False  # Some reply had another number of lines than its request.
     is_glued: bool = False  # Nothing marks where one reply ends and the next begins.
     error: InputError | None = None
@@ -97,7 +97,7 @@ class Scorer:
         for file in files:
             read, end = 0, None
             try:
-                with file.plan.source.open("rb") as raw, self._records(file, raw) as split:
+                with file.plan.source.open("rb") as raw, self._records(file.plan, raw) as split:
                     for batch in records.batches(split, limit, single):
                         if file.error:
                             break
@@ -111,13 +111,14 @@ class Scorer:
             yield _Piece(file, end, before)
 
     @contextlib.contextmanager
-    def _records(self, file: FileOutcome, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
-        plan, limit, stream = file.plan, self._batching.limit, unpacked(raw)
+    def _records(self, plan: FilePlan, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
+        limit, stream = self._batching.limit, unpacked(raw, plan.content_type)
         if plan.split == "None":
             yield records.whole_file(stream, limit)
         elif plan.split == "Line":
             with as_text(stream) as text:
-                yield records.text_lines(text, delimiter_of(plan.content_type), limit, file.odd)
+                lines = records.text_lines(text, delimiter_of(plan.content_type), limit)
+                yield records.refusing_blanks(lines) if structure_of(plan.content_type) else lines
         else:
             framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
             yield framed(stream, limit, bare=self._batching.single)
@@ -133,6 +134,8 @@ class Scorer:
             result = self._processing.result(batch, plan.content_type, reply, plan.accept or "")
         except RecordError as error:
             return error
+        if plan.split == "Line" and any(row.count(b"\n") > 1 for row in batch.records):
+            file.has_broken_rows = True
         structure = structure_of(reply.content_type)
         may_differ = plan.split == "Line" and structure in BY_LINE and not self._processing.joins
         if may_differ and not _is_paired(reply, batch):
