@@ -104,6 +104,15 @@ def test_nothing_compared_is_no_pass(tmp_path):
     assert (skipped["damaged"], skipped["one_sided"]) == (1, 1)
 
 
+def test_a_file_that_cannot_be_read_keeps_the_counts_and_is_no_pass(model, tmp_path):
+    capture = write_files(tmp_path / "capture", {"a.jsonl": GOOD * 3})
+    (capture / "b.jsonl").symlink_to("absent")
+    result = run("compare", model, "--capture", capture, *DIRECT)
+    assert result.code == 4
+    assert result.out.startswith("3 of 3 requests got the same reply. An error has left the rest")
+    assert "b.jsonl: No such file" in result.err
+
+
 def test_a_running_server_gives_the_old_replies(model, tmp_path):
     script = "def predict_fn(data, model): return model(data) + (data.sum() > 99)"
     files = {

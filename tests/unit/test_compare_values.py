@@ -100,6 +100,19 @@ def test_the_tolerance_is_that_of_torch(seed):
         assert compare(write(old), write(new), media_type).places == apart
 
 
+def test_whole_numbers_get_only_the_absolute_tolerance():
+    comparer = Comparer(0.5, 1, Ignored([]))
+    old, new = (reply(npy(pixels, "u1"), NPY) for pixels in ([0, 200, 200], [1, 199, 202]))
+    found = comparer.compare(old, new)
+    assert (found.place, found.places) == ("$[2]", 1)
+
+
+@pytest.mark.parametrize("length", [0, 35, 70, 500])
+def test_long_texts_are_shown_where_they_part(length):
+    found = compare(*(json.dumps(f"{'a' * length} {pet} {'z' * 99}") for pet in ("cat", "dog")))
+    assert (" cat " in found.old, " dog " in found.new) == (True, True)
+
+
 def test_a_pickle_is_never_loaded(tmp_path):
     class Trap:
         def __reduce__(self):

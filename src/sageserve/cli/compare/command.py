@@ -48,7 +48,7 @@ def _tolerance(_: click.Context, __: click.Parameter, value: float) -> float:
 )  # fmt: skip
 @click.option(
     "--atol", default=1e-6, show_default=True, callback=_tolerance,
-    help="How far it may move beyond that.",
+    help="How far it may move beyond that. Whole numbers get only this.",
 )  # fmt: skip
 @click.option(
     "--ignore", metavar="FIELD", multiple=True,
@@ -100,7 +100,7 @@ def compare(
     with terminal.spinner("Looking for the first request"):
         first = next(cases, None)  # Without one, the model's load would be for nothing.
     if first:
-        with feeding(model, options.environment(given), verbose) as feeder:
+        with feeding(model, options.environment(given), verbose) as feeder, tally.keeping_counts():
             _replay(itertools.chain([first], cases), feeder, other, comparer, tally, limit)
     if tally.compared:
         tally.warnings += [
@@ -115,11 +115,12 @@ def compare(
 
 
 def _replayable(items: Iterator[Case | Skipped], tally: Tally) -> Iterator[Case]:
-    for item in items:
-        if isinstance(item, Skipped):
-            tally.add_skipped(item)
-        else:
-            yield item
+    with tally.keeping_counts():  # Here too, so that the requests in flight are still judged.
+        for item in items:
+            if isinstance(item, Skipped):
+                tally.add_skipped(item)
+            else:
+                yield item
 
 
 def _replay(

@@ -1,11 +1,10 @@
 """How one reply differs from another, by value."""
 
 import cmath
-import dataclasses
 import json
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,14 +87,10 @@ class Comparer:
         if worst is None:
             return None
         kind, keys, before, after = worst
-        difference = Difference(kind, _place(keys, old.structure), _shown(before), _shown(after))
+        place, shown = _place(keys, old.structure), _both_shown(before, after)
         if old.has_records and not keys:
-            lines = (counted(len(side), "line") for side in (before, after))
-            difference = Difference(kind, "body", next(lines), next(lines))
-        elif isinstance(before, list) and isinstance(after, list):
-            sizes = (f"{counted(len(side), 'item')}, {_shown(side)}" for side in (before, after))
-            difference = dataclasses.replace(difference, old=next(sizes), new=next(sizes))
-        return dataclasses.replace(difference, places=count, gap=rank[1])
+            place, shown = "body", [counted(len(side), "line") for side in (before, after)]
+        return Difference(kind, place, shown[0], shown[1], count, gap=rank[1])
 
     def _walk(self, old: Any, new: Any, keys: Keys) -> Iterator[tuple[str, Keys, Any, Any]]:
         if old is IGNORED and new is IGNORED:
@@ -119,8 +114,8 @@ class Comparer:
     def _are_close(self, old: Any, new: Any) -> bool:
         if old == new or (old != old and new != new):
             return True
-        if isinstance(old, int) and isinstance(new, int):  # An id or a class is right or wrong.
-            return False
+        if isinstance(old, int) and isinstance(new, int):  # A large id is no less exact.
+            return abs(new - old) <= self.atol
         try:
             return cmath.isfinite(old) and abs(new - old) <= self.atol + self.rtol * abs(old)
         except OverflowError:
@@ -165,11 +160,15 @@ def _gap(old: Any, new: Any) -> float:
 def _by_bytes(old: bytes, new: bytes) -> Difference | None:
     if old == new:
         return None
-    unequal = (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
-    at = next(unequal, min(len(old), len(new)))
+    at = _first_unequal(old, new)
     start = max(at - _SHOWN // 4, 0)
     sides = (f"{body[start : start + _SHOWN // 2]!r} of {len(body):,} bytes" for body in (old, new))
     return Difference("value", f"byte {at}", next(sides), next(sides))
+
+
+def _first_unequal(old: Sequence[object], new: Sequence[object]) -> int:
+    unequal = (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(unequal, min(len(old), len(new)))
 
 
 def _place(keys: Keys, structure: Structure) -> str:
@@ -179,6 +178,16 @@ def _place(keys: Keys, structure: Structure) -> str:
     if structure is Structure.JSON_LINES and keys:
         return f"line {int(keys[0]) + 1}, {_place(keys[1:], Structure.JSON)}"
     return "$" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
+
+
+def _both_shown(old: Any, new: Any) -> list[str]:
+    """Two long values may agree for longer than is shown, so this adds what tells them apart."""
+    if isinstance(old, list) and isinstance(new, list):
+        return [f"{counted(len(side), 'item')}, {_shown(side)}" for side in (old, new)]
+    are_texts = isinstance(old, str) and isinstance(new, str)
+    if are_texts and (at := _first_unequal(old, new)) > _SHOWN // 2:
+        return [f"...{_shown(side[at - _SHOWN // 4 :])[1:]}" for side in (old, new)]
+    return [_shown(old), _shown(new)]
 
 
 def _shown(value: Any) -> str:

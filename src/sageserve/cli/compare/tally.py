@@ -1,6 +1,8 @@
 """The counts of a comparison, with a few examples of each. Its size does not grow with them."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,7 @@ class Tally:
     def __init__(self, examples: int) -> None:
         self.matched = 0
         self.warnings: list[str] = []
+        self.error: str | None = None  # Why the run has ended early.
         self._examples = examples
         self._differences = {kind: _Group() for kind in KINDS}
         self._skipped = {reason: _Group() for reason in REASONS}
@@ -38,7 +41,17 @@ class Tally:
 
     @property
     def exit_code(self) -> int:
-        return DIFFERENT if self.different else 0 if self.matched else InputError.exit_code
+        if self.different:
+            return DIFFERENT
+        return 0 if self.matched and not self.error else InputError.exit_code
+
+    @contextlib.contextmanager
+    def keeping_counts(self) -> Iterator[None]:
+        """If the old replies give out after an hour, that hour's findings are still reported."""
+        try:
+            yield
+        except InputError as error:
+            self.error = str(error)
 
     def add_difference(self, case: Case, found: Difference, hint: str | None) -> None:
         group = self._differences[found.kind]
@@ -76,6 +89,7 @@ class Tally:
                 for reason, group in self._skipped.items()
             },
             "warnings": self.warnings,
+            "error": self.error,
         }
 
     def show(self) -> None:
@@ -96,6 +110,8 @@ class Tally:
                 out.print()
         for warning in self.warnings:
             terminal.show_warning(warning, out)
+        if self.error:
+            terminal.show_error(self.error)
         out.print(self._verdict(), style="bold red" if self.exit_code else "bold green")
 
     def _verdict(self) -> str:
@@ -104,7 +120,7 @@ class Tally:
         verdict = f"{self.matched:,} of {counted(self.compared, 'request')} got the same reply."
         if skipped := sum(group.count for group in self._skipped.values()):
             verdict += f" {skipped:,} more could not be compared."
-        return verdict
+        return f"{verdict} An error has left the rest untried." if self.error else verdict
 
 
 def _show_difference(example: dict[str, Any]) -> None:
