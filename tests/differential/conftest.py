@@ -6,6 +6,11 @@ import psutil
 import pytest
 from support.server import Server, free_port
 
+INCUMBENT = (
+    "from sagemaker_pytorch_serving_container import serving, torchserve; "
+    "torchserve.TS_CONFIG_FILE = os.path.abspath('ts.properties'); serving.main()"
+)
+
 
 class Reference(Server):
     """The incumbent or stock TorchServe, from an environment without sageserve, on loopback."""
@@ -42,3 +47,8 @@ class Reference(Server):
 @pytest.fixture(scope="session")
 def reference():
     return Reference
+
+
+@pytest.fixture(scope="session")
+def incumbent():
+    return lambda base: Reference(base, INCUMBENT, SAGEMAKER_MODEL_SERVER_WORKERS=1)

@@ -8,10 +8,6 @@ import pytest
 from support.models import base_with
 from support.server import Server, until
 
-INCUMBENT = (
-    "from sagemaker_pytorch_serving_container import serving, torchserve; "
-    "torchserve.TS_CONFIG_FILE = os.path.abspath('ts.properties'); serving.main()"
-)
 MODULES = ("code/in_code", "in_root", "in_both", "code/in_both", "code/lib/in_lib", "code/fsspec")
 # The tests themselves set these.
 UNRELATED = re.compile(
@@ -45,8 +41,8 @@ def seen_in(server, base):
 
 
 @pytest.fixture(scope="module")
-def theirs(base, reference):
-    with reference(base, INCUMBENT, SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
+def theirs(base, incumbent):
+    with incumbent(base) as server:
         return seen_in(server, base)
 
 

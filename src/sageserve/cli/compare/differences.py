@@ -125,7 +125,8 @@ class Comparer:
 def status_of(reply: Response) -> str:
     if reply.ok:
         return str(reply.status)
-    return f"{reply.status or 'none'}: {_cut(reply.message, _SHOWN_MESSAGE)}"
+    message = reply.message.partition("\nTraceback")[0].strip()  # The old toolkit sends one.
+    return f"{reply.status or 'none'}: {_cut(message, _SHOWN_MESSAGE)}"
 
 
 def leaves(value: Any) -> Iterator[Any]:
