@@ -45,7 +45,7 @@ def main() -> None:
     \b
     Exit codes:
       0  success
-      1  the server failed, or check --strict found warnings
+      1  the server failed, transform cannot write its output, or check --strict found warnings
       2  a wrong option or setting
       3  the model cannot be read or loaded
       4  a request or a record failed, an input cannot be read, or nothing could be compared

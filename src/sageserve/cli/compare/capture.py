@@ -80,9 +80,8 @@ def read_lines(
 def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
     try:
         event = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        return Skipped(source, "damaged", f"it is not JSON with one whole event ({cause})")
+    except (ValueError, RecursionError):
+        return Skipped(source, "damaged", "it is not JSON, or not one whole event")
     captured = event.get("captureData") if isinstance(event, dict) else None
     if not isinstance(captured, dict) or not any(map(captured.get, _SIDES)):
         return Skipped(source, "damaged", "it has no captureData with a request or a reply")
