@@ -13,7 +13,7 @@ import marshal
 import signal
 import struct
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 LARGE = 16 * 1024  # A larger request body lies in a memory file, which travels with the message.
 LONGEST_HEAD = 16 * 1024
@@ -24,6 +24,7 @@ Headers = list[tuple[bytes, bytes]]
 # The pool's number for it, its id, its session's, whether it opens a WebSocket, the query string,
 # the headers, and the body unless it is large.
 Request = tuple[int, str, str | None, bool, bytes, Headers, bytes | None]
+IS_WEBSOCKET: Final = 3  # Its place in that tuple. marshal takes no named one.
 # A message is its first request's number, and then the packed list of its requests. If that list
 # is too long, it lies in a memory file too, ahead of those of the bodies.
 NUMBER = struct.Struct("<Q")

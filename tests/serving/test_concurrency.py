@@ -1,5 +1,6 @@
 """Workers that hold many requests. Tests make requests meet, and time nothing."""
 
+import http.client
 import io
 import textwrap
 
@@ -23,7 +24,6 @@ def all_at_once(model, bodies, **more):
 
 @pytest.fixture(scope="module")
 def puppet(endpoint):
-
     return endpoint.script(PUPPET, concurrent(4, responseTimeout=3))
 
 
@@ -99,6 +99,73 @@ def test_the_gradient_mode_of_the_load_holds_on_every_thread(endpoint):
     rows = [[1.0, 2, 3, 4]]
     for reply in all_at_once(endpoint.script(script, concurrent(4)), [rows] * 8):
         assert_predicts(reply.json(), rows)
+
+
+MODES = """
+    import asyncio, torch
+    def look(model):
+        result = model(torch.ones(1, 4))
+        return [str(result.dtype), result.requires_grad, result.is_inference()]
+"""
+USUAL = ["torch.float32", True, False]
+
+
+@pytest.mark.parametrize(
+    ("mode", "seen"),
+    [
+        ("no_grad()", ["torch.float32", False, False]),
+        ("inference_mode()", ["torch.float32", False, True]),
+        ("autocast('cpu', torch.float16)", ["torch.float16", True, False]),
+    ],
+)
+def test_a_mode_of_torch_stays_with_the_task_that_waits_in_it(endpoint, mode, seen):
+    script = f"""{MODES}
+    gates = [asyncio.Event() for _ in range(3)]
+    def model_fn(model_dir): return torch.nn.Linear(4, 4)
+    async def in_a_task(model): return look(model)
+    async def predict_fn(data, model):
+        if (number := int(data)) == 2:  # It looks while the other two wait in the mode.
+            await gates[1].wait()
+            gates[2].set()
+            return look(model)
+        await gates[0].wait() if number else None
+        with torch.{mode}:
+            gates[number].set()
+            await gates[2].wait()
+            await asyncio.sleep(number / 20)  # The first to enter is the first to leave.
+            return [look(model), await asyncio.create_task(in_a_task(model))]
+    """
+    model = endpoint.script(script, concurrent(3))
+    replies = [reply.json() for reply in all_at_once(model, [[0], [1], [2]])]
+    assert replies == [[seen, seen], [seen, seen], USUAL]
+    assert model.invoke([2]).json() == USUAL
+
+
+def test_the_other_modes_of_the_load_hold_on_every_thread_too(endpoint):
+    script = f"""{MODES}
+    modes = torch.autocast("cpu"), torch.inference_mode()
+    def model_fn(model_dir):
+        for mode in modes: mode.__enter__()
+        return torch.nn.Linear(4, 4)
+    async def predict_fn(data, model):
+        return model, [look(model), await asyncio.to_thread(look, model)]
+    def output_fn(prediction, accept): return [*prediction[1], look(prediction[0])]
+    """
+    seen = endpoint.script(script, concurrent(2)).invoke([0]).json()
+    assert seen == [["torch.bfloat16", False, True]] * 3
+
+
+def test_an_idle_thread_keeps_no_body(endpoint):
+    script = """
+        import gc
+        def input_fn(body, content_type): return len(body)
+        def predict_fn(size, model):
+            calls = [each for each in gc.get_objects() if type(each).__name__ == "Invocation"]
+            return [size, max(len(call.body) for call in calls)]
+    """
+    model = endpoint.script(script, concurrent(4))
+    assert all_at_once(model, [bytes(10**6)] * 4)[0].json() == [10**6, 10**6]
+    assert model.invoke("1").json() == [1, 1]
 
 
 def test_the_default_predict_keeps_gradients_off_for_itself_alone(endpoint):
@@ -180,6 +247,60 @@ def test_a_stuck_model_call_costs_its_worker(endpoint):
     assert until(lambda: (reply := model.invoke([0])).status == 200 and reply.json()) != pid
 
 
+def test_a_wait_for_the_model_does_not_count_towards_the_timeout(endpoint):
+    script = """
+        import time
+        def batch_predict_fn(inputs, model): return time.sleep(0.8) or inputs
+    """
+    model = endpoint.script(script, concurrent(8, batchSize=2, responseTimeout=2))
+    assert [reply.json() for reply in all_at_once(model, range(8))] == list(range(8))
+
+
+SENDS = """
+    import asyncio, os, time
+    from ts.handler_utils.utils import send_intermediate_predict_response
+    def send(pieces, context):
+        send_intermediate_predict_response(pieces, context.request_ids, "", 200, context)
+    def input_fn(body, content_type): return body
+    def output_fn(prediction, accept): return prediction
+"""
+
+
+def test_a_hangup_leaves_the_other_streams_of_its_batch_whole(endpoint, tmp_path):
+    script = f"""{SENDS}
+    def batch_predict_fn(inputs, model, context):
+        while not os.path.exists("{tmp_path}/go"):
+            send(["."] * len(inputs), context)
+            time.sleep(0.02)
+        send(inputs, context)
+        return ["!"] * len(inputs)
+    """
+    model = endpoint.script(script, concurrent(4, batchSize=2, maxBatchDelay=30_000))
+    gone, staying = model.send("a"), model.send("b")
+    gone.getresponse().close()
+    gone.close()
+    model.server.logged("The caller has hung up")
+    (tmp_path / "go").touch()
+    assert answer(staying).body.lstrip(b".") == b"b!"
+
+
+@pytest.mark.parametrize(("kind", "batch_size"), [("async def", 1), ("def", 2)])
+def test_a_slow_reader_is_dropped_where_a_wait_would_hold_up_all(endpoint, kind, batch_size):
+    script = f"""{SENDS}
+    {kind} predict_fn(data, model, context):
+        for _ in range(int(data)):
+            send([bytes(2**20)], context)
+            time.sleep(0.005)
+        return "whole"
+    """
+    model = endpoint.script(script, concurrent(4, batchSize=batch_size))
+    slow = model.send(200).getresponse()
+    assert model.invoke(0).body == b"whole"
+    assert model.server.logged("bytes unread")
+    with pytest.raises(http.client.IncompleteRead):
+        slow.read()
+
+
 def stream(body):
     code = textwrap.indent(textwrap.dedent(body), "    ")
     return {"run": f"def pieces():\n{code}\nreply = pieces(), 'text/plain'"}
@@ -230,6 +351,19 @@ def test_an_async_hook_times_out_alone_and_its_worker_stays(endpoint):
     late, in_time = all_at_once(model, [[600], [0.2]])
     assert (late.status, in_time.json()) == (504, pid)
     assert [reply.json() for reply in all_at_once(model, [[0.7]] * 6)] == [pid] * 6
+
+
+def test_a_stuck_thread_of_an_async_hook_costs_its_worker_too(endpoint):
+    script = """
+        import asyncio, os, time
+        async def predict_fn(data, model):
+            await asyncio.to_thread(time.sleep, float(data))
+            return os.getpid()
+    """
+    model = endpoint.script(script, concurrent(2, responseTimeout=1))
+    pid = model.invoke([0]).json()
+    assert model.invoke([600]).status == 504
+    assert model.invoke([0]).json() != pid
 
 
 @pytest.mark.parametrize(

@@ -351,3 +351,13 @@ def test_the_models_yaml_reaches_the_context(endpoint):
     config = json.loads(model.run("reply = context.model_yaml_config").body)
     assert config["handler"] == {"top": "é"}
     assert config["responseTimeout"] == 120
+
+
+def test_a_script_may_have_its_own_use_for_context_session(endpoint):
+    model = endpoint.script("""
+        def predict_fn(data, model, context):
+            if not hasattr(context, "session"):
+                context.session = "a client"
+            return [context.session, context.session_id]
+    """)
+    assert model.invoke([1]).json() == ["a client", None]

@@ -44,10 +44,11 @@ class Clock:
 class Caller:
     """Stands in for `Exchange`. `ends` gets a status, or "hang-up"."""
 
-    id, is_websocket, log_fields = "id", False, {}
+    id, log_fields = "id", {}
     file = on_hangup = on_backpressure = None
 
-    def __init__(self, now):
+    def __init__(self, now, is_websocket=False):
+        self.is_websocket = is_websocket
         self.arrived = now
         self.runs = 0
         self.runs_when_ended = None
@@ -65,6 +66,9 @@ class Caller:
     def send_chunk(self, chunk):
         self.chunks.append(chunk)
 
+    def next_message(self, listener):
+        pass
+
     def end_stream(self):
         self._end(200)
 
@@ -78,7 +82,8 @@ class Caller:
             self._end("hang-up")
 
     def _end(self, how):
-        if self.ends != ["hang-up"]:  # Nothing can reach a caller who has left.
+        # Nothing can reach a caller who has left, or whose request was given up and runs on.
+        if self.ends not in (["hang-up"], [504]):
             self.ends.append(how)
             self.runs_when_ended = self.runs
 
@@ -121,17 +126,24 @@ class Process:
 
     def begin(self):
         """Take the next message, and return its callers."""
-        self.running, self._began = self.inbox.popleft(), self._clock.now()
-        for job in self.running:
+        jobs, self._began = self.inbox.popleft(), self._clock.now()
+        self.running += jobs
+        for job in jobs:
             job.caller.runs += 1
-        return [job.caller for job in self.running]
+        return [job.caller for job in jobs]
+
+    def accept(self):
+        """Begin a WebSocket, whose hook then waits for a message."""
+        self.begin()
+        for kind in (wire.CHUNK, wire.LISTEN):
+            self._write(kind, self.running[-1].number, b"", self._began)
 
     def chunk(self):
         self._write(wire.CHUNK, self.running[0].number, b"piece", self._began)
 
-    def answer(self, is_read=True):
-        """Answer the first of the running requests."""
-        job = self.running.pop(0)
+    def answer(self, is_read=True, index=0):
+        """Answer one of the running requests."""
+        job = self.running.pop(index)
         self._write(wire.REPLY, job.number, b"%d" % id(job.caller), self._began, is_read)
 
     def serve(self, seconds=0):
@@ -174,11 +186,11 @@ class Rig:
     def live(self):
         return [process for process in self.forked if not process.is_dead]
 
-    def submit(self, count=1):
+    def submit(self, count=1, session=None, is_websocket=False):
         """Requests that arrive together."""
-        callers = [Caller(self.clock.now()) for _ in range(count)]
+        callers = [Caller(self.clock.now(), is_websocket) for _ in range(count)]
         for caller in callers:
-            self.pool.submit(caller)
+            self.pool.submit(caller, session)
         self.clock.run()
         return callers
 

@@ -71,6 +71,8 @@ class DirectScheduler(Scheduler):
         workers.sort(
             key=lambda w: (len(w.held), w.ignored_seconds, w.since if w.held else -w.since)
         )
+        if pool.is_selective and any(job.is_websocket for job in pool.queue.values()):
+            workers.sort(key=lambda w: (len(w.held), len(w.sessions)))  # It would shut those out.
         if pool.config.batch_size > 1 and (pool.joins or pool.config.max_batch_delay is not None):
             return min(when, self._form_batches(workers, now))
         for place, worker in enumerate(workers):

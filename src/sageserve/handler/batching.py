@@ -59,8 +59,9 @@ class Runner(ABC):
             return iter([(requests[0], failure(requests[0], error))])
         if damage := cuda.damage_from(error):
             raise cuda.CudaUnusable(damage) from error
-        if all(request.cancellation for request in requests):
-            return iter([(request, failure(request, error)) for request in requests])
+        given_up = {each: failure(each, error) for each in requests if each.cancellation}
+        if not (requests := [request for request in requests if request not in given_up]):
+            return iter(given_up.items())
         for request in requests:
             request.reset_reply()
         if is_out_of_memory(error):
@@ -69,7 +70,7 @@ class Runner(ABC):
         else:
             log.debug("A batch of %d failed, and is run singly: %r", len(requests), error)
             parts = [[request] for request in requests]
-        return chain.from_iterable(map(self.decode_and_predict, parts))
+        return chain(given_up.items(), chain.from_iterable(map(self.decode_and_predict, parts)))
 
 
 def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:

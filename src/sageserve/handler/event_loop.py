@@ -5,19 +5,19 @@ So async and plain hooks mix freely, and batching and streaming need no second f
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections.abc import AsyncIterable, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from sageserve.errors import SageserveError
 from sageserve.handler.context import Request
+from sageserve.handler.isolated_tasks import Threads, new_loop, thread_work
 from sageserve.handler.thread_state import ThreadState
 
-_MOST_HELPER_THREADS = 1024  # For `asyncio.to_thread`, whose default would cap the concurrency.
 _CLOSING_SECONDS = 1
 
 
@@ -60,8 +60,9 @@ class EventLoop:
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         if self._state is None:
-            self._loop = self._loop or asyncio.new_event_loop()
-            return self._loop.run_until_complete(coroutine)
+            self._loop = self._loop or new_loop()
+            # Not `create_task`, since the modes that the load sets must stay on this thread.
+            return self._loop.run_until_complete(asyncio.Task(coroutine, loop=self._loop))
         task = _Task(
             coroutine, self._running_loop(), self._context.request_processor, SimpleQueue()
         )
@@ -70,7 +71,7 @@ class EventLoop:
 
     def _running_loop(self) -> asyncio.AbstractEventLoop:
         with self._starting:
-            self._loop = self._loop or asyncio.new_event_loop()
+            self._loop = self._loop or new_loop()
             if self._state and not self._thread:
                 thread = threading.Thread(
                     target=_run_forever, args=(self._loop, self._state), name="loop", daemon=True
@@ -81,12 +82,11 @@ class EventLoop:
 
 
 def _run_forever(loop: asyncio.AbstractEventLoop, state: ThreadState) -> None:
-    state.apply()
-    loop.set_default_executor(ThreadPoolExecutor(_MOST_HELPER_THREADS, initializer=state.apply))
+    loop.set_default_executor(Threads(state))
     while True:
         # These two pass through the loop, and also reach the thread that waits for their task.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            loop.run_forever()
+            state.run(loop.run_forever)
             return
 
 
@@ -104,6 +104,7 @@ class _Task:
         self._loop = loop
         self._requests = requests
         self._is_cancelled = False
+        self._thread_work: set[concurrent.futures.Future[Any]] = set()
         loop.call_soon_threadsafe(self._start, coroutine)  # With a copy of our context variables.
         for request in requests:
             request.when_cancelled(self._cancel_if_unwanted)
@@ -117,6 +118,8 @@ class _Task:
     def result(self) -> Any:
         task, requests, self._requests = self._task, self._requests, ()
         del self._task  # The requests hold on to us, and would so keep the result.
+        if self._is_cancelled:  # Its threads go on, and one that is stuck must cost the worker.
+            concurrent.futures.wait(self._thread_work.copy())
         try:
             return task.result()
         except asyncio.CancelledError as error:
@@ -124,6 +127,7 @@ class _Task:
             raise why or SageserveError("The hook awaited a task that was cancelled.") from error
 
     def _start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        thread_work.set(self._thread_work)
         self._task = self._loop.create_task(coroutine)
         self._task.add_done_callback(self._on_done)
         for request in self._requests:

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from sageserve.errors import BadRequest, SageserveError
+from sageserve.handler import scope
 from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
@@ -24,7 +25,7 @@ _TEXT_TYPES = ("application/json", "text/csv")
 class Pipeline:
     def __init__(self, script: ModuleType | None, context: Any, options: Options) -> None:
         self.context = context
-        context.session = context.session_id = None
+        scope.add_session_names(context, script)
         self._loop = EventLoop(context)
         self.hooks = find_hooks(script, context, self._loop)
         self.warnings = list(warnings_about(script)) if script else []

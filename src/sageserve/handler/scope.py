@@ -3,7 +3,10 @@
 It stays the one object that `model_fn` was given, so only its class changes.
 """
 
+import linecache
+import re
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 from sageserve.errors import ModelError
@@ -12,6 +15,16 @@ _OWN_SESSION = (
     "The script sets context.session, which holds a session's state when "
     "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use another name."
 )
+
+
+def add_session_names(context: Any, script: ModuleType | None) -> None:
+    """Both are None outside a session, even with sessions off.
+
+    But a script that sets one has its own use for it, and may first ask `hasattr`.
+    """
+    source = "".join(linecache.getlines(getattr(script, "__file__", None) or ""))
+    own = re.findall(r"(?<!self)\.(session|session_id)\s*=(?!=)", source)
+    vars(context).update(dict.fromkeys({"session", "session_id"} - set(own)))
 
 
 def extend(context: Any, *, is_concurrent: bool, has_sessions: bool, has_stream_fn: bool) -> None:

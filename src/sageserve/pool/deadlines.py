@@ -14,7 +14,7 @@ _LOOK_SECONDS = 1  # How often to find out whether a silent worker has begun wha
 _IGNORING_SECONDS = 20
 _CANCEL_SECONDS = 1  # For a hook to end once its time is up.
 _LINGER_SECONDS = 2  # For an async stream_fn to end by itself once its caller has left.
-_DRAIN_SECONDS = 60  # Meanwhile a worker has no replacement, and a WebSocket may never end.
+_DRAIN_SECONDS = 60  # Meanwhile a worker has no replacement.
 
 
 def overrun(worker: Worker, config: ModelConfig, now: float) -> SageserveError | None:
@@ -47,10 +47,14 @@ def has_lingered(job: Job, now: float) -> bool:
     return now - job.since > _LINGER_SECONDS
 
 
-def is_drained(worker: Worker, config: ModelConfig, now: float) -> bool:
-    """Whether a worker that is to be replaced has finished all that it will."""
+def is_drained(worker: Worker, is_last: bool, config: ModelConfig, now: float) -> bool:
+    """Whether a worker that is to be replaced has finished all that it will.
+
+    If no other is ready, then WebSockets, which may never end, must not keep the model down.
+    """
+    rest = [job for job in worker.held.values() if job.number not in worker.timed_out]
     is_late = now - worker.retired_at > max(config.response_timeout, _DRAIN_SECONDS)
-    return len(worker.held) == len(worker.timed_out) or (is_late and worker.listens)
+    return all(is_last and job.is_websocket for job in rest) or (is_late and worker.listens)
 
 
 def freeze(worker: Worker, config: ModelConfig) -> SageserveError | None:

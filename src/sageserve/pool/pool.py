@@ -42,7 +42,7 @@ class Pool:
         self.summary: dict[str, Any] = {}  # What a worker has found as it loaded.
         self.joins = False  # A batch is one call of the model, not one for each request.
         self.pace = Pace()
-        self.is_selective = False  # Not every request can go to any worker with room.
+        self.is_selective = False  # Since the first request that not any worker could take.
         self.is_closing = False  # No more callers will come.
         # The engine's turn, after every event. It gets the time, and says when to call it again.
         self.dispatch: Callable[[float], float] = lambda _: math.inf
@@ -250,6 +250,9 @@ class Pool:
             worker.failure.details = report["details"]
             self._run_again(worker, report.get("again", ()))
             self.stop_worker(worker, worker.failure)
+        elif report["event"] == "batch":  # A wait for the model is not the hook's time.
+            for number in worker.held.keys() & report["numbers"]:
+                worker.held[number].since = self._alarm.now()
         elif report["event"] == "warming":
             worker.warmup_file = report["file"]
         elif report["event"] == "unshared" and worker.state is State.LOADING:

@@ -38,7 +38,7 @@ class Reports:
             if taken and histogram:
                 histogram.observe(taken)
 
-    def log(self, worker: Worker, level: int, text: str, **fields: Any) -> None:
+    def log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
         about = {"model": self._model, "worker": worker.process.pid}
         log.log(level, "%s", text, extra=fields | about)
 

@@ -42,12 +42,17 @@ class Sessions:
         candidates = [worker for worker in workers if worker.can_keep_state]
         if not candidates:
             raise Unavailable("No worker can take a session now. Try again shortly.")
-        worker = min(candidates, key=lambda each: (not each.is_loaded, len(each.sessions)))
+        worker = min(candidates, key=lambda each: (self._must_wait(each), len(each.sessions)))
         seconds = self._config.session_seconds
         session = Session(str(uuid.uuid4()), worker, now + seconds, time.time() + seconds)
         self._known[session.id] = session
         worker.sessions.add(session)
         return session
+
+    def _must_wait(self, worker: "Worker") -> bool:
+        websockets = sum(job.is_websocket for job in worker.held.values())
+        places = self._config.places if self._config.is_concurrent else 1
+        return not worker.is_loaded or websockets >= places
 
     def find(self, id: str, now: float) -> Session:
         session = self._known.get(id)

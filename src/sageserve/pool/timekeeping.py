@@ -13,16 +13,17 @@ if TYPE_CHECKING:
     from sageserve.pool.pool import Pool
 
 _SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, so they are not read at every turn.
+_STUCK = "One of the worker's requests ran past the timeout and cannot be cancelled."
 
 
 def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
-    config = pool.config
+    config, is_draining = pool.config, worker.state is State.DRAINING
     if worker.state is State.STOPPING:
         if now - worker.since > deadlines.STOPPING_SECONDS:
             text = f"Worker {worker.process.pid} does not end, though it was killed."
             pool.reports.log(worker, logging.WARNING, text)
             pool.on_exit(worker, -signal.SIGKILL, "was killed")
-    elif worker.state is State.DRAINING and deadlines.is_drained(worker, config, now):
+    elif is_draining and deadlines.is_drained(worker, not pool.ready, config, now):
         pool.stop_worker(worker, worker.failure, show_stack=bool(worker.timed_out))
     elif error := deadlines.overrun(worker, config, now):
         since = worker.since
@@ -55,7 +56,7 @@ def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
         if job.number in worker.timed_out or (has_left and deadlines.has_lingered(job, now)):
             worker.order(wire.ABORT, job, now)  # Each time, as one may overtake its request.
     if worker.state is State.READY and deadlines.is_stuck(worker, now):
-        pool.retire(worker, SageserveError("A hook ran past the timeout and cannot be cancelled."))
+        pool.retire(worker, SageserveError(_STUCK))
 
 
 def refuse_waiting(pool: "Pool", now: float) -> None:

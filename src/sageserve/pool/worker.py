@@ -132,7 +132,7 @@ class Worker:
         had_waited = job.waits_for_caller
         if order in (wire.TEXT, wire.BYTES, wire.NO_MORE):
             job.is_listening = False
-        else:
+        else:  # A cancellation ends a pause, too.
             job.is_paused = order == wire.PAUSE
         if had_waited:  # A wait for the caller is not the hook's time.
             job.since = self.since = now

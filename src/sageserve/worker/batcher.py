@@ -16,6 +16,7 @@ from sageserve.handler.context import Request
 from sageserve.handler.failures import failure
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.1  # For requests being decoded, when no delay is given.
+_CANCELLED = object()  # In the place of an outcome.
 
 
 class _Entry(NamedTuple):
@@ -25,8 +26,13 @@ class _Entry(NamedTuple):
 
 class Batcher:
     def __init__(
-        self, runner: Runner, size: int, delay_ms: int | None, on_batch: Callable[[int], None]
+        self,
+        runner: Runner,
+        size: int,
+        delay_ms: int | None,
+        on_batch: Callable[[int, list[Request]], None],
     ) -> None:
+        """`on_batch` gets a batch's size, and the requests that are in it or wait behind it."""
         self._runner = runner
         self._size = size
         self._delay_ms = delay_ms
@@ -48,7 +54,7 @@ class Batcher:
     def call_the_model(self) -> NoReturn:
         while True:
             inputs = self._next_batch()
-            self._on_batch(len(inputs))
+            self._on_batch(len(inputs), list(self._outcomes))
             began = time.monotonic()
             for request, outcome in self._runner.predict(inputs):
                 self._answer(request, outcome)
@@ -70,7 +76,7 @@ class Batcher:
                 self._decoding -= 1
                 self._changed.notify()
         request.when_cancelled(functools.partial(self._leave, request))
-        if (result := outcome.get()) is outcome:
+        if (result := outcome.get()) is _CANCELLED:
             assert request.cancellation
             raise request.cancellation
         return result
@@ -85,8 +91,8 @@ class Batcher:
         with self._changed:
             is_running = self._waiting.pop(request, None) is None
             is_last = is_running and len(self._outcomes) - len(self._waiting) == 1
-            if not is_last and (outcome := self._outcomes.get(request)):
-                self._answer(request, outcome)
+            if not is_last:
+                self._answer(request, _CANCELLED)
 
     def _next_batch(self) -> dict[Request, Any]:
         with self._changed:

@@ -88,7 +88,7 @@ class Holdings:
             name, flags = os.readlink(f"/proc/self/fd/{fd}"), fcntl.fcntl(fd, fcntl.F_GETFL)
             if not name.startswith("/"):  # Such as socket:[7] or anon_inode:[eventpoll].
                 kind = name.removeprefix("anon_inode:").strip("[]").partition(":")[0]
-                yield f"its load has left an open {kind}"
+                yield f"its load has left an open {kind.replace('eventpoll', 'event loop')}"
             elif not (stat.S_ISREG(file.st_mode) or stat.S_ISDIR(file.st_mode)):
                 yield f"its load has left {name} open"
             elif flags & os.O_ACCMODE != os.O_RDONLY and not flags & os.O_APPEND:

@@ -12,6 +12,7 @@ class Invocation(Request):
 
     is_streaming = is_paused = False
     is_over = False  # Nothing more can reach its caller.
+    unread = 0  # The bytes that it has sent since it was paused.
     place: str | None = None  # Where it was when it became slow.
     messages: Messages | None = None  # Those that come in, on a WebSocket.
 

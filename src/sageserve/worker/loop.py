@@ -1,8 +1,10 @@
 """Running one message from the inbox, and sending each reply. Several threads may do so at once."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -27,12 +29,18 @@ from sageserve.worker.orders import Orders, Outlet
 Run = Callable[[Iterable[Request]], Answers]
 Bytes = bytes | bytearray
 
+_UNREAD = (
+    "Its caller has left over {} bytes unread, and to wait would hold up other requests. "
+    "Yield the pieces instead of sending them, or raise TS_MAX_RESPONSE_SIZE."
+)
+
 
 class Loop:
     def __init__(self, channel: Outlet, limit: int, context: Any, samples: list[Any]) -> None:
         """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
         self.orders = Orders(channel)
         self.on_end: Callable[[Invocation], None] | None = None
+        self.is_concurrent = False
         self._channel = channel
         self._limit = limit
         self._samples = samples
@@ -124,6 +132,7 @@ class Loop:
             report_metrics(self._channel, self._samples)
             del self._running[call.number]
             call.on_cancel = ()  # They refer back to it.
+            call.body = b""  # The context points at it until this thread's next request.
             self._channel.send(kind, call.number, call.began, status, lines, body, call.seconds)
 
     def _send_chunk(
@@ -132,11 +141,16 @@ class Loop:
         reply: Reply | None,
         chunk: Bytes,
         kind: int = wire.CHUNK,
+        may_wait: bool = True,
     ) -> bool:
         """False if the caller is gone. An empty chunk only tells the pool of progress."""
         self._check_size(chunk)
         with self._lock:
-            self.orders.catch_up(call)
+            self.orders.catch_up(call if may_wait else None)
+            call.unread = call.unread + len(chunk) if call.is_paused else 0
+            if call.unread > self._limit and not call.is_over:
+                call.is_over = True
+                log_failure(call, SageserveError(_UNREAD.format(self._limit)))
             if call.is_over:
                 return False
             head = head_of(reply) if reply and not call.is_streaming else (0, b"")
@@ -152,13 +166,19 @@ class Loop:
 
     def sendall(self, frame: Bytes) -> None:
         """Stands in for the socket that `send_intermediate_predict_response` writes to."""
+        pieces = read_chunks(frame)
+        may_wait = not (self.is_concurrent and _is_every_requests_thread())
         with self._lock:
             calls = {call.id: call for call in list(self._running.values())}
-            chunks = [(calls[id], chunk) for id, chunk in read_chunks(frame)]
+            # A request that was cancelled leaves its batch, and the others go on.
+            chunks = [(calls[id], chunk) for id, chunk in pieces if id in calls]
             if any(call.is_websocket for call, _ in chunks):
                 raise TypeError("stream_fn cannot send intermediate responses. Yield each message.")
-            sent = [self._send_chunk(call, call.reply(b""), chunk) for call, chunk in chunks]
-        if sent and not any(sent):
+            sent = [
+                self._send_chunk(call, call.reply(b""), chunk, may_wait=may_wait)
+                for call, chunk in chunks
+            ]
+        if pieces and not any(sent):
             raise CallerGone("The caller has hung up.")
 
     def _check_size(self, body: Bytes) -> None:
@@ -167,6 +187,13 @@ class Loop:
                 f"The reply is {len(body)} bytes, over the limit of {self._limit}. "
                 "Send less, or raise TS_MAX_RESPONSE_SIZE."
             )
+
+
+def _is_every_requests_thread() -> bool:
+    """Under concurrency, those are the event loop's and the one that calls the model."""
+    return (
+        bool(asyncio._get_running_loop()) or threading.current_thread() is threading.main_thread()
+    )
 
 
 def _timed(chunks: Iterator[Bytes], call: Invocation, step: int) -> Iterator[Bytes]:

@@ -29,8 +29,6 @@ class NativeRunner(Runner):
             spec.limit_image_pixels, metrics,
         )  # fmt: skip
         self.context = service.context
-        vars(self.context).setdefault("session", None)
-        vars(self.context).setdefault("session_id", None)
         self._handle = service._entry_point
         self._decode = spec.decode_input
         self._is_service = spec.is_service  # Its `Transformer` wants whole bodies.

@@ -52,12 +52,11 @@ class Serving:
         if spec.places == 1:
             self._main = functools.partial(self._serve, run)
             return
+        self._loop.is_concurrent = True
         self._main = threading.Event().wait  # It still runs a script's signal handlers.
         if spec.batch_size > 1:
-            size, report = spec.batch_size if joins else 1, self._channel.report
-            run = batcher = Batcher(
-                runner, size, spec.batch_delay, lambda size: report("batch", size=size)
-            )
+            size = spec.batch_size if joins else 1
+            run = batcher = Batcher(runner, size, spec.batch_delay, self._report_batch)
             self._main = batcher.call_the_model
         for number in range(spec.places):
             self._start(f"request-{number}", functools.partial(self._serve, run), state)
@@ -74,18 +73,18 @@ class Serving:
         self._until_cuda_fails(self._main)
 
     def _start(self, name: str, work: Callable[[], object], state: ThreadState) -> None:
-        def run() -> None:
-            state.apply()
-            self._until_cuda_fails(work)
-
+        run = functools.partial(state.run, self._until_cuda_fails, work)
         # Whatever ends one of these threads ends the worker, as it would on the main thread.
         threading.Thread(target=exit_after, args=[run], name=name, daemon=True).start()
+
+    def _report_batch(self, size: int, calls: list[Any]) -> None:
+        self._channel.report("batch", size=size, numbers=[call.number for call in calls])
 
     def _serve(self, run: Run) -> None:
         loop, receive = self._loop, self._channel.receive
         while True:
             requests, files = receive()
-            if requests[0][3]:
+            if requests[0][wire.IS_WEBSOCKET]:
                 assert self._pipeline
                 loop.converse(self._pipeline, requests[0])
             else:
