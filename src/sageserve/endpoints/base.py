@@ -17,7 +17,7 @@ from sageserve.tasks import Spawn
 
 
 @dataclass
-class Endpoint(ABC):
+class BaseEndpoint(ABC):
     _settings: Settings
     _folder: Path
     _installer: Installer

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.endpoints.history import History
 from sageserve.endpoints.memory import estimate
 from sageserve.endpoints.model import ServedModel
@@ -27,7 +27,7 @@ _DESCRIPTORS_EACH = 8
 _THREADS_EACH, _THREAD_RESERVE = 6, 10
 
 
-class MultiModel(Endpoint):
+class MultiModel(BaseEndpoint):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._numbers = itertools.count(1)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 
 from sageserve import events
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.errors import ModelError, Unavailable
 from sageserve.models.config import MODEL_NAME, ModelConfig
 from sageserve.models.hub import with_download
@@ -14,7 +14,7 @@ from sageserve.threads import in_thread
 log = logging.getLogger(__name__)
 
 
-class SingleModel(Endpoint):
+class SingleModel(BaseEndpoint):
     async def start(self) -> None:
         settings, launcher = self._settings, self._launcher
         scratch = self._folder / MODEL_NAME

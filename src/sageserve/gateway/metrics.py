@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from prometheus_client import Metric, generate_latest
 
 from sageserve import logs
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.pool.stats import Histogram
 from sageserve.threads import in_thread
 
@@ -65,7 +65,7 @@ class _Page:
         return self._families.values()
 
 
-async def render(endpoint: Endpoint) -> bytes:
+async def render(endpoint: BaseEndpoint) -> bytes:
     memory, pids = endpoint.memory, {name: m.pids for name, m in endpoint.models.items()}
     by_model = await in_thread(
         lambda: {name: memory.footprint.of_workers(pids[name]) for name in pids}

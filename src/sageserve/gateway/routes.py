@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import parse_qs, unquote_to_bytes
 
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.endpoints.model import ServedModel
 from sageserve.endpoints.multi import MultiModel
 from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable, UpgradeRequired
@@ -30,7 +30,7 @@ _LONGEST_NAME = 2048
 
 
 class Routes:
-    def __init__(self, settings: Settings, limits: BodyLimits, endpoint: Endpoint) -> None:
+    def __init__(self, settings: Settings, limits: BodyLimits, endpoint: BaseEndpoint) -> None:
         self._settings = settings
         self._limits = limits
         self._endpoint = endpoint

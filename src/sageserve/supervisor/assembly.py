@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sageserve.descriptors import Descriptors
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.endpoints.launcher import Launcher, WorkerSource
 from sageserve.endpoints.memory import Memory
 from sageserve.endpoints.multi import MultiModel
@@ -34,7 +34,7 @@ def assemble(
     folder: Path,
     descriptors: Descriptors,
     spawn: Spawn,
-) -> tuple[Endpoint, Engine]:
+) -> tuple[BaseEndpoint, Engine]:
     gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
     environment = _workers_environment(settings, environ) | user.for_workers
     workers: WorkerSource = Forks(environment, folder, settings.preload, spawn)

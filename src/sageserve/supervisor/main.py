@@ -12,7 +12,7 @@ import uvloop
 
 from sageserve import logs, processes
 from sageserve.descriptors import Descriptors
-from sageserve.endpoints.base import Endpoint
+from sageserve.endpoints.base import BaseEndpoint
 from sageserve.endpoints.leaks import LeakWatch
 from sageserve.gateway import server
 from sageserve.gateway.body import BodyLimits
@@ -92,14 +92,14 @@ async def _serve(
         raise cause
 
 
-async def _drain(site: Site, endpoint: Endpoint) -> None:
+async def _drain(site: Site, endpoint: BaseEndpoint) -> None:
     hooks = asyncio.create_task(endpoint.wait_for_stream_fns())
     await asyncio.gather(
         server.wait_until_quiet(site, _DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
     )
 
 
-async def _start(endpoint: Endpoint, settings: Settings, engine: str) -> None:
+async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> None:
     await endpoint.start()
     endpoint.unavailable = None
     with open("/proc/uptime") as uptime:
