@@ -1,6 +1,6 @@
 """Test an inference script in your own process. See docs/testing.md."""
 
-from sageserve.testing.calls import Response
-from sageserve.testing.endpoint import Endpoint, Session
+from sageserve.testing.endpoint import Endpoint, EndpointSession
+from sageserve.testing.exchange import EndpointReply
 
-__all__ = ["Endpoint", "Response", "Session"]
+__all__ = ["Endpoint", "EndpointReply", "EndpointSession"]

@@ -1,46 +1,149 @@
-"""Giving a script the process that it would find in a worker, and undoing that afterwards."""
+"""Giving a script the process that it would find in a worker, without changing the test's.
+
+Its variables, import path, working folder and torch settings hold only while it runs. So any number
+of endpoints can be open, as fixtures are, and close in any order.
+"""
 
 import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from unittest import mock
+from typing import Any
 
 import torch
 
 from sageserve.handler import script
 
+_torch: Any = torch  # Few of these functions have annotations.
+_turn = threading.RLock()
+_last: "Isolation | None" = None  # Its modules are in `sys.modules`, where a test can patch them.
 
-@contextlib.contextmanager
-def as_in_a_worker(import_paths: Sequence[str], env: Mapping[str, str]) -> Iterator[None]:
-    path, modules = sys.path[:], dict(sys.modules)
-    with (
-        mock.patch.dict(os.environ, env),
-        mock.patch.object(sys, "dont_write_bytecode", True),
-        torch.set_grad_enabled(True),
-    ):
+
+class Isolation:
+    def __init__(self, root: str, import_paths: Sequence[str], env: Mapping[str, str]) -> None:
+        self._import_paths = import_paths
+        self._env: dict[str, str | None] = dict(env)  # None for one that the script has removed.
+        self._state = _read_state() | {"folder": root, "gradients": True, "no_bytecode": True}
+        self._path: list[str] = []
+        self._packages: set[str] = set()  # The top-level names of the script's own modules.
+        self._aside: dict[str, ModuleType] = {}  # Those, or the modules that they displace.
+        importlib.invalidate_caches()  # A test may just have written the script.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _turn, self._own_variables(), self._own_state(), self._own_imports():
+            yield
+
+    def close(self) -> None:
+        with _turn:
+            if _last is self:
+                _put_modules_aside()
+            self._aside = {}
+
+    @contextlib.contextmanager
+    def _own_variables(self) -> Iterator[None]:
+        outer = dict(os.environ)
+        _set_variables(self._env)
         try:
-            importlib.invalidate_caches()  # A test may just have written the script.
-            script.put_first(import_paths)
             yield
         finally:
-            folders = {*import_paths, *(entry for entry in sys.path if entry not in path)}
-            # All are judged first, since a namespace package asks its parent for its path.
-            for name in [name for name in [*sys.modules] if _is_from(name, folders)]:
-                del sys.modules[name]
-            sys.modules.update(modules)  # Those that the script's own had displaced.
-            sys.path[:] = path
+            inner = dict(os.environ)
+            changed = {name for name, _ in inner.items() ^ outer.items()}
+            self._env |= {name: inner.get(name) for name in {*changed, *self._env}}
+            _set_variables({name: outer.get(name) for name in changed})
+
+    @contextlib.contextmanager
+    def _own_state(self) -> Iterator[None]:
+        outer = _swap_state(self._state)
+        try:
+            yield
+        finally:
+            self._state = _swap_state(outer)
+
+    @contextlib.contextmanager
+    def _own_imports(self) -> Iterator[None]:
+        outer = sys.path[:]
+        if _last is not self:
+            self._bring_modules_back()
+        sys.path[:] = first = self._path or sys.path[:]
+        before = dict(sys.modules)
+        try:
+            yield
+        finally:
+            # Libraries stay imported, as many cannot be imported twice. Some add a folder.
+            outer += [each for each in sys.path if each not in first and "-packages" in str(each)]
+            folders = {*self._import_paths, *(each for each in sys.path if each not in outer)}
+            new = [name for name, each in [*sys.modules.items()] if before.get(name) is not each]
+            self._packages |= {name for name in new if "." not in name and _is_from(name, folders)}
+            self._path, sys.path[:] = sys.path[:], outer
+
+    def _bring_modules_back(self) -> None:
+        global _last
+        _put_modules_aside()
+        before, own = dict(sys.modules), self._aside
+        script.put_first(self._import_paths)
+        _take_modules(self._packages)
+        self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
+        sys.modules.update(own)
+        _last = self
+
+
+def _put_modules_aside() -> None:
+    global _last
+    if _last:
+        displaced, _last._aside = _last._aside, _take_modules(_last._packages)
+        sys.modules.update(displaced)
+        _last = None
+
+
+def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
+    names = [name for name in [*sys.modules] if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def _is_from(name: str, folders: set[str]) -> bool:
-    """By its top-level package, so that a virtual environment inside a folder does not count.
-
-    Libraries stay, as many cannot be imported twice.
-    """
-    top = sys.modules.get(name.partition(".")[0])
-    attributes = vars(top) if isinstance(top, ModuleType) else {}
+    """Straight from one of them, so that a virtual environment inside it does not count."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})
     places = [*attributes.get("__path__", ())] or [attributes.get("__file__") or ""]
     homes = {os.path.realpath(os.path.dirname(place)) for place in places if place}
     return bool(homes) and homes <= set(map(os.path.realpath, folders))
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _set_device(device: torch.device) -> None:
+    _torch.set_default_device(None if device.type == "cpu" else device)
+
+
+_STATE: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+    "folder": (os.getcwd, os.chdir),
+    "no_bytecode": (
+        lambda: sys.dont_write_bytecode, lambda on: setattr(sys, "dont_write_bytecode", on)
+    ),
+    "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "device": (lambda: torch.empty(0).device, _set_device),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "determinism": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+}  # fmt: skip
+
+
+def _read_state() -> dict[str, Any]:
+    return {name: get() for name, (get, _) in _STATE.items()}
+
+
+def _swap_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    earlier = _read_state()
+    for name, (_, change) in _STATE.items():
+        if state[name] != earlier[name]:
+            change(state[name])
+    return earlier

@@ -1,15 +1,11 @@
 """A worker that runs on the caller's thread, and so needs neither a process nor a channel."""
 
-import json
-import threading
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
 
-from sageserve import wire
 from sageserve.pool.queue import Job
 from sageserve.pool.worker import Frame, OnFrame
 from sageserve.worker.loading import Loaded
+from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop
 
 
@@ -19,19 +15,32 @@ class LocalWorker:
     pid: int | None = None
 
     def __init__(self, loaded: Loaded, limit: int, on_frame: OnFrame) -> None:
-        self._runner = loaded.runner
+        def on_send(kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
+            on_frame(Frame(kind, number, status, 0, 0, lines, body))
+
+        self._loaded = loaded
         self._inbox: deque[list[Job]] = deque()
-        self._end = _LoopsEnd(on_frame)
-        self.loop = Loop(self._end, limit, loaded.context, loaded.context.metrics.pending)
-        self.report = self._end.report
+        self._end = LocalEnd(on_send)
+        self._loop = Loop(self._end, limit, loaded.context, loaded.context.metrics.pending)
+
+    def report_load(self) -> None:
+        self._end.report("loaded", size=0, listens=False, **self._loaded.summary)
 
     def run(self) -> None:
         """Run all that it has been sent."""
-        self.loop.orders.catch_up()
+        self._loop.orders.catch_up()
         while self._inbox:
             jobs = self._inbox.popleft()
-            requests = [j.caller.for_worker(j.number, j.session and j.session.id) for j in jobs]
-            self.loop.run(self._runner, requests, [])
+            requests = [
+                job.caller.for_worker(job.number, job.session.id if job.session else None)
+                for job in jobs
+            ]
+            self._loop.run(self._loaded.runner, requests, [])
+
+    def forget(self) -> None:
+        """Drop what it was sent and has not answered."""
+        self._inbox.clear()
+        self._loop.orders.running.clear()
 
     def send(self, jobs: list[Job]) -> None:
         self._inbox.append(jobs)
@@ -47,28 +56,3 @@ class LocalWorker:
 
     def kill(self, show_stack: bool) -> None:
         pass
-
-
-class _LoopsEnd:
-    def __init__(self, on_frame: OnFrame) -> None:
-        self.lock = threading.RLock()
-        self.orders: deque[tuple[int, int, bytes]] = deque()
-        self._on_frame = on_frame
-
-    def next_order(self, wait: bool) -> tuple[int, int, bytes] | None:
-        return self.orders.popleft() if self.orders else None
-
-    def report(self, event: str, **facts: Any) -> None:
-        self.send(wire.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
-
-    def send(
-        self,
-        kind: int,
-        number: int,
-        began: float,
-        status: int = 0,
-        lines: bytes = b"",
-        body: bytes | bytearray = b"",
-        seconds: Sequence[float] = (),
-    ) -> None:
-        self._on_frame(Frame(kind, number, status, began, began, lines, bytes(body)))

@@ -1,47 +1,14 @@
 """Running a model's `warmupRequests` through the loop that will serve its callers."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, message_in
 from sageserve.handler.batching import Runner
+from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop
-
-
-class WarmupEnd:
-    """Takes the channel's place, so that no reply, chunk or metric reaches the pool."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.failure: ModelError | None = None
-
-    def next_order(self, wait: bool) -> None:
-        return None
-
-    def report(self, event: str, **facts: Any) -> None:
-        pass
-
-    def send(
-        self,
-        kind: int,
-        number: int,
-        began: float,
-        status: int = 0,
-        lines: bytes = b"",
-        body: bytes | bytearray = b"",
-        seconds: Sequence[float] = (),
-    ) -> None:
-        if kind == wire.BREAK:
-            error = ModelError("The streamed reply broke off. The log has the cause.")
-        elif status >= 300:
-            text = f"The reply has status {status}: {message_in(body)}"
-            error = OutOfResources(text) if status == 507 else ModelError(text)
-        else:
-            return
-        self.failure = self.failure or error
 
 
 class Warmup:
@@ -50,20 +17,31 @@ class Warmup:
         self._spec = spec
         requests = [wire.WarmupRequest(*fields) for fields in spec.warmup]
         self._bodies = [(request, _read(spec.root, request.file)) for request in requests]
+        self._failure: ModelError | None = None
 
     def run(
         self, runner: Runner, joins: bool, context: Any, on_file: Callable[[str], None]
     ) -> None:
         """Raises if a request fails. `on_file` is told of each file before it runs."""
-        end = WarmupEnd()
-        loop = Loop(end, self._spec.max_response_size, context, [])
+        # No reply, chunk or metric of these reaches the pool.
+        loop = Loop(LocalEnd(self._judge), self._spec.max_response_size, context, [])
         while self._bodies:  # Each is let go once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)
             for message in self._messages(request, body, joins):
                 loop.run(runner, message, [])
-                if end.failure:
-                    raise end.failure
+                if self._failure:
+                    raise self._failure
+
+    def _judge(self, kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
+        if kind == wire.BREAK:
+            error = ModelError("The streamed reply broke off. The log has the cause.")
+        elif status >= 300:
+            text = f"The reply has status {status}: {message_in(body)}"
+            error = OutOfResources(text) if status == 507 else ModelError(text)
+        else:
+            return
+        self._failure = self._failure or error
 
     def _messages(
         self, request: wire.WarmupRequest, body: bytes, joins: bool

@@ -1,4 +1,4 @@
-"""A request for the gateway's own code, and the response that a client would read from it."""
+"""A request for the gateway's own code, and the reply that a client would read from it."""
 
 import http.client
 import io
@@ -13,7 +13,7 @@ from sageserve.gateway.exchange import Exchange
 
 
 @dataclass(frozen=True)
-class Response:
+class EndpointReply:
     status: int
     headers: http.client.HTTPMessage  # Names match in any letter case.
     body: bytes  # A stream's chunks are joined.
@@ -24,7 +24,7 @@ class Response:
         return json.loads(self.body)
 
 
-class Call(Exchange):
+class LocalExchange(Exchange):
     """Its reply goes to memory."""
 
     method, url = b"POST", b"/invocations"
@@ -41,7 +41,7 @@ class Call(Exchange):
         self.exception = self.exception or error
         super().fail(error)
 
-    def response(self) -> Response:
+    def reply(self) -> EndpointReply:
         """Raises the cause if a stream broke off, as its start could pass for the whole."""
         self._written.seek(0)
         socket: Any = SimpleNamespace(makefile=lambda _: self._written)
@@ -50,7 +50,7 @@ class Call(Exchange):
         if self.stream_status and self.exception:
             raise self.exception
         exception = self.exception if reply.status >= 300 else None
-        return Response(reply.status, reply.headers, reply.read(), exception)
+        return EndpointReply(reply.status, reply.headers, reply.read(), exception)
 
 
 @dataclass

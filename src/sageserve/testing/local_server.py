@@ -1,0 +1,162 @@
+"""The server's own pool, loop and hooks, with no process, socket or clock between them."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from sageserve.endpoints.spec import worker_spec
+from sageserve.errors import ModelError, SageserveError, SettingError
+from sageserve.gateway import sessions
+from sageserve.gateway.body import too_large
+from sageserve.handler.log import log
+from sageserve.models.config import MODEL_NAME, resolve_for
+from sageserve.models.config.user import UserConfig
+from sageserve.models.layout.find import find_layout
+from sageserve.pool.alarm import Alarm
+from sageserve.pool.pool import Pool
+from sageserve.settings import Settings
+from sageserve.testing.exchange import LocalExchange
+from sageserve.testing.isolation import Isolation
+from sageserve.testing.local_worker import LocalWorker
+from sageserve.unknown_variables import misspellings
+from sageserve.worker import loading
+from sageserve.worker.metrics import Metrics
+from sageserve.worker.warmup import Warmup
+
+# One worker of the direct engine can serve every script.
+_FORCED = {
+    "SAGESERVE_ENGINE": "direct",
+    "SAGEMAKER_MULTI_MODEL": "false",
+    "SAGESERVE_STOCK_WORKER": "false",
+}
+
+
+class LocalServer:
+    def __init__(self, folder: Path, env: Mapping[str, str], undo: contextlib.ExitStack) -> None:
+        """Loads the model, and leaves its clean-up on `undo`."""
+        scratch = undo.enter_context(tempfile.TemporaryDirectory(prefix="sageserve-"))
+        self._configure(folder, env, Path(scratch))
+        spec = self._spec
+        decoding = os.getenv("TS_DECODE_INPUT_REQUEST", str(spec.decode_input).lower())
+        own = {"TS_DECODE_INPUT_REQUEST": decoding, **env}
+        self._isolation = Isolation(spec.root, spec.import_paths, own)
+        undo.callback(self._isolation.close)
+        with self._isolation.running():
+            self._load(undo)
+
+    def run(self, calls: list[LocalExchange]) -> None:
+        """Answer requests that arrive together."""
+        with self._isolation.running(), _Failures(calls):
+            for call in calls:
+                self._submit(call)
+            (worker,) = self._pool.workers
+            try:
+                while self._pool.hand_over(worker, len(calls), as_batch=True):
+                    self._worker.run()
+            finally:  # A hook may have raised what no server catches, such as `pytest.fail`.
+                for call in calls:
+                    call.hang_up()
+                worker.held.clear()
+                self._worker.forget()
+            self._alarm.callback()
+            self._worker.run()  # So that a closed session's state goes now.
+
+    def _configure(self, folder: Path, env: Mapping[str, str], scratch: Path) -> None:
+        if not folder.is_dir():
+            raise ModelError(f"{folder} is not a folder. Give the model's folder, unpacked.")
+        environ = {**os.environ, **env, **_FORCED}
+        user = UserConfig.read(environ)
+        settings = self.settings = Settings.read(environ, user.properties)
+        if settings.hf_model_id:
+            raise SettingError("Endpoint downloads nothing. Unset HF_MODEL_ID, and give a folder.")
+        layout = find_layout(
+            folder,
+            program=settings.program,
+            submit_directory=settings.submit_directory,
+            scratch=scratch,
+        )
+        gpus = torch.cuda.device_count() if settings.number_of_gpu != 0 else 0
+        config = resolve_for(settings, user, 1, gpus, MODEL_NAME, layout.config_file)
+        _warn([*misspellings(env), *layout.warnings, *config.warnings])
+        self.config = dataclasses.replace(
+            config, min_workers=1, max_workers=1, worker_concurrency=1
+        )
+        self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)
+
+    def _load(self, undo: contextlib.ExitStack) -> None:
+        spec, gpu = self._spec, next(iter(self.config.cards), None)
+        warmup, metrics = Warmup(spec), Metrics(spec.name, spec.metrics_config)
+        loaded = loading.load(spec, loading.import_code(spec), gpu, metrics, _warn)
+        if loaded.pipeline:
+            undo.callback(self._isolation.running()(loaded.pipeline.close))
+        loading.extend_context(spec, loaded)
+        warmup.run(loaded.runner, loaded.summary["joins"], loaded.context, lambda _: None)
+
+        def fork(_: int | None, on_frame: Any, __: Any) -> LocalWorker:
+            self._worker = LocalWorker(loaded, spec.max_response_size, on_frame)
+            return self._worker
+
+        self._alarm = _StoppedAlarm()
+        self._pool = Pool(spec.name, self.config, fork, cast(Alarm, self._alarm))
+        self._pool.start_worker(0, gpu)
+        self._alarm.callback()
+        self._worker.report_load()
+
+    def _submit(self, call: LocalExchange) -> None:
+        try:
+            if len(call.body.data) > (limit := self.settings.max_request_size):
+                raise too_large(limit)
+            if self.settings.sessions:
+                sessions.submit(self._pool, call)
+            else:
+                self._pool.submit(call)
+        except SageserveError as error:
+            call.fail(error)
+
+
+class _StoppedAlarm:
+    """Its time stands still, so that nothing times out in a debugger."""
+
+    callback: Callable[[], None]
+
+    def now(self) -> float:
+        return 0
+
+    def soon(self) -> None:
+        pass
+
+    def by(self, when: float = math.inf) -> None:
+        pass
+
+
+class _Failures(logging.Handler):
+    """Takes each exception from its log record. A server keeps none, as it holds on to memory."""
+
+    def __init__(self, calls: list[LocalExchange]) -> None:
+        super().__init__()
+        self._calls = {call.id: call for call in calls}
+
+    def __enter__(self) -> None:
+        log.setLevel(logging.INFO)
+        log.addHandler(self)
+
+    def __exit__(self, *_: object) -> None:
+        log.removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        call = self._calls.get(getattr(record, "request_id", ""))
+        if call and (error := getattr(record, "error", None)) is not None:
+            call.exception = error
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)
