@@ -161,7 +161,8 @@ def test_what_a_script_does_wrong_is_told_apart(tmp_path):
     files = {f"{word}.csv": f"a\nb\n{word}\nc\npair\nd\n" for word in words}
     model, data = write_model(tmp_path / "model", ECHO), write_files(tmp_path / "in", files)
 
-    result = transform(model, data, "--join-source", "Input", "--json", *DIRECT)
+    chatty = ("-e", "SAGESERVE_ACCESS_LOG=true", "-e", "SAGESERVE_SLOW_REQUEST_MS=1")
+    result = transform(model, data, "--join-source", "Input", "--json", *chatty, *DIRECT)
 
     errors = dict(zip(words, (file["error"] for file in result.json()["files"]), strict=True))
     places = {word: (error["first"], error["last"]) for word, error in errors.items()}

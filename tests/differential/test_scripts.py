@@ -17,6 +17,7 @@ UNRELATED = re.compile(
 KNOWN = {
     "arguments": "TorchServe's own would break a script's argparse.",
     "import in_lib": "code/lib/ is on the path.",
+    "log line": "It has the time, the level and the request's id.",
     "scheduler": "Workers run under SCHED_BATCH.",
     "status SigBlk": "The JVM leaves SIGQUIT blocked.",
     "status SigIgn": "The JVM leaves a signal of the C library ignored.",

@@ -18,7 +18,7 @@ import pytest
 import torch
 import ts
 from support.models import assert_predicts, base_with, write_files, write_model
-from support.server import Server, free_port
+from support.server import Server, free_port, until
 from support.trees import write_tree
 
 from sageserve.models.packaging import package_mar
@@ -42,6 +42,7 @@ def transform_fn(model, body, content_type, accept):
 
 
 async def answer(model, body, accept):
+    assert body != "fail"
     return json.dumps([shout(model) + EXCLAMATION, type(body).__name__]), accept
 """
 
@@ -115,9 +116,13 @@ def stock_torchserve(home, python, models):
 
 
 @pytest.fixture(scope="module")
-def predict(tmp_path_factory):
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("ts")
+
+
+@pytest.fixture(scope="module")
+def predict(home):
     """A packaged .mar must work in a Python that cannot import sageserve."""
-    home = tmp_path_factory.mktemp("ts")
     fill_store(write_tree(home / "store", {}), home / "source")
     with stock_torchserve(home, bare_python(home / "python"), ["all"]) as predict:
         yield predict
@@ -135,6 +140,11 @@ def predict(tmp_path_factory):
 def test_a_script_gets_its_files_and_the_usual_body_types(predict, content_type, kind):
     status, body = predict("a", b"[1]", content_type)
     assert (status, json.loads(body)) == (200, ["HELLO!", kind])
+
+
+def test_a_failure_has_its_traceback_in_torchserves_log(predict, home):
+    assert predict("a", b"fail", "text/csv")[0] == 500
+    until(lambda: ", in answer" in (home / "logs" / "model_log.log").read_text(), 20)
 
 
 def test_the_defaults(predict):

@@ -50,6 +50,8 @@ class Child:
             "SAGEMAKER_BIND_TO_PORT": str(self.port),
             events.VARIABLE: processes.descriptor_path(self._events.fileno()),
         }
+        if not echo:  # Only we read its log, for tracebacks to show.
+            ours["SAGESERVE_LOG_FORMAT"] = "text"
         self._process = subprocess.Popen(
             processes.python_command(sys.executable, "sageserve.entrypoint"),
             env={**environ, **ours},
@@ -168,7 +170,9 @@ class Child:
         """What the log has on a failed request, beyond the message in its reply."""
         request = reply.request_id
         logged = [r["message"] for r in self._records() if request and r["request"] == request]
-        return self._source.plain("".join(logged[-1:]).partition(reply.message)[2].strip())
+        # The access log and the slow log name the request too.
+        failures = [message for message in logged if reply.message in message]
+        return self._source.plain("".join(failures[:1]).partition(reply.message)[2].strip())
 
     def _records(self) -> list[dict[str, Any]]:
         return [facts for event, facts in self._read_events() if event == "log"]

@@ -141,8 +141,10 @@ class ServedModel:
                     "%r now has %d workers, and memory allows no more.", name, size + 1
                 )
                 return False
-            message = f"An added worker failed, so {name!r} stays at {size}: {error}"
-            self._log.warning("%s", f"{message}\n{getattr(error, 'details', '')}".strip())
+            log.warning(
+                "An added worker failed, so %r stays at %d: %s", name, size, error,
+                extra={"model": name, "exception": getattr(error, "details", "").strip()},
+            )  # fmt: skip
             for worker in [each for each in pool.workers if each.index not in pool.health.loaded]:
                 pool.stop_worker(worker)
             with contextlib.suppress(SageserveError):

@@ -77,7 +77,7 @@ class MultiModel(BaseEndpoint):
             self.loads[error.status] += 1
             error.args = (f"The model {name!r} failed to load: {error}",)
             level = logging.ERROR if error.status == 500 else logging.WARNING
-            log.log(level, "%s", f"{error.details}\n{error}".strip(), extra={"model": name})
+            log.log(level, "%s", error, extra={"model": name, "exception": error.details.strip()})
             raise
         slot.attempt_began = None
         self._add(model)

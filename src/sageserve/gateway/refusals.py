@@ -24,7 +24,7 @@ def log_refusal(status: int, message: str, fields: Mapping[str, Any]) -> None:
         _unlogged[setting] += 1
         return
     _logged_at[setting], others = now, _unlogged.pop(setting, 0)
-    more = f" So were {others} more since the last such line." if others else ""
+    more = f" Refusals like it since the last such line: {others}." if others else ""
     log.warning(
         "Request %s was refused with %d: %s%s", fields["request_id"], status, message, more,
         extra=fields,

@@ -102,7 +102,7 @@ class LogReports(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = {name: getattr(record, name, None) for name in FIELDS}
-        self._channel.report("log", level=record.levelno, text=self.format(record), fields=fields)
+        self._channel.report("log", level=record.levelno, text=record.getMessage(), fields=fields)
 
 
 def read_file(fd: int) -> bytes:

@@ -5,13 +5,11 @@ import sys
 
 from sageserve import wire
 from sageserve.handler import script
-from sageserve.worker import script_log
-from sageserve.worker.prints import WholeLines
+from sageserve.worker import prints, script_log
 
 
 def set_up(spec: wire.WorkerSpec) -> None:
-    # The second name keeps it, and so its buffer, open for a script that wraps that anew.
-    sys.stdout = sys.__stdout__ = WholeLines()  # type: ignore[misc]
+    prints.set_up()
     script_log.set_up(spec)
     sys.argv[:] = [spec.script_file or "worker"]
     # Without it, python-dotenv takes us for a prompt. A spawned child runs it, so it has no code.

@@ -80,7 +80,7 @@ def _make_all_json(formatter: JsonFormatter) -> None:
         elif not hasattr(record, "_is_written"):
             record._is_written = True
             try:
-                write_lines(f"{formatter.format(record)}\n".encode())
+                write_lines(1, f"{formatter.format(record)}\n".encode())
             except Exception:
                 handler.handleError(record)
 
