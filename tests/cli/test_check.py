@@ -1,4 +1,5 @@
 import json
+import pstats
 import re
 import tarfile
 
@@ -179,3 +180,49 @@ def test_a_script_is_told_what_one_copy_of_the_weights_would_save(sample, tmp_pa
     result = run("check", model, "-i", sample, "--workers", 2, "--engine", "direct", "--strict")
     assert result.code == 0
     assert re.search(words, " ".join(result.out.split()))
+
+
+COSTLY = """
+import time
+def crunch(): time.sleep(0.02)
+{} predict_fn(data, model):
+    crunch()
+    return data
+"""
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_each_hooks_share_and_a_profile(sample, tmp_path, kind):
+    model, file = write_model(tmp_path / "model", COSTLY.format(kind)), tmp_path / "sample.prof"
+    result = run("check", model, "-i", sample, "--profile", file, *QUICK)
+    line = r"input_fn (\d+)%, predict_fn (\d+)%, output_fn (\d+)%, the rest (\d+)%"
+    assert sum(map(int, re.search(line, result.out).groups())) == pytest.approx(100, abs=2)
+    assert (result.code, f"profile in {file}" in result.out) == (0, True)
+    functions = pstats.Stats(str(file)).get_stats_profile().func_profiles
+    assert functions["crunch"].cumtime >= 0.0199 * int(functions["crunch"].ncalls) > 0
+
+
+def test_the_report_has_each_hooks_mean_time(sample, tmp_path):
+    script = """
+        import time
+        def predict_fn(data, model):
+            time.sleep(0.002)
+            return data
+    """
+    result = run("check", write_model(tmp_path / "model", script), "-i", sample, "--json", *QUICK)
+    request = result.json()["steps"]["request"]
+    assert list(request["hook_seconds"]) == ["input_fn", "predict_fn", "output_fn"]
+    assert 0.002 <= request["hook_seconds"]["predict_fn"] < request["mean_seconds"]
+
+
+def test_a_profile_needs_a_sample_and_a_folder(model, sample, tmp_path):
+    unfed = run("check", model, "--profile", tmp_path / "a.prof")
+    homeless = run("check", model, "-i", sample, "--profile", tmp_path / "gone" / "a.prof")
+    assert (unfed.code, "--input FILE" in unfed.err) == (2, True)
+    assert (homeless.code, "gone for --profile does not exist" in homeless.err) == (2, True)
+
+
+def test_the_endpoints_log_settings_do_not_hide_a_traceback(sample, tmp_path):
+    model = write_model(tmp_path / "model", "def model_fn(folder): 1 / 0")
+    result = run("check", model, "-e", "SAGESERVE_LOG_FORMAT=json", "--json", *QUICK)
+    assert (result.code, "in model_fn\\n" in result.out) == (3, True)

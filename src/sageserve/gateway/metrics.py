@@ -58,6 +58,7 @@ class _Page:
         """The kind is in the name, since two models may use one name for different kinds."""
         name = f"custom_{kind}_{name}"
         if name not in self._families:
+            kind = "histogram" if kind == "time" else kind
             self._families[name] = Metric(f"sageserve_{name}", "From context.metrics.", kind)
         return name
 

@@ -49,7 +49,7 @@ class _Metric(CachingMetric):  # type: ignore[misc]
             super().add_or_update(value, dimension_values, request_id)  # It validates, then emits.
 
     def emit_metrics(self, request_id: str, value: Any, dimension_string: str) -> None:
-        is_time = self.unit in ("ms", "s")  # As `add_time` has it.
+        is_time = self.unit in ("Milliseconds", "Seconds")  # TorchServe's names for ms and s.
         try:
             sample = (self.metric_name, self.metric_type.value, self._labels, float(value), is_time)
         except (TypeError, ValueError):

@@ -2,11 +2,12 @@
 
 import gc
 import inspect
+import itertools
 import math
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from sageserve.handler.log import log
 from sageserve.worker.invocation import Invocation
 
 _MOST_A_MINUTE = 10
-_MOST_FRAMES = 20
+_MOST_FRAMES, _OUR_FRAMES = 20, 5
 
 
 class SlowRequests:
@@ -35,7 +36,7 @@ class SlowRequests:
                 if now < (due := call.began + self._limit):
                     wake = min(wake, due)
                 elif call.place is None and not call.is_websocket:
-                    call.place = _place_of(call) if self._has_room(now) else ""
+                    call.place = _place_of(call, now) if self._has_room(now) else ""
             time.sleep(wake - now)
 
     def on_end(self, call: Invocation) -> None:
@@ -58,28 +59,38 @@ class SlowRequests:
         text = f"Request {call.id} was slow: {1000 * seconds:.1f} ms ({parts})."
         if self._count == _MOST_A_MINUTE:
             text += " This worker logs no more such requests in this minute."
-        if call.place:
-            text += f" After {1000 * self._limit:.0f} ms it was at:\n{call.place}"
-        return text
+        return text + (call.place or "")
 
 
-def _place_of(call: Invocation) -> str:
+def _place_of(call: Invocation, now: float) -> str:
+    task, stacks = call.task, sys._current_frames()  # The task may end at any moment.
     # An async hook's thread only waits for the event loop.
-    frames = list(_awaited(call.task) if call.task else _called(call.thread))
+    frames = _of_task(task, stacks.values()) if task else _below(stacks.get(call.thread))
     # From the user's first frame on. With the default hooks, our own frames may be all there is.
-    first = next((n for n, (each, _) in enumerate(frames) if not is_plumbing(each)), 0)
-    return "".join(traceback.StackSummary.extract(frames[first:][-_MOST_FRAMES:]).format()).rstrip()
+    shown = list(itertools.dropwhile(is_plumbing, frames))[-_MOST_FRAMES:] or frames[-_OUR_FRAMES:]
+    stack = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in shown)
+    # A call that keeps the GIL keeps this thread waiting, so the moment may be well past the limit.
+    heading = f" After {1000 * (now - call.began):.0f} ms it was at:\n"
+    return heading + "".join(stack.format()).rstrip() if shown else ""
 
 
-def _called(thread: int) -> Iterator[tuple[FrameType, int]]:
-    frame = sys._current_frames().get(thread)
-    return reversed(list(traceback.walk_stack(frame) if frame else ()))
+def _below(frame: FrameType | None) -> list[FrameType]:
+    """A thread's stack down to this frame, without the `-c` line that has started Python."""
+    frames = [each for each, _ in traceback.walk_stack(frame)][::-1] if frame else []
+    return list(itertools.dropwhile(lambda each: not is_plumbing(each), frames))
 
 
-def _awaited(task: Any) -> Iterator[tuple[FrameType, int]]:
-    waiting = task.get_coro()
+def _of_task(task: Any, running: Iterable[FrameType]) -> list[FrameType]:
+    frames = list(_awaited(task.get_coro()))
+    for stack in map(_below, running):
+        if frames and frames[0] in stack:  # It awaits nothing, and so holds up the whole loop.
+            return stack[stack.index(frames[0]) :]
+    return frames
+
+
+def _awaited(waiting: Any) -> Iterator[FrameType]:
     while frame := getattr(waiting, "cr_frame", None) or getattr(waiting, "ag_frame", None):
-        yield frame, frame.f_lineno
+        yield frame
         waiting = getattr(waiting, "cr_await", None) or getattr(waiting, "ag_await", None)
         if type(waiting).__name__ == "async_generator_asend":  # It does not name its generator.
             waiting = next(filter(inspect.isasyncgen, gc.get_referents(waiting)), None)

@@ -187,20 +187,18 @@ class _Rehearsal:
         with terminal.spinner("Sending the sample request"):
             replies = self._child.invoke_repeatedly(sample)
             first = next(replies)
-            times, is_steady, cold = [first.seconds], True, timing.hook_seconds(self._child)
+            times, is_steady, hooks = [first.seconds], True, timing.HookTimes(self._child)
             for again in replies:
                 times.append(again.seconds)
+                hooks.count(again.seconds)
                 is_steady = is_steady and answers.are_alike(first, again)
-        warm = timing.hook_seconds(self._child)
-        spent = {hook: warm[hook] - cold[hook] for hook in warm}
         self._steps["request"] = {
             "content_type": sample.headers["Content-Type"],
             "bytes": len(sample.body),
             "status": first.status,
             "first_seconds": first.seconds,
             "median_seconds": statistics.median(times[1:]),
-            "mean_seconds": statistics.mean(times[1:]),
-            "hook_seconds": {hook: spent[hook] / len(times[1:]) for hook in spent if spent[hook]},
+            **hooks.means(),
             "reply_content_type": first.content_type,
             "reply_bytes": len(first.body),
             "reply": first.text,
