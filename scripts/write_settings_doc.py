@@ -49,6 +49,7 @@ maxBatchDelay: 10     # milliseconds
 batchMode: concat
 minWorkers: 1
 maxWorkers: 4
+workerConcurrency: 32   # needs the direct engine
 responseTimeout: 30   # seconds
 startupTimeout: 600   # seconds
 jobQueueSize: 200

@@ -11,7 +11,7 @@ from sageserve.models.hub import with_download
 from sageserve.models.layout.find import find_layout
 from sageserve.threads import in_thread
 
-log = logging.getLogger(__name__)
+log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
 
 
 class SingleModel(BaseEndpoint):
