@@ -34,7 +34,7 @@ def is_peer(contender):
 
 
 def has_jvm(contender):
-    return not is_peer(contender) and contender != DIRECT
+    return not is_peer(contender) and not contender.endswith("-direct")
 
 
 def variables(contender, settings):
@@ -76,9 +76,9 @@ def multi_model(contender):
 
 def _sagemaker(contender, base_dir, settings, port=PORT):
     settings = settings | {"SAGEMAKER_BASE_DIR": base_dir, "SAGEMAKER_BIND_TO_PORT": port}
-    if contender == DIRECT:
+    if not has_jvm(contender):
         settings["SAGESERVE_ENGINE"] = "direct"
-    if contender in (OURS, DIRECT, EARLIER):
+    if environment_of(contender) in (OURS, EARLIER):
         return [program(environment_of(contender), "serve")], settings
     command = [program("incumbent"), HERE / "servers" / "incumbent.py"]
     return command, (settings | ONE_THREAD if contender == BASELINE else settings)

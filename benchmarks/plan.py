@@ -18,6 +18,7 @@ NPY = "application/x-npy"
 OURS = "sageserve"
 DIRECT = "sageserve-direct"
 EARLIER = "earlier"  # Another commit of sageserve, with its default engine.
+EARLIER_DIRECT = "earlier-direct"
 BASELINE = "incumbent-best"
 DEFAULTS = "incumbent-defaults"
 TOOLKIT = "toolkit"  # AWS's, for Hugging Face models.
