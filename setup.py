@@ -24,7 +24,7 @@ setup(
         "click>=8.2",
         "h11",
         "httptools>=0.6",
-        "numpy",
+        "numpy>=1.23",
         "orjson>=3.9",
         "packaging>=22",
         "Pillow",

@@ -199,3 +199,19 @@ def test_bare_delimiters_are_a_spacer_below_a_title_and_a_record_below_a_header(
     with pytest.raises(BadRequest, match="'Report' is not a number"):  # It takes missing values.
         for_script("Report,\n,\n1,2\n3,4", CSV)
     assert for_script("a,b\n,\n3,4", CSV).isnan().tolist() == [[True, True], [False, False]]
+
+
+def test_quoted_numbers_are_read_alike_with_and_without_a_comment():
+    """Only the body without one takes the fast path."""
+    chance, pieces = random.Random(0), ['"', '"1"', '"2.5"', "1", ".", ",", ",", "\n", " ", '""']
+
+    def read(text):
+        try:
+            return read_csv(text, Options(), allow_missing=False).tolist()
+        except BadRequest:
+            return None
+
+    bodies = ['"1",' + "".join(chance.choices(pieces, k=chance.randint(1, 5))) for _ in range(3000)]
+    results = {body: read(body) for body in bodies}
+    assert sum(map(bool, results.values())) > 50
+    assert results == {body: read(f"# A comment\n{body}") for body in results}

@@ -94,3 +94,8 @@ def test_any_array_arrives_exactly():
         assert for_model(json.dumps(rows, indent=rng.choice((None, 1))), JSON).tolist() == rows
         lines = rng.choice(("\n", "\r\n", "\n\n")).join(map(json.dumps, rows))
         assert for_model(lines, JSON_LINES).tolist() == rows
+
+
+@pytest.mark.parametrize("lines", [[2**70 + 1, "a"], [{"id": -(2**63) - 1}], ["\ud800", None]])
+def test_lines_hold_all_that_the_standard_library_writes(lines):
+    assert for_script("\n".join(map(json.dumps, lines)), JSON_LINES) == lines

@@ -85,6 +85,7 @@ class Pipeline:
     def run_alone(self, request: Request) -> Reply:
         try:
             data = self.decode(request)
+            request.body = b""  # Only a batch is ever run again.
             request.begin(PREDICT)
             data = self.predict(data)  # One name, so that the input is let go.
             request.begin(self.encoding)
@@ -100,7 +101,9 @@ class Pipeline:
             self._defaults.check_accept(self._accept(request))
         if input_fn := self._user.get("input_fn"):
             return input_fn(_body(request), request.content_type)
-        return self._defaults.decode(request.body, request.content_type)
+        data = self._defaults.decode(request.body, request.content_type)
+        request.is_one_record = self._defaults.is_one_record(request.body, request.content_type)
+        return data
 
     def predict(self, data: Any) -> Any:
         if predict_fn := self._user.get("predict_fn"):
@@ -148,10 +151,7 @@ class Pipeline:
             return make_reply(request, output_fn(prediction, accept), accept, self._loop)
         if "transform_fn" in self._user:
             return make_reply(request, prediction, accept, self._loop)
-        one_record = "input_fn" not in self._user and self._defaults.is_one_record(
-            request.body, request.content_type
-        )
-        result = self._defaults.encode(prediction, accept, one_record)
+        result = self._defaults.encode(prediction, accept, request.is_one_record)
         return make_reply(request, result, accept, self._loop)
 
     def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:

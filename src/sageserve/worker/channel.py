@@ -105,8 +105,14 @@ class LogReports(logging.Handler):
         self._channel.report("log", level=record.levelno, text=record.getMessage(), fields=fields)
 
 
-def read_file(fd: int) -> bytes:
-    """Read a memory file, and close it."""
-    with open(fd, "rb", buffering=0) as file:
+def read_file(fd: int, and_empty: bool = False) -> bytes:
+    """Read a memory file, and close it.
+
+    The gateway keeps its descriptor until the reply, so only emptying the file frees its memory.
+    """
+    with open(fd, "r+b", buffering=0) as file:
         file.seek(0)
-        return file.readall()
+        data = file.readall()
+        if and_empty:
+            file.truncate(0)
+        return data

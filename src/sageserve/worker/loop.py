@@ -93,7 +93,7 @@ class Loop:
         for call in calls:
             try:
                 if call.has_file:
-                    call.body = read_file(files.pop(0))
+                    call.body = read_file(files.pop(0), and_empty=len(calls) == 1)
             except (OSError, MemoryError) as error:
                 self._deliver(call, failure(call, error))
             else:

@@ -19,6 +19,7 @@ from sageserve.handler.options import Options
 Rows = Iterator[tuple[int, list[str]]]
 
 _SPACE_AFTER_QUOTE = re.compile(r'" +(?=[,;\t]|$)')
+_QUOTE_WITHIN_CELL = re.compile(r'"(?<=[^,\r\n]")[^,\r\n]')
 _COMMENT_LINE = re.compile(r"\s*#( |$)")
 
 
@@ -52,7 +53,7 @@ class _Table:
 def read_csv(text: str, options: Options, *, allow_missing: bool) -> Array:
     """Two dimensions of float64, or of int64 where floats would round whole numbers."""
     lines, wanted = to_lines(text), tuple(options.csv_columns)
-    if (array := _read_plain(lines)) is not None:
+    if (array := _read_plain(text, lines)) is not None:
         named.check_width(array.shape[1], wanted)
         return array
     header = _find_header(lines, wanted) if wanted else None
@@ -88,10 +89,12 @@ def read_csv(text: str, options: Options, *, allow_missing: bool) -> Array:
     return _to_array(table, values)
 
 
-def _read_plain(lines: list[str]) -> Array | None:
-    """The fast path, for nothing but numbers and commas."""
+def _read_plain(text: str, lines: list[str]) -> Array | None:
+    """The fast path, for nothing but numbers and commas. The numbers may be quoted."""
+    if (quotes := text.count('"')) % 2 or (quotes and _QUOTE_WITHIN_CELL.search(text)):
+        return None  # NumPy would forgive these.
     try:
-        array = np.loadtxt(lines, delimiter=",", comments=None, ndmin=2)
+        array = np.loadtxt(lines, delimiter=",", comments=None, quotechar='"', ndmin=2)
     except ValueError:
         return None
     may_be_rounded = (np.abs(array) >= 2**53).any()

@@ -4,6 +4,7 @@ orjson does the usual case. The standard library does what orjson cannot: NaN an
 a BOM, integers beyond 64 bits and keys that are not strings.
 """
 
+import contextlib
 import datetime
 import enum
 import json
@@ -33,8 +34,7 @@ def read_json(body: Body, charset: str | None) -> Any:
         return _array_if_numbers(parse_json(to_text(body, charset)))
     if (array := as_numbers(value)) is not None:
         return array
-    # orjson rounds an id beyond 64 bits to a float.
-    return parse_json(body.decode()) if _LONG_INTEGER in body.translate(_DIGIT_RUNS) else value
+    return parse_json(body.decode()) if _has_long_integer(body) else value
 
 
 def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:
@@ -73,14 +73,23 @@ def to_json_lines(prediction: Any) -> bytes:
     return b"".join(to_json(record) + b"\n" for record in to_records(prediction))
 
 
+def _has_long_integer(body: Body) -> bool:
+    """orjson rounds an id beyond 64 bits to a float."""
+    return _LONG_INTEGER in b" " + body.translate(_DIGIT_RUNS)
+
+
 def _array_if_numbers(value: Any) -> Any:
     array = as_numbers(value)
     return value if array is None else array
 
 
 def parse_json_lines(text: str, batch_transform: bool, objects: Any = None) -> list[Any]:
+    lines = to_lines(text)
+    if not (objects or _has_long_integer(text.encode(errors="replace"))):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            return list(map(orjson.loads, lines if batch_transform else filter(None, lines)))
     records = []
-    for number, line in enumerate(to_lines(text), 1):
+    for number, line in enumerate(lines, 1):
         if line.strip():
             # Joining files leaves a BOM at the start of each.
             records.append(parse_json(line.removeprefix("\ufeff"), number, objects))
