@@ -1,6 +1,6 @@
 """Imports torch once, and forks a worker or a template whenever the supervisor asks.
 
-It only imports: one parallel tensor operation here, or a touch of CUDA, would hang every child.
+It computes nothing: one parallel tensor operation here, or a touch of CUDA, would hang every child.
 It also outlives a killed supervisor, just long enough to clean up after it.
 """
 

@@ -29,11 +29,11 @@ from sageserve.worker.serving import Serving
 from sageserve.worker.template import TemplateProcess
 from sageserve.worker.warmup import Warmup
 
-# torch and its maths libraries read these once, as they are imported.
+# torch and its maths libraries read these once, and the fork server has made them do so.
 # Not every KMP_ and MKL_ name: importing scikit-learn, for one, sets some that do not matter.
 _READ_AT_IMPORT = re.compile(
     r"G?OMP_\w+|(MKL|OPENBLAS)_NUM_THREADS|MKL_(DYNAMIC|CBWR)|KMP_(AFFINITY|BLOCKTIME)"
-    r"|PYTORCH_JIT|TORCH_LOGS"
+    r"|(PY)?TORCH_(JIT|TENSOREXPR)\w*|TORCH_LOGS"
 )
 
 

@@ -1,4 +1,4 @@
-"""What the fork server imports, and the check that forking is still safe afterwards."""
+"""What the fork server sets up for all workers, and the check that forking is still safe afterwards."""
 
 import contextlib
 import importlib
@@ -19,6 +19,7 @@ def import_all(extra: Sequence[str]) -> list[str]:
     """Import what every worker needs, then the user's modules. Returns warnings."""
     for name in _ALWAYS:
         _import(name, SageserveError, f"Workers need {name}, which cannot be imported")
+    _set_up_torchscript()
     warnings = []
     outcome = _probe() if extra else _LACKS_CUDA
     for name in extra:
@@ -35,6 +36,19 @@ def import_all(extra: Sequence[str]) -> list[str]:
                 "lack. If they hang, take it out of the list."
             )
     return warnings
+
+
+def _set_up_torchscript() -> None:
+    """Its first call parses a library of operators, which would cost each worker 50 ms and 3 MB.
+
+    A view computes nothing, so no thread starts. A build for GPUs might start CUDA, though.
+    """
+    import torch
+
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        with contextlib.suppress(Exception):  # It is only a head start.
+            unit = torch.jit.CompilationUnit("def flat(x):\n    return x.view(-1)\n")
+            unit.flat(torch.empty(1))
 
 
 def _import(name: str, failure: type[SageserveError], complaint: str) -> None:
