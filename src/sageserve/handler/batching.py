@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import torch
+
 from sageserve.handler import concat, cuda
 from sageserve.handler.context import PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.failures import failure, is_out_of_memory
@@ -201,10 +203,14 @@ class _ConcatRunner(_HookRunner):
 
         def call() -> list[Any]:
             try:
-                return concat.split(self._pipeline.predict(concat.join(inputs)), rows)
+                shares = concat.split(self._pipeline.predict(concat.join(inputs)), rows)
             except concat.NotJoinable as reason:
                 self._stop_joining(reason)
                 raise
+            if type(shares[0]) is torch.Tensor and "output_fn" not in self._pipeline.hooks:
+                for request in requests[:-1]:
+                    request.is_followed = True
+            return shares
 
         return self._predict_together(requests, call)
 

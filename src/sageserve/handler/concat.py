@@ -19,6 +19,9 @@ class Ambiguous(Exception):
 
 def shape_of(data: Any) -> tuple[Hashable, int]:
     """What another input must match to be joined with this one, and this one's rows."""
+    if type(data) is torch.Tensor and _is_dense(data) and not data.requires_grad:  # The usual.
+        if len(shape := tuple(data.shape)) > 1 and shape[0]:
+            return (torch.Tensor, data.dtype, shape[1:], data.device), shape[0]
     rows: set[int] = set()
 
     def describe(value: Any) -> object:
@@ -64,6 +67,8 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
             raise NotJoinable("the output does not have one row for each input row")
         if isinstance(output, list) and len(rows) > 1 and _is_square(output):
             raise Ambiguous("a square list of lists could be rows or columns")
+        if type(output) is torch.Tensor and not output.requires_grad:
+            return list(output.split_with_sizes(rows))  # With gradients, these could not be edited.
         ends = itertools.accumulate(rows)
         return [output[end - count : end] for count, end in zip(rows, ends, strict=True)]
     if not isinstance(output, Mapping | tuple | list):
@@ -87,7 +92,7 @@ def unshare(value: Any) -> Any:
 
 def _is_dense(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not value.is_nested
+        return value.layout is torch.strided and not value.is_nested
     return type(value) is np.ndarray
 
 

@@ -54,6 +54,7 @@ class Request(RequestProcessor):  # type: ignore[misc]
     session: dict[Any, Any] | None = None
     session_id: str | None = None
     query = b""
+    is_followed = False  # Another reply comes straight after its own, with no hook in between.
     is_one_record = False  # A batch transform job expects just one line back.
     cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
     on_cancel: tuple[Callable[[], None], ...] = ()

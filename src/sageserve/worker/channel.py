@@ -24,6 +24,7 @@ class WorkerEnd:
     def __init__(self, inbox: int, stream: int) -> None:
         self._inbox, self._stream = socket.socket(fileno=inbox), socket.socket(fileno=stream)
         self.lock = threading.RLock()  # Intermediate responses may come from any thread.
+        self._unsent = bytearray()
         self._orders = select.poll()
         self._orders.register(stream, select.POLLIN)
         for each in (self._inbox, self._stream):
@@ -76,16 +77,22 @@ class WorkerEnd:
         lines: bytes = b"",
         body: bytes | bytearray = b"",
         seconds: Sequence[float] = (0, 0, 0, 0),
+        may_hold: bool = False,
     ) -> None:
+        """With `may_hold`, it can go out with the next frame: each write wakes the gateway."""
         now, (decode, predict, encode, _) = time.monotonic(), seconds
         head = wire.FRAME.pack(
             kind, number, status, began, now, len(lines), len(body), decode, predict, encode
         )
-        head += lines
         try:
             with self.lock:
-                for part in (head, body) if len(body) > wire.LARGE else (head + body,):
-                    self._stream.sendall(part)
+                is_large = len(body) > wire.LARGE
+                self._unsent += head + lines if is_large else head + lines + body
+                if is_large or not may_hold:
+                    unsent, self._unsent = self._unsent, bytearray()
+                    self._stream.sendall(unsent)
+                if is_large:
+                    self._stream.sendall(body)
         except Exception as error:  # A script's signal handler may raise, too.
             raise SystemExit(1) from error  # No frame may follow half of one.
 

@@ -133,7 +133,9 @@ class Loop:
             del self._running[call.number]
             call.on_cancel = ()  # They refer back to it.
             call.body = b""  # The context points at it until this thread's next request.
-            self._channel.send(kind, call.number, call.began, status, lines, body, call.seconds)
+            may_hold = call.is_followed and not self.is_concurrent
+            send = self._channel.send
+            send(kind, call.number, call.began, status, lines, body, call.seconds, may_hold)
 
     def _send_chunk(
         self,
