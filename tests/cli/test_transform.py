@@ -197,6 +197,20 @@ def test_all_workers_work_at_once_and_the_order_is_kept(tmp_path):
     assert table(tmp_path / "out/n.csv.out") == [[str(n), "SINGLE_RECORD"] for n in range(200)]
 
 
+def test_a_concurrent_worker_gets_a_request_for_each_place(tmp_path):
+    script = """
+        import threading
+        def model_fn(model_dir): return threading.Barrier(8, timeout=30)
+        def transform_fn(all_eight, body, content_type, accept):
+            all_eight.wait()
+            return body, accept
+    """
+    data = write_files(tmp_path, {"n.csv": "".join(f"{n}\n" for n in range(16))}) / "n.csv"
+    options = ["--strategy", "SingleRecord", "--workers", 1, "--concurrency", 8]
+    assert transform(write_model(tmp_path / "model", script), data, *options).code == 0
+    assert table(tmp_path / "out/n.csv.out") == [[str(n)] for n in range(16)]
+
+
 def test_a_blank_line_of_plain_text_keeps_its_place(tmp_path):
     script = """
         def model_fn(model_dir): return None
@@ -234,17 +248,9 @@ def test_binary_records_are_sent_bare_and_their_replies_joined_as_bytes(tmp_path
 def test_a_run_that_is_cut_off_leaves_only_whole_files(tmp_path, victim, code):
     data = write_files(tmp_path / "in", {"a.csv": "x\ndrop\n", "b.csv": "x\nhang\ny\n"})
     model, out = write_model(tmp_path / "model", ECHO), tmp_path / "out"
-    command = [
-        SAGESERVE,
-        "transform",
-        model,
-        data,
-        "-o",
-        out,
-        "--strategy",
-        "SingleRecord",
-        *DIRECT,
-    ]
+    # A shell's background job would pass on an ignored SIGINT.
+    command = ["env", "--default-signal=INT", SAGESERVE, "transform", model, data, "-o", out]
+    command += ["--strategy", "SingleRecord", *DIRECT]
     environment = clean_environment() | {"MARKS": str(tmp_path)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -171,7 +171,10 @@ def test_a_model_that_needs_a_fresh_python_is_shared_too(endpoint):
 @pytest.mark.parametrize(
     ("load", "reason"),
     [
-        ("torch.cuda.is_initialized = lambda: True", "has started CUDA"),
+        (
+            "torch.cuda.is_initialized = lambda: True; torch.cuda.current_device = lambda: None",
+            "has started CUDA",
+        ),
         (
             "import threading; threading.Thread(target=time.sleep, args=[600], name='a').start()",
             "has left threads running (a)",

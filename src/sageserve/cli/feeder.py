@@ -29,7 +29,8 @@ class Feeder:
         self.workers: int = config["max_workers"]
         self.timeout: int = config["response_timeout"]
         # Twice what the workers hold, so that each finds its next batch waiting.
-        self.threads: int = min(2 * self.workers * config["batch_size"], _MOST_THREADS)
+        places = max(config["batch_size"], config["worker_concurrency"])
+        self.threads: int = min(2 * self.workers * places, _MOST_THREADS)
 
     def send(self, sample: Sample) -> Response:
         """Waits while the server has no room, since that says nothing about the request."""
