@@ -75,8 +75,8 @@ class ServedModel:
         await self._scheduler.start()
         await self._wait_until_full()
 
-    def pids_beside(self, indexes: Container[int] = ()) -> list[int]:
-        """Of all its processes, loaded or not, apart from these workers and their template."""
+    def loading_pids(self, indexes: Container[int] = ()) -> list[int]:
+        """Of the processes that a load takes: all but these earlier workers and their template."""
         launched = [w for w in self.pool.workers if w.state is not State.WAITING]
         pids = [w.process.pid for w in launched if w.process.pid and w.index not in indexes]
         is_theirs = indexes and self.template and self.template.is_loaded
@@ -132,7 +132,7 @@ class ServedModel:
             return True
         try:
             with memory.claim(need) as claim:
-                claim.pids = functools.partial(self.pids_beside, set(pool.health.loaded))
+                claim.pids = functools.partial(self.loading_pids, set(pool.health.loaded))
                 await self._resize(size + 1)
                 await memory.watch(claim, self._wait_until_full())
         except (SageserveError, OSError) as error:

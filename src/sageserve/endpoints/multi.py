@@ -167,7 +167,7 @@ class MultiModel(BaseEndpoint):
         claim = claimed.enter_context(memory.claim(need))
         model = launcher.create(name, url, layout, config, scratch, python)
         undo.push_async_callback(model.remove)
-        claim.pids = model.pids_beside
+        claim.pids = model.loading_pids
         try:
             await memory.watch(claim, model.load())
         except SageserveError as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sageserve import wire
-from sageserve.models.config import ModelConfig, asks_for_cpu
+from sageserve.models.config import ModelConfig
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings
 
@@ -43,7 +43,7 @@ def worker_spec(
         slow_request_ms=settings.slow_request_ms,
         threads=config.threads,
         own_gpu=gpus if settings.gpu_per_worker else None,
-        hides_gpus=settings.number_of_gpu == 0 or asks_for_cpu(config.file),
+        hides_gpus=config.hides_gpus,
         batch_size=config.batch_size,
         batch_delay=config.max_batch_delay,
         places=config.places if config.is_concurrent else 1,

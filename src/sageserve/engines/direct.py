@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from sageserve.batch_delay import automatic_delay
 from sageserve.engines import Engine, Scheduler
 from sageserve.models.config.user import FOR_WORKERS, UserConfig
 from sageserve.models.layout import Layout
@@ -16,7 +17,6 @@ from sageserve.settings import Settings
 _STEADY_SECONDS = 10  # A worker that has lasted this long did not die of starting.
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 30
 _LONGEST_AFTER_A_LOAD = 4  # Or requests that crash workers could make a sound model unhealthy.
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.1  # For a batch to fill, when no delay is given.
 
 
 class DirectEngine(Engine):
@@ -117,7 +117,7 @@ class DirectScheduler(Scheduler):
         share = min(self._callers // len(pool.workers), pool.config.batch_size)
         if len(pool.queue) >= share or self._gains_nothing(len(pool.queue), share):
             return now
-        due = max(idle_since) + min(max(pool.pace.seconds_each / 2, _SHORTEST_WAIT), _LONGEST_WAIT)
+        due = max(idle_since) + automatic_delay(pool.pace.seconds_each)
         if now >= due:
             self._callers = len(pool.jobs)
         return due

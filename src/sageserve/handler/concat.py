@@ -19,9 +19,9 @@ class Ambiguous(Exception):
 
 def shape_of(data: Any) -> tuple[Hashable, int]:
     """What another input must match to be joined with this one, and this one's rows."""
-    if type(data) is torch.Tensor and _is_dense(data) and not data.requires_grad:  # The usual.
-        if len(shape := tuple(data.shape)) > 1 and shape[0]:
-            return (torch.Tensor, data.dtype, shape[1:], data.device), shape[0]
+    is_plain = type(data) is torch.Tensor and _is_dense(data) and not data.requires_grad
+    if is_plain and len(shape := tuple(data.shape)) > 1 and shape[0]:  # The usual, and quicker.
+        return (torch.Tensor, data.dtype, shape[1:], data.device), shape[0]
     rows: set[int] = set()
 
     def describe(value: Any) -> object:

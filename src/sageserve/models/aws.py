@@ -55,12 +55,6 @@ class AwsService:
         return result
 
 
-def call(
-    service: str, region: str | None, work: Callable[[Any], T], *, doing: str, advice: str
-) -> T:
-    return AwsService(service, region).call(work, doing=doing, advice=advice)
-
-
 def _is_transient(doing: str, error: BaseException) -> bool:
     if isinstance(error, exceptions.ClientError):
         status: int = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -80,9 +80,7 @@ class Forks:
         self._processes: dict[int, WorkerProcess] = {}
 
     async def start(self, python: Path | None, config: ModelConfig) -> None:
-        # `torch.set_num_threads` would come too late for OpenBLAS.
-        threading = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
-        environment = processes.activated(self._environment, python) | threading
+        environment = processes.activated(self._environment, python) | config.thread_variables
         patience = max(config.startup_timeout, watchdog.BUSY_SECONDS)
         self.spawn(self._run(str(python or sys.executable), environment, patience))
         self.spawn(self._send_orders())

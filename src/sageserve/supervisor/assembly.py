@@ -37,20 +37,22 @@ def assemble(
 ) -> tuple[BaseEndpoint, Engine]:
     gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
     environment = _workers_environment(settings, environ) | user.for_workers
-    workers: WorkerSource = Forks(environment, folder, settings.preload, spawn)
     engine: Engine
-    if settings.engine == "direct":
-        engine = direct.DirectEngine(settings.sources["engine"])
-        for warning in direct.unused_settings(settings, user):
-            log.warning("%s", warning)
-    elif settings.stock_worker:
+    workers: WorkerSource
+    if settings.stock_worker:
         # Imported here, since aiohttp would slow every other start.
         from sageserve.engines.torchserve.stock.engine import StockEngine
 
         engine = StockEngine(settings, user, environment, folder, gpus, spawn)
         workers = engine.workers
     else:
-        engine = TorchServeEngine(settings, user, environ, folder, len(gpus), spawn)
+        workers = Forks(environment, folder, settings.preload, spawn)
+        if settings.engine == "direct":
+            engine = direct.DirectEngine(settings.sources["engine"])
+            for warning in direct.unused_settings(settings, user):
+                log.warning("%s", warning)
+        else:
+            engine = TorchServeEngine(settings, user, environ, folder, len(gpus), spawn)
     resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), len(gpus))
     endpoint = (MultiModel if settings.multi_model else SingleModel)(
         settings,

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 
+from sageserve.batch_delay import automatic_delay
 from sageserve.handler.batching import Answers, Runner
 from sageserve.handler.context import Request
 from sageserve.handler.failures import failure
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.1  # For requests being decoded, when no delay is given.
 _CANCELLED = object()  # In the place of an outcome.
 
 
@@ -113,7 +113,7 @@ class Batcher:
         if self._delay_ms is not None:
             delay = self._delay_ms / 1000
         elif self._decoding:
-            delay = min(max(self._last_seconds / 2, _SHORTEST_WAIT), _LONGEST_WAIT)
+            delay = automatic_delay(self._last_seconds)
         else:
             return 0
         return max(self._waiting[batch[0]].since, free_since) + delay - time.monotonic()

@@ -32,5 +32,6 @@ class LocalEnd:
         lines: bytes = b"",
         body: bytes | bytearray = b"",
         seconds: Sequence[float] = (),
+        may_hold: bool = False,
     ) -> None:
         self._on_send(kind, number, status, lines, bytes(body))

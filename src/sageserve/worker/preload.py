@@ -1,4 +1,4 @@
-"""What the fork server sets up for all workers, and the check that forking is still safe afterwards."""
+"""What the fork server sets up for all workers, and the check that forking is still safe."""
 
 import contextlib
 import importlib

@@ -35,6 +35,7 @@ class Report:
 def examine(
     model: Path,
     environ: Mapping[str, str],
+    settings: Settings,
     sample: Sample | None,
     in_image: Sequence[str],
     profile: Path | None,
@@ -45,7 +46,6 @@ def examine(
         with open_model(model) as source:
             before = snapshot(source.folder)
             with Child(source, environ, echo) as child:
-                settings = Settings.read(environ)
                 rehearsal = _Rehearsal(report, source, child, in_image, settings.batch_transform)
                 rehearsal.run(sample)
                 config, load = child.facts()["config"], report.steps["load"]

@@ -1,14 +1,10 @@
 """One model's batching, workers and timeouts, settled from every source that may set them."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
-from sageserve.columns import csv_columns
 from sageserve.errors import ModelError, SettingError, needs_direct_engine
 from sageserve.kinds import (
     BATCH_MODE,
@@ -20,7 +16,7 @@ from sageserve.kinds import (
     SECONDS,
     Kind,
 )
-from sageserve.models.config import warmup
+from sageserve.models.config import model_yaml, warmup
 from sageserve.models.config.user import UserConfig
 from sageserve.settings import Settings
 from sageserve.wire import WarmupRequest
@@ -84,6 +80,7 @@ class ModelConfig:
     warmup: tuple[WarmupRequest, ...]
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
     cards: tuple[int, ...]  # The ids of the GPUs that its workers may use.
+    hides_gpus: bool  # The user has asked for the CPU.
     sources: Mapping[str, str]  # By field name.
     file: Mapping[str, Any]  # The model's own yaml.
     warnings: tuple[str, ...]
@@ -96,6 +93,11 @@ class ModelConfig:
     def places(self) -> int:
         """The requests that a worker can have begun at one time."""
         return max(self.worker_concurrency, self.batch_size)
+
+    @property
+    def thread_variables(self) -> dict[str, str]:
+        """`torch.set_num_threads` would come too late for OpenBLAS."""
+        return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
 
     def yaml_keys(self) -> dict[str, Any]:
         keys = {key.name: getattr(self, name) for name, key in _KEYS.items()}
@@ -113,8 +115,9 @@ def resolve(
     settings: Settings, block: Mapping[str, Any], file: Path | None, *, cores: int, gpus: int
 ) -> ModelConfig:
     """`block` is the model's entry in a user's `models=` block, and `file` its own yaml."""
-    own = _read_yaml(file) if file else {}
-    warnings = list(_near_misses(own, file.name)) if file else []
+    own = model_yaml.read(file) if file else {}
+    keys = [key.name for key in _KEYS.values()]
+    warnings = list(model_yaml.near_misses(own, file.name, keys)) if file else []
     modes = [key for key in _STOCK_MODES if str(own.get(key)).lower() not in ("none", "false", "")]
     if file and modes and not settings.stock_worker:
         engine = ", with the torchserve engine" if settings.engine == "direct" else ""
@@ -180,7 +183,7 @@ def resolve(
             f"{warmup.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
             "handler's initialize, or in model_warmup_fn."
         )
-    cards, share = _cards(own, gpus), chosen["share_model"]
+    cards, share = model_yaml.cards(own, gpus), chosen["share_model"]
     if cards or settings.stock_worker:
         chosen["share_model"] = share._replace(value=False)
         if share.value:
@@ -196,6 +199,7 @@ def resolve(
         session_seconds=settings.session_seconds,
         threads=None if settings.has_thread_count else max(1, cores // most.value),
         cards=cards,
+        hides_gpus=settings.number_of_gpu == 0 or model_yaml.asks_for_cpu(own),
         warmup=requests,
         sources={name: value.source for name, value in chosen.items()},
         file=own,
@@ -243,41 +247,5 @@ def _given(
         yield parsed(own[key.name], f"{key.name} in {file.name}", -1 if settings.multi_model else 9)
 
 
-def asks_for_cpu(own: Mapping[str, Any]) -> bool:
-    return str(own.get("deviceType")).lower() == "cpu"
-
-
-def _cards(own: Mapping[str, Any], gpus: int) -> tuple[int, ...]:
-    """As in TorchServe, a list that names a missing card counts for nothing."""
-    if asks_for_cpu(own):
-        return ()
-    named = own.get("deviceIds")
-    return tuple(named if named and set(named) <= set(range(gpus)) else range(gpus))
-
-
 def _overruled(loser: _Value, winner: _Value) -> str:
     return f"{loser.source} ({loser.value}) is overruled by {winner.source} ({winner.value})."
-
-
-def _read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(file.read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SettingError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
-        raise SettingError(f"{file} must hold lines such as `batchSize: 8`, with the space.")
-    csv_columns(content)
-    cards = content.get("deviceIds") or []
-    if not isinstance(cards, list) or not all(isinstance(card, int) for card in cards):
-        raise SettingError(f"deviceIds in {file.name} is {cards!r}, but it must be like [0, 1].")
-    return content
-
-
-def _near_misses(own: Mapping[str, Any], file: str) -> Iterator[str]:
-    ours = [*(key.name for key in _KEYS.values()), "csvColumns", "hfTask", warmup.KEY]
-    known = {name.lower(): name for name in ours}
-    for name in own.keys() - known.values():
-        for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
-            yield f"{name} in {file} is not one of our keys. Did you mean {known[near]}?"

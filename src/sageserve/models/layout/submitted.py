@@ -34,7 +34,7 @@ def _unpack(archive: Path, scratch: Path) -> Path:
 
 
 def _download(url: str, target: Path) -> Path:
-    from sageserve.models import aws
+    from sageserve.models.aws import AwsService
 
     bucket, _, key = url[len("s3://") :].partition("/")
 
@@ -43,9 +43,7 @@ def _download(url: str, target: Path) -> Path:
         with target.open("wb") as file:
             shutil.copyfileobj(body, file)
 
-    aws.call(
-        "s3",
-        None,
+    AwsService("s3").call(
         download,
         doing=f"download {url} (SAGEMAKER_SUBMIT_DIRECTORY)",
         advice="It must be a tarball that the execution role may read with s3:GetObject. "

@@ -19,7 +19,7 @@ class Index:
 
 
 def sign_in(arn: str) -> Index:
-    from sageserve.models import aws
+    from sageserve.models.aws import AwsService
 
     parts = _ARN.fullmatch(arn.strip())
     if parts is None:
@@ -36,9 +36,7 @@ def sign_in(arn: str) -> Index:
         )
         return Index(f"{reply['repositoryEndpoint'].rstrip('/')}/simple/", token)
 
-    return aws.call(
-        "codeartifact",
-        parts["region"],
+    return AwsService("codeartifact", parts["region"]).call(
         ask,
         doing=f"sign in to {arn} (CA_REPOSITORY_ARN)",
         advice="The execution role needs codeartifact:GetAuthorizationToken, "

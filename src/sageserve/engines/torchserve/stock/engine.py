@@ -22,7 +22,7 @@ from sageserve.engines.torchserve.stock import launch
 from sageserve.engines.torchserve.stock.forward import Forwarder
 from sageserve.engines.torchserve.stock.workers import Roster, StockProcess
 from sageserve.errors import ModelError, no_room
-from sageserve.models.config import ModelConfig, asks_for_cpu
+from sageserve.models.config import ModelConfig
 from sageserve.models.config.user import UserConfig
 from sageserve.models.layout import Layout
 from sageserve.models.layout.manifest import MANIFEST, has_manifest
@@ -47,9 +47,7 @@ class StockWorkers:
 
     async def start(self, python: Path | None, config: ModelConfig) -> None:
         self.python = str(python or self.python)
-        self.environment = processes.activated(self.environment, python)
-        if config.threads:
-            self.environment["OMP_NUM_THREADS"] = str(config.threads)
+        self.environment = processes.activated(self.environment, python) | config.thread_variables
         self.ready.set()
 
     def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
@@ -96,7 +94,7 @@ class StockEngine(TorchServeEngine):
                 f"SAGESERVE_STOCK_WORKER serves only TorchServe archives, and {layout.root} is "
                 "none. Unset it, or make one with `sageserve package --output model.mar`."
             )
-        on_cpu = self._settings.number_of_gpu == 0 or asks_for_cpu(pool.config.file)
+        on_cpu = pool.config.hides_gpus
         plan = {
             "socket": self.paths.shims,
             "python": python,
