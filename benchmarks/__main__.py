@@ -1,35 +1,39 @@
-"""Measure sageserve beside other servers, and print all stored results as Markdown."""
+"""Measure sageserve beside other servers, and print the results as Markdown."""
 
 import argparse
 import sys
 import time
+from pathlib import Path
 
-from benchmarks import contenders, environments, isolation, machine, ratios, results
-from benchmarks.plan import EARLIER, MODELS, Failed, Plan
+from benchmarks import contenders, environments, isolation, machine, ratios
+from benchmarks.plan import MODELS, WORK, Failed, Plan
+from benchmarks.results import Results
 from benchmarks.suites import (
     batch_delay,
     bodies,
     concurrency,
-    engines,
+    cpu,
+    footprint,
     huggingface,
     multi_model,
     packaging,
     serving,
     sharing,
-    startup,
+    short_rows,
 )
 
 SUITES = {
     "serving": serving,
-    "engines": engines,
+    "footprint": footprint,
+    "cpu": cpu,
     "batch-delay": batch_delay,
     "concurrency": concurrency,
     "huggingface": huggingface,
     "multi-model": multi_model,
     "packaging": packaging,
-    "startup": startup,
     "sharing": sharing,
     "bodies": bodies,
+    "short-rows": short_rows,
 }
 
 
@@ -40,7 +44,7 @@ def positive(text):
 
 
 def parse_arguments():
-    workloads = {row[0]: None for suite in SUITES.values() for row in suite.measurements(None)}
+    workloads = {row[0]: None for suite in SUITES.values() for row in suite.measurements(Plan())}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
@@ -48,20 +52,23 @@ def parse_arguments():
     add("--workload", action="append", choices=workloads, help="may be repeated")
     add("--seconds", type=positive, default=3, help="the length of a run (default: 3)")
     add("--repeats", type=positive, default=3, help="runs of each measurement (default: 3)")
-    add("--commit", metavar="REV", help="add this commit to the suite `engines`")
+    add("--commit", metavar="REV", help="add this commit to the suite `serving`")
+    add("--no-latency", action="store_true", help="in `serving`, measure only the capacity")
     add("--prepare", action="store_true", help="install and write models, but measure nothing")
-    add("--report", action="store_true", help="measure only the suites that are named, if any")
-    add("--chart", metavar="FILE", help="as --report, and draw the serving results")
+    add("--results", metavar="FILE", type=Path, default=WORK / "results.json", help="the figures")
+    add("--report", action="store_true", help="print that file, and measure nothing")
+    add("--chart", metavar="FILE", help="draw capacity and memory")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
-    if not (args.suites or args.report or args.chart):
-        args.suites = list(SUITES)
+    if args.report and not args.results.exists():
+        parser.error(f"there are no results in {args.results}")
+    args.suites = [] if args.report else args.suites or list(SUITES)
     return args
 
 
 def prepare(steps, commit):
-    names = [name for key, _, _ in steps for name in key[2].split("+")] + [EARLIER] * bool(commit)
+    names = [name for key, _, _ in steps for name in key[2].split("+")]
     for name in sorted(set(map(contenders.environment_of, names))):
         environments.install(name, commit)
     for name in sorted({model for _, model, _ in steps if not (MODELS / model).exists()}):
@@ -70,39 +77,37 @@ def prepare(steps, commit):
         models.write(name)
 
 
-def measure(steps):
+def measure(steps, file):
     """Returns the steps that failed. The others still run."""
-    failed, where = [], machine.describe()
+    failed, results = [], Results(machine.describe())
     for number, (key, _, action) in enumerate(steps, 1):
         print(f"[{number}/{len(steps)}]", *key, end=": ", file=sys.stderr, flush=True)
         began = time.monotonic()
         try:
-            results.save(*key, action() | {"machine": where})
+            results.rows.append([*key, action()])
             print(f"took {time.monotonic() - began:.0f} s", file=sys.stderr)
         except Failed as error:
-            results.forget(*key)  # An older figure must not pass for this run's.
             failed.append(" ".join(key))
             print(f"FAILED. {error}", file=sys.stderr)
+        results.write(file)
     return failed
 
 
-def report():
-    stored = {name: results.read(name) for name in SUITES}
-    machines = {figures["machine"] for suite in stored.values() for figures in suite.values()}
-    if not machines:
-        return "There are no stored results."
+def report(results):
     parts = [
-        f"Measured on {'; and on '.join(sorted(machines))}.\n"
+        f"Measured on {results.machine}.\n"
         "Figures are medians, with the lowest and highest run in brackets.\n",
-        ratios.table(),
-        *(table for name, suite in SUITES.items() for table in suite.tables(stored[name])),
+        ratios.table(results),
+        *(table for name, suite in SUITES.items() for table in suite.tables(results.of(name))),
     ]
     return "\n".join(filter(None, parts))
 
 
 def main():
     args = parse_arguments()
-    plan = Plan(args.only, args.workload, args.seconds, args.repeats, args.commit)
+    plan = Plan(
+        args.only, args.workload, args.seconds, args.repeats, args.commit, not args.no_latency
+    )
     steps = [
         ((suite, workload, contender), model, action)
         for suite in args.suites
@@ -120,12 +125,13 @@ def main():
                 return
             isolation.enter()
         isolation.settle_in()
-        failed = measure(steps)
-    print(report())
+        failed = measure(steps, args.results)
+    results = Results.read(args.results)
+    print(report(results))
     if args.chart:
         from benchmarks import chart  # Only here, since it imports matplotlib.
 
-        chart.draw(args.chart)
+        chart.draw(results, args.chart)
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
 

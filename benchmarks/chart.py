@@ -1,24 +1,25 @@
-"""The serving suite's stored results as a picture."""
+"""Capacity and memory as a picture."""
 
 from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks import markdown, results
+from benchmarks import markdown
 from benchmarks.contenders import SERVERS
-from benchmarks.plan import DIRECT, LIMIT, OURS, WORKLOADS
+from benchmarks.plan import DIRECT, LIMIT, OURS
+from benchmarks.suites.serving import rates
 
-PANELS = [(name, "rate", f"{name}: requests a second") for name in WORKLOADS] + [
-    ("tiny", "pss_mb", "tiny: memory, MB (less is better)")
-]
+WORKLOADS = ("tiny", "tiny-batch", "wide-batch", "resnet", "minilm-batch")
 
 
-def draw(file):
-    stored = results.read("serving")
+def draw(results, file):
+    serving, footprint = map(results.by_workload, ("serving", "footprint"))
+    panels = {f"{name}: requests a second": rates(serving.get(name, {})) for name in WORKLOADS}
+    memory = {name: footprint.get("tiny", {}).get(f"pss_mb {name}") for name in SERVERS}
+    panels["tiny: memory, MB (less is better)"] = memory
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     grid = figure.subplots(2, 3, sharey=True, gridspec_kw={"hspace": 0.1})
-    for axes, (workload, name, title) in zip(grid.flat, PANELS, strict=True):
-        runs = {c: figures.get(name) for (w, c), figures in stored.items() if w == workload}
+    for axes, (title, runs) in zip(grid.flat, panels.items(), strict=True):
         _panel(axes, title, runs)
     grid[0, 0].set_yticks(range(len(SERVERS)), SERVERS)
     grid[0, 0].set_ylim(len(SERVERS) - 0.5, -0.5)

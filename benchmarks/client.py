@@ -40,17 +40,21 @@ class Caller:
     """Sends the requests that were written beside a model."""
 
     def __init__(self, folder, content_type=JSON, path="/invocations", port=PORT):
-        self._content_type = content_type
+        self.content_type = content_type
         self._path = path
-        self._port = port
+        self.port = port
         self._answers = json.loads((folder / "answers.json").read_text())
         self._files = [folder / "requests" / str(n) for n in range(len(self._answers))]
+
+    @property
+    def bodies(self):
+        return [file.read_bytes() for file in self._files]
 
     def ask(self, number=0):
         """One request, which must get torch's answer."""
         number %= len(self._files)
         body = self._files[number].read_bytes()
-        reply = call("POST", self._path, body, self._content_type, port=self._port)
+        reply = call("POST", self._path, body, self.content_type, port=self.port)
         try:
             got = np.array(json.loads(reply, object_hook=_signed_score), float)
             expected = np.array(self._answers[number])
@@ -69,7 +73,7 @@ class Caller:
         command = [
             *("wrk", "--threads=1", f"--connections={connections}", f"--duration={seconds}"),
             *(f"--timeout={_TIMEOUT}", f"--script={HERE / 'post.lua'}"),
-            *(f"http://127.0.0.1:{self._port}{self._path}", "--", self._content_type, *self._files),
+            *(f"http://127.0.0.1:{self.port}{self._path}", "--", self.content_type, *self._files),
         ]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -80,6 +80,11 @@ def _sagemaker(contender, base_dir, settings, port=PORT):
         settings["SAGESERVE_ENGINE"] = "direct"
     if environment_of(contender) in (OURS, EARLIER):
         return [program(environment_of(contender), "serve")], settings
+    settings |= {  # Their usual ports would be taken by a second one.
+        "TS_GRPC_INFERENCE_PORT": port + 100,
+        "TS_GRPC_MANAGEMENT_PORT": port + 200,
+        "TS_METRICS_ADDRESS": f"http://127.0.0.1:{port + 300}",
+    }
     command = [program("incumbent"), HERE / "servers" / "incumbent.py"]
     return command, (settings | ONE_THREAD if contender == BASELINE else settings)
 

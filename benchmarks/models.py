@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.networks import mlp, resnet18
 from benchmarks.plan import HERE, MODELS
+from benchmarks.suites.cpu import UPLOADS
 from benchmarks.suites.multi_model import CROWD, RESNETS
 
 REQUESTS = 8
@@ -42,6 +43,9 @@ WAITING = {
     "plain": _WAITING.format("def", "time.sleep"),
     "async": _WAITING.format("async def", "await asyncio.sleep"),
 }
+_COUNTING = """def model_fn(model_dir): pass
+def transform_fn(model, body, content_type, accept): return [len(body)]
+"""
 
 
 def write_cases(folder, bodies, answers):
@@ -74,9 +78,19 @@ def write_scripted(build, shape, encode, folder, seed=0):
 
 
 write_tiny = partial(write_scripted, partial(mlp, 32, 64, 10), [32], as_json)
+write_linear = partial(write_scripted, partial(mlp, 32, 10), [32], as_json)
+write_narrow = partial(write_scripted, partial(mlp, 2, 1), [2], as_json)
 write_wide = partial(write_scripted, partial(mlp, 256, 4096, 4096, 10), [256], as_json)
 write_heavy = partial(write_scripted, partial(mlp, 256, *[4062] * 7, 10), [256], as_json)  # 400 MB
 write_resnet = partial(write_scripted, resnet18, [3, 224, 224], as_npy)
+
+
+def write_both_resnets(folder):
+    """sageserve would put channels last by itself. Saved so, every server has that gain."""
+    write_scripted(
+        lambda: resnet18().to(memory_format=torch.channels_last), [3, 224, 224], as_npy, folder
+    )
+    write_resnet(folder / "channels-first")
 
 
 def write_minilm(folder):
@@ -121,6 +135,14 @@ def write_waiting(folder):
         (folder / name / "model" / "code" / "inference.py").write_text(script)
 
 
+def write_uploads(folder):
+    """A script that only counts a body's bytes, so that little but the gateway is at work."""
+    for name, size in UPLOADS.items():
+        (code := folder / name / "model" / "code").mkdir(parents=True)
+        (code / "inference.py").write_text(_COUNTING)
+        write_cases(folder / name, [b" " * size], np.array([[size]]))
+
+
 def write_streaming(folder):
     example = runpy.run_path(str(HERE.parent / "examples" / "download.py"))
     example["download"]("streaming", folder / "model")
@@ -144,14 +166,17 @@ def write_store(folder):
 
 WRITERS = {
     "tiny": write_tiny,
+    "linear": write_linear,
+    "narrow": write_narrow,
     "wide": write_wide,
     "heavy": write_heavy,
-    "resnet": write_resnet,
+    "resnet": write_both_resnets,
     "minilm": write_minilm,
     "short-texts": partial(write_distilbert, lambda chance: chance.randint(1, 1)),
     "skewed-texts": partial(write_distilbert, lambda c: min(1 + int(c.expovariate(0.5)), 10)),
     "mixed-texts": partial(write_distilbert, lambda chance: chance.randint(1, 10)),
     "waiting": write_waiting,
+    "uploads": write_uploads,
     "streaming": write_streaming,
     "large": write_large,
     "store": write_store,

@@ -46,6 +46,7 @@ WORKLOADS = {
     "tiny": Workload("tiny", jvm_warm_up_runs=4),
     "tiny-batch": Workload("tiny", batch_size=16, jvm_warm_up_runs=4),
     "wide-batch": Workload("wide", batch_size=16),
+    "wide-batch-1ms": Workload("wide", batch_size=16, delay_ms=1),
     "resnet": Workload("resnet", content_type=NPY),
     "minilm-batch": Workload("minilm", batch_size=16),
 }
@@ -55,13 +56,14 @@ WORKLOADS = {
 class Plan:
     """The command line's choices. `None` means all."""
 
-    only: list[str] | None
-    workloads: list[str] | None
-    seconds: int
-    repeats: int
-    commit: str | None  # For the contender EARLIER.
+    only: list[str] | None = None
+    workloads: list[str] | None = None
+    seconds: int = 3
+    repeats: int = 3
+    commit: str | None = None  # For the contender EARLIER.
+    latency: bool = True
 
-    def includes(self, workload, contender):
+    def includes(self, workload, contenders):
         return (not self.workloads or workload in self.workloads) and (
-            not self.only or contender in self.only
+            not self.only or not set(contenders.split("+")).isdisjoint(self.only)
         )

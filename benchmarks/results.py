@@ -1,29 +1,26 @@
-"""Stored figures. A measurement replaces only its own file, so that partial runs add up."""
+"""One run's figures. Runs never add up, since the machine's speed drifts between them."""
 
 import json
-
-from benchmarks.plan import WORK
-
-FOLDER = WORK / "results"
+from dataclasses import asdict, dataclass, field
 
 
-def _file(suite, workload, contender):
-    return FOLDER / suite / workload / f"{contender}.json"
+@dataclass
+class Results:
+    machine: str
+    # A suite, a workload, the contenders and their figures. A figure is a list, by round.
+    rows: list = field(default_factory=list)
 
+    @classmethod
+    def read(cls, file):
+        return cls(**json.loads(file.read_text()))
 
-def save(suite, workload, contender, figures):
-    file = _file(suite, workload, contender)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(figures, indent=2))
+    def write(self, file):
+        file.write_text(json.dumps(asdict(self)))
 
+    def of(self, suite):
+        """The figures by workload and contenders."""
+        return {(row[1], row[2]): row[3] for row in self.rows if row[0] == suite}
 
-def forget(suite, workload, contender):
-    _file(suite, workload, contender).unlink(missing_ok=True)
-
-
-def read(suite):
-    """The figures by workload and contender. Each figure is a list, with a value for each run."""
-    return {
-        (file.parent.name, file.stem): json.loads(file.read_text())
-        for file in sorted(FOLDER.glob(f"{suite}/*/*.json"))
-    }
+    def by_workload(self, suite):
+        """For a suite that measures all of a workload's contenders together."""
+        return {workload: figures for (workload, _), figures in self.of(suite).items()}

@@ -74,6 +74,14 @@ class Server:
     def pss_mb(self):
         return sum(_each(lambda p: p.memory_full_info().pss, self.processes())) / 1e6
 
+    def memory_files_mb(self):
+        """A large body lies in one of the gateway's, which is in no process's PSS."""
+        size = 0
+        for link in Path(f"/proc/{self._process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                size += link.stat().st_size if "memfd:" in str(link.readlink()) else 0
+        return size / 1e6
+
     def holdings(self):
         return {
             "pss_mb": self.pss_mb(),

@@ -19,7 +19,9 @@ TYPES = {"npy": NPY, "json": JSON, "csv": "text/csv"}
 
 def measurements(plan):
     for name in TYPES:
-        yield name, OURS, "tiny", partial(_measure, name, plan)
+        yield name, OURS, "tiny", partial(_measure, name, "tiny", plan)
+    # On so many rows, tiny's hidden layer alone takes four times the body.
+    yield "npy-linear", OURS, "linear", partial(_measure, "npy", "linear", plan)
 
 
 def _body(name, row, size):
@@ -35,11 +37,11 @@ def _body(name, row, size):
     return b"[%s]" % b",".join([line] * rows), rows
 
 
-def _measure(name, plan):
-    folder = MODELS / "tiny"
+def _measure(name, model, plan):
+    folder = MODELS / model
     (row,) = json.loads((folder / "requests" / "0").read_text())
     (answer,) = json.loads((folder / "answers.json").read_text())[0]
-    command, settings = contenders.single_model(OURS, Workload("tiny"))
+    command, settings = contenders.single_model(OURS, Workload(model))
     settings |= {"SAGEMAKER_MAX_PAYLOAD_IN_MB": 0}
     figures = {"seconds": [], "peak_mb": []}
     with Server(OURS, command, settings) as server, ThreadPoolExecutor(1) as pool:
@@ -52,12 +54,11 @@ def _measure(name, plan):
             # Memory is watched in a run of its own, since watching takes a core.
             running, peak = pool.submit(send), idle
             while wait([running], timeout=0.005).not_done:
-                peak = max(peak, server.pss_mb())
+                peak = max(peak, server.pss_mb() + server.memory_files_mb())
             got = np.load(io.BytesIO(running.result()))
             if len(got) != rows or not np.allclose(got, answer, rtol=1e-4, atol=1e-5):
                 raise Failed(f"A {name} body of {megabytes} MB was not answered as torch does.")
-            # The gateway's copy lies in a memory file, which is in no process's PSS.
-            figures["peak_mb"].append(peak - idle + len(body) / 1e6)
+            figures["peak_mb"].append(peak - idle)
             figures["seconds"].append([_timed(send) for _ in range(plan.repeats)])
     return figures
 

@@ -31,8 +31,7 @@ def _entrants(callers):
 
 def measurements(plan):
     for callers in CROWDS:
-        # A turn of one second would leave a tenth of its requests unfinished.
-        measure = partial(turns.measure, _entrants(callers), [callers], plan, long_turns=True)
+        measure = partial(turns.measure, _entrants(callers), [callers], plan)
         yield f"waiting-{callers}", _EVERYONE, "waiting", measure
     yield "streams", DIRECT, "streaming", partial(_measure_streams, plan)
 

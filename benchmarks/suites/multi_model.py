@@ -4,11 +4,13 @@ import contextlib
 import json
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from statistics import median
 from urllib.parse import quote
 
-from benchmarks import contenders, markdown
+from benchmarks import contenders, markdown, turns
 from benchmarks.client import Caller, call
 from benchmarks.plan import BASELINE, DIRECT, JSON, MODELS, NPY, OURS, Failed
 from benchmarks.server import Server
@@ -30,8 +32,8 @@ _TRAFFIC_PAUSE = 0.01
 
 
 def measurements(plan):
-    for contender in CONTENDERS:
-        yield "loads", contender, "store", partial(_loads, contender)
+    names = [name for name in CONTENDERS if not plan.only or name in plan.only]
+    yield "loads", "+".join(names), "store", partial(_loads_in_turns, names, plan)
     yield "crowd", OURS, "store", _crowd
     yield "churn", OURS, "store", _churn
 
@@ -56,6 +58,15 @@ def _load(name):
     return time.perf_counter() - began
 
 
+def _loads_in_turns(names, plan):
+    figures = defaultdict(list)
+    for order in turns.alternating(names, plan.repeats):
+        for name in order:
+            for figure, value in _loads(name).items():
+                figures[f"{figure} {name}"].append(value)
+    return figures
+
+
 def _loads(contender):
     with _endpoint(contender) as server:
         _load("tiny-0")  # The first model also pays for what all of them share.
@@ -63,7 +74,7 @@ def _loads(contender):
         tiny = [_load(f"tiny-{number + 1}") for number in range(_TINIES)]
         further = (server.pss_mb() - before) / _TINIES
         resnet = [_load(f"resnet-{number}") for number in range(RESNETS)]
-    return {"tiny_s": tiny, "resnet_s": resnet, "further_mb": [further]}
+    return {"tiny_s": median(tiny), "resnet_s": median(resnet), "further_mb": further}
 
 
 def _crowd():
@@ -144,9 +155,10 @@ def tables(results):
         "Multi-model: load to first answer",
         ["Server", "tiny, s", "resnet, s", "PSS for each further tiny, MB"],
         [
-            [contender, *row(figures, "tiny_s", "resnet_s", "further_mb")]
-            for contender in CONTENDERS
-            if (figures := results.get(("loads", contender)))
+            [name, *row(figures, f"tiny_s {name}", f"resnet_s {name}", f"further_mb {name}")]
+            for (workload, names), figures in results.items()
+            for name in names.split("+")
+            if workload == "loads"
         ],
     )
     if crowd := results.get(("crowd", OURS)):

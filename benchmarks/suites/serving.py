@@ -1,77 +1,109 @@
-"""Throughput, latency and memory of one model under load."""
+"""One model under load: each server's capacity, and its latency below that. All take turns."""
 
-import contextlib
-import subprocess
+import math
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
+from statistics import median, quantiles
 
-from benchmarks import contenders, markdown
-from benchmarks.client import Caller
-from benchmarks.plan import CONNECTIONS, LIMIT, MODELS, WORKERS, WORKLOADS, Failed
-from benchmarks.server import Server
+from benchmarks import arrivals, contenders, markdown, turns
+from benchmarks.plan import (
+    BASELINE,
+    CONNECTIONS,
+    DEFAULTS,
+    DIRECT,
+    EARLIER,
+    EARLIER_DIRECT,
+    LIMIT,
+    OURS,
+    WORKLOADS,
+)
 
-CONTENDERS = [*contenders.SERVERS, LIMIT]
-COLUMNS = {
-    "rate": "Requests a second",
-    "p50_ms": "p50, ms",
-    "p99_ms": "p99, ms",
-    "first_answer_s": "First answer, s",
-    "pss_mb": "PSS, MB",
-}
+CONTENDERS = [*contenders.SERVERS, LIMIT, EARLIER, EARLIER_DIRECT]
+AS_TRAINED = f"{LIMIT}, channels first"
+PAIRS = {DIRECT: "mosec", OURS: BASELINE}  # Each engine, and the server that it is an answer to.
+SHARES = {"Half": 0.5, "Four fifths": 0.8}
+_ENOUGH_ARRIVALS = 120  # In a turn.
 
 
 def measurements(plan):
     for name, workload in WORKLOADS.items():
-        for contender in CONTENDERS:
-            measure = _limit if contender == LIMIT else _serve
-            yield name, contender, workload.model, partial(measure, contender, workload, plan)
+        names = [each for each in plan.only or CONTENDERS if plan.commit or EARLIER not in each]
+        if workload.model != "tiny":  # Its threads then fight for the cores, and turns take long.
+            names = [each for each in names if each != DEFAULTS]
+        entrants = {each: (each, workload) for each in names}
+        if workload.model == "resnet" and LIMIT in names:
+            entrants[AS_TRAINED] = LIMIT, replace(workload, model="resnet/channels-first")
+        yield name, "+".join(names), workload.model, partial(_measure, entrants, plan)
 
 
-def _serve(contender, workload, plan):
-    caller = Caller(MODELS / workload.model, workload.content_type)
-    with Server(contender, *contenders.single_model(contender, workload)) as server:
-        first_answer = server.wait_for(caller.ask)
-        caller.ask_together()
-        seconds, repeats, runs = plan.seconds, plan.repeats, []
-        warm_up = seconds * (workload.jvm_warm_up_runs if contenders.has_jvm(contender) else 1)
-        if caller.load(warm_up)["answers"] < CONNECTIONS:
-            # Too slow to answer each caller once in a run, so it gets one long run instead.
-            seconds, repeats = seconds * repeats, 1
-        for _ in range(repeats):
-            # Waits out the requests that wrk abandoned, which some servers still run.
-            caller.ask()
-            runs.append(caller.load(seconds, lambda: {"pss_mb": server.pss_mb()}))
-        if not all(run["answers"] for run in runs):
-            raise Failed("A run ended before its first answer. Raise --seconds.")
-    return {name: [run[name] for run in runs] for name in runs[0]} | {
-        "first_answer_s": [first_answer]
-    }
+def _measure(entrants, plan):
+    with turns.Turns(entrants, plan) as servers:
+        figures = servers.closed_loop([CONNECTIONS])
+        for pair in PAIRS.items():
+            if plan.latency and entrants.keys() >= set(pair):
+                capacity = min(median(figures[f"rate {each} {CONNECTIONS}"]) for each in pair)
+                figures |= servers.closed_loop([1], list(pair), plan.repeats)
+                figures |= _open_loop(servers.callers, list(pair), capacity, plan)
+    return figures
 
 
-def _limit(contender, workload, plan):
-    command, settings = contenders.single_model(contender, workload)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    start = partial(subprocess.Popen, env=contenders.variables(contender, settings), **pipes)
-    with contextlib.ExitStack() as stack:
-        loops = [stack.enter_context(start(command)) for _ in range(WORKERS)]
+def _open_loop(callers, pair, capacity, plan):
+    figures = {}
+    for load, share in SHARES.items():
+        rate, taken = share * capacity, defaultdict(list)
+        seconds = math.ceil(_ENOUGH_ARRIVALS / rate)
+        for seed, order in enumerate(turns.alternating(pair, plan.repeats * (1 + (seconds < 3)))):
+            for label in order:
+                taken[label] += arrivals.latencies(callers[label], rate, seconds, seed)
+        for label in pair:
+            cuts = quantiles(taken[label], n=100, method="inclusive")
+            found = {"rate": rate, "p50_ms": 1000 * cuts[49], "p99_ms": 1000 * cuts[98]}
+            figures |= {f"{name} {label} {load}": [value] for name, value in found.items()}
+    return figures
 
-        def rate(seconds):
-            try:
-                for loop in loops:
-                    print(seconds, file=loop.stdin, flush=True)
-                return sum(float(loop.stdout.readline()) for loop in loops)
-            except (BrokenPipeError, ValueError):
-                raise Failed("The bare model's loop ended early.") from None
 
-        rate(0.5)
-        # A loop has no queue to fill, so half a run is enough.
-        return {"rate": [rate(plan.seconds / 2) for _ in range(plan.repeats)]}
+def rates(figures):
+    """The rounds' rates, by label."""
+    found = {each: figures.get(f"rate {each} {CONNECTIONS}") for each in (*CONTENDERS, AS_TRAINED)}
+    return {label: rounds for label, rounds in found.items() if rounds}
 
 
 def tables(results):
-    for name in WORKLOADS:
-        rows = [
-            [contender, *(markdown.spread(figures.get(column)) for column in COLUMNS)]
-            for contender in CONTENDERS
-            if (figures := results.get((name, contender)))
-        ]
-        yield markdown.table(f"Serving: {name}", ["Server", *COLUMNS.values()], rows)
+    results = {workload: figures for (workload, _), figures in results.items()}
+    yield _capacity_table(results)
+    for ours, theirs in PAIRS.items():
+        yield _latency_table(results, ours, theirs)
+
+
+def _capacity_table(results):
+    columns = {"Over mosec": "mosec", "Over the limit": LIMIT}
+    if any(rates(figures).keys() & {EARLIER, EARLIER_DIRECT} for figures in results.values()):
+        columns |= {f"Over {label}": label for label in (EARLIER, EARLIER_DIRECT)}
+    rows = []
+    for workload, figures in results.items():
+        for label, rounds in (present := rates(figures)).items():
+            ratios = [
+                f"{turns.ratio(figures, 'rate', CONNECTIONS, label, other):.2f}"
+                if other in present
+                else markdown.MISSING
+                for other in columns.values()
+            ]
+            rows.append([workload, label, markdown.spread(rounds), *ratios])
+    return markdown.table("Capacity", ["Workload", "Server", "Requests a second", *columns], rows)
+
+
+def _latency_table(results, *pair):
+    rows = []
+    for workload, figures in results.items():
+        for load in (1, *SHARES) if f"rate {pair[0]} 1" in figures else ():
+            rate = markdown.number(figures[f"rate {pair[0]} {load}"][0])
+            times = [
+                markdown.number(median(figures[f"{name} {label} {load}"]))
+                for name in ("p50_ms", "p99_ms")
+                for label in pair
+            ]
+            rows.append([workload, "A lone caller" if load == 1 else f"{load}: {rate}/s", *times])
+    heads = [f"{name}, {whose}" for name in ("p50", "p99") for whose in ("ours", pair[1])]
+    title = f"Latency in ms: {pair[0]} and {pair[1]}"
+    return markdown.table(title, ["Workload", "Load", *heads], rows)
