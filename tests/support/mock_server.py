@@ -12,7 +12,7 @@ Answer = Callable[[BaseHTTPRequestHandler], tuple[int, bytes]]
 
 
 @contextlib.contextmanager
-def mock_server(answer: Answer) -> Iterator[str]:
+def mock_server(answer: Answer, content_type: str = "text/html") -> Iterator[str]:
     """Serve the status and body that `answer` gives for each request. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -21,7 +21,7 @@ def mock_server(answer: Answer) -> Iterator[str]:
             status, body = answer(self)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
-                self.send_header("Content-Type", "text/html")
+                self.send_header("Content-Type", content_type)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
