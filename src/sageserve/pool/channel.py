@@ -89,17 +89,14 @@ class PoolEnd:
 
     def _whole_frames(self) -> list[Frame]:
         data: Any = self._received  # Its slices pass for bytes.
-        frames, at = [], 0
+        frames, at, unpack = [], 0, wire.FRAME.unpack_from
         while (lines := at + wire.FRAME.size) <= len(data):
-            fields = wire.FRAME.unpack_from(data, at)
-            kind, number, status, began, sent, lines_size, size = fields[:7]
+            kind, number, status, began, sent, lines_size, size, *seconds = unpack(data, at)
             body = lines + lines_size
             if (end := body + size) > len(data):
                 break
             frames.append(
-                Frame(
-                    kind, number, status, began, sent, data[lines:body], data[body:end], fields[7:]
-                )
+                Frame(kind, number, status, began, sent, data[lines:body], data[body:end], seconds)
             )
             at = end
         del data[:at]

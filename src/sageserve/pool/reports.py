@@ -11,6 +11,8 @@ from sageserve.pool.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_COUNTED_AT_ONCE = 256  # One at a time, they would cost the gateway a tenth of its time.
+
 
 class Reports:
     def __init__(self, model: str, stats: ModelStats) -> None:
@@ -18,6 +20,7 @@ class Reports:
         self._stats = stats
         self._warned: set[str] = set()  # Every worker finds the same.
         self._steps: list[Histogram | None] = []  # For the hook behind each step of a request.
+        self._uncounted: list[Sequence[float]] = []
 
     def record(self, worker: Worker, report: dict[str, Any]) -> None:
         for warning in report.get("warnings", ()):
@@ -34,9 +37,16 @@ class Reports:
             self._steps = [hook and self._stats.hook(hook) for hook in report.get("steps", ())]
 
     def count_steps(self, seconds: Sequence[float]) -> None:
-        for histogram, taken in zip(self._steps, seconds):  # noqa: B905 (The keyword is slow.)
-            if taken and histogram:
-                histogram.observe(taken)
+        self._uncounted.append(seconds)
+        if len(self._uncounted) == _COUNTED_AT_ONCE:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Call it before reading the hooks' histograms."""
+        for histogram, times in zip(self._steps, zip(*self._uncounted, strict=False), strict=False):
+            if histogram:
+                histogram.observe_all(filter(None, times))
+        self._uncounted.clear()
 
     def log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
         about = {"model": self._model, "worker": worker.process.pid}

@@ -2,10 +2,11 @@
 
 import math
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
@@ -28,6 +29,13 @@ class Histogram:
     def observe(self, value: float, times: int = 1) -> None:
         self.counts[bisect_left(self.bounds, value)] += times
         self.sum += value * times
+
+    def observe_all(self, values: Iterable[float]) -> None:
+        values = sorted(values)
+        ends = [0, *(bisect_right(values, bound) for bound in self.bounds), len(values)]
+        for bucket, (start, end) in enumerate(pairwise(ends)):
+            self.counts[bucket] += end - start
+        self.sum += sum(values)
 
 
 @dataclass
