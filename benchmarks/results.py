@@ -1,7 +1,7 @@
 """One run's figures. Runs never add up, since the machine's speed drifts between them."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Results:
         return cls(**json.loads(file.read_text()))
 
     def write(self, file):
-        file.write_text(json.dumps(asdict(self)))
+        file.write_text(json.dumps(vars(self)))
 
     def of(self, suite):
         """The figures by workload and contenders."""

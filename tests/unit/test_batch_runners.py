@@ -88,6 +88,45 @@ def test_each_caller_gets_what_it_would_have_got_alone(script, mode):
     assert statuses >= {200, 400, 406, 415, 500}
 
 
+def random_table(chance):
+    """Most are alike, so that many a batch is decoded in one piece."""
+    numbers = [0, 1, 2, 0.1, -2.5, 2**24 + 1, True]
+    table = [chance.choices(numbers, k=2) for _ in range(chance.choice([1, 1, 2, 3]))]
+    odd = [[[13, 1]], [[1, 2], [3]], [[1, 2, 3]], [[1, None]], [[1, "2"]], [[]], [], [1, 2], 7]
+    odd += [[[True, False]], [[2**70, 1]], [[1e300, 1]], [[float("nan"), 1]], [[[1, 2]]], [[1], 2]]
+    text = chance.choice([json.dumps(each) for each in odd] + ["[[1,2]],[[3,4]]", "[[1,2]", ""])
+    text = text if chance.random() < 0.15 else json.dumps(table)
+    return text.encode(), "application/json", "text/csv" if chance.random() < 0.03 else None
+
+
+def embedding(model_dir):
+    return torch.nn.Embedding.from_pretrained(torch.arange(6.0).reshape(3, 2))
+
+
+TABLE_SCRIPTS = {
+    **SCRIPTS,
+    "ids": {"model_fn": embedding},
+    "labels": {"predict_fn": lambda data, model: model(data).argmax(-1)},
+    "not a number": {"predict_fn": lambda data, model: data / data},
+    "half precision": {"predict_fn": lambda data, model: data.bfloat16()},
+    "with gradients": {"predict_fn": lambda data, model: data.requires_grad_() * 2},
+}
+
+
+@pytest.mark.parametrize("script", TABLE_SCRIPTS)
+def test_tables_in_json_get_together_what_each_would_have_got_alone(script):
+    chance, alone = random.Random(2), runner("loop", **TABLE_SCRIPTS[script])[1]
+    for _ in range(100):
+        run = runner(**TABLE_SCRIPTS[script])[1]
+        bodies = [random_table(chance) for _ in range(chance.randrange(2, 6))]
+        assert answers(run, bodies) == [answers(alone, [body])[0] for body in bodies]
+
+
+def test_only_the_last_reply_of_a_batch_is_followed_by_none():
+    requests = [Request("id", Headers(), b"[[1, 2]]", "application/json", None) for _ in range(3)]
+    assert [request.is_followed for request, _ in runner()[1](requests)] == [True, True, False]
+
+
 def recording(calls, predict=lambda data: data):
     return lambda data, model: (calls.append(tuple(data.shape)), predict(data))[1]
 

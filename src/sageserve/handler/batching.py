@@ -4,21 +4,33 @@ A runner yields each reply as soon as it is made, and goes on only when the next
 So a stream is read to its end while the context still points at its request.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
-import torch
-
+from sageserve.errors import SageserveError
 from sageserve.handler import concat, cuda
-from sageserve.handler.context import PREDICT, WAIT, Reply, Request, focus
+from sageserve.handler.codecs import to_json
+from sageserve.handler.context import (
+    DECODE,
+    ENCODE,
+    PREDICT,
+    WAIT,
+    Reply,
+    Request,
+    begin_all,
+    focus,
+)
+from sageserve.handler.defaults import Defaults
 from sageserve.handler.failures import failure, is_out_of_memory
 from sageserve.handler.log import log
 from sageserve.handler.pipeline import Pipeline
 
 _MOST_EXPLANATIONS = 20
+_MOST_PARSED_TOGETHER = 2**20  # Bytes. Parsed numbers take several times their text.
 
 Answers = Iterator[tuple[Request, Reply]]
 Outcomes = Iterator[tuple[Request, Any]]  # For each, a prediction or already the `Reply`.
@@ -93,7 +105,8 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
     elif "predict_fn" in hooks and hooks["predict_fn"].takes_context:
         obstacle = "predict_fn takes the context"
     elif mode == "concat":
-        return "concat", _ConcatRunner(pipeline), []
+        codecs = pipeline.plain_codecs
+        return "concat", _JsonRunner(pipeline, codecs) if codecs else _ConcatRunner(pipeline), []
     else:
         return "loop", loop, [
             "A batch's requests run one by one. For one model call a batch, set "
@@ -140,8 +153,7 @@ class _HookRunner(Runner):
         except Exception as error:
             return self.recover(requests, error)
         finally:
-            for request in requests:
-                request.begin(WAIT)
+            begin_all(requests, WAIT)
         return map(self._own_share, requests, predictions)
 
     def _own_share(self, request: Request, prediction: Any) -> tuple[Request, Any]:
@@ -202,17 +214,16 @@ class _ConcatRunner(_HookRunner):
         group.clear()
 
         def call() -> list[Any]:
-            try:
-                shares = concat.split(self._pipeline.predict(concat.join(inputs)), rows)
-            except concat.NotJoinable as reason:
-                self._stop_joining(reason)
-                raise
-            if type(shares[0]) is torch.Tensor and "output_fn" not in self._pipeline.hooks:
-                for request in requests[:-1]:
-                    request.is_followed = True
-            return shares
+            return self._split(self._pipeline.predict(concat.join(inputs)), rows)
 
         return self._predict_together(requests, call)
+
+    def _split(self, output: Any, rows: Sequence[int]) -> list[Any]:
+        try:
+            return concat.split(output, rows)
+        except concat.NotJoinable as reason:
+            self._stop_joining(reason)
+            raise
 
     def _try_alone(self, request: Request, data: Any, rows: int) -> Any:
         outcome = self._predict_alone(request, data)
@@ -232,3 +243,48 @@ class _ConcatRunner(_HookRunner):
         if str(reason) not in self._explained and len(self._explained) < _MOST_EXPLANATIONS:
             self._explained.add(str(reason))
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
+
+
+class _JsonRunner(_ConcatRunner):
+    """Where all of a batch is like tables in JSON, it is decoded and encoded in one piece too.
+
+    A small model costs less than making a tensor for each request does.
+    """
+
+    def __init__(self, pipeline: Pipeline, codecs: Defaults) -> None:
+        super().__init__(pipeline)
+        self._codecs = codecs
+
+    def decode_and_predict(self, requests: Iterable[Request]) -> Outcomes:
+        requests = list(requests)
+        if len(requests) > 1 and self._gives_rows and (decoded := self._decode_all(requests)):
+            return self._predict_together(requests, lambda: self._answer_all(requests, *decoded))
+        return super().decode_and_predict(requests)
+
+    def _decode_all(self, requests: list[Request]) -> tuple[Any, list[int], str] | None:
+        """The input, each one's rows, and the replies' type."""
+        first, bodies = requests[0], [request.body for request in requests]
+        kinds = {(request.content_type, request.accept) for request in requests}
+        if len(kinds) > 1 or sum(map(len, bodies)) > _MOST_PARSED_TOGETHER:
+            return None
+        begin_all(requests, DECODE)
+        with contextlib.suppress(SageserveError):  # Alone, each gets its own refusal.
+            reply_type = self._codecs.json_type(self._pipeline.accept_of(first))
+            if reply_type and (joined := self._codecs.decode_together(bodies, first.content_type)):
+                return *joined, reply_type
+        begin_all(requests, WAIT)
+        return None
+
+    def _answer_all(
+        self, requests: list[Request], data: Any, rows: list[int], reply_type: str
+    ) -> list[Any]:
+        output = self._pipeline.predict(data)
+        if not (concat.is_table(output) and len(output) == sum(rows)):
+            return self._split(output, rows)
+        begin_all(requests, ENCODE)
+        values = iter(output.tolist())
+        bodies = [to_json(list(islice(values, count))) for count in rows]
+        for request in requests:
+            request.get_response_headers()["content-type"] = reply_type
+            request.is_followed = request is not requests[-1]
+        return list(map(Request.reply, requests, bodies))

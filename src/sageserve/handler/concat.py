@@ -19,9 +19,6 @@ class Ambiguous(Exception):
 
 def shape_of(data: Any) -> tuple[Hashable, int]:
     """What another input must match to be joined with this one, and this one's rows."""
-    is_plain = type(data) is torch.Tensor and _is_dense(data) and not data.requires_grad
-    if is_plain and len(shape := tuple(data.shape)) > 1 and shape[0]:  # The usual, and quicker.
-        return (torch.Tensor, data.dtype, shape[1:], data.device), shape[0]
     rows: set[int] = set()
 
     def describe(value: Any) -> object:
@@ -67,8 +64,6 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
             raise NotJoinable("the output does not have one row for each input row")
         if isinstance(output, list) and len(rows) > 1 and _is_square(output):
             raise Ambiguous("a square list of lists could be rows or columns")
-        if type(output) is torch.Tensor and not output.requires_grad:
-            return list(output.split_with_sizes(rows))  # With gradients, these could not be edited.
         ends = itertools.accumulate(rows)
         return [output[end - count : end] for count, end in zip(rows, ends, strict=True)]
     if not isinstance(output, Mapping | tuple | list):
@@ -79,6 +74,12 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
         raise NotJoinable("the output holds a plain list, which may or may not be rows")
     parts = {key: split(output[key], rows) for key in keys}
     return [_rebuild(output, lambda key, i=i: parts[key][i]) for i in range(len(rows))]  # type: ignore[misc]
+
+
+def is_table(value: Any) -> bool:
+    """A tensor whose `tolist` has an item of plain numbers for each row."""
+    is_plain = type(value) is torch.Tensor and _is_dense(value) and value.ndim > 0
+    return is_plain and not (value.is_quantized or value.is_complex())
 
 
 def unshare(value: Any) -> Any:

@@ -121,12 +121,18 @@ def focus(context: Any, requests: Sequence[Request], step: int) -> None:
     A worker has one context, not one for each request, because scripts keep the one that
     `model_fn` was given and hang their own state on it. See `scope` for concurrency.
     """
-    ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate(r.id for r in requests))
+    ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate([r.id for r in requests]))
     context.request_ids = ids
     context.request_processor = requests
     if (metrics := context.metrics) is not None:
         metrics.request_ids = ids
     current_requests.set(requests)
+    begin_all(requests, step)
+
+
+def begin_all(requests: Sequence[Request], step: int) -> None:
+    """`Request.begin` for each, on this thread. A call for each would cost twice as much."""
+    now, thread = perf_counter(), get_ident()
     for request in requests:
-        request.thread = get_ident()
-        request.begin(step)
+        request.seconds[request._step] += now - request._step_began
+        request._step, request._step_began, request.thread = step, now, thread

@@ -79,6 +79,12 @@ class Pipeline:
         return ["input_fn", predict, "output_fn"]
 
     @property
+    def plain_codecs(self) -> Defaults | None:
+        """The defaults, if they both decode and encode tensors."""
+        is_plain = self._user.keys().isdisjoint(("input_fn", "output_fn", "transform_fn"))
+        return self._defaults if is_plain and isinstance(self._defaults, Defaults) else None
+
+    @property
     def huggingface(self) -> HuggingFaceDefaults | None:
         return self._defaults if isinstance(self._defaults, HuggingFaceDefaults) else None
 
@@ -96,9 +102,9 @@ class Pipeline:
     def decode(self, request: Request) -> Any:
         focus(self.context, [request], self.decoding)
         if "transform_fn" in self._user:
-            return _body(request), request.content_type, self._accept(request)
+            return _body(request), request.content_type, self.accept_of(request)
         if "output_fn" not in self._user:
-            self._defaults.check_accept(self._accept(request))
+            self._defaults.check_accept(self.accept_of(request))
         if input_fn := self._user.get("input_fn"):
             return input_fn(_body(request), request.content_type)
         data = self._defaults.decode(request.body, request.content_type)
@@ -143,7 +149,7 @@ class Pipeline:
         return predictions
 
     def encode(self, request: Request, prediction: Any) -> Reply:
-        accept = self._accept(request)
+        accept = self.accept_of(request)
         if output_fn := self._user.get("output_fn"):
             if type(prediction) is Lines:
                 results = [output_fn(each, accept) for each in prediction]
@@ -164,7 +170,7 @@ class Pipeline:
             raise TypeError(f"stream_fn returned a {type(outgoing).__name__}. Yield each message.")
         yield from outgoing or ()
 
-    def _accept(self, request: Request) -> str:
+    def accept_of(self, request: Request) -> str:
         accept = request.accept
         return accept if accept and accept != "*/*" else self._default_accept
 

@@ -13,7 +13,7 @@ from ts.model_loader import TsModelLoader
 from sageserve.errors import SageserveError
 from sageserve.handler import cuda
 from sageserve.handler.batching import Outcomes, Runner
-from sageserve.handler.context import PREDICT, WAIT, Reply, Request, focus
+from sageserve.handler.context import PREDICT, WAIT, Reply, Request, begin_all, focus
 from sageserve.handler.failures import describe, failure
 from sageserve.handler.log import log
 from sageserve.handler.replies import to_bytes
@@ -57,8 +57,7 @@ class NativeRunner(Runner):
                 self._point_to_parsing(data[0])
         else:
             answers = map(self._answer, requests, results)
-        for request in requests:
-            request.begin(WAIT)
+        begin_all(requests, WAIT)
         yield from answers
 
     def _answer(self, request: Request, result: Any) -> tuple[Request, Reply]:

@@ -10,7 +10,7 @@ import enum
 import json
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ import torch
 
 from sageserve.errors import BadRequest, SageserveError
 from sageserve.handler.codecs.text import Body, not_a_record, to_lines, to_text
-from sageserve.handler.codecs.values import as_numbers, fields_of, to_numpy, to_records
+from sageserve.handler.codecs.values import Array, as_numbers, fields_of, to_numpy, to_records
 
 # Every digit becomes 0, and all else but the decimal point a space.
 _DIGIT_RUNS = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b" ", bytes(range(256))))
@@ -35,6 +35,22 @@ def read_json(body: Body, charset: str | None) -> Any:
     if (array := as_numbers(value)) is not None:
         return array
     return parse_json(body.decode()) if _has_long_integer(body) else value
+
+
+def read_tables(bodies: Iterable[Body]) -> tuple[Array, list[int]] | None:
+    """The rows of all these in one array, and how many each has. None unless they are alike."""
+    rows: list[Any] = []
+    counts = []
+    for body in bodies:  # One by one, or a caller could close its own table and open another.
+        try:
+            table = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            return None
+        if type(table) is not list or not table or type(table[0]) is not list:
+            return None
+        rows += table
+        counts.append(len(table))
+    return None if (array := as_numbers(rows)) is None else (array, counts)
 
 
 def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:

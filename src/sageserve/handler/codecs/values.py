@@ -39,7 +39,7 @@ def as_numbers(value: object) -> Array | None:
     exact = bool if kinds == {bool} else np.int64 if int in kinds and float not in kinds else float
     for dtype in (exact, float):
         try:
-            return np.array(level, dtype).reshape(shape)
+            return np.fromiter(level, dtype, len(level)).reshape(shape)
         except OverflowError:
             continue
     return None

@@ -1,16 +1,19 @@
 """The hooks that stand in for those an inference script leaves out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sageserve.handler.codecs import (
+    Format,
     is_one_line,
     negotiate,
     parse_content_type,
     read_body,
     write_body,
 )
+from sageserve.handler.codecs.json_text import read_tables
 from sageserve.handler.defaults.channels_last import in_usual_layout, put_channels_last
 from sageserve.handler.defaults.huggingface.calls import PipelineCaller, is_pipeline
 from sageserve.handler.defaults.inputs import ModelInputs, ScriptInputs
@@ -30,6 +33,7 @@ class Defaults:
         self._dtype = getattr(torch, options.input_dtype) if options.input_dtype else None
         self._default_predict = False
         self._channels_last = False
+        self._signature = Signature()
         self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
         self._predictor = Predictor(Signature(), self._dtype, CPU)
         self._caller: PipelineCaller | None = None  # For a transformers pipeline.
@@ -64,6 +68,19 @@ class Defaults:
             return value
         return self._inputs.convert(value, media.format)
 
+    def decode_together(
+        self, bodies: Sequence[bytes | bytearray], content_type: str | None
+    ) -> tuple[torch.Tensor, list[int]] | None:
+        """What joining each one's `decode` would give, and their rows. None if that is unsure."""
+        # Whether numbers are ids is for each body alone to tell, and a float would round one.
+        if self._signature.starts_with_embedding or self._options.csv_columns:
+            return None
+        if parse_content_type(content_type).format is Format.JSON and (read := read_tables(bodies)):
+            data = self._inputs.convert(read[0], Format.JSON)
+            if type(data) is torch.Tensor and data.is_floating_point():
+                return data, read[1]
+        return None
+
     def predict(self, data: Any, model: Any) -> Any:
         if self._caller and self._is_for_caller(data):
             return self._caller.predict(data)
@@ -82,6 +99,11 @@ class Defaults:
     def is_one_record(self, body: bytes | bytearray, content_type: str | None) -> bool:
         """Whether a batch transform job expects just one line back for this decoded body."""
         return self._options.batch_transform and is_one_line(body, parse_content_type(content_type))
+
+    def json_type(self, accept: str) -> str | None:
+        """The reply's Content-Type, if that is JSON."""
+        media = negotiate(accept, self._options.default_accept)
+        return media.name if media.format is Format.JSON else None
 
     def encode(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
         """The reply's body and its Content-Type."""
