@@ -195,6 +195,14 @@ def test_endpoints_can_be_open_together_and_close_in_any_order(meddlers):
     assert process_state() == before
 
 
+def test_an_endpoint_can_be_patched_again_once_a_later_one_has_closed(meddlers, monkeypatch):
+    with Endpoint(meddlers[1]) as outer:
+        with Endpoint(meddlers[0]):
+            pass
+        monkeypatch.setattr("helper.NAME", "x")
+        assert outer.invoke({}).json()[0] == "xbbbb"
+
+
 def test_the_tests_own_module_of_the_same_name_comes_back(meddlers, monkeypatch):
     monkeypatch.setitem(sys.modules, "helper", os)
     with Endpoint(meddlers[1]) as endpoint:

@@ -20,6 +20,7 @@ from sageserve.handler import script
 _torch: Any = torch  # Few of these functions have annotations.
 _turn = threading.RLock()
 _last: "Isolation | None" = None  # Its modules are in `sys.modules`, where a test can patch them.
+_open: dict["Isolation", None] = {}  # In the order of their last use.
 
 
 class Isolation:
@@ -39,9 +40,13 @@ class Isolation:
 
     def close(self) -> None:
         with _turn:
+            _open.pop(self, None)
             if _last is self:
                 _put_modules_aside()
             self._aside = {}
+            if _open:  # Such as a fixture's, which the next test may patch before it invokes it.
+                with next(reversed(_open))._own_imports():
+                    pass
 
     @contextlib.contextmanager
     def _own_variables(self) -> Iterator[None]:
@@ -89,6 +94,7 @@ class Isolation:
         self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
         sys.modules.update(own)
         _last = self
+        _open[self] = _open.pop(self, None)
 
 
 def _put_modules_aside() -> None:
