@@ -10,7 +10,7 @@ from benchmarks.plan import DIRECT, WORKLOADS
 AUTOMATIC = "automatic"
 FIXED = {"0 ms": 0, "1 ms": 1, "10 ms": 10}
 CROWDS = (1, 8, 32)
-BATCHED = {name: workload for name, workload in WORKLOADS.items() if workload.batch_size > 1}
+BATCHED = {name: WORKLOADS[name] for name in ("tiny-batch", "wide-batch", "minilm-batch")}
 
 
 def measurements(plan):
