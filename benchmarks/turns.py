@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
-from statistics import median
+from statistics import mean, median
 
 from benchmarks import contenders
 from benchmarks.bare_model import BareModel
@@ -53,8 +53,9 @@ class Turns:
     def closed_loop(self, crowds, labels=None, rounds=None):
         """Figures for each number of callers, who send again as soon as they have an answer."""
         labels, figures = labels or list(self.callers), defaultdict(list)
-        shortest = min(self._seconds[label] for label in labels)
-        rounds = rounds or max(self._plan.seconds // shortest, 1) * self._plan.repeats
+        # Short turns are noisy, and there is time for more of them.
+        turn = mean(self._seconds[label] for label in labels)
+        rounds = rounds or round(max(self._plan.seconds / turn, 1) * self._plan.repeats)
         for order in alternating(labels, rounds):
             for crowd in crowds:
                 for label in order:

@@ -57,7 +57,7 @@ def _measure_streams(plan):
             server.wait_for(partial(client.call, "POST", "/invocations", _PROMPT, port=port))
             list(callers.map(_stream, [port] * STREAMS))
         expected = client.call("POST", "/invocations", _PROMPT)
-        for _ in range(plan.repeats * 3):
+        for _ in range(plan.repeats * 2):
             for concurrency, port in ports.items():
                 for count in (1, STREAMS):
                     firsts, lasts, texts = zip(*callers.map(_stream, [port] * count), strict=True)
