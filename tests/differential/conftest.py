@@ -19,6 +19,7 @@ class Reference(Server):
         commands, port = Path(os.environ["REFERENCE_ENVIRONMENT"], "bin"), free_port()
         private = {
             "PATH": f"{commands}:{os.environ['PATH']}",
+            "PYTHONDONTWRITEBYTECODE": "",  # Its own default, whatever the caller's shell says.
             "TEMP": base,
             "LOG_LOCATION": base / "logs",
             "METRICS_LOCATION": base / "logs",

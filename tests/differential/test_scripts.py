@@ -22,7 +22,9 @@ KNOWN = {
     "status SigBlk": "The JVM leaves SIGQUIT blocked.",
     "status SigIgn": "The JVM leaves a signal of the C library ignored.",
     "variable OMP_NUM_THREADS": "The cores are divided among the workers.",
+    "variable PYTHONDONTWRITEBYTECODE": "The model's folder is not ours to write to.",
     "variable PYTHONPATH": "It has each of the model's folders once, and none of the toolkit's.",
+    "writes bytecode": "See PYTHONDONTWRITEBYTECODE.",
 }
 
 
