@@ -112,10 +112,12 @@ def write_minilm(folder):
 
 def write_distilbert(count_sentences, folder):
     """`count_sentences` draws a text's length. The answers are from lone pipeline calls."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from transformers import pipeline
 
-    shutil.copytree(snapshot_download(DISTILBERT, allow_patterns=MINILM_FILES), folder / "model")
+    (folder / "model").mkdir(parents=True)
+    for name in ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"):
+        shutil.copy(hf_hub_download(DISTILBERT, name), folder / "model" / name)
     classify, chance = pipeline("text-classification", str(folder / "model")), random.Random(0)
     counts = [count_sentences(chance) for _ in range(TEXTS)]
     texts = [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]

@@ -7,7 +7,8 @@ import argparse
 import shutil
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub.utils import filter_repo_objects
 
 EXAMPLES = Path(__file__).resolve().parent
 SOURCES = {
@@ -33,9 +34,11 @@ def download(example, output=None):
     output = output.resolve() if output else model
     if output != model:
         shutil.copytree(model, output, ignore=shutil.ignore_patterns("weights"), dirs_exist_ok=True)
-    cached = snapshot_download(SOURCES[example], allow_patterns=FILES)
-    shutil.copytree(cached, output / "weights", copy_function=shutil.copyfile, dirs_exist_ok=True)
-    print(f"Wrote {output / 'weights'}.")
+    source, weights = SOURCES[example], output / "weights"
+    weights.mkdir(exist_ok=True)
+    for name in filter_repo_objects(list_repo_files(source), allow_patterns=FILES):
+        shutil.copyfile(hf_hub_download(source, name), weights / name)
+    print(f"Wrote {weights}.")
 
 
 if __name__ == "__main__":

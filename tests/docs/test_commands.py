@@ -4,13 +4,12 @@ import re
 import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
 from support.capture import CSV, event
 from support.models import expected, write_files, write_model
 from support.pages import PAGES, ROOT, Reader, blocks, can_run
+from support.pretrained import SENTIMENT, downloaded
 
 ROW = [1, 2, 3, 4]
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TYPED = [
     page
     for page in PAGES
@@ -23,8 +22,7 @@ def lay_out(page, reader):
     generated = shutil.ignore_patterns("weights", "model.pt", "__pycache__")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=generated)
     if page == "docs/huggingface.md":
-        files = ["config.json", "model.safetensors", "*token*.json", "vocab.txt"]
-        shutil.copytree(snapshot_download(SENTIMENT, allow_patterns=files), folder / "my-model")
+        shutil.copytree(downloaded(SENTIMENT), folder / "my-model")
     elif page != "docs/tutorial.md":
         for name in ("my-model", "my-models/a", "weights"):
             write_model(folder / name)

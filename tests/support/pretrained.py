@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from PIL import Image
 from support.models import write_files
 
@@ -39,8 +39,11 @@ CONTEXT = "Paris is the capital of France. The Rhine flows through Cologne, whic
 
 @functools.cache
 def downloaded(name):
-    wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["onnx/*"]))
+    """File by file: `snapshot_download` asks for a commit's listing, which a mirror may lack."""
+    for file in list_repo_files(name):
+        if file.endswith((".json", ".txt", ".model")) and not file.startswith("onnx/"):
+            hf_hub_download(name, file)
+    return Path(hf_hub_download(name, "model.safetensors")).parent
 
 
 def link_model(name, folder, files=None, without=()):
