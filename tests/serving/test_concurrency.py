@@ -155,17 +155,24 @@ def test_the_other_modes_of_the_load_hold_on_every_thread_too(endpoint):
     assert seen == [["torch.bfloat16", False, True]] * 3
 
 
-def test_an_idle_thread_keeps_no_body(endpoint):
+def test_a_body_is_let_go_once_it_is_decoded_or_refused(endpoint):
     script = """
-        import gc
-        def input_fn(body, content_type): return len(body)
-        def predict_fn(size, model):
+        import gc, threading
+        barrier = threading.Barrier(4)
+        def largest_body():
             calls = [each for each in gc.get_objects() if type(each).__name__ == "Invocation"]
-            return [size, max(len(call.body) for call in calls)]
+            return max(len(call.body) for call in calls)
+        def input_fn(body, content_type):
+            if len(body) > 1:
+                barrier.wait(30)
+                raise ValueError("too long")
+            return largest_body()
+        def predict_fn(while_decoding, model): return [while_decoding, largest_body()]
     """
     model = endpoint.script(script, concurrent(4))
-    assert all_at_once(model, [bytes(10**6)] * 4)[0].json() == [10**6, 10**6]
-    assert model.invoke("1").json() == [1, 1]
+    for reply in all_at_once(model, [bytes(10**6)] * 4):
+        assert "too long" in reply.message
+    assert model.invoke("1").json() == [1, 0]
 
 
 def test_the_default_predict_keeps_gradients_off_for_itself_alone(endpoint):
