@@ -49,5 +49,8 @@ def install(environment, commit):
     print(f"Installing {environment} in {folder}", file=sys.stderr)
     if not program(environment, "pip").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([program(environment, "pip"), "install", "--quiet", *packages], check=True)
+    pip = [program(environment, "pip"), "--quiet"]
+    if environment == EARLIER:  # Commits share a version, so pip would keep the one that it has.
+        subprocess.run([*pip, "uninstall", "--yes", "sageserve"], check=True)
+    subprocess.run([*pip, "install", *packages], check=True)
     stamp.write_text(wanted)
