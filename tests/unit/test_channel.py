@@ -101,3 +101,16 @@ def test_frames_of_any_size_arrive_whole_and_in_order(channel):
         assert all(frame.lines == b"a: b\r\n" for frame in frames)
 
     channel(test)
+
+
+@pytest.mark.parametrize("size", [0, 100, wire.LARGE, wire.LARGE + 1])
+def test_frames_that_may_be_held_arrive_whole_and_in_order(channel, size):
+    async def test(pool, worker, frames):
+        sent = [(number, bytes([number]) * (size if number % 2 else 5)) for number in range(8)]
+        for number, body in sent:
+            worker.send(wire.REPLY, number, 0, 200, b"a: b\r\n", body, may_hold=number < 7)
+            pool.poll()
+            assert sum(len(body) for _, body in sent[len(frames) : number]) <= wire.LARGE
+        assert [(frame.number, frame.body) for frame in frames] == sent
+
+    channel(test)

@@ -24,7 +24,7 @@ class WorkerEnd:
     def __init__(self, inbox: int, stream: int) -> None:
         self._inbox, self._stream = socket.socket(fileno=inbox), socket.socket(fileno=stream)
         self.lock = threading.RLock()  # Intermediate responses may come from any thread.
-        self._unsent = bytearray()
+        self._unsent = b""
         self._orders = select.poll()
         self._orders.register(stream, select.POLLIN)
         for each in (self._inbox, self._stream):
@@ -86,13 +86,14 @@ class WorkerEnd:
         )
         try:
             with self.lock:
-                is_large = len(body) > wire.LARGE
-                self._unsent += head + lines if is_large else head + lines + body
-                if is_large or not may_hold:
-                    unsent, self._unsent = self._unsent, bytearray()
-                    self._stream.sendall(unsent)
-                if is_large:
+                data, self._unsent = self._unsent + head + lines, b""
+                if len(body) > wire.LARGE:
+                    self._stream.sendall(data)
                     self._stream.sendall(body)
+                elif may_hold and len(data) < wire.LARGE:
+                    self._unsent = data + body
+                else:
+                    self._stream.sendall(data + body)
         except Exception as error:  # A script's signal handler may raise, too.
             raise SystemExit(1) from error  # No frame may follow half of one.
 

@@ -13,6 +13,7 @@ Array = NDArray[Any]
 
 MAX_DIMENSIONS = 32  # The limit of NumPy 1.
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_LISTS, _NUMBERS = {list}, {float, int, bool}
 
 
 def as_numbers(value: object) -> Array | None:
@@ -23,20 +24,16 @@ def as_numbers(value: object) -> Array | None:
     """
     shape: list[int] = []
     level: list[Any] = [value]
-    kinds: set[type] = {type(value)}
-    while kinds == {list}:
-        length = len(level[0])
-        if len(level) == 1:
-            level = level[0]
-        elif set(map(len, level)) == {length}:
-            level = list(chain.from_iterable(level))
-        else:
+    while len(level) == 1 and type(level[0]) is list:
+        shape.append(len(level := level[0]))
+    while (kinds := set(map(type, level))) == _LISTS:
+        if len(set(map(len, level))) > 1:
             return None
-        shape.append(length)
-        kinds = set(map(type, level))
-    if len(shape) > MAX_DIMENSIONS or not kinds <= {float, int, bool}:
+        shape.append(len(level[0]))
+        level = list(chain.from_iterable(level))
+    if len(shape) > MAX_DIMENSIONS or not kinds <= _NUMBERS:
         return None
-    exact = bool if kinds == {bool} else np.int64 if int in kinds and float not in kinds else float
+    exact = float if float in kinds or not kinds else np.int64 if int in kinds else bool
     for dtype in (exact, float):
         try:
             return np.fromiter(level, dtype, len(level)).reshape(shape)

@@ -91,8 +91,14 @@ class ModelInputs:
         self._device = None if device.type == "cpu" else device
         self._float = signature.float_dtype or torch.float32
         self._needs_several = sum(item.required for item in signature.inputs.values()) > 1
+        # The dtype for a table sent as text, where the signature alone decides that.
+        self._usual: torch.dtype | None = None
+        if self._first.is_tensor and not (self._needs_several or signature.starts_with_embedding):
+            self._usual = dtype or self._first.dtype or self._float
 
     def convert(self, value: Any, kind: Format) -> Any:
+        if self._usual and kind in _TEXT and _is_numeric(value):
+            return self._place(_from_array(value, self._usual))
         if isinstance(value, list) and kind is Format.JSON_LINES and self._first.is_tensor:
             value = _by_column(value)
         if isinstance(value, dict):
