@@ -50,13 +50,14 @@ class Turns:
         enough = _ENOUGH_CALLS * workload.workers * (workload.concurrency or workload.batch_size)
         return caller, min(math.ceil(enough / max(rate, 1)), _LONGEST_TURN)
 
+    def rounds_for(self, repeats):
+        """Short turns are noisy, and there is time for more of them."""
+        return round(max(self._plan.seconds / mean(self._seconds.values()), 1) * repeats)
+
     def closed_loop(self, crowds, labels=None, rounds=None):
         """Figures for each number of callers, who send again as soon as they have an answer."""
         labels, figures = labels or list(self.callers), defaultdict(list)
-        # Short turns are noisy, and there is time for more of them.
-        turn = mean(self._seconds[label] for label in labels)
-        rounds = rounds or round(max(self._plan.seconds / turn, 1) * self._plan.repeats)
-        for order in alternating(labels, rounds):
+        for order in alternating(labels, rounds or self.rounds_for(self._plan.repeats)):
             for crowd in crowds:
                 for label in order:
                     caller = self.callers[label]

@@ -38,13 +38,25 @@ def measurements(plan):
 
 
 def _measure(entrants, plan):
-    with turns.Turns(entrants, plan) as servers:
-        figures = servers.closed_loop([CONNECTIONS])
-        for pair in PAIRS.items():
-            if plan.latency and entrants.keys() >= set(pair):
-                capacity = min(median(figures[f"rate {each} {CONNECTIONS}"]) for each in pair)
-                figures |= servers.closed_loop([1], list(pair), plan.repeats)
-                figures |= _open_loop(servers.callers, list(pair), capacity, plan)
+    """Each repeat starts the servers anew, since a process can be slow for as long as it lives."""
+    figures = defaultdict(list)
+    for repeat, order in enumerate(turns.alternating(list(entrants.items()), plan.repeats), 1):
+        with turns.Turns(dict(order), plan) as servers:
+            latest = servers.closed_loop([CONNECTIONS], rounds=servers.rounds_for(2))
+            for name, rounds in latest.items():
+                figures[name] += rounds
+            if plan.latency and repeat == plan.repeats:
+                figures |= _latencies(servers, latest, plan)
+    return figures
+
+
+def _latencies(servers, capacities, plan):
+    figures = {}
+    for pair in map(list, PAIRS.items()):
+        if servers.callers.keys() >= set(pair):
+            capacity = min(median(capacities[f"rate {each} {CONNECTIONS}"]) for each in pair)
+            figures |= servers.closed_loop([1], pair, plan.repeats)
+            figures |= _open_loop(servers.callers, pair, capacity, plan)
     return figures
 
 
