@@ -270,7 +270,7 @@ class _JsonRunner(_ConcatRunner):
         begin_all(requests, DECODE)
         with contextlib.suppress(SageserveError):  # Alone, each gets its own refusal.
             reply_type = self._codecs.json_type(self._pipeline.accept_of(first))
-            if reply_type and (joined := self._codecs.decode_together(bodies, first.content_type)):
+            if reply_type and (joined := self._codecs.decode_tables(bodies, first.content_type)):
                 return *joined, reply_type
         begin_all(requests, WAIT)
         return None

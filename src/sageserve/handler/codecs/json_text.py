@@ -4,6 +4,7 @@ orjson does the usual case. The standard library does what orjson cannot: NaN an
 a BOM, integers beyond 64 bits and keys that are not strings.
 """
 
+import array
 import contextlib
 import datetime
 import enum
@@ -24,6 +25,7 @@ from sageserve.handler.codecs.values import Array, as_numbers, fields_of, to_num
 # Every digit becomes 0, and all else but the decimal point a space.
 _DIGIT_RUNS = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b" ", bytes(range(256))))
 _LONG_INTEGER = b" " + b"0" * 19
+_TABLE = re.compile(rb"\s*\[\s*\[\s*[-\d]")  # So that few other bodies are parsed twice.
 
 
 def read_json(body: Body, charset: str | None) -> Any:
@@ -32,25 +34,31 @@ def read_json(body: Body, charset: str | None) -> Any:
         value = orjson.loads(body)
     except orjson.JSONDecodeError:
         return _array_if_numbers(parse_json(to_text(body, charset)))
-    if (array := as_numbers(value)) is not None:
-        return array
+    if (numbers := as_numbers(value)) is not None:
+        return numbers
     return parse_json(body.decode()) if _has_long_integer(body) else value
 
 
 def read_tables(bodies: Iterable[Body]) -> tuple[Array, list[int]] | None:
-    """The rows of all these in one array, and how many each has. None unless they are alike."""
-    rows: list[Any] = []
-    counts = []
-    for body in bodies:  # One by one, or a caller could close its own table and open another.
-        try:
-            table = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            return None
-        if type(table) is not list or not table or type(table[0]) is not list:
-            return None
-        rows += table
-        counts.append(len(table))
-    return None if (array := as_numbers(rows)) is None else (array, counts)
+    """The rows of all these as float32, and how many each has. None unless they are like tables.
+
+    This is the commonest request, and `read_json` and a cast would cost as much as a small model.
+    """
+    values, counts, width = array.array("f"), [], 0
+    try:
+        for body in bodies:  # One by one, or a caller could close its own table and open another.
+            if not _TABLE.match(body):
+                return None
+            rows = orjson.loads(body)
+            width = width or len(rows[0])
+            for row in rows:
+                if len(row) != width:
+                    return None
+                values.fromlist(row)  # Unlike NumPy, it takes nothing but numbers.
+            counts.append(len(rows))
+    except (orjson.JSONDecodeError, TypeError):
+        return None
+    return np.ndarray((sum(counts), width), np.float32, values), counts
 
 
 def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:
@@ -68,16 +76,17 @@ def read_pairs(body: Body, charset: str | None, by_line: bool, batch_transform: 
 
 def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     """Serialize a value that may hold tensors, arrays, dataclasses, NaN and Infinity."""
+    default = default or simplify
     try:
-        body = orjson.dumps(
-            value, default=default or simplify, option=orjson.OPT_PASSTHROUGH_DATACLASS
-        )
+        # The commonest value. A call back from orjson would cost more than writing it does.
+        plain = default(value) if type(value) is torch.Tensor else value
+        body = orjson.dumps(plain, default, orjson.OPT_PASSTHROUGH_DATACLASS)
         if b"null" not in body:  # orjson writes NaN and Infinity as null.
             return body
     except TypeError:
         pass
     try:
-        return json.dumps(value, default=default or simplify, separators=(",", ":")).encode()
+        return json.dumps(value, default=default, separators=(",", ":")).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise SageserveError(
             f"The prediction cannot be written as JSON: {error}. Return tensors, arrays, numbers, "
@@ -95,8 +104,8 @@ def _has_long_integer(body: Body) -> bool:
 
 
 def _array_if_numbers(value: Any) -> Any:
-    array = as_numbers(value)
-    return value if array is None else array
+    numbers = as_numbers(value)
+    return value if numbers is None else numbers
 
 
 def parse_json_lines(text: str, batch_transform: bool, objects: Any = None) -> list[Any]:

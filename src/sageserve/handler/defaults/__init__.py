@@ -34,6 +34,7 @@ class Defaults:
         self._default_predict = False
         self._channels_last = False
         self._signature = Signature()
+        self._reads_tables = False
         self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
         self._predictor = Predictor(Signature(), self._dtype, CPU)
         self._caller: PipelineCaller | None = None  # For a transformers pipeline.
@@ -60,26 +61,26 @@ class Defaults:
             self._inputs = ModelInputs(signature, self._dtype, device)
         else:
             self._inputs = ScriptInputs(self._dtype, device)
+        takes_floats = self._inputs.table_dtype is torch.float32
+        self._reads_tables = takes_floats and not self._options.csv_columns
 
     def decode(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
+        if not isinstance(body, str) and (table := self.decode_tables([body], content_type)):
+            return table[0]
         media = parse_content_type(content_type)
         value = read_body(body, media, self._options, allow_missing=not self._default_predict)
         if self._caller and self._is_for_caller(value):
             return value
         return self._inputs.convert(value, media.format)
 
-    def decode_together(
+    def decode_tables(
         self, bodies: Sequence[bytes | bytearray], content_type: str | None
     ) -> tuple[torch.Tensor, list[int]] | None:
-        """What joining each one's `decode` would give, and their rows. None if that is unsure."""
-        # Whether numbers are ids is for each body alone to tell, and a float would round one.
-        if self._signature.starts_with_embedding or self._options.csv_columns:
+        """The input for all these bodies joined, and their rows, if they are tables in JSON."""
+        is_json = self._reads_tables and parse_content_type(content_type).format is Format.JSON
+        if not (is_json and (read := read_tables(bodies))):
             return None
-        if parse_content_type(content_type).format is Format.JSON and (read := read_tables(bodies)):
-            data = self._inputs.convert(read[0], Format.JSON)
-            if type(data) is torch.Tensor and data.is_floating_point():
-                return data, read[1]
-        return None
+        return self._inputs.place(torch.from_numpy(read[0])), read[1]
 
     def predict(self, data: Any, model: Any) -> Any:
         if self._caller and self._is_for_caller(data):

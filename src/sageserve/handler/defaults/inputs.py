@@ -55,16 +55,27 @@ def _from_image(pixels: Array, dtype: torch.dtype) -> torch.Tensor:
     return (tensor / 255).to(dtype) if dtype.is_floating_point else cast(tensor, dtype)
 
 
-class ScriptInputs:
-    """For a script's own predict_fn, which relies on fixed dtypes and shapes."""
+class _Inputs:
+    table_dtype: torch.dtype | None  # What a table in JSON becomes, whatever its numbers are.
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device) -> None:
         self._dtype = dtype
-        self._device = device
+        self._device = None if device.type == "cpu" else device
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._device is None else tensor.to(self._device)
+
+
+class ScriptInputs(_Inputs):
+    """For a script's own predict_fn, which relies on fixed dtypes and shapes."""
+
+    def __init__(self, dtype: torch.dtype | None, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self.table_dtype = dtype or torch.float32
 
     def convert(self, value: Any, kind: Format) -> Any:
         if kind is Format.IMAGE:
-            return _from_image(value, self._dtype or torch.float32).to(self._device)
+            return self.place(_from_image(value, self._dtype or torch.float32))
         if kind in _TEXT:
             return self._tensor(value.squeeze() if kind is Format.CSV else value, torch.float32)
         if kind is Format.NPZ and isinstance(value, dict):
@@ -76,29 +87,25 @@ class ScriptInputs:
     def _tensor(self, value: Any, usual: torch.dtype | None = None) -> Any:
         if not _is_numeric(value):
             return value
-        return _from_array(value, self._dtype or usual).to(self._device)
+        return self.place(_from_array(value, self._dtype or usual))
 
 
-class ModelInputs:
+class ModelInputs(_Inputs):
     """For the default predict_fn: whatever the model's signature asks for."""
 
     def __init__(
         self, signature: Signature, dtype: torch.dtype | None, device: torch.device
     ) -> None:
+        super().__init__(dtype, device)
         self._signature = signature
         self._first = signature.first
-        self._dtype = dtype
-        self._device = None if device.type == "cpu" else device
         self._float = signature.float_dtype or torch.float32
         self._needs_several = sum(item.required for item in signature.inputs.values()) > 1
-        # The dtype for a table sent as text, where the signature alone decides that.
-        self._usual: torch.dtype | None = None
-        if self._first.is_tensor and not (self._needs_several or signature.starts_with_embedding):
-            self._usual = dtype or self._first.dtype or self._float
+        usual = None if signature.starts_with_embedding else self._float
+        takes_tensor = self._first.is_tensor is not False and not self._needs_several
+        self.table_dtype = (dtype or self._first.dtype or usual) if takes_tensor else None
 
     def convert(self, value: Any, kind: Format) -> Any:
-        if self._usual and kind in _TEXT and _is_numeric(value):
-            return self._place(_from_array(value, self._usual))
         if isinstance(value, list) and kind is Format.JSON_LINES and self._first.is_tensor:
             value = _by_column(value)
         if isinstance(value, dict):
@@ -111,7 +118,7 @@ class ModelInputs:
                 f"one. Name them in a JSON object or an NPZ file, {_OWN_HOOK}."
             )
         if kind is Format.IMAGE:
-            return self._place(_from_image(value, self._dtype or self._first.dtype or self._float))
+            return self.place(_from_image(value, self._dtype or self._first.dtype or self._float))
         return self._argument(value, self._first, kind in _TEXT, alone=True)
 
     def _keywords(self, values: dict[Any, Any], text: bool) -> dict[Any, Any]:
@@ -142,7 +149,7 @@ class ModelInputs:
         if not isinstance(value, np.ndarray) and (target.is_tensor or isinstance(value, list)):
             array = as_numbers(value)
         if _is_numeric(array):
-            return self._place(self._tensor(array, target, text, alone))
+            return self.place(self._tensor(array, target, text, alone))
         if target.is_tensor and (target.required or value is not None):
             raise BadRequest(
                 f"The model's input {target.name!r} must be an array of numbers, with rows of "
@@ -161,9 +168,6 @@ class ModelInputs:
         if text and (alone or kind == "f"):
             return _from_array(array, self._float)
         return _from_array(array, self._signature.float_dtype if kind == "f" else None)
-
-    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if self._device is None else tensor.to(self._device)
 
 
 def _are_whole(array: Array) -> bool:
