@@ -112,6 +112,33 @@ def test_a_quick_request_does_not_wait_behind_a_slow_one_while_a_worker_idles(is
     assert [caller.ends for caller in callers if caller is not slow] == [[200]] * 3
 
 
+def test_what_lies_behind_a_slow_request_is_taken_back_after_50_ms():
+    rig = Rig(workers=2)
+    rig.submit(4)
+    for process in rig.live:
+        process.begin()
+    rig.clock.run(0.049)
+    assert not rig.pool.queue
+    rig.clock.run(0.002)
+    assert len(rig.pool.queue) == 2
+
+
+def test_a_pool_looks_ten_times_a_second_while_a_model_works_and_never_while_it_idles():
+    rig, turns = Rig(workers=2), []
+    rig.submit()
+    advance = rig.clock.callback
+    rig.clock.callback = lambda: (turns.append(1), advance())
+    (busy,) = [process for process in rig.live if process.inbox]
+    busy.begin()
+    rig.clock.run(5)
+    assert 45 <= len(turns) <= 55
+    busy.answer()
+    rig.clock.run(1)
+    turns.clear()
+    rig.clock.run(5)
+    assert not turns
+
+
 def test_later_requests_do_not_keep_overtaking_one_that_lies_behind_a_stream():
     rig = Rig(workers=2)
     callers = rig.submit(4)

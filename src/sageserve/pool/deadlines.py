@@ -6,7 +6,7 @@ from sageserve.errors import ModelError, SageserveError, TimedOut, Unavailable
 from sageserve.models.config import ModelConfig
 from sageserve.pool.pace import HANDFUL_SECONDS
 from sageserve.pool.queue import Job
-from sageserve.pool.worker import State, Worker
+from sageserve.pool.worker import SLOW_SECONDS, State, Worker
 
 HANDSHAKE_SECONDS = 0.5  # A caller that reconnects finds its own place not quite free.
 STOPPING_SECONDS = 10  # A process that is stuck in a driver may never end.
@@ -65,20 +65,20 @@ def freeze(worker: Worker, config: ModelConfig) -> SageserveError | None:
     return SageserveError(f"It is frozen: it took no request for {worker.ignored_seconds:.0f} s.")
 
 
-def should_take_back(
-    worker: Worker, workers: Sequence[Worker], others_wait: bool, config: ModelConfig, now: float
-) -> bool:
-    """Whether what lies in a busy worker's inbox would do better in the queue."""
-    if now - max(worker.busy_since, worker.taken_back_at) > _LOOK_SECONDS:
-        return True
+def take_back_time(
+    worker: Worker, workers: Sequence[Worker], others_wait: bool, config: ModelConfig
+) -> float:
+    """From when what lies in a busy worker's inbox would do better in the queue."""
+    when = max(worker.busy_since, worker.taken_back_at) + _LOOK_SECONDS
     if config.is_concurrent or not worker.has_backlog:
-        return False
-    if now - worker.running.caller.arrived > config.queue_timeout:
-        return True  # Those behind it may be near their limit, which only the queue enforces.
-    if worker.is_slow(now):
-        return len(workers) > 1
-    is_late = now - worker.busy_since > HANDFUL_SECONDS
-    return is_late and not others_wait and any(other.is_idle for other in workers)
+        return when
+    # Those behind it may then be near their limit, which only the queue enforces.
+    when = min(when, worker.running.caller.arrived + config.queue_timeout)
+    if len(workers) > 1:
+        has_helper = not others_wait and any(other.is_idle for other in workers)
+        when = min(when, worker.busy_since + (HANDFUL_SECONDS if has_helper else SLOW_SECONDS))
+    # A backlog can outlast a take-back: the worker may have read it just before.
+    return max(when, worker.taken_back_at + HANDFUL_SECONDS)
 
 
 def still_loading(config: ModelConfig) -> ModelError:

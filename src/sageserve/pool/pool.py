@@ -25,7 +25,6 @@ from sageserve.pool.stats import ModelStats
 from sageserve.pool.streams import Stream
 from sageserve.pool.worker import Fork, Frame, State, Worker
 
-_TICK_SECONDS = 0.01
 _ENDS = (wire.REPLY, wire.END, wire.BREAK)
 
 
@@ -326,6 +325,4 @@ class Pool:
             self._sessions.free_ended(self.queue)
         when = min(when, self.dispatch(now))
         self._is_stocked = min([len(w.held) for w in self.workers] or [0]) > self._low_water
-        if self.jobs or not all(worker.is_idle for worker in self.workers):
-            when = min(when, now + _TICK_SECONDS)
-        self._alarm.by(when)
+        self._alarm.by(min(when, timekeeping.next_look(self, now)))

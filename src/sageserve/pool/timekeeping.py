@@ -1,6 +1,7 @@
 """Acting on a pool's deadlines, each time that it has a turn."""
 
 import logging
+import math
 import signal
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,22 @@ from sageserve.pool.worker import State, Worker
 if TYPE_CHECKING:
     from sageserve.pool.pool import Pool
 
+# Limits count in seconds. Each look takes the core, and its caches, from a model that is at work.
+_TICK_SECONDS = 0.1
 _SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, so they are not read at every turn.
 _STUCK = "One of the worker's requests ran past the timeout and cannot be cancelled."
+
+
+def next_look(pool: "Pool", now: float) -> float:
+    """When the pool needs another turn, should nothing happen."""
+    if not pool.jobs and all(worker.is_idle for worker in pool.workers):
+        return math.inf
+    busy = [worker for worker in pool.workers if worker.held and worker.is_loaded]
+    return min([now + _TICK_SECONDS, *(_take_back_time(pool, worker) for worker in busy)])
+
+
+def _take_back_time(pool: "Pool", worker: Worker) -> float:
+    return deadlines.take_back_time(worker, pool.workers, bool(pool.queue), pool.config)
 
 
 def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
@@ -31,7 +46,7 @@ def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
         if worker.since == since:
             pool.stop_worker(worker, error, show_stack=True)
     elif worker.held:
-        if deadlines.should_take_back(worker, pool.workers, bool(pool.queue), config, now):
+        if now >= _take_back_time(pool, worker):
             pool.take_back(worker)
         if worker.listens and now - worker.scanned_at > _SCAN_SECONDS:
             worker.scanned_at = now
