@@ -72,6 +72,18 @@ set that, `MKL_NUM_THREADS` or `OPENBLAS_NUM_THREADS`. A
 script that changes such a variable as it is imported is imported again in a fresh interpreter,
 where the change takes effect. Each worker has its own random seed.
 
+## Memory and speed on a CPU
+
+After its load, a worker has glibc keep the memory that it frees, so that the next request need not
+fetch it from the kernel again. That covers blocks of up to 32 MiB, and up to 64 MiB at the end of
+a heap. To choose for yourself, set `MALLOC_MMAP_THRESHOLD_`, `MALLOC_TRIM_THRESHOLD_` or
+`GLIBC_TUNABLES`. A multi-model endpoint keeps glibc's defaults, since other models can use that
+memory.
+
+If a model has large dense layers, try torch's `THP_MEM_ALLOC_ENABLE=1`, which asks for huge pages
+for tensors of 2 MiB or more. It can make the model [faster](performance.md#capacity). sageserve
+does not set it, since older versions of torch then give every small tensor a page of its own.
+
 ## Your own TorchServe configuration
 
 `TS_CONFIG_FILE` and `TS_*` variables are merged into the generated `config.properties`, whose path

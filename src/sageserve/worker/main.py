@@ -20,7 +20,7 @@ from sageserve.handler.failures import describe, users_traceback
 from sageserve.handler.log import log
 from sageserve.processes import activated, python_command
 from sageserve.threads import check_room_for_threads
-from sageserve.worker import environment, forking, loading
+from sageserve.worker import allocator, environment, forking, loading
 from sageserve.worker.channel import LogReports, WorkerEnd
 from sageserve.worker.loop import report_metrics
 from sageserve.worker.metrics import Metrics
@@ -99,6 +99,8 @@ class Startup:
                 self._begin_loading()
             context, runner, pipeline, summary = loaded
             loading.extend_context(self._spec, loaded)
+            if self._spec.keeps_freed_memory:
+                allocator.keep_freed_memory()
             warmup.run(runner, summary["joins"], context, self._on_warmup_file)
             metrics.pending.clear()
             serving = Serving(self._channel, self._spec, context, pipeline, metrics.pending)
