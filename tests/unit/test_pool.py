@@ -123,6 +123,17 @@ def test_what_lies_behind_a_slow_request_is_taken_back_after_50_ms():
     assert len(rig.pool.queue) == 2
 
 
+@pytest.mark.parametrize(("batch_size", "begun"), [(1, 8), (3, 9), (16, 16)])
+def test_workers_begin_before_a_burst_is_read_to_its_end_but_only_on_whole_batches(
+    batch_size, begun
+):
+    rig = Rig(workers=8, joins=True, batch_size=batch_size)
+    for _ in range(begun + 2):
+        rig.pool.submit(Caller(rig.clock.now()))
+    sizes = [len(message) for process in rig.live for message in process.inbox]
+    assert sizes == [batch_size] * (begun // batch_size)
+
+
 def test_a_pool_looks_ten_times_a_second_while_a_model_works_and_never_while_it_idles():
     rig, turns = Rig(workers=2), []
     rig.submit()

@@ -54,6 +54,8 @@ class Pool:
         # While every worker holds more than this, the engine's turn can wait and then do more.
         self._low_water = max(config.places, LARGEST_HANDFUL // 4)
         self._is_stocked = False
+        # Workers begin on so many requests, in whole batches, while the rest of a burst is read.
+        self._head_start = math.ceil(LARGEST_HANDFUL / 2 / config.batch_size) * config.batch_size
 
     @property
     def ready(self) -> list[Worker]:
@@ -97,6 +99,8 @@ class Pool:
         caller.on_hangup = functools.partial(self._cancel, job)
         if not self._is_stocked:
             self.wake()
+            if len(self.queue) == self._head_start:
+                self.dispatch(self._alarm.now())
 
     def stop_admitting(self) -> None:
         self.is_closing = True
