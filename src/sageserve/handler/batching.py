@@ -22,6 +22,7 @@ from sageserve.handler.context import (
     Reply,
     Request,
     begin_all,
+    current_requests,
     focus,
 )
 from sageserve.handler.defaults import Defaults
@@ -89,7 +90,8 @@ class Runner(ABC):
 
 def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
     """The mode in force, its runner, and what the user should know about that choice."""
-    hooks, loop = pipeline.hooks, _LoopRunner(pipeline)
+    hooks, codecs = pipeline.hooks, pipeline.plain_codecs
+    loop = _LoopRunner(pipeline) if hooks or not codecs else _HooklessRunner(pipeline, codecs)
     if "batch_predict_fn" in hooks:
         return "list", _ListRunner(pipeline), []
     if batch_size == 1:
@@ -105,7 +107,6 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
     elif "predict_fn" in hooks and hooks["predict_fn"].takes_context:
         obstacle = "predict_fn takes the context"
     elif mode == "concat":
-        codecs = pipeline.plain_codecs
         return "concat", _JsonRunner(pipeline, codecs) if codecs else _ConcatRunner(pipeline), []
     else:
         return "loop", loop, [
@@ -174,6 +175,35 @@ class _LoopRunner(_HookRunner):
     def predict(self, inputs: dict[Request, Any]) -> Outcomes:
         for request, data in inputs.items():
             yield request, self._predict_alone(request, data)
+
+
+class _HooklessRunner(_LoopRunner):
+    """A table in JSON skips the steps that only hooks need, such as setting the context."""
+
+    def __init__(self, pipeline: Pipeline, codecs: Defaults) -> None:
+        super().__init__(pipeline)
+        self._codecs = codecs
+
+    def __call__(self, requests: Iterable[Request]) -> Answers:
+        for request in requests:
+            yield request, self._run_table(request) or self._pipeline.run_alone(request)
+
+    def _run_table(self, request: Request) -> Reply | None:
+        if len(request.body) > _MOST_PARSED_TOGETHER:  # The usual way lets each form of it go.
+            return None
+        current_requests.set(alone := (request,))
+        begin_all(alone, DECODE)
+        try:
+            reply_type = self._codecs.json_type(self._pipeline.accept_of(request))
+            table = reply_type and self._codecs.decode_tables([request.body], request.content_type)
+            if not table:
+                return None
+            request.begin(PREDICT)
+            output = self._pipeline.predict(table[0])
+            request.begin(ENCODE)
+            return Reply(200, {"content-type": reply_type}, to_json(output))
+        except Exception as error:
+            return failure(request, error)
 
 
 class _ListRunner(_HookRunner):

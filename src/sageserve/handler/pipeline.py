@@ -12,7 +12,7 @@ from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Reply, Requ
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
 from sageserve.handler.defaults.huggingface.bodies import Lines
-from sageserve.handler.defaults.predict import wrong_shape
+from sageserve.handler.defaults.predict import unwrapped, wrong_shape
 from sageserve.handler.event_loop import EventLoop
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about
@@ -59,6 +59,8 @@ class Pipeline:
         )
         if "model_warmup_fn" in user:
             self._timed("model_warmup_fn", user["model_warmup_fn"], model_dir, self._model)
+        if self._script is None:  # So nobody will ask for the module, or add a hook to it.
+            self._model = unwrapped(self._model)
         self._loop.end_load()
 
     def close(self) -> None:

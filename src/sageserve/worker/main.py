@@ -150,6 +150,8 @@ class Startup:
                 "endpoint's environment for a quicker start.", ", ".join(sorted(changed)),
             )  # fmt: skip
             self._go_cold()
+        if code is None:  # Or the default predict_fn would have to, for each request.
+            torch.set_grad_enabled(False)
         environment.export_import_paths(self._spec)
         return loading.load(self._spec, code, self._gpu, metrics, self._on_warnings)
 

@@ -46,8 +46,8 @@ class Predictor:
         args, kwargs = ([data], {}) if is_fit else self._arrange(data)
         # Not inference mode: its tensors refuse the in-place edits that an output_fn may make.
         # And not `no_grad`, which costs a sixth as much as a small model does.
-        had_gradients = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        if had_gradients := torch.is_grad_enabled():
+            torch._C._set_grad_enabled(False)
         try:
             return model(*args, **kwargs)
         except torch.cuda.OutOfMemoryError:
@@ -55,7 +55,8 @@ class Predictor:
         except (RuntimeError, ValueError) as error:
             return self._retry_with_floats(model, args, kwargs, error)
         finally:
-            torch._C._set_grad_enabled(had_gradients)
+            if torch.is_grad_enabled() is not had_gradients:
+                torch._C._set_grad_enabled(had_gradients)
 
     def _arrange(self, data: Any) -> Call:
         if isinstance(data, torch.Tensor) and not self._first.by_name:
@@ -110,6 +111,14 @@ class Predictor:
             return model(*map(as_float, args), **{k: as_float(v) for k, v in kwargs.items()})
         except (RuntimeError, ValueError):
             raise error from None
+
+
+def unwrapped(model: Any) -> Any:
+    """TorchScript's own method, since a module's search for hooks costs a small model a seventh."""
+    if not isinstance(model, torch.jit.ScriptModule):
+        return model
+    has_hooks = model._forward_pre_hooks or model._forward_hooks
+    return model if has_hooks else getattr(model, "forward", model)
 
 
 def wrong_shape(data: Any, error: Exception) -> BadRequest | None:
