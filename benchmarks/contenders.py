@@ -21,8 +21,9 @@ from benchmarks.plan import (
 SERVERS = [OURS, DIRECT, BASELINE, DEFAULTS, "mosec", "litserve"]
 ONE_THREAD = {"OMP_NUM_THREADS": 1}  # Two workers on two cores. sageserve works this out itself.
 
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 64 * 2**20}
 _EVERYONE = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": 1}
-_TUNING = re.compile(r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|MALLOC_|PYTHON|\w+_NUM_THREADS")
+_TUNING = re.compile(r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|MALLOC_|GLIBC_|THP_|PYTHON|\w+_NUM_THREADS")
 
 
 def environment_of(contender):
@@ -47,6 +48,16 @@ def variables(contender, settings):
 
 def single_model(contender, workload, port=PORT):
     """The command and the settings that serve a workload."""
+    command, settings = _single_model(contender, workload, port)
+    if workload.huge_pages:
+        settings["THP_MEM_ALLOC_ENABLE"] = 1
+    is_left_alone = contender == DEFAULTS or environment_of(contender) in (OURS, EARLIER)
+    if workload.tunes_malloc and not is_left_alone:
+        settings |= _KEEP_FREED_MEMORY
+    return command, settings
+
+
+def _single_model(contender, workload, port):
     if is_peer(contender):
         return _peer(contender, workload, port)
     if contender == TOOLKIT:

@@ -39,14 +39,16 @@ class Workload:
     workers: int = WORKERS
     concurrency: int | None = None
     share_model: bool | None = None  # None leaves it to sageserve.
+    tunes_malloc: bool = True  # For the others, as sageserve does for itself.
+    huge_pages: bool = False  # For all. Without them, the speed of large weights differs by start.
 
 
 # With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.
 WORKLOADS = {
     "tiny": Workload("tiny", jvm_warm_up_runs=4),
     "tiny-batch": Workload("tiny", batch_size=16, jvm_warm_up_runs=4),
-    "wide-batch": Workload("wide", batch_size=16),
-    "wide-batch-1ms": Workload("wide", batch_size=16, delay_ms=1),
+    "wide-batch": Workload("wide", batch_size=16, huge_pages=True),
+    "wide-batch-1ms": Workload("wide", batch_size=16, delay_ms=1, huge_pages=True),
     "resnet": Workload("resnet", content_type=NPY),
     "minilm-batch": Workload("minilm", batch_size=16),
 }

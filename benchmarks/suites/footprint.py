@@ -1,6 +1,7 @@
 """Time to the first answer, and memory under load. Each server runs alone, so none shares pages."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 from benchmarks import contenders, markdown, turns
@@ -21,6 +22,7 @@ def measurements(plan):
 
 
 def _measure(names, workload, plan):
+    workload = replace(workload, tunes_malloc=False)  # It could only cost the others memory.
     caller, figures = Caller(MODELS / workload.model, workload.content_type), defaultdict(list)
     for order in turns.alternating(names, plan.repeats):
         for name in order:

@@ -20,7 +20,12 @@ from benchmarks.plan import (
 )
 
 CONTENDERS = [*contenders.SERVERS, LIMIT, EARLIER, EARLIER_DIRECT]
-AS_TRAINED = f"{LIMIT}, channels first"
+# The bare model without a gain that every server is given, so that none is credited with it.
+UNTUNED = {
+    "wide-batch": (f"{LIMIT}, small pages", {"huge_pages": False}),
+    "resnet": (f"{LIMIT}, channels first", {"model": "resnet/channels-first"}),
+    "minilm-batch": (f"{LIMIT}, default malloc", {"tunes_malloc": False}),
+}
 PAIRS = {DIRECT: "mosec", OURS: BASELINE}  # Each engine, and the server that it is an answer to.
 SHARES = {"Half": 0.5, "Four fifths": 0.8}
 _ENOUGH_ARRIVALS = 120  # In a turn.
@@ -32,8 +37,9 @@ def measurements(plan):
         if workload.model != "tiny":  # Its threads then fight for the cores, and turns take long.
             names = [each for each in names if each != DEFAULTS]
         entrants = {each: (each, workload) for each in names}
-        if workload.model == "resnet" and LIMIT in names:
-            entrants[AS_TRAINED] = LIMIT, replace(workload, model="resnet/channels-first")
+        if name in UNTUNED and LIMIT in names:
+            label, changes = UNTUNED[name]
+            entrants[label] = LIMIT, replace(workload, **changes)
         yield name, "+".join(names), workload.model, partial(_measure, entrants, plan)
 
 
@@ -77,7 +83,8 @@ def _open_loop(callers, pair, capacity, plan):
 
 def rates(figures):
     """The rounds' rates, by label."""
-    found = {each: figures.get(f"rate {each} {CONNECTIONS}") for each in (*CONTENDERS, AS_TRAINED)}
+    labels = [*CONTENDERS, *(label for label, _ in UNTUNED.values())]
+    found = {label: figures.get(f"rate {label} {CONNECTIONS}") for label in labels}
     return {label: rounds for label, rounds in found.items() if rounds}
 
 
