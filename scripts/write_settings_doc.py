@@ -77,8 +77,8 @@ where the change takes effect. Each worker has its own random seed.
 After its load, a worker has glibc keep the memory that it frees, so that the next request need not
 fetch it from the kernel again. That covers blocks of up to 32 MiB, and up to 64 MiB at the end of
 a heap. To choose for yourself, set `MALLOC_MMAP_THRESHOLD_`, `MALLOC_TRIM_THRESHOLD_` or
-`GLIBC_TUNABLES`. A multi-model endpoint keeps glibc's defaults, since other models can use that
-memory.
+`GLIBC_TUNABLES`. glibc's defaults stand on a multi-model endpoint, where other models can use that
+memory, and with `SAGESERVE_MEMORY_LIMIT_MB`, where it could pass for a leak.
 
 If a model has large dense layers, try torch's `THP_MEM_ALLOC_ENABLE=1`, which asks for huge pages
 for tensors of 2 MiB or more. It can make the model a few percent faster. sageserve does not set

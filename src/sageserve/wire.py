@@ -96,5 +96,5 @@ class WorkerSpec:
     is_direct: bool
     warmup: list[WarmupRequest]
     metrics_config: str | None
-    keeps_freed_memory: bool  # Not where other models could use it.
+    keeps_freed_memory: bool  # Not where other models could use it, or it could pass for a leak.
     reports_size: bool  # Under a memory budget, a worker's growth counts from its load.

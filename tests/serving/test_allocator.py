@@ -38,5 +38,9 @@ def test_the_users_own_settings_stand(tmp_path, variables):
     assert given_back(tmp_path, **variables) > 40
 
 
+def test_under_a_memory_budget_it_is_given_back(tmp_path):
+    assert given_back(tmp_path, SAGESERVE_MEMORY_LIMIT_MB=4000) > 40
+
+
 def test_a_multi_model_endpoint_gives_it_back(endpoint):
     assert endpoint.script(PUPPET).invoke({"run": FREES}).json() > 40

@@ -51,6 +51,6 @@ def worker_spec(
         is_direct=settings.engine == "direct",
         warmup=list(config.warmup),
         metrics_config=settings.metrics_config,
-        keeps_freed_memory=not settings.multi_model,
+        keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )
