@@ -125,12 +125,18 @@ def test_a_hook_that_blocks_the_loop_costs_its_worker(steered):
     assert steered.invoke(["return os.getpid()"]).json() != pid
 
 
-def test_a_hangup_cancels_a_generator_that_waits(steered, tmp_path):
-    lines = ["try:", " yield 'a'", " await asyncio.sleep(1.5)", "except asyncio.CancelledError:"]
-    call = steered.send([*lines, f" Path('{tmp_path}/f').touch()", " raise"])
-    call.getresponse().close()
+def test_a_hangup_cancels_a_generator_that_waits(endpoint, tmp_path):
+    model = endpoint.script(STEERED)  # With the default timeout, which cannot be what cancels it.
+    waiting, cancelled = tmp_path / "waiting", tmp_path / "cancelled"
+    lines = ["yield 'a'", f"Path('{waiting}').touch()", "try: await asyncio.sleep(600)"]
+    call = model.send(
+        [*lines, f"except asyncio.CancelledError: Path('{cancelled}').touch(); raise"]
+    )
+    response = call.getresponse()
+    until(waiting.exists)  # While still at its `yield`, it would get GeneratorExit.
+    response.close()
     call.close()
-    until((tmp_path / "f").exists, 10)
+    until(cancelled.exists, 30)
 
 
 def test_a_failed_async_load_names_its_cause(endpoint):
