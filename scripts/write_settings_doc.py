@@ -81,8 +81,8 @@ a heap. To choose for yourself, set `MALLOC_MMAP_THRESHOLD_`, `MALLOC_TRIM_THRES
 memory, and with `SAGESERVE_MEMORY_LIMIT_MB`, where it could pass for a leak.
 
 If a model has large dense layers, try torch's `THP_MEM_ALLOC_ENABLE=1`, which asks for huge pages
-for tensors of 2 MiB or more. It can make the model a few percent faster. sageserve does not set
-it, since older versions of torch then give every small tensor a page of its own.
+for tensors of 2 MiB or more. Measure it: it makes the model faster on some CPUs and slower on
+others. With older versions of torch, it also gives every small tensor a page of its own.
 
 ## Your own TorchServe configuration
 
