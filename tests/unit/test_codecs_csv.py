@@ -29,9 +29,13 @@ from sageserve.handler.options import Options
         "1.5;2\n-3;4000.25",
         "# a b\n1.500000000000000000e+00 2.0e+00\n-3.0e+00 4.00025e+03\n",
         "a b\n 1.5  2\n-3 4000.25",
-        "Sales 2024\n1st,2nd\n1.5,2\n#note\n#\n-3,4000.25",
+        "Sales 2024\n1st,second\n1.5,2\n#note\n#\n-3,4000.25",
         "1.5,2\n  #foo; bar\n-3,4000.25",
         "#a,b\n1.5,2\n# 7;8\n-3,4000.25",
+        "x,X\n1.5,2\n-3,4000.25",
+        "a (net, kg);b (net, kg)\n1,5;2\n-3;4000,25",
+        '"a, kg","b, kg"\n1.5,2\n-3,4000.25',
+        "The north and the south and the rest\na b\n1.5 2\n-3 4000.25",
         '"1,5",2\n-3,"4 000,25"',
         "a\tb\r\n1.5\t2\r\n-3\t4000.25".encode("utf-16"),
     ],
@@ -115,6 +119,34 @@ def test_bad_or_ambiguous_csv_names_the_place(body, message):
         for_model(body, CSV)
 
 
+@pytest.mark.parametrize("read", [for_model, for_script])
+@pytest.mark.parametrize("delimiter", ",;\t ")
+@pytest.mark.parametrize("above", ["", "a,b,c\n", "# A comment\n"])
+@pytest.mark.parametrize(
+    ("line", "doubt"),
+    [
+        ("error,error,error", "'error' is in it more than once"),
+        ('"error",timeout,error', "'error' is in it more than once"),
+        ("1O,2O,3O", "all its cells start with a digit"),
+        ("-1.5kg,+2kg,.5kg", "all its cells start with a digit"),
+    ],
+)
+def test_a_line_that_may_be_a_damaged_record_is_no_header(read, delimiter, above, line, doubt):
+    body = f"{above}{line}\n1.5,2,3\n4,5,6".replace(",", delimiter)
+    with pytest.raises(BadRequest, match=f"row {2 if above else 1} .*{doubt}.*remove it, or give"):
+        read(body, CSV)
+
+
+@pytest.mark.parametrize("body", ["error,error,error\n1,,3", "1O,,2O\n1,2,3", "e,e\n1,2,3"])
+def test_empty_or_lost_cells_do_not_turn_a_damaged_record_into_a_title(body):
+    with pytest.raises(BadRequest, match="row 1 could be a header or a damaged record"):
+        for_script(body, CSV)
+
+
+def test_declared_columns_may_all_start_with_a_digit():
+    assert for_model("2nd,1st\n2,1", CSV, csv_columns=("1st", "2nd")).tolist() == [[1, 2]]
+
+
 def test_spaces_are_read_in_the_one_way_that_fits():
     assert for_model("100 200 300\n1 2 3", CSV).tolist() == [[100, 200, 300], [1, 2, 3]]
     assert for_model("x1\n100 200\n3", CSV).tolist() == [[100200], [3]]
@@ -187,7 +219,8 @@ def test_any_table_in_any_dialect_arrives_exactly():
         mark = "." if delimiter == "," else rng.choice(".,")
         cell = rng.choice(("{}", '"{}"', " {} ", ' "{}" '))
         lines = [delimiter.join(cell.format(x).replace(".", mark) for x in row) for row in rows]
-        heading = ["A title", "", delimiter.join("x" * len(rows[0]))][rng.randint(0, 3) :]
+        names = [f"x{index}" for index in range(len(rows[0]))]
+        heading = ["A title", "", delimiter.join(names)][rng.randint(0, 3) :]
         text = rng.choice(("\n", "\r\n", "\r", "\n\n")).join(heading + lines)
         body = text.encode(rng.choice(("utf-8", "utf-8-sig", "utf-16")))
         assert for_model(body, CSV).tolist() == rows, text

@@ -4,7 +4,9 @@ A line is skipped only if it cannot be a record: it is blank, it is a `# ` comme
 value and either stands above the table or starts with `#`. In doubt it stays, and is refused.
 """
 
+import csv
 import re
+from collections import Counter
 
 from sageserve.errors import BadRequest
 from sageserve.handler.codecs.csv_cells import parse_cell
@@ -52,12 +54,36 @@ def find_table(lines: list[str], *, allow_missing: bool) -> tuple[list[str], int
         elif could_be_record(line):
             break
         elif not (gaps_count and has_gaps(line)):  # That stays, unless a header follows.
+            _refuse_doubtful_header(line, index + 1, delimiter, width)
             start, below_title = index + 1, has_gaps(line)
             gaps_count = gaps_count or len(_cells(line, delimiter)) > 1
     for index, line in enumerate(lines[start:], start):
         if line.lstrip().startswith("#") and not (has_gaps(line) or could_be_record(line)):
             lines[index] = ""
     return lines, start, delimiter
+
+
+def _refuse_doubtful_header(line: str, number: int, delimiter: str, width: int) -> None:
+    """Refuse a line of text that looks more like a damaged record than like a header."""
+    try:
+        (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    except csv.Error:  # A cell is longer than the csv module allows.
+        cells = line.split(delimiter)
+    names = [name for cell in cells if (name := cell.strip())]
+    if len(names) < 2 or (delimiter == " " and len(names) != width):
+        return  # It is a title, whose words may repeat.
+    ((commonest, count),) = Counter(names).most_common(1)
+    if count > 1:
+        doubt = f"{commonest[:40]!r} is in it more than once"
+    elif all(map(_STARTS_LIKE_A_NUMBER.match, names)):
+        doubt = f"all its cells start with a digit, as {names[0][:40]!r} does"
+    else:
+        return
+    raise BadRequest(
+        f"CSV row {number} could be a header or a damaged record, since {doubt}. If it is a "
+        "record, send numbers. If it is a header, remove it, or give each column a name of its own "
+        "that starts with a letter."
+    )
 
 
 def _without_comment(line: str) -> str:
