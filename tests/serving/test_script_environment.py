@@ -107,7 +107,9 @@ def test_a_script_without_hooks_gets_a_warning_and_is_named_in_a_load_error(endp
     assert_predicts(model.invoke(ROWS).json(), ROWS)
     assert f"WARNING The script {model.folder}/code/inference.py has no" in endpoint.server.log
 
-    message = endpoint.refusal("def model_func(folder): ...", {"model.pt": b"\x80"}).message
+    message = endpoint.refusal(
+        "def load(folder): ...\ndef model_df(folder): ...", {"model.pt": b"\x80"}
+    ).message
     assert "inference.py has no hooks" in message
     assert "Did you mean model_fn?" in message
 

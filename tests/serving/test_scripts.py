@@ -299,12 +299,25 @@ def test_a_cold_worker_keeps_its_share_of_the_threads(endpoint):
 
 
 def test_a_function_named_nearly_like_a_hook_gets_a_warning(endpoint):
-    endpoint.script(
-        "def predict_func(data, model): ...\ndef ouput_fn(a, b): ...\ndef helper(): ..."
-    )
+    endpoint.script("def predict(data, model): ...\ndef helper(): ...")
     assert "Did you mean predict_fn?" in endpoint.server.log
-    assert "Did you mean output_fn?" in endpoint.server.log
     assert "script's helper" not in endpoint.server.log
+
+
+def test_a_misspelt_hook_fails_the_load_unless_an_import_fails_first(endpoint):
+    script = "def predict_fun(data, model): ...\ndef ouput_fn(a, b): ..."
+    message = endpoint.refusal(script).message
+    assert "predict_fun is not a hook, and nothing uses it. Did you mean predict_fn?" in message
+    assert "Did you mean output_fn?" in message
+    message = endpoint.refusal(f"{script}\nimport absent").message
+    assert ("No module named 'absent'" in message, "predict_fun" in message) == (True, False)
+
+
+def test_an_unnamed_script_fails_the_load_unless_an_empty_one_keeps_the_defaults(endpoint):
+    files = {"code/serve.py": "def predict_fn(data, model): return 'mine'"}
+    assert "set SAGEMAKER_PROGRAM=serve.py" in endpoint.refusal(files=files).message
+    model = endpoint.script(files=files | {"code/inference.py": ""})
+    assert_predicts(model.invoke(ROWS).json(), ROWS)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The shapes in which people make model folders."""
 
 import io
+import re
 import subprocess
 import sys
 import tarfile
@@ -13,6 +14,7 @@ from support.mock_server import mock_server, point_aws_at
 from support.trees import read_tree, write_tree
 
 from sageserve.errors import ModelError
+from sageserve.handler.hooks import SIGNATURES
 from sageserve.models.layout import Script
 from sageserve.models.layout.find import find_layout, find_shared
 
@@ -59,7 +61,7 @@ def find(tmp_path, model):
 
 def test_the_usual_folder(find, model):
     names = "model.pt model-config.yaml code/inference.py code/requirements.txt code/lib/dep.py"
-    layout = find(dict.fromkeys(names.split(), ""), "inference.py", "/nowhere/code")
+    layout = find(dict.fromkeys(names.split(), HOOK), "inference.py", "/nowhere/code")
     assert layout.root == model
     assert layout.script == Script("inference", model / "code/inference.py")
     assert layout.import_paths == (model / "code", model, model / "code/lib")
@@ -112,7 +114,7 @@ def test_a_library_with_an_inference_module_is_not_the_script(find):
 @pytest.mark.parametrize("inside", ["model.pt", "code/inference.py", "inference.py"])
 def test_an_extra_top_folder_among_litter(find, model, top, inside):
     litter = [".DS_Store", "._model.pt", "__MACOSX/._x", ".ipynb_checkpoints/inference.py"]
-    layout = find(dict.fromkeys([f"{top}/{inside}", *litter], ""))
+    layout = find(dict.fromkeys([f"{top}/{inside}", *litter], HOOK))
     assert layout.root == model / top
     assert "extra top folder" in layout.notes[-1]
 
@@ -153,10 +155,69 @@ def test_only_inference_py_may_be_missing(find):
         find({}, "run.py")
 
 
-def test_an_unnamed_script_is_pointed_out(find):
-    layout = find({"model.pt": "", "code/serve.py": HOOK})
+@pytest.mark.parametrize(
+    ("program", "multi_model"),
+    [(None, False), ("inference.py", False), (None, True), ("a.py", True)],
+)
+@pytest.mark.parametrize(
+    "file", ["code/serve.py", "code/a/b/serve.py", "serve.py", "src/inference.py"]
+)
+def test_hooks_in_an_unnamed_script_are_refused_with_two_ways_out(
+    find, model, file, program, multi_model
+):
+    with pytest.raises(ModelError) as refusal:
+        find({"model.pt": "", file: HOOK}, program, multi_model=multi_model)
+    assert f"{model / file} defines model_fn" in str(refusal.value)
+    name, blank = re.search(r"SAGEMAKER_PROGRAM=(\S+).* empty (.+)\.$", str(refusal.value)).groups()
+    assert find({}, name, multi_model=multi_model).script.file == model / file
+    layout = find({blank: ""}, program, multi_model=multi_model)
+    assert (layout.script, layout.warnings) == (None, ())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"def {hook}(*arguments): ..." for hook in SIGNATURES),
+        "async def predict_fn(data, model): ...",
+        "from shop.serving import load as model_fn",
+        "import torch\nmodel_fn = torch.load",
+        "try:\n    import a\nexcept ImportError:\n    def model_fn(folder): ...",
+        "if __name__ == '__main__':\n    pass\nelse:\n    model_fn = lambda folder: 1",
+        "\ufeffdef model_fn(folder):\r\n    return (",
+    ],
+)
+def test_every_way_to_define_a_hook_counts(find, source):
+    with pytest.raises(ModelError, match=r"serve\.py defines \w+_fn"):
+        find({"model.pt": "", "code/serve.py": source})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def collate_fn(rows): ...",
+        "# Write a model_fn one day.\n'def model_fn(folder)'",
+        "class Trainer:\n    def predict_fn(self): ...",
+        "def train(model_fn):\n    def input_fn(): ...",
+        "model_fn = 'model.pt'\ninput_fn = sys.argv[1]",
+        "if __name__ == '__main__':\n    output_fn = os.path.join('a', 'b')",
+        "from shop import model_fn as build",
+    ],
+)
+def test_a_file_without_hooks_is_only_pointed_out(find, source):
+    layout = find({"model.pt": "", "code/train.py": source})
     assert layout.script is None
-    assert "code/serve.py" in layout.warnings[0]
+    assert "code/train.py" in layout.warnings[0]
+
+
+def test_an_unnamed_script_in_the_submit_directory_is_refused(find, tmp_path):
+    code = str(write_tree(tmp_path / "source", {"serve.py": HOOK}))
+    message = rf"SAGEMAKER_PROGRAM=serve\.py.* empty {code}/inference\.py"
+    with pytest.raises(ModelError, match=message):
+        find({"model.pt": ""}, submit=code)
+    with pytest.raises(ModelError, match=message):
+        find_shared(program=None, submit_directory=code, scratch=tmp_path)
+    write_tree(tmp_path / "source", {"inference.py": "# The defaults will do.\n\n"})
+    assert find({}, submit=code).script is None
 
 
 def test_requirements_in_the_root_are_pointed_out(find):

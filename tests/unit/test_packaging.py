@@ -178,6 +178,27 @@ def test_a_mar_remembers_its_program(model, tmp_path):
     assert layout.requirements == root / "code/requirements.txt"
 
 
+@either
+def test_hooks_in_an_unnamed_script_stop_the_packaging(tmp_path, package):
+    model = write_tree(
+        tmp_path / "model", {"model.pt": "", "code/serve.py": "def model_fn(_): ..."}
+    )
+    with pytest.raises(ModelError, match=f"{model}/code/serve.py.*empty {model}/code/inference.py"):
+        package(model, tmp_path / "out")
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def test_a_mar_that_recorded_the_defaults_keeps_them_beside_an_unnamed_script(tmp_path):
+    """Release 0.1.0 wrote such archives, with a warning."""
+    mar = package_mar(write_tree(tmp_path / "model", {"model.pt": ""}), tmp_path / "a.mar").path
+    with zipfile.ZipFile(mar, "a") as archive:
+        archive.writestr("code/serve.py", "def model_fn(_): ...")
+    layout = layout_of(mar, tmp_path)
+    assert (layout.script, layout.native_handler, layout.warnings) == (None, None, ())
+    again = package_mar(layout.root, tmp_path / "b.mar").path
+    assert json.loads(contents(again)[MANIFEST])["sageserve"]["module"] is None
+
+
 def test_packaging_our_own_mar_again_changes_nothing(model, tmp_path):
     folder = write_tree(tmp_path / "first", {})
     first = package_mar(write_tree(model, {"model-config.yaml": "a: 1"}), folder / "a.mar").path

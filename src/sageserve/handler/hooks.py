@@ -1,14 +1,14 @@
 """The functions that a script defines, each bound so that it takes just its standard arguments."""
 
-import difflib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from sageserve.errors import ModelError
 from sageserve.handler.event_loop import EventLoop
+from sageserve.handler.misspellings import is_misspelling, is_unused, nearest_hook
 
 SIGNATURES = {
     "pre_model_fn": ("model_dir",),
@@ -42,6 +42,8 @@ def find_hooks(script: ModuleType | None, context: Any, loop: EventLoop) -> dict
             f"The script defines transform_fn and also {', '.join(clashing)}. transform_fn "
             "replaces the input, predict and output hooks, so remove one or the other."
         )
+    if script:
+        _refuse_misspelt_hooks(script, hooks)
     return hooks
 
 
@@ -54,13 +56,43 @@ def warnings_about(script: ModuleType) -> Iterator[str]:
         )
     if fault := _fault_in_stream_fn(script):
         yield f"{fault} As it is, it serves no WebSocket."
+    for name, hook in _near_misses(script):
+        if inspect.isfunction(getattr(script, name)):
+            yield f"The script's {name} is not a hook. Did you mean {hook}?"
+
+
+def _near_misses(script: ModuleType) -> Iterator[tuple[str, str]]:
+    """Each public callable that is named almost like a missing hook, with that hook's name."""
     for name, value in vars(script).items():
-        if name in SIGNATURES or name.startswith("_") or not inspect.isfunction(value):
+        if name in SIGNATURES or name.startswith("_") or not callable(value):
             continue
-        spelling = name.lower().replace("_function", "_fn").replace("_func", "_fn")
-        for hook in difflib.get_close_matches(spelling, SIGNATURES, n=1, cutoff=0.82):
-            if not hasattr(script, hook):
-                yield f"The script's {name} is not a hook. Did you mean {hook}?"
+        if (hook := nearest_hook(name, SIGNATURES)) and not hasattr(script, hook):
+            yield name, hook
+
+
+def _refuse_misspelt_hooks(script: ModuleType, defined: Collection[str]) -> None:
+    """Fail if a function can only have been meant as a hook, whose default would run instead."""
+    mistakes = [
+        f"The script's {name} is not a hook, and nothing uses it. Did you mean {hook}?"
+        for name, hook in _near_misses(script)
+        if is_misspelling(name, hook)
+        and not _is_replaced(hook, defined)
+        and is_unused(name, script)
+    ]
+    if mistakes:
+        raise ModelError(
+            f"{' '.join(mistakes)} Correct the name in {script.__file__}. If the function is not "
+            "meant as a hook, remove it or start its name with an underscore."
+        )
+
+
+def _is_replaced(hook: str, defined: Collection[str]) -> bool:
+    """Whether other hooks of the script do this one's work."""
+    if hook == "transform_fn":
+        return any(name in defined for name in _EXCLUDED_BY_TRANSFORM)
+    if hook == "predict_fn" and "batch_predict_fn" in defined:
+        return True
+    return hook in _EXCLUDED_BY_TRANSFORM and "transform_fn" in defined
 
 
 def _fault_in_stream_fn(script: ModuleType | None) -> ModelError | None:

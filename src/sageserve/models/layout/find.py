@@ -20,8 +20,9 @@ from sageserve.models.layout.program import (
     Found,
     Program,
     list_scripts,
-    mentions_hook,
+    refuse_unnamed_script,
 )
+from sageserve.models.layout.source import is_blank, mentions_hook
 from sageserve.models.layout.submitted import fetch_submitted
 
 REQUIREMENTS = "requirements.txt"
@@ -46,7 +47,10 @@ def find_layout(
         layout = _own_layout(root, wanted, scratch, multi_model=multi_model)
         if layout is None:
             if not multi_model:
-                shared = _outside(wanted, submit_directory, scratch, folder.with_name("code"))
+                shared = _outside(
+                    wanted, submit_directory, scratch, folder.with_name("code"),
+                    is_optional=wanted.is_default,
+                )  # fmt: skip
             elif shared is None and (found := wanted.installed()):
                 shared = Layout(root, found.script, import_paths=found.folders)
             if shared is not None:
@@ -55,6 +59,7 @@ def find_layout(
                 layout = _borrow_script(root, Layout(root), scratch, multi_model=multi_model)
             else:
                 layout = _without_script(root, program, submit_directory, multi_model=multi_model)
+        layout = _without_blank_script(layout)
     if root != folder:
         layout = _noted(layout, f"The model lies under an extra top folder, in {root}.")
     return layout
@@ -64,8 +69,9 @@ def find_shared(
     *, program: str | None, submit_directory: str | None, scratch: Path
 ) -> Layout | None:
     """The script that a multi-model endpoint lends to models that have none."""
+    wanted = Program(program or DEFAULT_PROGRAM)
     with _reading(submit_directory or program):
-        return _outside(Program(program or DEFAULT_PROGRAM), submit_directory, scratch)
+        return _outside(wanted, submit_directory, scratch, is_optional=True)
 
 
 @contextlib.contextmanager
@@ -135,13 +141,25 @@ def _own_script(root: Path, wanted: Program) -> Found | None:
 
 
 def _outside(
-    wanted: Program, submit_directory: str | None, scratch: Path, mounted: Path | None = None
+    wanted: Program,
+    submit_directory: str | None,
+    scratch: Path,
+    mounted: Path | None = None,
+    *,
+    is_optional: bool,
 ) -> Layout | None:
-    """The layout of a script that is in the image or in the submit directory."""
+    """The layout of a script that is in the image or in the submit directory.
+
+    `is_optional` says that the defaults would take the place of a script that is missing.
+    """
     if found := wanted.installed():
         return Layout(scratch, found.script, import_paths=found.folders)
     code = fetch_submitted(submit_directory, scratch, mounted) if submit_directory else None
-    if code is None or (found := wanted.at(code) or wanted.below(code)) is None:
+    if code is None:
+        return None
+    if (found := wanted.at(code) or wanted.below(code)) is None:
+        if is_optional:
+            refuse_unnamed_script(code, wanted, blank=code / wanted.file_name)
         return None
     return Layout(
         root=code,
@@ -221,6 +239,8 @@ def _without_script(
         missing += " The model holds no script."
         advice = "To use one, put it in the model's code/ folder."
 
+    if multi_model or wanted.is_default:
+        refuse_unnamed_script(root, wanted, blank=root / "code" / DEFAULT_PROGRAM)
     if program and not (multi_model or (wanted.is_default and not has_script)):
         if layout.requirements and wanted.module == program:
             note = f"{missing} Expecting {REQUIREMENTS} to install it."
@@ -235,6 +255,15 @@ def _without_script(
     if program or has_script:
         return _warned(layout, f"{missing} Using the default handlers. {advice}")
     return _noted(layout, "The model has no script, so the default handlers are used.")
+
+
+def _without_blank_script(layout: Layout) -> Layout:
+    """An empty inference.py asks for the defaults, so it is served as if there were no script."""
+    file = layout.script.file if layout.script else None
+    if file and file.name == DEFAULT_PROGRAM and file.is_file() and is_blank(file):
+        note = f"{file} is empty, so the default handlers are used."
+        return _noted(replace(layout, script=None), note)
+    return layout
 
 
 def _folders(*paths: Path) -> tuple[Path, ...]:

@@ -1,8 +1,8 @@
 """Find the script that SAGEMAKER_PROGRAM names, without running any of the user's code."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -10,10 +10,9 @@ from pathlib import Path, PurePosixPath
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, name_some, walk
 from sageserve.models.layout import Script
+from sageserve.models.layout.source import defined_hooks, mentions_hook
 
 DEFAULT_PROGRAM = "inference.py"
-
-_HOOK = re.compile(rb"\b(model|input|predict|output|transform)_fn\b")
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class Program:
     def _path(self) -> PurePosixPath:
         # The SDK passes on what the user typed, also on Windows.
         return PurePosixPath(self.name.strip().replace("\\", "/").removesuffix(".py"))
+
+    @property
+    def file_name(self) -> str:
+        return f"{self._path.name}.py"
 
     @property
     def is_default(self) -> bool:
@@ -63,7 +66,7 @@ class Program:
         """The one script of this base name, however deep. The SDK drops the name's folders."""
         if found := self.by_base_name(folder):
             return found
-        matches = [path for path in walk(folder) if path.name == f"{self._path.name}.py"]
+        matches = [path for path in walk(folder) if path.name == self.file_name]
         if self.is_default or len(matches) > 1:
             # Many a library has an inference.py that has nothing to do with serving.
             matches = [path for path in matches if mentions_hook(path)] or (
@@ -99,15 +102,34 @@ class Program:
         return Found(Script(self.module)) if exists and top not in sys.stdlib_module_names else None
 
 
-def mentions_hook(file: Path) -> bool:
-    return file.is_file() and _HOOK.search(file.read_bytes()) is not None
-
-
 def list_scripts(root: Path) -> list[Path]:
     """The files in a model that the user may have meant as its script."""
     code = root / "code"
     in_code = [path for path in walk(code) if not path.is_relative_to(code / "lib")]
     return [path for path in in_code + entries(root) if path.suffix == ".py"]
+
+
+def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
+    """Fail if a file in `folder` defines hooks, since the defaults would answer in their place.
+
+    Call it once `wanted` is known to be missing. An empty file at `blank` chooses the defaults.
+    """
+    candidates = list_scripts(folder)
+    for child in entries(folder):  # Such as src/, where a script is found only by its path.
+        with contextlib.suppress(PermissionError):  # A volume's lost+found, for one.
+            candidates += [path for path in entries(child) if path.suffix == ".py"]
+    hooks = {path: names for path in dict.fromkeys(candidates) if (names := defined_hooks(path))}
+    if not hooks:
+        return
+    first, *others = hooks
+    code = folder / "code"
+    name = first.relative_to(code if first.is_relative_to(code) else folder)
+    also = f" Hooks are also defined in {name_some(others, folder)}." if others else ""
+    raise ModelError(
+        f"The program {wanted.name!r} was not found, but {first} defines "
+        f"{', '.join(hooks[first])}.{also} To use that script, set SAGEMAKER_PROGRAM={name} (the "
+        f"SDK's entry_point). To keep the default hooks, add an empty {blank}."
+    )
 
 
 def _module_file(folder: Path, module: str) -> Path | None:
