@@ -1,7 +1,6 @@
 """sageserve's default hooks, in the shape that sagemaker_inference's `Transformer` takes."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -27,11 +26,11 @@ class DefaultPytorchInferenceHandler(DefaultInferenceHandler):  # type: ignore[m
     __bound: tuple[Any, Defaults] | None = None  # The model last seen, and the hooks fitted to it.
 
     def default_model_fn(self, model_dir: str, context: Any = None) -> Any:
-        return _unbound(_gpu_id(context)).load(model_dir)
+        return self.__unbound(context).load(model_dir)
 
     def default_input_fn(self, input_data: Any, content_type: str, context: Any = None) -> Any:
         with _keeping_status():
-            return _unbound(_gpu_id(context)).decode(input_data, content_type)
+            return self.__unbound(context).decode(input_data, content_type)
 
     def default_predict_fn(self, data: Any, model: Any, context: Any = None) -> Any:
         if self.__bound is None or self.__bound[0] is not model:
@@ -43,16 +42,20 @@ class DefaultPytorchInferenceHandler(DefaultInferenceHandler):  # type: ignore[m
 
     def default_output_fn(self, prediction: Any, accept: str, context: Any = None) -> str | bytes:
         with _keeping_status():
-            body, content_type = _unbound(_gpu_id(context)).encode(prediction, accept)
+            body, content_type = self.__unbound(context).encode(prediction, accept)
         return body.decode() if content_type == content_types.JSON else body
 
+    def __unbound(self, context: Any) -> Defaults:
+        """The hooks that need no model. They decode as they would for a script's own predict_fn.
 
-@functools.cache
-def _unbound(gpu_id: int | None) -> Defaults:
-    """The hooks that need no model. They decode as they would for a script's own predict_fn."""
-    defaults = Defaults(_options(), gpu_id)
-    defaults.bind(None, default_predict=False, default_loader=True)
-    return defaults
+        Each instance keeps its own, since a test's process may hold endpoints of other settings.
+        """
+        by_gpu: dict[int | None, Defaults] = self.__dict__.setdefault("_unbound_by_gpu", {})
+        if (gpu_id := _gpu_id(context)) not in by_gpu:
+            defaults = Defaults(_options(), gpu_id)
+            defaults.bind(None, default_predict=False, default_loader=True)
+            by_gpu[gpu_id] = defaults
+        return by_gpu[gpu_id]
 
 
 def _options() -> Options:

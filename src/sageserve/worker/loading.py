@@ -10,7 +10,7 @@ import ts
 import yaml
 from ts.context import Context
 
-from sageserve import wire
+from sageserve import pickle_guard, wire
 from sageserve.errors import ModelError, needs_direct_engine
 from sageserve.handler import batching, scope, script
 from sageserve.handler.options import Options
@@ -29,6 +29,9 @@ class Loaded(NamedTuple):
 
 
 def import_code(spec: wire.WorkerSpec) -> Code:
+    pickle_guard.install()
+    # From here on the variable decides, since a handler may change it. It knows only one "true".
+    os.environ["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if spec.handler is not None:
         return script.import_handler(spec.handler)
     return script.import_script(spec.module, spec.script_file) if spec.module else None

@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from sageserve import processes
+from sageserve import pickle_guard, processes
 
 PLAN = "sageserve-worker.json"
 
@@ -66,6 +66,7 @@ def _run(engine: socket.socket) -> None:
         worker, encode = str(spec and spec.origin), protocol.create_load_model_response
         protocol.create_load_model_response = answer_load
         logging.root.addFilter(on_log)
+        pickle_guard.install()
         runpy.run_path(worker, run_name="__main__")
     except BaseException as error:
         tell_failure(error)
