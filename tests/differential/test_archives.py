@@ -9,7 +9,9 @@ from support.server import Server, until
 STOCK = "from ts.model_server import start; start()"
 OPTIONS = "--start --foreground --ncs --model-store store --models"
 HANDLER = """
-    import os
+    import json, os
+
+    os.environ.update(json.loads(os.environ.get("SET_AT_IMPORT", "{}")))
 
     def handle(data, context):
         if data is None:
@@ -76,9 +78,15 @@ ENVELOPED = [
 ]
 # TorchServe loses the end of a form that has no "=". We pass it on.
 KNOWN = [(body, FORM, "") for body in ("a=&b", '{"a": 1}', "")]
+# TorchServe's worker reads these after it has imported the handler.
+READ_LATE = {"TS_DECODE_INPUT_REQUEST": "false"} | {
+    f"TS_REQUEST_SEQUENCE_{part}": part for part in ("ID", "START", "END")
+}
+SEQUENCE_KEYS = "[[v for k, v in vars(context).items() if k.startswith('header_key')]]"
 CASES = {
     "defaults": ({}, REQUESTS, REPLIES),
     "undecoded": ({"TS_DECODE_INPUT_REQUEST": "false"}, REQUESTS, []),
+    "set at import": ({"SET_AT_IMPORT": json.dumps(READ_LATE)}, REQUESTS, [SEQUENCE_KEYS]),
     "body envelope": ({"TS_SERVICE_ENVELOPE": "body"}, REQUESTS[:6], []),
     "json envelope": ({"TS_SERVICE_ENVELOPE": "json"}, ENVELOPED, []),
 }

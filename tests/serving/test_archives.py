@@ -9,6 +9,8 @@ from support.models import PUPPET, assert_predicts, base_with, write_files, writ
 from support.server import Server, answer
 from support.wheels import build_wheel
 
+from sageserve.testing import Endpoint
+
 ROWS = [[1.0, 2.0, 3.0, 4.0]]
 BASE_HANDLER = """
     import torch
@@ -86,6 +88,25 @@ def test_a_handler_that_wants_bytes_is_pointed_to_the_setting_once(endpoint):
     assert endpoint.server.log[before:].count("set TS_DECODE_INPUT_REQUEST=false") == 1
 
 
+@pytest.mark.parametrize("indent", ["", "    "], ids=["at import", "in the load"])
+def test_a_handler_may_turn_parsing_off_itself(endpoint, indent):
+    handler = (
+        "import os\n"
+        "def handle(data, context):\n"
+        "    if data: return [type(data[0]['body']).__name__]\n"
+        f"{indent}os.environ['TS_DECODE_INPUT_REQUEST'] = 'false'"
+    )
+    model = endpoint.load(archive(endpoint.folder(), handler))
+    assert model.invoke({}).body == model.invoke("a", "text/plain").body == b"bytearray"
+
+
+@pytest.mark.only_on("direct")
+@pytest.mark.parametrize(("value", "kind"), [("True", "dict"), ("1", "dict"), ("0", "bytearray")])
+def test_the_endpoints_own_parsing_variable_takes_every_spelling(tmp_path, value, kind):
+    with Endpoint(archive(tmp_path / "model", MIRROR), {"TS_DECODE_INPUT_REQUEST": value}) as local:
+        assert local.invoke({}).json()["body"][0] == kind
+
+
 def test_an_unzipped_archive(endpoint):
     folder = archive(endpoint.folder(), BASE_HANDLER, "--archive-format", "no-archive")
     assert_predicts([endpoint.load(folder).invoke(ROWS[0]).json()], ROWS)
@@ -157,6 +178,12 @@ def test_a_named_program_that_is_missing_is_fatal(tmp_path):
     with Server(base_with(tmp_path, PUPPET), SAGEMAKER_PROGRAM="serve.py") as server:
         assert server.exit_code() == 3
         assert "code/inference.py" in server.log.splitlines()[-1]
+
+
+def test_an_unnamed_script_is_fatal(tmp_path):
+    with Server(base_with(tmp_path, files={"code/serve.py": PUPPET})) as server:
+        assert server.exit_code() == 3
+        assert "set SAGEMAKER_PROGRAM=serve.py" in server.log.splitlines()[-1]
 
 
 def test_a_program_in_a_subfolder_with_requirements(tmp_path):

@@ -16,7 +16,6 @@ def set_up(spec: wire.WorkerSpec) -> None:
     sys.modules["__main__"].__file__ = os.path.join(os.path.dirname(__file__), "__init__.py")
     sys.dont_write_bytecode = True  # The model's folder is not ours to write to.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    os.environ.setdefault("TS_DECODE_INPUT_REQUEST", str(spec.decode_input).lower())
     os.chdir(spec.root)
     script.put_first(spec.import_paths)
 

@@ -4,6 +4,7 @@ import contextlib
 import email.parser
 import email.policy
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
@@ -30,7 +31,6 @@ class NativeRunner(Runner):
         )  # fmt: skip
         self.context = service.context
         self._handle = service._entry_point
-        self._decode = spec.decode_input
         self._is_service = spec.is_service  # Its `Transformer` wants whole bodies.
         self._has_hinted = False
 
@@ -83,10 +83,12 @@ class NativeRunner(Runner):
         if not self._is_service:
             query = _query_fields(request.query.replace(b";", b"&"))
             fields = [*query, *(_form_fields(request) or fields)]
+        # TorchServe's worker reads this for each request, so handlers set it in their own code.
+        decodes = os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true"
         data = {}
         for name, (kind, value) in {name: rest for name, *rest in fields}.items():
             request.get_request_properties().setdefault(name, {"content-type": kind})
-            data[name] = _decoded(value, kind) if self._decode else bytearray(value)
+            data[name] = _decoded(value, kind) if decodes else bytearray(value)
         return data
 
 
