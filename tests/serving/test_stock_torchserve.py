@@ -1,6 +1,7 @@
 """Stock TorchServe, with its own worker, on a packaged .mar and on a staged one."""
 
 import contextlib
+import functools
 import http.client
 import io
 import json
@@ -17,10 +18,12 @@ import numpy as np
 import pytest
 import torch
 import ts
+from support.defaults import JSON, NPY, npy
 from support.models import assert_predicts, base_with, write_files, write_model
-from support.server import Server, free_port, until
+from support.server import Answer, Server, free_port, together, until
 from support.trees import write_tree
 
+from sageserve.handler.codecs.media import WRITABLE
 from sageserve.models.packaging import package_mar
 
 pytestmark = pytest.mark.only_on("torchserve")
@@ -45,6 +48,26 @@ async def answer(model, body, accept):
     assert body != "fail"
     return json.dumps([shout(model) + EXCLAMATION, type(body).__name__]), accept
 """
+STREAMS = """
+from sagemaker_inference.decoder import decode as input_fn
+
+
+def model_fn(model_dir): ...
+
+
+def predict_fn(data, model):
+    return data
+
+
+def output_fn(rows, accept, context):
+    context.set_response_header(0, "Rows", len(rows))
+    return map(str, rows)
+"""
+
+
+def head(reply):
+    """The status, and each Content-Type that the reply has."""
+    return reply.status, *reply.headers.get_all("Content-Type", [])
 
 
 def bare_python(folder):
@@ -73,6 +96,13 @@ def fill_store(store, source):
     program = torch.export.export(torch.nn.ReLU(), (torch.zeros(1, 2),))
     torch.export.save(program, weights / "model.pt2")
     package_mar(weights, store / "b.mar", name="b")
+    for mode in ("loop", "concat"):
+        config = f"batchSize: 3\nmaxBatchDelay: 50000\nbatchMode: {mode}"
+        batched = write_tree(source / mode, {"model-config.yaml": config})
+        torch.jit.save(torch.jit.script(torch.nn.ReLU()), batched / "model.pt")
+        package_mar(batched, store / f"{mode}.mar", name=mode)
+    streams = write_tree(source / "streams", {"code/inference.py": STREAMS})
+    package_mar(streams, store / "streams.mar", name="streams")
     shutil.rmtree(source)
 
 
@@ -102,7 +132,7 @@ def stock_torchserve(home, python, models):
                 headers = {"Content-Type": content_type, "Accept": accept}
                 connection.request("POST", f"/predictions/{model}", body, headers)
                 reply = connection.getresponse()
-                return reply.status, reply.read()
+                return Answer(reply.status, reply.headers, reply.read())
             time.sleep(0.1)
         pytest.fail("TorchServe did not start.")
 
@@ -138,21 +168,61 @@ def predict(home):
     ],
 )
 def test_a_script_gets_its_files_and_the_usual_body_types(predict, content_type, kind):
-    status, body = predict("a", b"[1]", content_type)
-    assert (status, json.loads(body)) == (200, ["HELLO!", kind])
+    reply = predict("a", b"[1]", content_type, accept="a/b")
+    assert (*head(reply), reply.json()) == (200, "a/b", ["HELLO!", kind])
 
 
 def test_a_failure_has_its_traceback_in_torchserves_log(predict, home):
-    assert predict("a", b"fail", "text/csv")[0] == 500
+    assert head(predict("a", b"fail", "text/csv", accept="a/b")) == (500, JSON)
     until(lambda: ", in answer" in (home / "logs" / "model_log.log").read_text(), 20)
 
 
 def test_the_defaults(predict):
-    status, body = predict("b", b"[[-1, 2]]", "application/json")
-    assert (status, json.loads(body)) == (200, [[0, 2]])
-    status, body = predict("b", b"-1,2", "text/csv", accept="application/x-npy")
-    assert (status, np.load(io.BytesIO(body)).tolist()) == (200, [[0, 2]])
-    assert predict("b", b"x", "video/mp4")[0] == 415
+    reply = predict("b", b"[[-1, 2]]", JSON)
+    assert (*head(reply), reply.json()) == (200, JSON, [[0, 2]])
+    reply = predict("b", b"-1,2", "text/csv", accept=NPY)
+    assert (*head(reply), np.load(io.BytesIO(reply.body)).tolist()) == (200, NPY, [[0, 2]])
+
+
+@pytest.mark.parametrize("accept", WRITABLE)
+def test_every_reply_type_of_the_defaults_is_named(predict, accept):
+    assert head(predict("b", b"[[-1, 2]]", JSON, accept)) == (200, accept)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "accept", "status"),
+    [(b"[[1,", JSON, NPY, 400), (b"[[1, 2]]", JSON, "a/b", 406), (b"x", "video/mp4", JSON, 415)],
+)
+def test_an_error_is_named_as_json(predict, body, content_type, accept, status):
+    reply = predict("b", body, content_type, accept)
+    assert (*head(reply), reply.json()["code"]) == (status, JSON, status)
+
+
+@pytest.mark.parametrize("mode", ["loop", "concat"])
+@pytest.mark.parametrize(
+    ("requests", "heads"),
+    [
+        ([(b"[[1]]", JSON)] * 3, [(200, JSON)] * 3),
+        (
+            [(b"[[1]]", JSON), (b"[[1]]", "text/csv"), (b"[[", NPY)],
+            [(200, JSON), (200, "text/csv"), (400, JSON)],
+        ),
+    ],
+    ids=["alike", "mixed"],
+)
+def test_each_reply_of_a_batch_has_its_own_type(predict, mode, requests, heads):
+    calls = [functools.partial(predict, mode, body, JSON, accept) for body, accept in requests]
+    assert list(map(head, together(*calls))) == heads
+
+
+def test_a_stream_has_its_type_and_headers(predict):
+    reply = predict("streams", npy(np.arange(3)), NPY, accept="text/plain")
+    assert (*head(reply), reply.headers["Rows"], reply.body) == (200, "text/plain", "3", b"012")
+
+
+def test_the_toolkits_decoder_loads_no_pickle(predict):
+    reply = predict("streams", npy(np.array([None])), NPY)
+    assert (reply.status, "SAGESERVE_ALLOW_PICKLE=true" in reply.message) == (400, True)
 
 
 NATIVE = """
@@ -187,9 +257,10 @@ def test_the_folders_that_serve_stages(endpoint, tmp_path):
     with stock_torchserve(tmp_path, sys.executable, models) as predict:
 
         def answer(model):
-            status, body = predict(model, b"[[1, 2, 3, 4]]", "application/json")
-            assert status == 200, body
-            return json.loads(body)
+            reply = predict(model, b"[[1, 2, 3, 4]]", JSON)
+            assert reply.status == 200, reply.body
+            assert model == "native" or reply.headers["Content-Type"] == JSON
+            return reply.json()
 
         assert answer("script") == ["HELLO!", "str"]
         assert_predicts(answer("defaults"), [[1, 2, 3, 4]], seed=1)

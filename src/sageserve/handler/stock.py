@@ -9,6 +9,7 @@ from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.model_loader import TsModelLoader
 from ts.utils.util import get_yaml_config
 
+from sageserve import pickle_guard
 from sageserve.handler import batching
 from sageserve.handler.context import Headers, Reply, Request
 from sageserve.handler.failures import failure, valid_status
@@ -44,6 +45,7 @@ def _load(context: Any) -> Handle:
     for key in filter((context.model_yaml_config or {}).get, _NEED_OUR_WORKER):
         log.warning("%s has no effect on TorchServe's own worker.", key)
     put_first([os.path.normpath(os.path.join(root, path)) for path in archive["importPaths"]])
+    pickle_guard.install()
     if archive.get("handler") is not None:
         return _load_handler(archive, context)
     script = None
@@ -88,7 +90,7 @@ def _run(runner: batching.Runner, data: list[dict[str, Any]], context: Any) -> l
     for request, reply in runner(requests):
         if isinstance(reply.body, Iterator):
             reply = _stream(request, reply, context)
-        request.report_status(valid_status(reply.status))
+        _set_head(request, reply)
         bodies[request] = reply.body
     context.request_ids, context.request_processor = ids, requests
     return [bodies[request] for request in requests]
@@ -105,7 +107,16 @@ def _request(id: str, processor: Any, fields: dict[str, Any]) -> Request:
     return Request(id, headers, body, content_type, headers.get("accept"))
 
 
+def _set_head(request: Request, reply: Reply) -> None:
+    """Copy a reply's status and headers to its request, where TorchServe reads them as text."""
+    request.reset_reply()
+    request.report_status(valid_status(reply.status))
+    for name, value in reply.headers.items():
+        request.add_response_property(name, str(value))
+
+
 def _stream(request: Request, reply: Reply, context: Any) -> Reply:
+    _set_head(request, reply)
     try:
         for chunk in reply.body:
             send_intermediate_predict_response([chunk], {0: request.id}, "", 200, context)
