@@ -14,7 +14,7 @@ TEMPLATE = """\
 <!-- Written by scripts/write_settings_doc.py. Edit that or src/sageserve/settings.py. -->
 
 Every setting is an environment variable. An empty value means unset. A bad value stops start-up
-with exit code 2, and a misspelt `SAGEMAKER_TS_*` or `SAGESERVE_*` name gets a warning.
+with exit code 2, and an unknown `SAGEMAKER_TS_*`, `SAGESERVE_*` or `MMS_*` name gets a warning.
 `sageserve config` prints the values in force and their sources.
 
 | Variable | Default | Meaning | Values |
@@ -36,7 +36,11 @@ Strongest first. A source that is overruled gets a warning.
 | `TS_DEFAULT_*` and `TS_JOB_QUEUE_SIZE`, then those keys in the file | workers, timeouts, queue |
 | `SAGEMAKER_MODEL_SERVER_*`, `SAGEMAKER_STARTUP_TIMEOUT` | workers, timeouts |
 | The model's `model-config.yaml`, for a single model | every key below |
+| `MMS_*` | workers, timeout, queue, size limits |
 | Defaults | |
+
+Multi Model Server counts `MMS_DEFAULT_RESPONSE_TIMEOUT` in minutes, but AWS's guides give values
+such as `900` that are meant as seconds. Here it counts seconds.
 
 `model-config.yaml` lies in the model's folder. For a prebuilt archive, it is the file that the
 manifest names. A bad value for one of these keys is fatal. Other keys are yours: the whole file

@@ -41,6 +41,11 @@ _HANDLER_OPTIONS = (
     "default_accept", "batch_transform", "allow_pickle", "input_dtype", "max_image_pixels",
     "max_request_size", "channels_last", "toolkit", "hf_trust_remote_code", "allow_urls",
 )  # fmt: skip
+# The fields that limit a body's size, each with the field that applies when it is unset.
+SIZE_LIMITS = {
+    "max_request_size": "mms_max_request_size",
+    "max_response_size": "mms_max_response_size",
+}
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -180,7 +185,7 @@ class Settings:
     server_timeout_seconds: int | None = _var(
         "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, None, "A still weaker source of it.")
     server_timeout: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None, "The weakest variable for it.")
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None, "A source of it that is weaker again.")
     startup_timeout: int | None = _var(
         "SAGEMAKER_STARTUP_TIMEOUT", SECONDS, None,
         "Seconds that a worker may take to load its model.", "`3600`")
@@ -215,6 +220,20 @@ class Settings:
     max_image_pixels: int = _var(
         "SAGESERVE_MAX_IMAGE_PIXELS", whole(1), 50_000_000,
         "The largest image that the default decoder opens.")
+
+    # AWS's Hugging Face images run on Multi Model Server, and their guides have users set these.
+    mms_workers: int | None = _var(
+        "MMS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
+        "The weakest source of the minimum of workers. `0` means unset.")
+    mms_timeout: int | None = _var(
+        "MMS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, None,
+        "The weakest source of the seconds that a request may run.")
+    mms_queue_size: int | None = _var(
+        "MMS_JOB_QUEUE_SIZE", COUNT, None, "The weakest source of the queue's size.")
+    mms_max_request_size: int | None = _var(
+        "MMS_MAX_REQUEST_SIZE", BYTES, None, "A weaker source of `TS_MAX_REQUEST_SIZE`.")
+    mms_max_response_size: int | None = _var(
+        "MMS_MAX_RESPONSE_SIZE", BYTES, None, "A weaker source of `TS_MAX_RESPONSE_SIZE`.")
 
     batch_transform: bool = _var(
         "SAGEMAKER_BATCH", FLAG, False, "Set by SageMaker in a batch transform job.")
@@ -277,9 +296,12 @@ class Settings:
                 values[attribute] = variable.kind.parse(text, source)
                 sources[attribute] = source
 
+        for limit, fallback in SIZE_LIMITS.items():
+            if limit not in values and fallback in values:
+                values[limit], sources[limit] = values[fallback], sources[fallback]
         if (payload := values.get("max_payload_mb")) is not None:
             raised = min(payload * MIB, LARGEST_INT) or LARGEST_INT
-            for limit in ("max_request_size", "max_response_size"):
+            for limit in SIZE_LIMITS:
                 if raised > values.get(limit, getattr(cls, limit)):
                     values[limit], sources[limit] = raised, sources["max_payload_mb"]
         _choose_engine(values, sources)

@@ -17,6 +17,11 @@ def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
     """A warning for each name that looks like one of ours and is not."""
     known = [variable.name for variable in variables().values()]
     for name in sorted(environ):
-        if name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")) and name not in known:
+        if name in known:
+            continue
+        if name.upper().startswith("MMS_"):
+            followed = ", ".join(each for each in known if each.startswith("MMS_"))
+            yield f"{name} has no effect. Of Multi Model Server's variables, {followed} work here."
+        elif name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")):
             nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
             yield f"{name} is not a setting, so it has no effect. Did you mean {nearest}?"

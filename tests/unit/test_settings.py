@@ -78,16 +78,38 @@ def test_the_order_of_sources(yaml):
         "TS_DEFAULT_RESPONSE_TIMEOUT": "3",
         "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": "4",
         "SAGEMAKER_MODEL_SERVER_TIMEOUT": "5",
+        "MMS_DEFAULT_RESPONSE_TIMEOUT": "7",
     }
     block, file = {"responseTimeout": 2}, yaml("responseTimeout: 6")
-    assert len(config(environ, block, file).warnings) == 5
+    assert len(config(environ, block, file).warnings) == 6
     multi = config({**environ, "SAGEMAKER_MULTI_MODEL": "true"}, block, file)
     assert (multi.response_timeout, multi.warnings) == (6, ())
     for seconds in range(1, 7):
         assert config(environ, block, file).response_timeout == seconds
         environ = {name: value for name, value in environ.items() if value != str(seconds)}
         block = block if seconds < 2 else {}
+    assert config(environ).response_timeout == 7
     assert config().response_timeout == 120
+
+
+def test_multi_model_servers_variables_apply_unless_another_source_does():
+    environ = {
+        "MMS_DEFAULT_WORKERS_PER_MODEL": "3",
+        "MMS_JOB_QUEUE_SIZE": "4",
+        "MMS_MAX_REQUEST_SIZE": "2000000000",
+        "MMS_MAX_RESPONSE_SIZE": "5",
+    }
+
+    def in_force(environ):
+        model, settings = config(environ), Settings.read(environ)
+        sizes = settings.max_request_size, settings.max_response_size
+        return model.min_workers, model.queue_size, *sizes, len(model.warnings)
+
+    assert in_force(environ) == (3, 4, 2_000_000_000, 5, 0)
+    stronger = {name.replace("MMS_", "TS_"): "1" for name in environ}
+    assert in_force(environ | stronger) == (1, 1, 1, 1, 4)
+    (warning,) = misspellings(environ | {"MMS_NETTY_CLIENT_THREADS": "1"})
+    assert warning.startswith("MMS_NETTY_CLIENT_THREADS has no effect.")
 
 
 @pytest.mark.parametrize(

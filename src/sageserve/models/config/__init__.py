@@ -18,7 +18,7 @@ from sageserve.kinds import (
 )
 from sageserve.models.config import model_yaml, warmup
 from sageserve.models.config.user import UserConfig
-from sageserve.settings import Settings
+from sageserve.settings import SIZE_LIMITS, Settings
 from sageserve.wire import WarmupRequest
 
 MODEL_NAME = "model"  # Of an endpoint's only model.
@@ -31,23 +31,26 @@ class _Key(NamedTuple):
     kind: Kind
     strong: str | None  # The field of `Settings` that beats the `models=` block.
     weak: tuple[str, ...] = ()  # The fields that it beats, strongest first.
+    weakest: str | None = None  # The field that even the model's own yaml beats.
 
 
 _KEYS = {
     "batch_size": _Key("batchSize", COUNT, "batch_size"),
     "max_batch_delay": _Key("maxBatchDelay", MILLISECONDS, "max_batch_delay"),
     "batch_mode": _Key("batchMode", BATCH_MODE, "batch_mode"),
-    "min_workers": _Key("minWorkers", COUNT, "min_workers", ("default_workers", "server_workers")),
+    "min_workers": _Key(
+        "minWorkers", COUNT, "min_workers", ("default_workers", "server_workers"), "mms_workers"
+    ),
     "max_workers": _Key("maxWorkers", COUNT, "max_workers"),
     "worker_concurrency": _Key("workerConcurrency", CONCURRENCY, "worker_concurrency"),
     "response_timeout": _Key(
         "responseTimeout", SECONDS, "response_timeout",
-        ("default_timeout", "server_timeout_seconds", "server_timeout"),
+        ("default_timeout", "server_timeout_seconds", "server_timeout"), "mms_timeout",
     ),
     "startup_timeout": _Key(
         "startupTimeout", SECONDS, None, ("default_startup_timeout", "startup_timeout")
     ),
-    "queue_size": _Key("jobQueueSize", COUNT, None, ("queue_size",)),
+    "queue_size": _Key("jobQueueSize", COUNT, None, ("queue_size",), "mms_queue_size"),
     "share_model": _Key("shareModel", FLAG, "share_model"),
 }  # fmt: skip
 _THE_FIVE = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
@@ -146,6 +149,9 @@ def resolve(
         # On a multi-model endpoint, the variables are there to be overruled by each model.
         if winner.rank >= 0:
             warnings += [_overruled(v, winner) for v in given if v.value != winner.value]
+    for limit, fallback in SIZE_LIMITS.items():
+        if getattr(settings, fallback) not in (None, getattr(settings, limit)):
+            warnings.append(_overruled(_field(settings, fallback), _field(settings, limit)))
 
     least, most = chosen["min_workers"], chosen["max_workers"]
     if least.value > most.value:
@@ -235,16 +241,22 @@ def _given(
         return _Value(key.kind.parse(value, source), source, rank)
 
     if key.strong and key.strong in settings.sources:
-        yield _Value(getattr(settings, key.strong), settings.sources[key.strong], 0)
+        yield _field(settings, key.strong)
     # TorchServe reads 0 there as unset. A delay of 0 has a meaning of its own.
     unset = (None, -1, 0) if key.kind in (COUNT, SECONDS) else (None, -1)
     if block.get(key.name) not in unset:
         yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", 1)
     for rank, name in enumerate(key.weak, 2):
         if getattr(settings, name):
-            yield _Value(getattr(settings, name), settings.sources[name], rank)
+            yield _field(settings, name, rank)
     if file and own.get(key.name) is not None:
         yield parsed(own[key.name], f"{key.name} in {file.name}", -1 if settings.multi_model else 9)
+    if key.weakest and getattr(settings, key.weakest):
+        yield _field(settings, key.weakest, 10)
+
+
+def _field(settings: Settings, name: str, rank: int = 0) -> _Value:
+    return _Value(getattr(settings, name), settings.sources[name], rank)
 
 
 def _overruled(loser: _Value, winner: _Value) -> str:
