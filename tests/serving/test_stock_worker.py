@@ -136,6 +136,12 @@ def test_it_is_torchserves_worker_and_gets_the_whole_request(puppet):
     assert len(reply.headers.get_all("x-request-id")) == 1
 
 
+def test_a_handler_sees_its_callers_authorization_and_never_our_key(puppet):
+    code = "reply = [v for k, v in context.get_all_request_header(0).items() if 'uthoriz' in k]"
+    assert puppet.run(code).json() == [""]
+    assert puppet.run(code, headers={"Authorization": "Bearer mine"}).json() == ["Bearer mine"]
+
+
 def test_what_a_handler_prints_reaches_the_log(puppet):
     puppet.run("print('spo' + 'ken', flush=True)")
     assert puppet.server.logged("spoken")

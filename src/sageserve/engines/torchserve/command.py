@@ -97,6 +97,7 @@ def prepare(java: str, config: EngineConfig, vmargs: Sequence[str], python: str)
         java, *_TUNING, *collector, *vmargs,
         f"-Dmodel_server_home={root}",
         f"-Djava.io.tmpdir={root}",
+        f"-Duser.dir={root}",  # TorchServe writes its API keys there.
         "-cp", str(torchserve_package() / _JAR),
         "org.pytorch.serve.ModelServer",
         "--python", python,

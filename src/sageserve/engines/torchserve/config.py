@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sageserve.engines.torchserve import api_keys
 from sageserve.models.config import MODEL_NAME, ModelConfig, properties
 from sageserve.models.config.user import UserConfig
 from sageserve.settings import Settings
@@ -35,6 +36,7 @@ class Paths:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.config = root / "config.properties"
+        self.keys = root / "key_file.json"
         self.store = root / "store"
         self.inference = root / "inference.sock"
         self.management = root / "management.sock"
@@ -72,7 +74,8 @@ class EngineConfig:
 
     def _overruled(self) -> Iterator[str]:
         """The keys of the user's configuration that have no effect."""
-        owned = self._owned()
+        # Callers need no key, which is what a user means by this property.
+        owned = self._owned() | {"disable_token_authorization": "true"}
         for key, value in self.user.for_jvm.items():
             differs = key in owned and str(owned[key]) != value.lower()
             if differs or _DROPPED.fullmatch(key):
@@ -83,12 +86,13 @@ class EngineConfig:
             "inference_address": f"unix:{self.paths.inference}",
             "management_address": f"unix:{self.paths.management}",
             "use_native_io": "true",
-            # gRPC cannot be turned off.
+            # gRPC cannot be turned off, so it stays on loopback and asks for a key.
             "grpc_inference_address": "127.0.0.1",
             "grpc_management_address": "127.0.0.1",
             "grpc_inference_port": self.grpc_ports[0],
             "grpc_management_port": self.grpc_ports[1],
-            "disable_token_authorization": "true",
+            "disable_token_authorization": "false",
+            "token_expiration_min": api_keys.LIFETIME_MINUTES,
             "enable_model_api": "true" if self.model is None else "false",
             "allowed_urls": "(?!)",  # Matches nothing, so nothing is ever fetched.
             "install_py_dep_per_model": "false",

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sageserve.engines import Engine, Scheduler
 from sageserve.engines.torchserve import command
+from sageserve.engines.torchserve.api_keys import ApiKeys
 from sageserve.engines.torchserve.config import EngineConfig, Paths
 from sageserve.engines.torchserve.connection import Listener, meet_shim
 from sageserve.engines.torchserve.jvm import Jvm, grpc_ports
@@ -40,7 +41,8 @@ class TorchServeEngine(Engine):
     ) -> None:
         self.paths = Paths(_usable_path(folder))
         self.summary = f"the torchserve engine, whose settings are in {Paths(folder).config}"
-        self.api = Management(self.paths.management)
+        self.keys = ApiKeys(self.paths.keys)
+        self.api = Management(self.paths.management, self.keys)
         self._settings = settings
         self._user = user
         self._folder = folder
@@ -65,6 +67,7 @@ class TorchServeEngine(Engine):
         self._spawn(shims.serve_forever())
         self._spawn(self._jvm.run(argv, environment, self._folder))
         await self._jvm.started.wait()
+        self.keys.read()
 
     def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
         return command.with_shims(self._java, config, vmargs)

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from sageserve.engines.torchserve.api_keys import ApiKeys
 from sageserve.errors import SageserveError, shortage
 
 
 class Management:
     """Every change is asynchronous: a synchronous one stalls other models' requests."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keys: ApiKeys) -> None:
         self._path = path
+        self._keys = keys
         # One thread, so that a DELETE never overtakes the POST that it is to undo.
         self._thread = ThreadPoolExecutor(1)
 
@@ -26,7 +28,8 @@ class Management:
         with contextlib.suppress(OSError):
             reader, writer = await asyncio.open_unix_connection(self._path)
             with contextlib.closing(writer):
-                writer.write(b"GET /models?limit=1 HTTP/1.1\r\nconnection: close\r\n\r\n")
+                headers = f"authorization: {self._keys.management}\r\nconnection: close"
+                writer.write(f"GET /models?limit=1 HTTP/1.1\r\n{headers}\r\n\r\n".encode())
                 await reader.read(2**16)
 
     async def has_models(self) -> bool:
@@ -54,7 +57,7 @@ class Management:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(60)
             connection.sock.connect(str(self._path))
-            connection.request(method, target)
+            connection.request(method, target, headers={"Authorization": self._keys.management})
             response = connection.getresponse()
             answer = json.load(response)
         except (OSError, ValueError, http.client.HTTPException) as error:

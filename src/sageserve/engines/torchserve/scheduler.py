@@ -36,7 +36,7 @@ class TorchServeScheduler(Scheduler):
         self._engine = engine
         self._id = id
         self._layout = layout
-        self._tokens = Tokens(engine.paths.inference, id)
+        self._tokens = Tokens(engine.paths.inference, engine.keys, id)
         self._connections: set[JvmConnection] = set()
         self._is_closed = False
         self._was_asked = asyncio.Event()

@@ -9,14 +9,17 @@ import contextlib
 import socket
 from pathlib import Path
 
+from sageserve.engines.torchserve.api_keys import ApiKeys
+
 _MOST_ON_A_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
 
 
 class Tokens:
-    def __init__(self, inference_socket: Path, model: str) -> None:
+    def __init__(self, inference_socket: Path, keys: ApiKeys, model: str) -> None:
         self.posted = 0  # Those that are believed to wait in the JVM.
         self._path = str(inference_socket)
-        self._token = f"POST /predictions/{model} HTTP/1.1\r\n\r\n".encode()
+        self._keys = keys
+        self._head = f"POST /predictions/{model} HTTP/1.1\r\n"
         self._connection: socket.socket | None = None
         self._sent = 0
 
@@ -34,8 +37,9 @@ class Tokens:
             return
         sent = 0
         if self._connection:
+            token = f"{self._head}authorization: {self._keys.inference}\r\n\r\n".encode()
             with contextlib.suppress(OSError):
-                sent = self._connection.send(self._token * count) // len(self._token)
+                sent = self._connection.send(token * count) // len(token)
         self.posted += sent
         self._sent += sent
         if sent < count or self._sent > _MOST_ON_A_CONNECTION:

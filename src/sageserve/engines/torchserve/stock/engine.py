@@ -115,7 +115,7 @@ class _StockScheduler(Scheduler):
         super().__init__(pool)
         self._engine = engine
         self._id = id
-        self._forwarder = Forwarder(pool, engine.paths.inference, id, spawn)
+        self._forwarder = Forwarder(pool, engine.paths.inference, engine.keys, id, spawn)
         self._roster = engine.workers.rosters[id] = Roster(pool)
 
     async def start(self) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
+from sageserve.engines.torchserve.api_keys import ApiKeys
 from sageserve.errors import SageserveError, TimedOut
 from sageserve.pool.pool import Pool
 from sageserve.pool.queue import Job
@@ -22,8 +23,9 @@ _OWN_HEADERS = {
 class Forwarder:
     """The JVM gets every request at once, since only it knows which worker a session is on."""
 
-    def __init__(self, pool: Pool, socket: Path, id: str, spawn: Spawn) -> None:
+    def __init__(self, pool: Pool, socket: Path, keys: ApiKeys, id: str, spawn: Spawn) -> None:
         self._pool = pool
+        self._keys = keys
         # Unlike /predictions, this route passes the query string on, as /invocations does.
         self._url = f"http://torchserve/models/{id}/invoke"
         self._spawn = spawn
@@ -67,7 +69,10 @@ class Forwarder:
         *_, query, pairs, body = caller.for_worker(job.number, None)
         if caller.file is not None:
             body = os.pread(caller.file, os.fstat(caller.file).st_size, 0)
-        headers = [
+        # The JVM checks the first header of a name, and shows handlers the last. So they see the
+        # caller's Authorization or an empty one, and cannot echo our key.
+        headers = [("Authorization", self._keys.inference), ("Authorization", "")]
+        headers += [
             (name.decode(), value.decode(errors="replace"))
             for name, value in pairs
             if name.lower() not in _OWN_HEADERS
