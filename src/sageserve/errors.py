@@ -65,7 +65,19 @@ class Conflict(SageserveError):
     status = 409
 
 
-class BodyTooLarge(SageserveError):
+class Refusal(SageserveError):
+    """A request that is turned away before it runs.
+
+    `limit` names the setting or the resource that has run out, if one has. Such refusals are
+    logged, because whoever can raise the limit does not see the reply.
+    """
+
+    def __init__(self, message: str, *, limit: str | None = None) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class BodyTooLarge(Refusal):
     status = 413
 
 
@@ -92,7 +104,7 @@ class UnknownTransferCoding(SageserveError):
     status = 501
 
 
-class Unavailable(SageserveError):
+class Unavailable(Refusal):
     """The server cannot take the request now, and the caller may send it again."""
 
     status = 503
@@ -107,6 +119,14 @@ class OutOfResources(ModelError):
     """Memory, disk, descriptors or processes ran out. 507 makes SageMaker evict and retry."""
 
     status = 507
+
+
+def text_of(error: object) -> str:
+    """`str(error)` for an exception from a user's code, whose `__str__` may itself fail."""
+    try:
+        return str(error)
+    except Exception:
+        return "(its text cannot be shown, because its __str__ fails)"
 
 
 def needs_direct_engine(what: str, has_stock_worker: bool = False) -> str:
@@ -126,7 +146,8 @@ def shortage(error: BaseException) -> OutOfResources | None:
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.EMFILE, errno.ENFILE):
         return OutOfResources(f"File descriptors have run out ({error}). Raise `ulimit -n`.")
-    if code == errno.EAGAIN or (type(error) is RuntimeError and "start new thread" in str(error)):
+    is_out_of_threads = type(error) is RuntimeError and "start new thread" in text_of(error)
+    if code == errno.EAGAIN or is_out_of_threads:
         return OutOfResources(
             f"No more processes or threads can be started ({error}). "
             "Raise the container's limit on them, or `ulimit -u`."

@@ -253,6 +253,10 @@ class Settings:
         logging.INFO, "The level of our log and of scripts' root logger.")
     log_format: str = _var(
         "SAGESERVE_LOG_FORMAT", LOG_FORMAT, "text", "`json` makes each record one line of JSON.")
+    error_details: bool = _var(
+        "SAGESERVE_ERROR_DETAILS", FLAG, False,
+        "Show callers the text of any exception, and a handler service's traceback.",
+        "`false`; `true` in the local commands and `Endpoint`")
     slow_request_ms: int | None = _var(
         "SAGESERVE_SLOW_REQUEST_MS", whole(1), None,
         "Log where a request is once it has run this long, and each hook's time.")

@@ -85,6 +85,7 @@ class WorkerSpec:
     envelope: str | None
     log_level: int
     logs_json: bool
+    error_details: bool  # Callers are shown the text of any exception.
     slow_request_ms: int | None
     threads: int | None  # None when the user has set thread variables.
     own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.

@@ -40,6 +40,7 @@ def worker_spec(
         envelope=settings.service_envelope if is_native else None,
         log_level=settings.log_level,
         logs_json=settings.log_format == "json",
+        error_details=settings.error_details,
         slow_request_ms=settings.slow_request_ms,
         threads=config.threads,
         own_gpu=gpus if settings.gpu_per_worker else None,

@@ -11,7 +11,8 @@ from sageserve.processes import memory_file
 def too_large(limit: int) -> BodyTooLarge:
     return BodyTooLarge(
         f"The request body is over the limit of {limit} bytes. "
-        "Send less, or raise TS_MAX_REQUEST_SIZE."
+        "Send less, or raise TS_MAX_REQUEST_SIZE.",
+        limit="TS_MAX_REQUEST_SIZE",
     )
 
 
@@ -27,7 +28,11 @@ class BodyLimits:
         if size > self.each:
             raise too_large(self.each)
         if size > wire.LARGE and size - held > self.free:
-            raise Unavailable("Too many large requests are waiting. Try again shortly.")
+            raise Unavailable(
+                f"Too many large requests are waiting: they may take {self.total} bytes together. "
+                "Try again shortly, or add workers or instances.",
+                limit="memory for requests",
+            )
 
 
 class Body:
@@ -58,7 +63,9 @@ class Body:
             if os.write(self.file, chunk) < len(chunk):
                 raise OSError("out of memory")
         except OSError as error:
-            raise Unavailable(f"There is no room for the request body: {error}.") from None
+            raise Unavailable(
+                f"There is no room for the request body: {error}.", limit="files for requests"
+            ) from None
         self._limits.free -= len(chunk)
         self.size = size
 

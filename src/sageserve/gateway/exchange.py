@@ -95,7 +95,7 @@ class Exchange:
             log.error(fault, self.id, exc_info=error, extra=self.log_fields)
             error = SageserveError(f"A fault in sageserve: {error!r}")
         if not self.done:
-            log_refusal(error.status, str(error), self.log_fields)
+            log_refusal(error, self.log_fields)
         if not self.stream_status:
             body = error_body(error.status, str(error), self.id)
             self.respond(error.status, JSON + error.header, body)

@@ -99,10 +99,16 @@ class Routes:
         pool = self._model(name).pool
         exchange.model, exchange.on_done = pool.name, pool.stats.count
         if self._limits.replies_are_backed_up:
-            raise Unavailable("Too many large replies are waiting to be read. Try again shortly.")
+            raise Unavailable(
+                "Too many large replies are waiting to be read. Try again shortly.",
+                limit="memory for replies",
+            )
         if not self._limits.descriptors.make_room():
             exchange.keep_alive = False
-            raise Unavailable("Too many callers are connected. Try again, or raise `ulimit -n`.")
+            raise Unavailable(
+                "Too many callers are connected. Try again, or raise `ulimit -n`.",
+                limit="ulimit -n",
+            )
         return pool
 
     def _model(self, name: str) -> ServedModel:

@@ -11,7 +11,7 @@ from wsproto.connection import ConnectionState
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import RemoteProtocolError
 
-from sageserve.errors import BadRequest, SageserveError, Unavailable, UpgradeRequired
+from sageserve.errors import BadRequest, BodyTooLarge, SageserveError, Unavailable, UpgradeRequired
 from sageserve.gateway.exchange import Exchange
 from sageserve.gateway.refusals import log_refusal
 
@@ -94,7 +94,7 @@ class WebSocket(Exchange):
             self._fragments += data.encode() if is_text else data
             if len(self._fragments) > self._longest:
                 reason = f"A message is over {self._longest} bytes. Raise TS_MAX_REQUEST_SIZE."
-                log_refusal(413, reason, self.log_fields)
+                log_refusal(BodyTooLarge(reason, limit="TS_MAX_REQUEST_SIZE"), self.log_fields)
                 self._close(CloseReason.MESSAGE_TOO_BIG, reason, 413)
             elif event.message_finished:
                 whole, self._fragments = self._fragments, bytearray()

@@ -47,10 +47,19 @@ class Reply:
     body: bytes | bytearray | Iterator[bytes | bytearray]  # An iterator is streamed.
 
 
+@dataclass(frozen=True)
+class ErrorPolicy:
+    """What a caller is told of an exception that was not written for callers."""
+
+    shows_details: bool = False  # Otherwise its text, which may hold a secret, is only logged.
+    steps: Sequence[str | None] = (None, None, None)  # The hook behind each step of a request.
+
+
 class Request(RequestProcessor):  # type: ignore[misc]
     """TorchServe's record of a request's headers and reply status, with its id and body."""
 
     cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
+    error_policy = ErrorPolicy()
     session: dict[Any, Any] | None = None
     session_id: str | None = None
     query = b""

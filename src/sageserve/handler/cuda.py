@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from sageserve.errors import SageserveError
+from sageserve.errors import SageserveError, text_of
 
 # The errors of which CUDA's manual says that the process must be relaunched. Out of memory is none.
 _LASTING = re.compile(
@@ -53,9 +53,9 @@ def damage_from(error: BaseException | None) -> str | None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         # Other kinds of error often quote the request.
-        if isinstance(error, RuntimeError) and (damage := damage_in(str(error))):
+        if isinstance(error, RuntimeError) and (damage := damage_in(text_of(error))):
             return damage
-        error = error.__cause__ or error.__context__
+        error = error.__context__ if error.__cause__ is None else error.__cause__
     # cuBLAS and cuDNN have their own words for it, and a script may have caught the error.
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         try:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,12 +15,17 @@ from sagemaker_inference.errors import BaseInferenceToolkitError, UnsupportedFor
 from ts.utils.util import PredictionException
 
 import sageserve
-from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body
+from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body, text_of
 from sageserve.handler import cuda
 from sageserve.handler.context import WAIT, Reply, Request
+from sageserve.handler.hooks import SIGNATURES
 from sageserve.handler.log import log
 
 _LONGEST_MESSAGE = 2000
+# These exceptions are written for callers. The text of any other may hold a secret.
+_FOR_CALLERS = (
+    SageserveError, BaseInferenceToolkitError, PredictionException, UnsupportedFormatError,
+)  # fmt: skip
 _PLUMBING = (
     os.path.dirname(sageserve.__file__) + os.sep,
     os.path.join(os.path.dirname(ts.__file__), "model_loader.py"),
@@ -42,19 +48,32 @@ def _warn_and_keep(*args: Any, **options: Any) -> None:
 _export_log.warning = _warn_and_keep
 
 
-def unhidden(error: BaseException) -> BaseException:
-    """`torch.export.load` only logs why it failed, and then raises an error that says nothing."""
-    is_mute = isinstance(error, RuntimeError) and "error when deserializing the saved" in str(error)
-    return _hidden_by_export[0] if is_mute and _hidden_by_export else error
+def _unwrapped(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, or those that it only stands for."""
+    # Python 3.10 has exception groups only through a backport, so they are known by name.
+    if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        for member in error.exceptions:  # type: ignore[attr-defined]
+            yield from _unwrapped(member)
+        return
+    # `torch.export.load` only logs why it failed, and then raises an error that says nothing.
+    is_mute = isinstance(error, RuntimeError) and "when deserializing the saved" in text_of(error)
+    yield _hidden_by_export[0] if is_mute and _hidden_by_export else error
+
+
+def real_cause(error: BaseException) -> BaseException:
+    """The error to report. Of a group, that is the first one meant for callers, or the first."""
+    return min(_unwrapped(error), key=lambda each: not isinstance(each, _FOR_CALLERS))
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether this error says so, or one that it was raised from."""
-    seen = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        error = unhidden(error).__cause__
-    return any(map(_is_failed_allocation, map(unhidden, seen)))
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if any(map(_is_failed_allocation, _unwrapped(error))):
+            return True
+        error = real_cause(error).__cause__
+    return False
 
 
 def _is_failed_allocation(error: BaseException) -> bool:
@@ -62,25 +81,25 @@ def _is_failed_allocation(error: BaseException) -> bool:
         return error.errno == errno.ENOMEM
     if isinstance(error, RuntimeError):
         named = type(error).__name__ == "OutOfMemoryError"
-        return named or bool(FAILED_ALLOCATION.search(str(error)))
+        return named or bool(FAILED_ALLOCATION.search(text_of(error)))
     return isinstance(error, MemoryError)
 
 
 def describe(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and the message for the caller."""
-    error = unhidden(error)
-    if isinstance(error, SageserveError):
-        return error.status, str(error)
-    if isinstance(error, BaseInferenceToolkitError):
-        return valid_status(getattr(error, "status_code", 0)), str(getattr(error, "message", error))
-    if isinstance(error, PredictionException):
-        return valid_status(error.error_code), str(error.message)
-    if isinstance(error, UnsupportedFormatError):
-        return 500, " ".join(str(error).split())
-    text = str(error).strip()
+    """The HTTP status and the whole message. `log_failure` decides what a caller sees of it."""
+    cause = real_cause(error)
+    if isinstance(cause, SageserveError):
+        return cause.status, text_of(cause)
+    if isinstance(cause, BaseInferenceToolkitError | PredictionException):
+        # A subclass need not have called the constructor that sets these.
+        status = getattr(cause, "status_code", None) or getattr(cause, "error_code", None)
+        return valid_status(status), text_of(getattr(cause, "message", cause))
+    if isinstance(cause, UnsupportedFormatError):
+        return 500, " ".join(text_of(cause).split())
+    text = text_of(cause).strip()
     if "Traceback of TorchScript" in text:
         text = text.splitlines()[-1].removeprefix("RuntimeError: ")  # The rest is source code.
-    message = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    message = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
     return 507 if is_out_of_memory(error) else 500, message
 
 
@@ -96,7 +115,7 @@ def is_plumbing(frame: FrameType) -> bool:
 def users_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on. Empty where the message says it all."""
     if isinstance(error, SageserveError):
-        return users_traceback(error.__cause__) if error.__cause__ else ""
+        return "" if error.__cause__ is None else users_traceback(error.__cause__)
     frame = error.__traceback__
     while frame and is_plumbing(frame.tb_frame):
         frame = frame.tb_next
@@ -105,15 +124,33 @@ def users_traceback(error: BaseException) -> str:
 
 
 def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
-    request.begin(WAIT)
+    """Log a request's failure in full, and return the status and the message for its caller."""
+    step = request.begin(WAIT)
     request.cuda_damage = cuda.damage_from(error)
     status, message = describe(error)
     message = message[:_LONGEST_MESSAGE]
-    level = logging.ERROR if status >= 500 else logging.WARNING
-    details = users_traceback(error) if status >= 500 else ""
+    is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _unwrapped(error))
+    details = users_traceback(error) if is_fault else ""
     fields = {**request.log_fields, "exception": details, "error": error}
+    level = logging.ERROR if is_fault else logging.WARNING
     log.log(level, "Request %s failed with %d: %s", request.id, status, message, extra=fields)
-    return status, message
+
+    cause, policy = real_cause(error), request.error_policy
+    if policy.shows_details or isinstance(cause, _FOR_CALLERS):
+        return status, message
+    hook = _hook_in_traceback(error) or (step != WAIT and policy.steps[step]) or "A hook"
+    lack = ", for lack of memory" if status == 507 else ""
+    # This is short enough for a WebSocket's reason, which takes 123 bytes.
+    return (
+        status,
+        f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}.",
+    )
+
+
+def _hook_in_traceback(error: BaseException) -> str | None:
+    """A request's step can mislead, since one hook's generator runs within the next step."""
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((name for name in reversed(names) if name in SIGNATURES), None)
 
 
 def failure(request: Request, error: BaseException) -> Reply:

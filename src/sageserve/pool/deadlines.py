@@ -98,12 +98,14 @@ def timed_out(config: ModelConfig, result: str) -> TimedOut:
 def no_place() -> Unavailable:
     return Unavailable(
         "No worker has a place for another connection. Try again shortly, add workers or "
-        "instances, or raise SAGESERVE_WORKER_CONCURRENCY."
+        "instances, or raise SAGESERVE_WORKER_CONCURRENCY.",
+        limit="SAGESERVE_WORKER_CONCURRENCY",
     )
 
 
-def waited_too_long(config: ModelConfig) -> str:
-    return (
+def waited_too_long(config: ModelConfig) -> Unavailable:
+    return Unavailable(
         f"The request waited {config.queue_timeout} s and no worker was free. "
-        "Add workers or instances, or raise SAGESERVE_QUEUE_TIMEOUT."
+        "Add workers or instances, or raise SAGESERVE_QUEUE_TIMEOUT.",
+        limit="SAGESERVE_QUEUE_TIMEOUT",
     )

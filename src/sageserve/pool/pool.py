@@ -86,7 +86,8 @@ class Pool:
         if len(self.jobs) > self.config.queue_size and self.backlog >= self.config.queue_size:
             raise Unavailable(
                 f"The queue is full: {self.config.queue_size} requests are waiting. "
-                "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE."
+                "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE.",
+                limit="TS_JOB_QUEUE_SIZE",
             )
 
     def submit(self, caller: Caller, session: Session | None = None) -> None:

@@ -37,7 +37,8 @@ class Sessions:
         if sum(len(worker.sessions) for worker in workers) >= self._config.max_sessions:
             raise Unavailable(
                 f"The limit of {self._config.max_sessions} sessions is reached. Close some, wait "
-                "for them to expire, or raise SAGESERVE_MAX_SESSIONS."
+                "for them to expire, or raise SAGESERVE_MAX_SESSIONS.",
+                limit="SAGESERVE_MAX_SESSIONS",
             )
         candidates = [worker for worker in workers if worker.can_keep_state]
         if not candidates:

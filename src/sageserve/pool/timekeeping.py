@@ -77,9 +77,9 @@ def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
 def refuse_waiting(pool: "Pool", now: float) -> None:
     queue, outage, config = pool.queue, pool.health.outage, pool.config
     while queue and (outage or now - queue.oldest.caller.arrived > config.queue_timeout):
+        refusal = Unavailable(outage) if outage else deadlines.waited_too_long(config)
         # 503 promises that a request has never run.
-        kind = SageserveError if queue.oldest.is_retry else Unavailable
-        pool.fail(queue.oldest, kind(outage or deadlines.waited_too_long(config)))
+        pool.fail(queue.oldest, SageserveError(str(refusal)) if queue.oldest.is_retry else refusal)
     for job in list(queue.values()) if pool.is_selective else ():
         if job.session and not job.session.worker.can_keep_state:
             pool.fail(job, BadRequest(sessions.LOST))

@@ -21,7 +21,9 @@ class LocalWorker:
         self._loaded = loaded
         self._inbox: deque[list[Job]] = deque()
         self._end = LocalEnd(on_send)
-        self._loop = Loop(self._end, limit, loaded.context, loaded.context.metrics.pending)
+        self._loop = Loop(
+            self._end, limit, loaded.context, loaded.context.metrics.pending, loaded.error_policy
+        )
 
     def report_load(self) -> None:
         self._end.report("loaded", size=0, listens=False, **self._loaded.summary)

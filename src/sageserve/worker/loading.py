@@ -13,6 +13,7 @@ from ts.context import Context
 from sageserve import wire
 from sageserve.errors import ModelError, needs_direct_engine
 from sageserve.handler import batching, scope, script
+from sageserve.handler.context import ErrorPolicy
 from sageserve.handler.options import Options
 from sageserve.handler.pipeline import Pipeline
 from sageserve.worker.metrics import Metrics
@@ -26,6 +27,7 @@ class Loaded(NamedTuple):
     runner: batching.Runner
     pipeline: Pipeline | None  # Unless a handler takes its place.
     summary: dict[str, Any]  # For the pool.
+    error_policy: ErrorPolicy
 
 
 def import_code(spec: wire.WorkerSpec) -> Code:
@@ -47,8 +49,9 @@ def load(
             os.environ["SAGEMAKER_PROGRAM"] = spec.module
         native = NativeRunner(spec, code, gpu, metrics)
         joins = not spec.is_service  # A `Transformer` mixes up a batch's headers.
-        summary = {"hooks": [], "steps": [None, "handle", None], "mode": "native", "joins": joins}
-        return Loaded(native.context, native, None, summary)
+        steps = [None, "handle", None]
+        summary = {"hooks": [], "steps": steps, "mode": "native", "joins": joins}
+        return Loaded(native.context, native, None, summary, ErrorPolicy(spec.error_details, steps))
 
     own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
     context = Context(
@@ -72,7 +75,9 @@ def load(
         "task": pipeline.huggingface and pipeline.huggingface.task,
         "warnings": notes,
     }
-    return Loaded(context, runner, pipeline, summary)
+    return Loaded(
+        context, runner, pipeline, summary, ErrorPolicy(spec.error_details, pipeline.steps)
+    )
 
 
 def extend_context(spec: wire.WorkerSpec, loaded: Loaded) -> None:

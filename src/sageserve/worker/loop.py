@@ -15,7 +15,7 @@ from sageserve import wire
 from sageserve.errors import CallerGone, SageserveError
 from sageserve.handler import cuda
 from sageserve.handler.batching import Answers
-from sageserve.handler.context import BYTES, WAIT, Reply, Request
+from sageserve.handler.context import BYTES, WAIT, ErrorPolicy, Reply, Request
 from sageserve.handler.failures import failure, log_failure
 from sageserve.handler.pipeline import Pipeline
 from sageserve.handler.replies import to_bytes
@@ -36,7 +36,14 @@ _UNREAD = (
 
 
 class Loop:
-    def __init__(self, channel: Outlet, limit: int, context: Any, samples: list[Any]) -> None:
+    def __init__(
+        self,
+        channel: Outlet,
+        limit: int,
+        context: Any,
+        samples: list[Any],
+        error_policy: ErrorPolicy,
+    ) -> None:
         """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
         self.orders = Orders(channel)
         self.on_end: Callable[[Invocation], None] | None = None
@@ -44,6 +51,7 @@ class Loop:
         self._channel = channel
         self._limit = limit
         self._samples = samples
+        self._error_policy = error_policy
         self._running = self.orders.running
         self._messages = itertools.count()
         self._lock = channel.lock
@@ -85,6 +93,7 @@ class Loop:
 
     def _admit(self, request: wire.Request, began: float) -> Invocation:
         call = self._running[request[0]] = Invocation(request, began)
+        call.error_policy = self._error_policy
         if call.session_id:
             call.session = self.orders.sessions.setdefault(call.session_id, {})
         return call

@@ -97,13 +97,13 @@ class Startup:
                 _set_oom_score(0)  # Its end would free nothing.
                 self._channel = template.fork_workers()
                 self._begin_loading()
-            context, runner, pipeline, summary = loaded
+            context, runner, summary = loaded.context, loaded.runner, loaded.summary
             loading.extend_context(self._spec, loaded)
             if self._spec.keeps_freed_memory:
                 allocator.keep_freed_memory()
             warmup.run(runner, summary["joins"], context, self._on_warmup_file)
             metrics.pending.clear()
-            serving = Serving(self._channel, self._spec, context, pipeline, metrics.pending)
+            serving = Serving(self._channel, self._spec, loaded, metrics.pending)
             if profiler:
                 serving.profile(profiler)
             if limit := self._spec.slow_request_ms:

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 from sageserve import wire
 from sageserve.handler import cuda
 from sageserve.handler.batching import Runner
-from sageserve.handler.pipeline import Pipeline
 from sageserve.handler.thread_state import ThreadState
 from sageserve.worker.batcher import Batcher
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.forking import exit_after
+from sageserve.worker.loading import Loaded
 from sageserve.worker.loop import Loop, Run
 from sageserve.worker.profiler import Profiler
 from sageserve.worker.slow import SlowRequests
@@ -23,14 +23,9 @@ from sageserve.worker.slow import SlowRequests
 
 class Serving:
     def __init__(
-        self,
-        channel: WorkerEnd,
-        spec: wire.WorkerSpec,
-        context: Any,
-        pipeline: Pipeline | None,
-        samples: list[Any],
+        self, channel: WorkerEnd, spec: wire.WorkerSpec, loaded: Loaded, samples: list[Any]
     ) -> None:
-        hooks = pipeline.hooks if pipeline else {}
+        hooks = loaded.pipeline.hooks if loaded.pipeline else {}
         has_async_hook = any(hook.is_async for hook in hooks.values())
         # Whether orders reach it at any time, so that a timeout need not end it.
         self.listens = (
@@ -38,8 +33,10 @@ class Serving:
         )
         self._channel = channel
         self._spec = spec
-        self._pipeline = pipeline
-        self._loop = Loop(channel, spec.max_response_size, context, samples)
+        self._pipeline = loaded.pipeline
+        self._loop = Loop(
+            channel, spec.max_response_size, loaded.context, samples, loaded.error_policy
+        )
         self._main: Callable[[], object]
 
     def start_threads(self, runner: Runner, joins: bool) -> None:

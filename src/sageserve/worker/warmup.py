@@ -7,6 +7,7 @@ from typing import Any
 from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, message_in
 from sageserve.handler.batching import Runner
+from sageserve.handler.context import ErrorPolicy
 from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop
 
@@ -24,7 +25,8 @@ class Warmup:
     ) -> None:
         """Raises if a request fails. `on_file` is told of each file before it runs."""
         # No reply, chunk or metric of these reaches the pool.
-        loop = Loop(LocalEnd(self._judge), self._spec.max_response_size, context, [])
+        policy = ErrorPolicy(shows_details=True)  # A failure here is the cause of a failed load.
+        loop = Loop(LocalEnd(self._judge), self._spec.max_response_size, context, [], policy)
         while self._bodies:  # Each is let go once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)

@@ -11,7 +11,7 @@ from sageserve.errors import ModelError
 from sageserve.formats import SUFFIXES, FileFormat, identify
 from sageserve.handler.defaults.compiled import load_compiled
 from sageserve.handler.defaults.exported import load_exported
-from sageserve.handler.failures import is_out_of_memory, unhidden
+from sageserve.handler.failures import is_out_of_memory, real_cause
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
 _FIRST_WITH_PT2 = "2.6"  # Before it, the format and its loaders were prototypes.
@@ -43,7 +43,7 @@ def load_model(model_dir: str, device: torch.device) -> Any:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = " ".join(str(unhidden(error)).split())
+        cause = " ".join(str(real_cause(error)).split())
         advice = (
             "Save it again with that version, or, if it needs another package's operators, "
             f"{_OWN_LOADER} and import the package there"
