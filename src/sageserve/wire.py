@@ -55,6 +55,9 @@ FORGET = 7  # The id of a session that has ended follows.
 
 # Makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
+# Asks a worker to exit. SIGTERM would not do, since scripts and their libraries take that over.
+STOP = signal.SIGRTMIN + 2
+EXIT_SECONDS = 4  # After this long, a worker that was asked to exit is killed.
 
 
 class WarmupRequest(NamedTuple):

@@ -112,6 +112,9 @@ class Process:
         while self.unread:
             self._on_frame(self.unread.pop(0))
 
+    def stop(self):
+        self.is_killed = True
+
     def kill(self, show_stack):
         self.is_killed = True
 

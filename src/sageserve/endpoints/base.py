@@ -49,6 +49,9 @@ class BaseEndpoint(ABC):
         while any(job.is_websocket for worker in workers for job in worker.held.values()):
             await asyncio.sleep(0.01)
 
+    async def stop_workers(self) -> None:
+        await asyncio.gather(*(model.stop_workers() for model in self.models.values()))
+
     def _add(self, model: ServedModel) -> None:
         self.models[model.pool.name] = model
         self.loads[200] += 1

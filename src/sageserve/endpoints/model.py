@@ -100,14 +100,18 @@ class ServedModel:
 
     async def remove(self) -> None:
         """Returns when nothing of the model is left, however far its load had come."""
+        await self.stop_workers()
+        await self._scheduler.close()
+
+    async def stop_workers(self) -> None:
+        """Returns when they have exited. The template goes last, since it owns what they share."""
         self.pool.health.close()
         for worker in list(self.pool.workers):
             self.pool.stop_worker(worker)
-        await self._scheduler.close()
+        while self.pool.workers:
+            await asyncio.sleep(0.002)
         if self.template:
             await self.template.close()
-        while self.pool.workers:
-            await asyncio.sleep(0.005)
 
     async def scale(self, settings: Settings, memory: Memory) -> None:
         config, scheduler = self.pool.config, self._scheduler

@@ -17,6 +17,7 @@ from sageserve import processes, watchdog, wire
 from sageserve.errors import SageserveError
 from sageserve.models.config import ModelConfig
 from sageserve.pool.channel import PoolEnd
+from sageserve.pool.stopping import ask_to_exit
 from sageserve.pool.worker import OnExit, OnFrame
 from sageserve.tasks import Spawn
 
@@ -38,6 +39,13 @@ class WorkerProcess(PoolEnd):
         self.on_kill: Callable[[bool], None] | None = None  # While nobody has been told to fork it.
         self._on_exit = on_exit
         self._order_kill = order_kill
+
+    def stop(self) -> None:
+        self.is_killed = True
+        ask_to_exit(self._live_pids, lambda: self.kill(show_stack=True))
+
+    def _live_pids(self) -> list[int]:
+        return [self.pid] if self.pid and not self.ended.is_set() else []
 
     def kill(self, show_stack: bool) -> None:
         self.is_killed = True

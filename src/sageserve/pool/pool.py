@@ -187,7 +187,10 @@ class Pool:
     def stop_worker(
         self, worker: Worker, failure: SageserveError | None = None, show_stack: bool = False
     ) -> None:
-        """Without a failure, this is a dismissal."""
+        """Stop a worker. With no failure given, it is not replaced.
+
+        `show_stack` is for one that is stuck. That is killed at once, as is one that is loading.
+        """
         worker.is_dismissed |= failure is None
         if worker.state is State.WAITING:
             self._remove(worker)
@@ -195,7 +198,10 @@ class Pool:
             worker.failure = worker.failure or failure
             self._move(worker, State.STOPPING)
             self.take_back(worker)
-            worker.process.kill(show_stack)
+            if worker.has_loaded and not show_stack:
+                worker.process.stop()
+            else:
+                worker.process.kill(show_stack)
 
     # Workers.
 

@@ -52,7 +52,10 @@ class Template:
         """Returns when the template has ended, or is given up."""
         self._is_closed = True
         if process := self._process:
-            process.kill(show_stack=False)
+            if self.is_loaded:
+                process.stop()
+            else:
+                process.kill(show_stack=False)
             ended = asyncio.ensure_future(process.ended.wait())
             await asyncio.wait([ended], timeout=deadlines.STOPPING_SECONDS)
 
@@ -99,6 +102,8 @@ class Template:
             return
         if report["event"] == "unshared":
             self._stop_sharing(report["reason"])
+            assert self._process
+            self._process.stop()
         # Log lines, warnings and metrics must count once.
         concerns_all = report["event"] in ("failed", "unshared")
         for worker in list(self._waiting) if concerns_all else self._waiting[:1]:

@@ -56,6 +56,9 @@ class Process(Protocol):
     def poll(self) -> None:
         """Deliver the frames that have arrived."""
 
+    def stop(self) -> None:
+        """Ask it to exit, and kill it if that takes too long."""
+
     def kill(self, show_stack: bool) -> None: ...
 
 

@@ -87,8 +87,11 @@ async def _serve(
     cause = tasks.fatal.result() if tasks.fatal.done() else None
     if cut_off := server.fail_unanswered(site, f"The server has stopped. {cause or ''}".strip()):
         log.warning("Requests that the stop cut off: %d.", cut_off)
+    exits = asyncio.create_task(endpoint.stop_workers())
     await server.wait_until_quiet(site, 1)
+    await until_fatal(exits)
     if cause:
+        await asyncio.wait([exits], timeout=1)  # A dead fork server would never report them.
         raise cause
 
 

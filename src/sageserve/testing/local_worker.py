@@ -56,5 +56,8 @@ class LocalWorker:
     def poll(self) -> None:
         pass
 
+    def stop(self) -> None:
+        pass
+
     def kill(self, show_stack: bool) -> None:
         pass

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from sageserve import processes
+from sageserve import processes, shutdown
 
 
 def exit_after(work: Callable[[], int | None]) -> NoReturn:
@@ -38,6 +38,7 @@ def become_worker() -> None:
     os.setsid()
     processes.die_with_parent()
     processes.mark_descendants()
+    shutdown.disown_finalizers()
     reseed()
 
 

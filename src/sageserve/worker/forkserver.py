@@ -15,7 +15,7 @@ import socket
 import sys
 from typing import Any
 
-from sageserve import processes
+from sageserve import processes, shutdown
 from sageserve.errors import SageserveError, shortage
 from sageserve.worker import forking, preload
 
@@ -120,8 +120,7 @@ def main() -> None:
         except SageserveError as error:
             server.tell("failed", message=str(error), details=error.details[-20_000:])
         else:
-            forking.flush_output()
-            gc.freeze()
+            shutdown.freeze_for_forks()
             server.tell("ready", warnings=warnings)
         server.serve()
     processes.kill_descendants()

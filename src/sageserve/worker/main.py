@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import torch
 
-from sageserve import events, wire
+from sageserve import events, shutdown, wire
 from sageserve.errors import OutOfResources, shortage
 from sageserve.footprint import Footprint
 from sageserve.handler import cuda, script
@@ -77,6 +77,7 @@ class Startup:
         command = python_command(self._spec.python or sys.executable, __name__, state)
         os.execve(command[0], command, activated(os.environ, self._spec.python))
 
+    @shutdown.on_request()
     def run(self, is_cold: bool) -> None:
         try:
             self._set_up_process()
@@ -92,7 +93,7 @@ class Startup:
                     loaded = self._load(metrics, is_cold)
                 if obstacle := template.obstacle():
                     self._channel.report("unshared", reason=obstacle)
-                    return
+                    shutdown.wait_for_request()
                 report_metrics(self._channel, metrics.pending)
                 _set_oom_score(0)  # Its end would free nothing.
                 self._channel = template.fork_workers()
@@ -109,6 +110,8 @@ class Startup:
             if limit := self._spec.slow_request_ms:
                 serving.watch_for_slow_requests(limit, summary["steps"])
             serving.start_threads(runner, summary["joins"])
+        except shutdown.StopRequested:
+            raise
         except BaseException as error:
             sys.stdout.flush()
             status, message = describe(_shortage_behind(error) or error)

@@ -35,7 +35,7 @@ class Profiler:
             profile.enable()
 
     def _save(self) -> None:
-        """After each request, and in one step, since a worker is killed without warning."""
+        """After each request, and in one step, since a worker may be killed at any time."""
         stats = pstats.Stats()
         for profile in filter(cProfile.Profile.getstats, self._profiles):
             stats.add(profile)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sageserve import wire
+from sageserve import shutdown, wire
 from sageserve.handler import cuda
 from sageserve.handler.batching import Runner
 from sageserve.handler.thread_state import ThreadState
@@ -96,4 +96,5 @@ class Serving:
             rest = self._loop.orders.running.values() if self._spec.places == 1 else ()
             again = [call.number for call in rest if not call.is_streaming]
             self._channel.report("failed", status=500, message=str(error), details="", again=again)
+            shutdown.wait_for_request()
         raise SystemExit(1)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from sageserve import processes
+from sageserve import processes, shutdown
 from sageserve.worker import forking
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.holdings import Holdings
@@ -70,8 +70,7 @@ class TemplateProcess:
 
     def fork_workers(self) -> WorkerEnd:
         """Returns only in a new worker, with that worker's channel."""
-        gc.freeze()  # Or a worker's collections would write to the page of every object.
-        forking.flush_output()
+        shutdown.freeze_for_forks()
         self._channel.report("shared")
         while True:
             id, fds = self._channel.receive_channel()
@@ -98,8 +97,9 @@ class TemplateProcess:
                 return False
         except OSError as error:  # Workers that load for themselves need two processes fewer.
             self._channel.report("unshared", reason=f"its template cannot fork ({error})")
-            os._exit(1)
+            shutdown.wait_for_request()
         middle = os.getpid()
+        shutdown.disown_exit_hooks()  # A script's fork handlers can add their own in the next fork.
         try:
             if os.fork():
                 os._exit(0)

@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from sageserve import processes
+from sageserve import processes, shutdown
 
 PLAN = "sageserve-worker.json"
 
@@ -80,4 +80,5 @@ if __name__ == "__main__":
         engine.connect(plan["socket"])
         os.register_at_fork(after_in_child=engine.close)  # Its end must mean ours.
         faulthandler.enable(engine.fileno())
-        _run(engine)
+        with shutdown.on_request():
+            _run(engine)

@@ -11,6 +11,7 @@ from sageserve import processes, wire
 from sageserve.errors import FAILED_ALLOCATION
 from sageserve.pool.pool import Pool
 from sageserve.pool.queue import Job
+from sageserve.pool.stopping import ask_to_exit
 from sageserve.pool.worker import Frame, OnExit, OnFrame, State, Worker
 from sageserve.threads import in_thread
 
@@ -50,6 +51,9 @@ class StockProcess:
     def _report(self, event: str, **facts: Any) -> None:
         body = json.dumps({"event": event, **facts}).encode()
         self.on_frame(Frame(wire.REPORT, 0, 0, 0, 0, b"", body))
+
+    def stop(self) -> None:
+        ask_to_exit(self.ranks.keys, lambda: self.kill(show_stack=False))
 
     def kill(self, show_stack: bool) -> None:
         for pid in self.ranks:
@@ -103,7 +107,8 @@ class Roster:
         with contextlib.suppress(ConnectionError, ValueError):
             async for line in reader:
                 process.on_line(line)
-        process.kill(False)  # No rank is of use without the others.
+        if process.worker.state not in (State.STOPPING, State.ENDED):
+            process.kill(False)  # No rank is of use without the others.
         del process.ranks[pid]
         if self._processes.get(port) is process:
             del self._processes[port]
