@@ -6,8 +6,6 @@ import logging
 import os
 import time
 
-from sageserve.log_format import with_exception
-
 VARIABLE = "_SAGESERVE_EVENTS_FILE"  # Names a file that gets a line of JSON for each event.
 PROFILE_VARIABLE = "_SAGESERVE_PROFILE_FILE"  # Names one for a profile of the worker's requests.
 
@@ -25,7 +23,8 @@ class LogEvents(logging.Handler):
         write(
             "log",
             level=record.levelno,
-            message=with_exception(record.getMessage(), record),
+            message=record.getMessage(),
+            exception=getattr(record, "exception", None),
             text=self.format(record),
             request=getattr(record, "request_id", None),
         )

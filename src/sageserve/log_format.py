@@ -18,7 +18,8 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        return with_exception(super().format(record), record)
+        text, exception = super().format(record), getattr(record, "exception", None)
+        return f"{text}\n{exception}" if exception else text
 
 
 class JsonFormatter(logging.Formatter):
@@ -39,11 +40,6 @@ class JsonFormatter(logging.Formatter):
         if record.stack_info:
             line["stack"] = record.stack_info
         return json.dumps(line)
-
-
-def with_exception(text: str, record: logging.LogRecord) -> str:
-    exception = getattr(record, "exception", None)
-    return f"{text}\n{exception}" if exception else text
 
 
 def inference_id(headers: wire.Headers) -> str | None:

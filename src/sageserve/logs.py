@@ -117,7 +117,7 @@ def finish_with_failure(output: Output, details: str, cause: str) -> None:
     if isinstance(output.formatter, JsonFormatter):
         record.exception, details = details, ""
     line = output.format(record)
-    events.write("log", level=logging.ERROR, message=cause, text=line, request=None)
+    events.write("log", level=logging.ERROR, message=cause, exception=None, text=line, request=None)
     events.write("failure", message=cause)
     if not output.finish(f"{details}\n{line}" if details else line):
         Output(2, output.formatter).finish(line)

@@ -167,3 +167,19 @@ def test_other_models_are_served_as_before(endpoint):
 )
 def test_a_model_that_could_only_answer_nonsense_is_refused(endpoint, name, files, without, cause):
     assert cause in endpoint.try_load(link_model(name, endpoint.folder(), files, without)).message
+
+
+@direct
+def test_an_exception_from_a_scripts_own_pipeline_is_not_shown_to_callers(serve):
+    script = """
+        import transformers
+
+        class Enriched(transformers.TextClassificationPipeline):
+            def postprocess(self, *args, **options):
+                raise OSError("cannot reach db://shop:secret@orders")
+
+        def model_fn(model_dir):
+            return transformers.pipeline("text-classification", model_dir, pipeline_class=Enriched)
+    """
+    reply = serve(SENTIMENT, files={"code/inference.py": script}).invoke({"inputs": "a"})
+    assert (reply.status, reply.message.partition(".")[0]) == (500, "predict_fn raised OSError")

@@ -47,6 +47,7 @@ class Child:
         ours = {
             "SAGESERVE_MODEL_DIR": str(source.folder),
             "SAGESERVE_HOST": HOST,
+            "SAGESERVE_ERROR_DETAILS": environ.get("SAGESERVE_ERROR_DETAILS") or "true",
             "SAGEMAKER_BIND_TO_PORT": str(self.port),
             events.VARIABLE: processes.descriptor_path(self._events.fileno()),
         }
@@ -169,10 +170,8 @@ class Child:
     def traceback(self, reply: Response) -> str:
         """What the log has on a failed request, beyond the message in its reply."""
         request = reply.request_id
-        logged = [r["message"] for r in self._records() if request and r["request"] == request]
-        # The access log and the slow log name the request too.
-        failures = [message for message in logged if reply.message in message]
-        return self._source.plain("".join(failures[:1]).partition(reply.message)[2].strip())
+        logged = [r["exception"] for r in self._records() if request and r["request"] == request]
+        return self._source.plain(next(filter(None, logged), ""))
 
     def _records(self) -> list[dict[str, Any]]:
         return [facts for event, facts in self._read_events() if event == "log"]

@@ -112,6 +112,13 @@ def is_plumbing(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PLUMBING)
 
 
+def passed_through_script(error: BaseException) -> bool:
+    """Whether the traceback has a frame from outside sageserve, Python and installed packages."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    known = (*_PLUMBING, os.path.dirname(os.__file__), "<")
+    return any(not file.startswith(known) and "-packages/" not in file for file in files)
+
+
 def users_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on. Empty where the message says it all."""
     if isinstance(error, SageserveError):
@@ -120,7 +127,11 @@ def users_traceback(error: BaseException) -> str:
     while frame and is_plumbing(frame.tb_frame):
         frame = frame.tb_next
     frame = frame or error.__traceback__
-    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
+    try:
+        lines = traceback.format_exception(type(error), error, frame)
+    except Exception:  # That calls special methods of the exception, which may be broken.
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frame)]
+    return "".join(lines).rstrip()
 
 
 def log_failure(request: Request, error: BaseException) -> tuple[int, str]:

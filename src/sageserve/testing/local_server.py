@@ -72,7 +72,7 @@ class LocalServer:
     def _configure(self, folder: Path, env: Mapping[str, str], scratch: Path) -> None:
         if not folder.is_dir():
             raise ModelError(f"{folder} is not a folder. Give the model's folder, unpacked.")
-        environ = {**os.environ, **env, **_FORCED}
+        environ = {"SAGESERVE_ERROR_DETAILS": "true", **os.environ, **env, **_FORCED}
         user = UserConfig.read(environ)
         settings = self.settings = Settings.read(environ, user.properties)
         if settings.hf_model_id:
