@@ -6,19 +6,15 @@ imported here, but patched when the user's code imports it.
 """
 
 import contextlib
-import importlib.abc
-import importlib.machinery
 import io
 import os
-import sys
 import zipfile
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
+from sageserve.import_hooks import when_imported
 from sageserve.kinds import FLAG
 
-_DECODER = "sagemaker_inference.decoder"
 _VARIABLE = "SAGESERVE_ALLOW_PICKLE"
 _MAX_HEADER_BYTES = 2**14  # NumPy refuses a longer header by itself.
 _PICKLE_IN_NPY = (
@@ -34,35 +30,7 @@ _PICKLE_IN_NPZ = (
 
 def install() -> None:
     """Guard the decoder in this process and its forks, whether it is imported already or later."""
-    if not any(isinstance(finder, _DecoderFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _DecoderFinder())
-        if decoder := sys.modules.get(_DECODER):
-            _patch(decoder)
-
-
-class _DecoderFinder(importlib.abc.MetaPathFinder):
-    """Finds the decoder where Python would, which may be in a copy that the model brings."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != _DECODER:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path, target)
-        if spec and spec.loader:
-            spec.loader = _PatchingLoader(spec.loader)
-        return spec
-
-
-class _PatchingLoader(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader) -> None:
-        self._loader = loader
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _patch(module)
+    when_imported("sagemaker_inference.decoder", _patch)
 
 
 def _patch(decoder: Any) -> None:

@@ -216,7 +216,8 @@ class Settings:
         "`true`; `false` with many models")
     allow_pickle: bool = _var(
         "SAGESERVE_ALLOW_PICKLE", FLAG, False,
-        "Unpickle NPY bodies that hold objects. Any caller can then run code in the worker.")
+        "Unpickle NPY bodies that hold objects, also in `sagemaker_inference.decoder`. "
+        "Any caller can then run code in the worker.")
     max_image_pixels: int = _var(
         "SAGESERVE_MAX_IMAGE_PIXELS", whole(1), 50_000_000,
         "The largest image that the default decoder opens.")

@@ -23,7 +23,7 @@ def predict_fn(data, model):
 def output_fn(prediction, accept):
     return bytes(7_000_000)
 
-def inptu_fn(body, content_type): ...
+def input_df(body, content_type): ...
 """
 
 

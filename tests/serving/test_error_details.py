@@ -181,11 +181,10 @@ def test_on_torchserves_own_worker(tmp_path):
         packaged.mkdir(parents=True)
         package_mar(write_model(tmp_path / "source", HOOKS), packaged / "model.mar")
         manifest = json.dumps({"model": {"modelName": "n", "handler": "service.py"}})
-        files = {"MAR-INF/MANIFEST.json": manifest, "service.py": SERVICE}
-        for folder in (packaged, write_model(stock.folder(), REFUSING, files)):
-            reply = stock.load(folder).invoke(
-                "input_fn", "text/plain" if folder != packaged else "text/csv"
-            )
+        files = {"MAR-INF/MANIFEST.json": manifest, "service.py": SERVICE, "inference.py": REFUSING}
+        service = write_model(stock.folder(), files=files)
+        for folder, content_type in [(packaged, "text/csv"), (service, "text/plain")]:
+            reply = stock.load(folder).invoke("input_fn", content_type)
             assert reply.status == 500 and b"input_fn raised OSError" in reply.body
             assert b"secret" not in reply.body
         assert stock.server.logged(SECRET)

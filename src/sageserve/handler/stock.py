@@ -10,8 +10,8 @@ from ts.model_loader import TsModelLoader
 from ts.utils.util import get_yaml_config
 
 from sageserve import pickle_guard
-from sageserve.handler import batching
-from sageserve.handler.context import Headers, Reply, Request
+from sageserve.handler import batching, traceback_guard
+from sageserve.handler.context import ErrorPolicy, Headers, Reply, Request
 from sageserve.handler.failures import failure, valid_status
 from sageserve.handler.log import log
 from sageserve.handler.options import Options
@@ -46,6 +46,7 @@ def _load(context: Any) -> Handle:
         log.warning("%s has no effect on TorchServe's own worker.", key)
     put_first([os.path.normpath(os.path.join(root, path)) for path in archive["importPaths"]])
     pickle_guard.install()
+    traceback_guard.install()
     if archive.get("handler") is not None:
         return _load_handler(archive, context)
     script = None
@@ -55,7 +56,8 @@ def _load(context: Any) -> Handle:
         )
     # The stock worker would parse JSON and text bodies first. It asks this for each request.
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
-    options = Options(**Settings.read(os.environ).handler_options(context.model_yaml_config or {}))
+    settings = Settings.read(os.environ)
+    options = Options(**settings.handler_options(context.model_yaml_config or {}))
     pipeline = Pipeline(script, context, options)
     pipeline.load()
     _, runner, notes = batching.choose(
@@ -65,7 +67,7 @@ def _load(context: Any) -> Handle:
         notes.append("stream_fn has no effect on TorchServe's own worker.")
     for line in [*pipeline.warnings, *notes]:
         log.warning("%s", line)
-    return functools.partial(_run, runner)
+    return functools.partial(_run, runner, ErrorPolicy(settings.error_details, pipeline.steps))
 
 
 def _load_handler(archive: dict[str, Any], context: Any) -> Handle:
@@ -83,9 +85,13 @@ def _load_handler(archive: dict[str, Any], context: Any) -> Handle:
     return entry_point
 
 
-def _run(runner: batching.Runner, data: list[dict[str, Any]], context: Any) -> list[Any]:
+def _run(
+    runner: batching.Runner, policy: ErrorPolicy, data: list[dict[str, Any]], context: Any
+) -> list[Any]:
     ids, processors = context.request_ids, context.request_processor
     requests = [_request(ids[i], processors[i], fields) for i, fields in enumerate(data)]
+    for request in requests:
+        request.error_policy = policy
     bodies = {}
     for request, reply in runner(requests):
         if isinstance(reply.body, Iterator):

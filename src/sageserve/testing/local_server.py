@@ -45,9 +45,7 @@ class LocalServer:
         scratch = undo.enter_context(tempfile.TemporaryDirectory(prefix="sageserve-"))
         self._configure(folder, env, Path(scratch))
         spec = self._spec
-        decoding = os.getenv("TS_DECODE_INPUT_REQUEST", str(spec.decode_input).lower())
-        own = {"TS_DECODE_INPUT_REQUEST": decoding, **env}
-        self._isolation = Isolation(spec.root, spec.import_paths, own)
+        self._isolation = Isolation(spec.root, spec.import_paths, env)
         undo.callback(self._isolation.close)
         with self._isolation.running():
             self._load(undo)

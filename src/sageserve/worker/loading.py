@@ -12,7 +12,7 @@ from ts.context import Context
 
 from sageserve import pickle_guard, wire
 from sageserve.errors import ModelError, needs_direct_engine
-from sageserve.handler import batching, scope, script
+from sageserve.handler import batching, scope, script, traceback_guard
 from sageserve.handler.context import ErrorPolicy
 from sageserve.handler.options import Options
 from sageserve.handler.pipeline import Pipeline
@@ -32,6 +32,7 @@ class Loaded(NamedTuple):
 
 def import_code(spec: wire.WorkerSpec) -> Code:
     pickle_guard.install()
+    traceback_guard.install()
     # From here on the variable decides, since a handler may change it. It knows only one "true".
     os.environ["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if spec.handler is not None:

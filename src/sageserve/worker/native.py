@@ -65,8 +65,8 @@ class NativeRunner(Runner):
             reply = request.reply(to_bytes(result))
         except Exception as error:
             reply = failure(request, error)
-        if self._is_service and reply.status >= 500:  # Its `Transformer` catches errors.
-            request.cuda_damage = cuda.damage_in(str(result))
+        if self._is_service and reply.status >= 500:  # A service may answer errors by itself.
+            request.cuda_damage = request.cuda_damage or cuda.damage_in(str(result))
         return request, reply
 
     def _point_to_parsing(self, fields: dict[str, Any]) -> None:

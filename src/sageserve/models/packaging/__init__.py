@@ -25,7 +25,8 @@ from sageserve.models.packaging.writers import DATE, Contents, Progress, write_t
 _WORK_PREFIX = ".sageserve-package-"
 _BUNDLE = "_sageserve"
 _SHARED_WITH_HANDLER = (
-    "__init__", "columns", "errors", "formats", "kinds", "pickle_guard", "settings", "toolkit",
+    "__init__", "columns", "errors", "formats", "import_hooks", "kinds", "pickle_guard",
+    "settings", "toolkit",
 )  # fmt: skip
 _ENTRY_NAME = "_sageserve_entry.py"
 _ENTRY = f'''"""Where stock TorchServe enters this archive. Written by `sageserve package`."""

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sageserve import pickle_guard, processes, shutdown
+from sageserve.handler import traceback_guard
 
 PLAN = "sageserve-worker.json"
 
@@ -67,6 +68,7 @@ def _run(engine: socket.socket) -> None:
         protocol.create_load_model_response = answer_load
         logging.root.addFilter(on_log)
         pickle_guard.install()
+        traceback_guard.install()
         runpy.run_path(worker, run_name="__main__")
     except BaseException as error:
         tell_failure(error)
