@@ -89,7 +89,7 @@ def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
     text = io.StringIO()
     csv.writer(text).writerows([name, *row, "label"] for name, row in zip(ids, ROWS, strict=False))
     data = write_files(tmp_path, {"rows.csv": text.getvalue().encode()}) / "rows.csv"
-    options = ["--input-filter", "$[1:4]", "--join-source", "Input", "--output-filter", "$[0,6:]"]
+    options = ["--input-filter", "$[1:5]", "--join-source", "Input", "--output-filter", "$[0,6:]"]
 
     result = transform(model, data, *options, *DIRECT)
 
@@ -97,7 +97,8 @@ def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
     assert (result.code, [row[0] for row in rows]) == (0, ids)
     assert_predicts(numbers(row[1:] for row in rows), ROWS[:4])
     assert "rows.csv.out: 4 records in 1 request" in result.out
-    assert "$[1:4] includes its end" in result.err
+    assert "$[0,6:] works here, but a real job may refuse it" in result.err
+    assert "$[1:5]" not in result.err
     assert "A real job cuts them at the break" in result.err
 
 

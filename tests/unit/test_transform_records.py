@@ -115,9 +115,10 @@ def test_the_parts_of_a_recordio_record_stay_together():
         ("$.id", 7),
         ("$.a.b[-1]", 3),
         ("$.a.b[1:]", [2, 3]),
-        ("$.a.b[:1]", [1, 2]),
-        ("$.a.b[:-2]", [1, 2]),
-        ("$.a.b[1:-1]", [2, 3]),
+        ("$.a.b[:1]", [1]),
+        ("$.a.b[:-1]", [1, 2]),
+        ("$.a.b[1:3]", [2, 3]),
+        ("$.a.b[1:-1]", [2]),
         ("$.a.b[2,0:]", [3, 1, 2, 3]),
         ("$.a.['c','d.[e']", {"c": "x", "d.[e": 0}),
         ("$.rows[*].v", [1, 2]),
@@ -129,7 +130,7 @@ def test_a_filter_selects_as_the_service_does(path, value):
 
 
 @pytest.mark.parametrize(
-    "path", ["$.ID", "$['id','x']", "$.a.b[3]", "$.a.b[0,3:]", "$.a.b[1:3]", "$.a.b[-4:]", "$.id.x"]
+    "path", ["$.ID", "$['id','x']", "$.a.b[3]", "$.a.b[0,3:]", "$.a.b[1:4]", "$.a.b[-4:]", "$.id.x"]
 )
 def test_a_filter_never_passes_over_what_is_missing(path):
     with pytest.raises(ValueError, match="asks for more than is there"):
@@ -142,6 +143,35 @@ def test_a_filter_never_passes_over_what_is_missing(path):
 def test_a_path_beyond_the_services_subset_is_refused(path):
     with pytest.raises(ValueError, match=r"must start with \$|as SageMaker does"):
         RecordFilter(path, "--f")
+
+
+def test_a_range_selects_the_columns_that_a_python_slice_does():
+    row = [f"c{number}" for number in range(15)]
+    assert len(RecordFilter("$[:14]", "--f").cells(row)) == 14
+    bounds = [None, *range(-15, 16)]
+    for start, stop in itertools.product(bounds, bounds):
+        path = f"$[{start}:{stop}]".replace("None", "")
+        if row[start:stop]:
+            assert RecordFilter(path, "--f").cells(row) == row[start:stop]
+        else:
+            with pytest.raises(ValueError, match=r"selects nothing|more than is there"):
+                RecordFilter(path, "--f").cells(row)
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("$[0:2,246:]", "a range inside a list"),
+        ("$['account_id','SageMakerOutput']", "it holds '_'"),
+        ("$." + "a" * 62, "longer than 63"),
+        ("$[:14]", None),
+        ("$[0,-1]", None),
+        ("$['id', 'SageMakerOutput']", None),
+    ],
+)
+def test_a_path_that_the_service_has_refused_gets_a_warning(path, words):
+    warnings = RecordFilter(path, "--f").warnings
+    assert [words in warning for warning in warnings] == ([True] if words else [])
 
 
 def test_json_that_is_no_object_goes_beside_its_result_as_it_was_written():

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jsonpath
@@ -10,7 +11,9 @@ from jsonpath.selectors import IndexSelector, NameSelector, SliceSelector, Wildc
 
 from sageserve.cli.terminal import counted, printable
 
-_LONGEST = 63  # What the service's API takes.
+_MAX_LENGTH = 63  # What the service's API takes.
+# The service lists these operators when it refuses a path. An underscore is not among them.
+_REFUSED_CHARACTER = re.compile(r"[^A-Za-z0-9$\[\]*. ,:'-]")
 # SageMaker's guide writes $.a.['b','c'], with a dot that the standard does not have.
 _DOT_BEFORE_BRACKET = re.compile(r"""('(?:\\.|[^'])*'|"(?:\\.|[^"])*")|(?<!\.)\.(?=\[)""")
 _SUBSET = "Use only $, .name, ['a','b'], [0,-1], [1:] and *, as SageMaker does"
@@ -21,20 +24,11 @@ class RecordFilter:
 
     def __init__(self, text: str, flag: str) -> None:
         self.name = f"{flag} {printable(text)}"
-        self.warnings: list[str] = []
         self._steps = self._parse(text)
-        if len(text) > _LONGEST:
-            self.warnings.append(
-                f"{self.name} is longer than the {_LONGEST} characters of a job's."
-            )
-        slices = [s for step in self._steps for s in step if isinstance(s, SliceSelector)]
-        if ended := [selector for selector in slices if selector.slice.stop is not None]:
-            self.warnings.append(
-                f"The range in {self.name} includes its end, as SageMaker's guide says, although "
-                "ordinary JSONPath leaves it out. A list of indexes means the same everywhere."
-            )
-        for selector in ended:
-            selector.slice = slice(selector.slice.start, selector.slice.stop + 1 or None)
+        self.warnings = [
+            f"{self.name} works here, but a real job may refuse it, because {reason}."
+            for reason in _reasons_to_refuse(text, self._steps)
+        ]
         # A table's rows are alike, so the path is followed once for each width.
         self._columns = functools.lru_cache(maxsize=16)(lambda n: self.select(list(range(n))))
 
@@ -96,7 +90,34 @@ class RecordFilter:
             raise ValueError(f"{self.name} is not JSONPath ({reason}). {_SUBSET}") from None
         if not (isinstance(path, jsonpath.JSONPath) and all(map(_is_supported, path.segments))):
             raise ValueError(f"{self.name} is more than a job can take. {_SUBSET}")
-        return [segment.selectors for segment in path.segments]
+        steps = [segment.selectors for segment in path.segments]
+        if any(_is_empty_range(selector) for step in steps for selector in step):
+            raise ValueError(
+                f"{self.name} has a range that selects nothing. A range leaves out its end, so "
+                "[0:2] is the first two items"
+            )
+        return steps
+
+
+def _reasons_to_refuse(text: str, steps: list[tuple[Any, ...]]) -> Iterator[str]:
+    """What SageMaker is known to have refused in a path whose meaning is clear."""
+    if len(text) > _MAX_LENGTH:
+        yield f"it is longer than {_MAX_LENGTH} characters"
+    if found := _REFUSED_CHARACTER.search(text):
+        yield (
+            f"it holds {found[0]!r}. Use names of only letters and digits, and put them in "
+            "single quotes"
+        )
+    if any(len(step) > 1 and isinstance(each, SliceSelector) for step in steps for each in step):
+        yield "it has a range inside a list. Use a single range, or list every index"
+
+
+def _is_empty_range(selector: Any) -> bool:
+    """Whether it selects nothing from an array of any length."""
+    if not isinstance(selector, SliceSelector) or selector.slice.stop is None:
+        return False
+    start, stop = selector.slice.start or 0, selector.slice.stop
+    return bool(stop == 0 or (start >= stop and (start < 0) == (stop < 0)))
 
 
 def _is_supported(segment: Any) -> bool:

@@ -107,7 +107,7 @@ class Processing:
                     "Check --content-type and --accept"
                 )
             if isinstance(asked, RecordFilter) and delimiter_of(media_type) and not asked.fits_rows:
-                raise ValueError(f"{asked.name} does not fit CSV. Use indexes, as in $[0,2:]")
+                raise ValueError(f"{asked.name} does not fit CSV. Use indexes, as in $[0,2]")
         if self.joins and type(sent) is not type(wanted):
             raise ValueError(
                 f"--join-source cannot join {content_type} with {accept}. Omit --accept"
