@@ -60,7 +60,7 @@ def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
         "deep/er/packed.csv.gz": gzip.compress(TEXT.encode()),
         "windows.CSV": TEXT.strip().replace("\n", "\r\n").encode("utf-8-sig"),
         "wide.csv": TEXT.encode("utf-16"),
-        "padded.csv": f"{TEXT}\n \n".encode(),
+        "padded.csv": f"{TEXT},,,\n,,,\n\n \n".encode(),
         "tabs.tsv": TEXT.replace(",", "\t").encode(),
     }
     others = {"rows.jsonl": "\n".join(map(json.dumps, ROWS)), "m.npy": matrix.getvalue()}
@@ -87,7 +87,7 @@ def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
 def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
     ids = ["007", 'a "b", c', "two\nlines", "é"]
     text = io.StringIO()
-    csv.writer(text).writerows([name, *row, "label"] for name, row in zip(ids, ROWS, strict=False))
+    csv.writer(text).writerows([name, *row, "a\nnote"] for name, row in zip(ids, ROWS, strict=False))
     data = write_files(tmp_path, {"rows.csv": text.getvalue().encode()}) / "rows.csv"
     options = ["--input-filter", "$[1:5]", "--join-source", "Input", "--output-filter", "$[0,6:]"]
 

@@ -64,6 +64,48 @@ def test_any_table_comes_back_row_by_row_in_full_batches(seed):
     assert all(a.size + len(b.records[0]) > 100 for a, b in itertools.pairwise(made))
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "kept", "padding"),
+    [
+        (",", b"1,2,3\n", b",,\n,,"),
+        (",", b"1,2,3\n", b',,\r\n\r\n"","",""\r\n , , \n\n'),
+        (",", b"1;2;3\n", b";;\n"),
+        ("\t", b"1\t2\n,\n", b"\t\n\t\n"),
+        (",", b",,\n,,\n1,2,3\n,,\n\n, ,\n,,4\n", b",,\n"),
+        (",", b'a\n","\n', b""),
+        (",", b'a\n""\n', b""),
+    ],
+    ids=range(7),
+)
+def test_only_the_empty_rows_at_the_end_are_dropped(delimiter, kept, padding):
+    rows = records.without_padding(lines(kept + padding, delimiter), delimiter)
+    assert list(rows) == list(enumerate(kept.splitlines(keepends=True), 1))
+
+
+def test_a_reply_of_empty_cells_is_still_an_answer():
+    reply = Response(200, "text/csv", b"1,2\n,\n")
+    given = batch_of(b"a\n", b"b\n")
+    assert Processing(joins=True).result(given, "text/csv", reply, "text/csv") == b"a,1,2\nb,,\n"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_text_is_filtered_and_joined_or_refused_by_its_line(seed):
+    draw, processing = random.Random(seed), Processing(RecordFilter("$[0:]", "--f"), joins=True)
+    for _ in range(300):
+        body = bytes(draw.choices(b'1a,,;\t""\n\r \0\xe9', k=draw.randrange(1, 14)))
+        try:
+            rows = records.refusing_blanks(records.without_padding(lines(b"1" + body), ","))
+            for batch in records.batches(rows, 1000, single=False):
+                processing.request(batch, "text/csv")
+                reply = Response(200, "text/csv", b"ok\n" * len(batch.records))
+                joined = processing.result(batch, "text/csv", reply, "text/csv")
+                assert joined.count(b",ok\n") == len(batch.records)
+        except RecordError as error:
+            assert error.first >= 1
+        except UnicodeError:  # A zero in the first bytes made it look like UTF-16.
+            assert b"\0" in body
+
+
 def test_only_a_quote_that_opens_a_cell_joins_lines():
     assert lines(b'5" pipe,1\n6" pipe,\xe9') == [(1, b'5" pipe,1\n'), (2, b'6" pipe,\xe9\n')]
     assert lines(b'"a\n"b\n', delimiter=None) == [(1, b'"a\n'), (2, b'"b\n')]
@@ -210,6 +252,8 @@ def test_a_record_that_cannot_be_joined_is_named(record, answer, words):
         ("id\t1.5", "tabs"),
         ("id,3;4;5,0.2", None),
         ('7,"3;4;5",2', None),
+        ('7,"two\nlines",2', None),
+        ('7,"3;4\n5\t6",2', None),
         ("one; two", None),
         ("a\tb,1", None),
         ("1,5", None),

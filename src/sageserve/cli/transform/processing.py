@@ -32,7 +32,10 @@ class _CsvRecords:
 
     def read(self, record: bytes, what: str) -> list[str]:
         text = record.decode(errors="surrogateescape")
-        return next(csv_rows([text], self._delimiter))
+        try:
+            return next(csv_rows([text], self._delimiter))
+        except csv.Error as error:
+            raise ValueError(f"{what} cannot be split into cells ({error})") from None
 
     def write(self, row: list[str]) -> bytes:
         text = io.StringIO()
@@ -164,7 +167,10 @@ class Processing:
 def _require_commas(first_row: bytes) -> None:
     """Cut at its commas, `id;1,5;2,5` would lose a digit and still be a row that a model takes."""
     for delimiter, advice in _OTHER_DELIMITERS.items():
-        cells = _CsvRecords(delimiter).read(first_row, "The record")
+        try:
+            cells = _CsvRecords(delimiter).read(first_row, "The record")
+        except ValueError:  # Its quotes make no sense with this delimiter, so that is not the one.
+            continue
         texts = [cell for cell in cells if not _LOCAL_NUMBER.fullmatch(cell)]
         if len(cells) > max(len(texts), 1) and not any("," in text for text in texts):
             raise RecordError(

@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import itertools
+import re
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
@@ -90,6 +91,26 @@ def text_lines(text: io.TextIOWrapper, delimiter: str | None, limit: int) -> Ite
         if len(record) > limit:
             raise _too_large(first, limit)
         yield first, record
+
+
+def without_padding(rows: Iterable[Record], delimiter: str) -> Iterator[Record]:
+    """Drop the rows of empty cells with which a spreadsheet ends a table. Earlier ones stay."""
+    # In many languages, a spreadsheet's CSV is separated by semicolons.
+    cell, separator = rb' *(?:"" *)?', rb"\t" if delimiter == "\t" else rb"[,;\t]"
+    is_empty = re.compile(rb"\n|(?:%s%s)+%s\n" % (cell, separator, cell)).fullmatch
+    # A sheet may end in a million such rows, so each run of equal ones is held as a count.
+    held: list[tuple[int, bytes, int]] = []
+    for number, row in rows:
+        if not is_empty(row):
+            for first, empty, count in held:
+                yield from zip(range(first, first + count), itertools.repeat(empty))
+            held.clear()
+            yield number, row
+        elif held and held[-1][1] == row:
+            first, _, count = held[-1]
+            held[-1] = first, row, count + 1
+        else:
+            held.append((number, row, 1))
 
 
 def refusing_blanks(lines: Iterable[Record]) -> Iterator[Record]:

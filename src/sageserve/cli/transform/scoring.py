@@ -117,7 +117,10 @@ class Scorer:
             yield records.whole_file(stream, limit)
         elif plan.split == "Line":
             with as_text(stream) as text:
-                lines = records.text_lines(text, delimiter_of(plan.content_type), limit)
+                delimiter = delimiter_of(plan.content_type)
+                lines = records.text_lines(text, delimiter, limit)
+                if delimiter:
+                    lines = records.without_padding(lines, delimiter)
                 yield records.refusing_blanks(lines) if structure_of(plan.content_type) else lines
         else:
             framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
