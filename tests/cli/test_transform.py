@@ -80,14 +80,18 @@ def test_a_folder_is_scored_in_order_in_any_usual_spelling(model, tmp_path):
     assert len(files) == 9
     plain = files[str(data / "plain.csv")]
     assert (plain["records"], plain["requests"]) == (300, len(TEXT) // 1049 + 1)
-    (empty,) = result.json()["warnings"]
+    old, empty = result.json()["warnings"]
+    assert "old.csv.out: not written by this run" in old
+    assert (out / "old.csv.out").read_text() == "x"
     assert "empty.csv: no records" in empty
 
 
 def test_csv_is_filtered_joined_and_filtered_again(model, tmp_path):
     ids = ["007", 'a "b", c', "two\nlines", "é"]
     text = io.StringIO()
-    csv.writer(text).writerows([name, *row, "a\nnote"] for name, row in zip(ids, ROWS, strict=False))
+    csv.writer(text).writerows(
+        [name, *row, "a\nnote"] for name, row in zip(ids, ROWS, strict=False)
+    )
     data = write_files(tmp_path, {"rows.csv": text.getvalue().encode()}) / "rows.csv"
     options = ["--input-filter", "$[1:5]", "--join-source", "Input", "--output-filter", "$[0,6:]"]
 
@@ -132,16 +136,16 @@ def test_a_failed_record_is_named_and_its_file_gets_no_output(model, tmp_path):
         "h-gap.jsonl": "[1, 2, 3, 4]\n \n[1, 2, 3, 4]",
     }
     data, out = write_files(tmp_path / "in", files), tmp_path / "out"
-    write_files(out, {"a-bad.csv.out": "earlier"})
+    write_files(out, {"a-bad.csv.out": "earlier", "b-good.csv.out": "earlier"})
 
     result = transform(model, data, "--max-payload-mb", 0.001, *DIRECT)
 
     assert result.code == 4
     assert sorted(file.name for file in out.iterdir()) == [
-        "a-bad.csv.out.previous",
+        ".a-bad.csv.out.previous",
         "b-good.csv.out",
     ]
-    assert (out / "a-bad.csv.out.previous").read_text() == "earlier"
+    assert (out / ".a-bad.csv.out.previous").read_text() == "earlier"
     assert_predicts(numbers(table(out / "b-good.csv.out")), ROWS)
     bad, header, cut, long, whole, csv_gap, json_gap = result.err.splitlines()
     assert "a-bad.csv, line 201: Sent alone, it got status 400" in bad
@@ -245,26 +249,63 @@ def test_binary_records_are_sent_bare_and_their_replies_joined_as_bytes(tmp_path
     assert "several replies with nothing between them" in result.err
 
 
-@pytest.mark.parametrize(("victim", "code"), [("command", 130), ("server", 1)])
-def test_a_run_that_is_cut_off_leaves_only_whole_files(tmp_path, victim, code):
-    data = write_files(tmp_path / "in", {"a.csv": "x\ndrop\n", "b.csv": "x\nhang\ny\n"})
+def contents(folder):
+    files = (file for file in folder.iterdir() if file.suffix != ".partial")
+    return {file.name: file.read_text() for file in files}
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [
+        ("command", signal.SIGINT, 130),
+        ("command", signal.SIGTERM, 143),
+        ("command", signal.SIGKILL, -9),
+        ("server", signal.SIGKILL, 1),
+    ],
+)
+def test_a_run_that_is_cut_off_leaves_only_its_own_whole_outputs(tmp_path, victim, number, code):
+    data = write_files(tmp_path / "in", {"a.csv": "x\n", "b.csv": "x\nhang\ny\n", "c.csv": "z\n"})
+    unrelated = {"notes.txt": "mine", "a.csv.out.previous": "mine", "b.csv.out.previous": "mine"}
+    earlier = {f"{name}.csv.out": "earlier" for name in "abc"}
     model, out = write_model(tmp_path / "model", ECHO), tmp_path / "out"
+    write_files(out, earlier | unrelated)
     # A shell's background job would pass on an ignored SIGINT.
     command = ["env", "--default-signal=INT", SAGESERVE, "transform", model, data, "-o", out]
     command += ["--strategy", "SingleRecord", *DIRECT]
     environment = clean_environment() | {"MARKS": str(tmp_path)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             until(lambda: (tmp_path / "hanging").exists() and (out / "a.csv.out").exists())
-            if victim == "command":
-                process.send_signal(signal.SIGINT)
-            else:
-                psutil.Process(process.pid).children()[0].kill()
-            said = process.communicate(timeout=60)[1]
+            until(lambda: not (out / ".a.csv.out.previous").exists())
+            target = psutil.Process(process.pid)
+            (target if victim == "command" else target.children()[0]).send_signal(number)
+            said = process.communicate(timeout=60)[0]
         finally:
             process.kill()
-    assert (process.returncode, [file.name for file in out.iterdir()]) == (code, ["a.csv.out"])
+
+    hidden = {".b.csv.out.previous": "earlier", ".c.csv.out.previous": "earlier"}
+    assert (process.returncode, contents(out)) == (code, {"a.csv.out": "x\n"} | hidden | unrelated)
     assert ("SIGKILL" in said) == (victim == "server")
+    if code > 0:
+        assert not list(out.glob("*.partial"))
+        assert "a.csv.out: 1 record in 1 request" in said
+        assert f"c.csv: not finished. An earlier run's output is now {out}/.c.csv.out.prev" in said
+        assert "The run ended early, and left 2 files unscored." in said
+
+
+def test_an_earlier_output_is_hidden_by_a_failed_load_and_kept_until_it_is_replaced(tmp_path):
+    data = write_files(tmp_path, {"a.csv": "x\n", "out/a.csv.out": "earlier"}) / "a.csv"
+    out, hidden = tmp_path / "out", ".a.csv.out.previous"
+
+    result = transform(write_model(tmp_path / "broken", "import absent"), data, "--json", *DIRECT)
+    (file,) = result.json()["files"]
+    assert (result.code, result.json()["ok"], contents(out)) == (3, False, {hidden: "earlier"})
+    assert (file["status"], file["output"]) == ("unfinished", None)
+    assert file["previous_output"] == str(out / hidden)
+
+    result = transform(write_model(tmp_path / "model", ECHO), data, *DIRECT)
+    assert (result.code, result.err, contents(out)) == (0, "", {"a.csv.out": "x\n"})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,14 @@ from typing import Any
 import click
 
 from sageserve.cli import limits, options, terminal
-from sageserve.cli.feeder import feeding
+from sageserve.cli.feeder import Feeder, feeding
 from sageserve.cli.inputs import InputError
-from sageserve.cli.terminal import counted
+from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform import report, results
 from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.plan import FilePlan, plan_files
 from sageserve.cli.transform.processing import Processing
-from sageserve.cli.transform.scoring import Batching, Scorer
+from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
 from sageserve.kinds import LARGEST_INT
 from sageserve.settings import MIB
 
@@ -104,7 +103,7 @@ def transform(
     """Score INPUT, a file or a folder, with MODEL, and write NAME.out for each file.
 
     The options mean what they do in a batch transform job, and gzip is unpacked. A file with a
-    failed record gets no output.
+    failed record gets no output. An earlier run's NAME.out is hidden until it is replaced.
 
     \b
       sageserve transform my-model rows.csv --output scored
@@ -121,30 +120,47 @@ def transform(
         environ["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = str(math.ceil(payload_mb))
     if strategy:
         environ["SAGEMAKER_BATCH_STRATEGY"] = _STRATEGIES[strategy]
-    with feeding(model, environ, verbose) as feeder, _progress(plans) as progress:
-        offered = json.loads(feeder.child.request("GET", "/execution-parameters").body)
-        payload_mb = offered["MaxPayloadInMB"] if payload_mb is None else payload_mb
-        single = offered.get("BatchStrategy") in ("SINGLE_RECORD", "SingleRecord")
-        batching = Batching(math.ceil(payload_mb * MIB) or LARGEST_INT, single, assemble_with)
-        began = time.monotonic()
-        files = Scorer(feeder, batching, processing).run(plans, progress)
-        seconds = time.monotonic() - began
 
-    warnings = [text for path in (input_filter, output_filter) if path for text in path.warnings]
-    warnings += report.warnings_about([file for file in files if not file.error])
-    requests, records = sum(f.requests for f in files), sum(f.records for f in files)
-    if requests < min(feeder.workers, records) and seconds > _WORTH_SHARING_SECONDS:
-        warnings.append(
-            f"The input made {counted(requests, 'request')} for {feeder.workers} workers. "
+    run = report.Run([FileOutcome(plan) for plan in plans])
+    run.warnings += [
+        text for path in (input_filter, output_filter) if path for text in path.warnings
+    ]
+    targets = [plan.target for plan in plans]
+    if data.is_dir() and (others := results.other_outputs(output, targets)):
+        run.warnings.append(
+            f"{report.name_files(others)}: not written by this run, since {printable(str(data))} "
+            "has no such input."
+        )
+    results.set_aside(targets)
+    try:
+        with feeding(model, environ, verbose) as feeder, _progress(plans) as progress:
+            scorer = Scorer(feeder, _batching(feeder, payload_mb, assemble_with), processing)
+            with run.timed():
+                scorer.run(run.files, progress)
+        run.warnings += _advice_on_sharing(run, feeder.workers)
+    finally:  # After Ctrl-C or a crash, too, the user must learn which outputs exist.
+        if as_json:
+            terminal.show_json(report.as_json(run))
+        else:
+            report.show(run)
+    sys.exit(0 if run.ok else InputError.exit_code)
+
+
+def _batching(feeder: Feeder, payload_mb: float | None, assemble_with: str | None) -> Batching:
+    offered = json.loads(feeder.child.request("GET", "/execution-parameters").body)
+    payload_mb = offered["MaxPayloadInMB"] if payload_mb is None else payload_mb
+    single = offered.get("BatchStrategy") in ("SINGLE_RECORD", "SingleRecord")
+    return Batching(math.ceil(payload_mb * MIB) or LARGEST_INT, single, assemble_with)
+
+
+def _advice_on_sharing(run: report.Run, workers: int) -> Iterator[str]:
+    requests = sum(file.requests for file in run.files)
+    records = sum(file.records for file in run.files)
+    if requests < min(workers, records) and run.seconds > _WORTH_SHARING_SECONDS:
+        yield (
+            f"The input made {counted(requests, 'request')} for {workers} workers. "
             "A lower --max-payload-mb, such as 0.1, shares it among them."
         )
-    ok = not any(file.error for file in files)
-    if as_json:
-        described = [report.as_json(file) for file in files]
-        terminal.show_json({"ok": ok, "seconds": seconds, "files": described, "warnings": warnings})
-    else:
-        report.show(files, seconds, warnings)
-    sys.exit(0 if ok else InputError.exit_code)
 
 
 @contextlib.contextmanager

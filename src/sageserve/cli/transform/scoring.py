@@ -2,9 +2,9 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from sageserve.cli.feeder import Feeder, in_order
@@ -42,7 +42,11 @@ class FileOutcome:
     is_unpaired: bool = False  # Some reply had another number of lines than its request.
     is_glued: bool = False  # Nothing marks where one reply ends and the next begins.
     error: InputError | None = None
-    previous: Path | None = None
+
+    @property
+    def is_written(self) -> bool:
+        """Whether its output is whole. A flag could miss a file that Ctrl-C follows at once."""
+        return os.path.isfile(self.plan.target)
 
 
 class _Piece(NamedTuple):
@@ -62,9 +66,8 @@ class Scorer:
         self._batching = batching
         self._processing = processing
 
-    def run(self, plans: list[FilePlan], progress: Callable[[int], None]) -> list[FileOutcome]:
-        """As in a real job, a file that fails does not stop the others."""
-        files = [FileOutcome(plan) for plan in plans]
+    def run(self, files: list[FileOutcome], progress: Callable[[int], None]) -> None:
+        """Fill in each outcome. As in a real job, a file that fails does not stop the others."""
         scored = in_order(
             self._score,
             self._pieces(files),
@@ -87,10 +90,9 @@ class Scorer:
                         file.records += len(piece.content.records)
                         file.requests += 1
             except InputError as error:
-                file.error = InputError()  # From here on, nothing more of it is sent.
-                file.previous = results.set_aside(file.plan.target)
+                # Nothing more of the file is sent while the search for the record goes on.
+                file.error = InputError(f"{printable(str(file.plan.source))}: A record failed.")
                 file.error = self._explain(file.plan, error)
-        return files
 
     def _pieces(self, files: list[FileOutcome]) -> Iterator[_Piece]:
         before, limit, single = 0, self._batching.limit, self._batching.single
