@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -29,6 +30,7 @@ def test_a_capture_tree_matches_by_value(model, tmp_path):
             event("npy", npy(ROWS, "f4"), npy(ANSWER, ">f8"), NPY, NPY).encode()
         ),
         "c.jsonl": event("csv", "1,2,3,4\n5,6,7,8", as_csv, CSV, "text/csv; charset=utf-8")
+        + GOOD * 193
         + GOOD[:50]
         + "\n"
         + event("half", ROWS, None)
@@ -36,9 +38,9 @@ def test_a_capture_tree_matches_by_value(model, tmp_path):
     }
     result = run("compare", model, "--capture", write_files(tmp_path / "capture", files))
     assert result.code == 0
-    assert "5 of 5 requests got the same reply. 2 more could not be compared." in result.out
-    assert "c.jsonl:2: it is not JSON" in result.out
-    assert "c.jsonl:3: it has no reply" in result.out
+    assert "198 of 198 requests got the same reply. 2 more could not be compared." in result.out
+    assert "c.jsonl:195: it is not JSON" in result.out
+    assert "c.jsonl:196: it has no reply" in result.out
 
 
 def test_differences_are_grouped_placed_and_explained(model, tmp_path):
@@ -104,12 +106,38 @@ def test_nothing_compared_is_no_pass(tmp_path):
     assert (skipped["damaged"], skipped["one_sided"]) == (1, 1)
 
 
+def test_one_good_line_among_damaged_ones_is_no_pass(model, tmp_path):
+    capture = write_files(tmp_path, {"c.jsonl": GOOD + "{\n" * 99}) / "c.jsonl"
+    result = run("compare", model, "--capture", capture, *DIRECT)
+    assert result.code == 4
+    assert "99 more could not be compared. That is over 1% of all" in result.out
+
+
+def test_the_largest_difference_works_as_a_tolerance(model, tmp_path):
+    moves = {"small": 1e-4, "large": 0.012341, "medium": 1e-3}
+    lines = [
+        event(name, ROWS, [ANSWER[0], [ANSWER[1][0] + move, *ANSWER[1][1:]]])
+        for name, move in moves.items()
+    ]
+    capture = write_files(tmp_path, {"c.jsonl": "".join(lines)}) / "c.jsonl"
+
+    result = run("compare", model, "--capture", capture, *DIRECT)
+    shown = re.search(r"absolute \(--atol\) (\S+): .*, at (.*)", result.out)
+    assert (result.code, *shown.groups()) == (6, "1.24e-02", f"$[1][0] in {capture}:2")
+
+    result = run("compare", model, "--capture", capture, "--atol", shown[1], "--json", *DIRECT)
+    absolute, relative = result.json()["largest_difference"].values()
+    assert (result.code, absolute["event_id"]) == (0, "large")
+    assert absolute["size"] == pytest.approx(0.012341, rel=1e-3)
+    assert relative["size"] == pytest.approx(0.012341 / abs(ANSWER[1][0] + 0.012341), rel=1e-3)
+
+
 def test_a_file_that_cannot_be_read_keeps_the_counts_and_is_no_pass(model, tmp_path):
     capture = write_files(tmp_path / "capture", {"a.jsonl": GOOD * 3})
     (capture / "b.jsonl").symlink_to("absent")
     result = run("compare", model, "--capture", capture, *DIRECT)
     assert result.code == 4
-    assert result.out.startswith("3 of 3 requests got the same reply. An error has left the rest")
+    assert "3 of 3 requests got the same reply. An error has left the rest" in result.out
     assert "b.jsonl: No such file" in result.err
 
 
@@ -125,13 +153,13 @@ def test_a_running_server_gives_the_old_replies(model, tmp_path):
     with Server(base_with(tmp_path / "old", script), SAGESERVE_ENGINE="direct") as old:
         command = ["compare", model, "--against", f"http://127.0.0.1:{old.ready().port}", *DIRECT]
         result = run(*command, "--input", data / "same.json", data / "more", "--json")
-        refused = run(*command, "--input", data / "broken.json")
+        refused = run(*command, "--input", data / "broken.json", data / "same.json")
     assert (result.code, result.json()["matched"], result.json()["different"]) == (6, 2, 1)
     (example,) = result.json()["differences"]["value"]["examples"]
     assert (example["source"], example["places"]) == (str(data / "more/other.json"), 3)
     assert refused.code == 4
     assert "failed on both sides: 1" in refused.out
-    assert "Nothing could be compared" in refused.out
+    assert "1 more could not be compared. That is over 1%" in refused.out
 
 
 def bucket(objects, asked):
@@ -174,7 +202,7 @@ def test_a_capture_is_read_from_s3(model):
         result = run(
             "compare", model, "--capture", "s3://bucket/shop", *DIRECT, AWS_ENDPOINT_URL=url
         )
-    assert (result.code, result.out) == (0, "6 of 6 requests got the same reply.\n")
+    assert (result.code, result.out.splitlines()[-1]) == (0, "6 of 6 requests got the same reply.")
 
 
 def test_s3_is_read_only_as_far_as_needed_and_its_refusals_explained(monkeypatch):

@@ -37,10 +37,11 @@ def lay_out(page, reader):
 
 
 def capture():
-    """As on the page: one reply has changed its shape, and one line is damaged."""
+    """As on the page: one reply has changed its shape, one is rounded, and one line is damaged."""
     same = event("0", [ROW], expected([ROW]).tolist())
     flat = event("88c780f6-907f-4669-8ba9-55f3e4096150", "1,2,3,4", expected(ROW).tolist(), CSV)
-    return same * 41 + flat + same * 75 + "{\n" + same * 82
+    rounded = event("1", [ROW], expected([ROW]).double().round(decimals=6).tolist())
+    return same * 6 + rounded + same * 34 + flat + same * 75 + "{\n" + same * 82
 
 
 def without_figures(output):

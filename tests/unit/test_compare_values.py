@@ -11,9 +11,11 @@ from support.capture import CSV, JSON, NPY, event, npy
 
 from sageserve.cli.compare import capture
 from sageserve.cli.compare.bodies import Ignored
-from sageserve.cli.compare.cases import Case
+from sageserve.cli.compare.cases import REASONS, Case, Skipped
 from sageserve.cli.compare.differences import AllIgnored, Comparer
 from sageserve.cli.compare.hints import Evidence, hint_for
+from sageserve.cli.compare.tally import Tally
+from sageserve.cli.inputs import InputError
 from sageserve.cli.sample import Response, Sample
 
 LINES = "application/jsonlines"
@@ -26,7 +28,7 @@ def reply(body, media_type=JSON, status=200):
 
 def compare(old, new, media_type=JSON, ignore=()):
     comparer = Comparer(1e-5, 1e-6, Ignored(ignore))
-    return comparer.compare(reply(old, media_type), reply(new, media_type))
+    return comparer.compare(reply(old, media_type), reply(new, media_type)).difference
 
 
 def read(body):
@@ -100,10 +102,48 @@ def test_the_tolerance_is_that_of_torch(seed):
         assert compare(write(old), write(new), media_type).places == apart
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_the_largest_gaps_are_found_within_the_tolerance_too(seed):
+    old = np.random.default_rng(seed).normal(size=(5, 7))
+    new = old + np.random.default_rng(seed + 99).normal(0, 1e-4, old.shape)
+    comparison = Comparer(0, 1, Ignored([])).compare(reply(npy(old), NPY), reply(npy(new), NPY))
+    assert comparison.difference is None
+    for measure, sizes in {"absolute": abs(new - old), "relative": abs((new - old) / old)}.items():
+        row, column = np.unravel_index(sizes.argmax(), sizes.shape)
+        gap = comparison.gaps[measure]
+        assert (gap.size, gap.place) == (sizes.max(), f"$[{row}][{column}]")
+
+
+def test_a_gap_counts_only_where_a_tolerance_could_cover_it():
+    old = f'{{"a": [0.0, 10, NaN, 1.0, {10**400}, 8.0], "at": 1.0}}'
+    new = '{"a": [0.5, 13, 1.0, Infinity, 1, 9.0], "at": 99.0}'
+    gaps = Comparer(0, 0, Ignored(["at"])).compare(reply(old), reply(new)).gaps
+    found = {measure: (gap.size, gap.place) for measure, gap in gaps.items()}
+    assert found == {"absolute": (3, "$.a[1]"), "relative": (0.125, "$.a[5]")}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+@pytest.mark.parametrize(("matched", "skipped"), [(1, 99), (98, 1), (99, 1), (197, 2), (198, 2)])
+def test_a_pass_allows_one_request_in_a_hundred_not_to_be_compared(reason, matched, skipped):
+    tally = Tally(examples=0)
+    tally.matched = matched
+    for _ in range(skipped):
+        tally.add_skipped(Skipped("f:1", reason, ""))
+    passes = matched in (99, 198) and reason != "cut_short"
+    assert (tally.exit_code, tally.as_json()["ok"]) == (0 if passes else 4, passes)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_batch_transform_jobs_capture_is_named_for_what_it_is(indent):
+    manifest = json.dumps([{"prefix": "s3://bucket/data/"}, "a.csv"], indent=indent)
+    with pytest.raises(InputError, match=r"f is a manifest.*sageserve transform"):
+        read(manifest.encode())
+
+
 def test_whole_numbers_get_only_the_absolute_tolerance():
     comparer = Comparer(0.5, 1, Ignored([]))
     old, new = (reply(npy(pixels, "u1"), NPY) for pixels in ([0, 200, 200], [1, 199, 202]))
-    found = comparer.compare(old, new)
+    found = comparer.compare(old, new).difference
     assert (found.place, found.places) == ("$[2]", 1)
 
 
@@ -180,7 +220,7 @@ def test_an_archive_that_is_cut_short_gives_what_it_has():
     *cases, end = read(gzip.compress(GOOD.encode() * 100)[:-8])
     assert len(cases) == 100
     assert all(isinstance(case, Case) for case in cases)
-    assert (end.source, end.reason) == ("f:101", "damaged")
+    assert (end.source, end.reason) == ("f:101", "cut_short")
 
 
 @pytest.mark.parametrize(
@@ -214,6 +254,6 @@ def test_an_archive_that_is_cut_short_gives_what_it_has():
     ],
 )
 def test_a_hint_comes_only_where_the_move_explains_it(sent, old, new, hooks, words):
-    found = Comparer(1e-5, 1e-6, Ignored([])).compare(old, new)
+    found = Comparer(1e-5, 1e-6, Ignored([])).compare(old, new).difference
     hint = hint_for(Evidence(found, Sample(b"1,2\n", {"Content-Type": sent}), old, new, hooks))
     assert words in hint if words else hint is None

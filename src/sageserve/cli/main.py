@@ -48,7 +48,7 @@ def main() -> None:
       1  the server failed, transform cannot write its output, or check --strict found warnings
       2  a wrong option or setting
       3  the model cannot be read or loaded
-      4  a request or a record failed, an input cannot be read, or nothing could be compared
+      4  a request or a record failed, an input cannot be read, or too little could be compared
       5  no settings meet tune's target
       6  compare found differences
     """

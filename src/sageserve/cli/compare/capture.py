@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,14 @@ from sageserve.cli.inputs import (
 )
 from sageserve.cli.media import bare
 from sageserve.cli.sample import Response, Sample, fits_header
+from sageserve.cli.terminal import printable
 from sageserve.settings import MIB
 
 Opener = Callable[[], io.BufferedReader]
 
 LONGEST_LINE = 128 * MIB  # The largest request and reply take 67 MiB in base64.
 
+_MANIFEST = re.compile(rb'\s*\[\s*\{\s*"prefix"\s*:')
 _SIDES = {"endpointInput": "request", "endpointOutput": "reply"}
 _METADATA_HEADERS = {
     "inferenceId": "X-Amzn-SageMaker-Inference-Id",
@@ -63,7 +66,14 @@ def read_lines(
 ) -> Iterator[Case | Skipped]:
     number = 0
     try:
-        text = as_text(unpacked(stream))
+        content = unpacked(stream)
+        if _MANIFEST.match(content.peek(100)):
+            raise InputError(
+                f"{printable(name)} is a manifest, as a batch transform job's capture is. It "
+                "lists files, and holds no requests or replies. Score the job's input with "
+                "`sageserve transform`, or send it to the old image with --against."
+            )
+        text = as_text(content)
         while line := text.readline(LONGEST_LINE):
             number += 1
             source = f"{name}:{number}"
@@ -74,7 +84,9 @@ def read_lines(
             elif line := line.lstrip("\ufeff").strip():  # Joining files leaves a BOM before each.
                 yield _parse(line, source, accept)
     except DAMAGE as error:
-        yield Skipped(f"{name}:{number + 1}", "damaged", f"the rest of the file is lost ({error})")
+        yield Skipped(
+            f"{name}:{number + 1}", "cut_short", f"the rest of the file is lost ({error})"
+        )
 
 
 def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:

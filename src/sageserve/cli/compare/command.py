@@ -71,7 +71,7 @@ def compare(
     """Send MODEL the requests that an endpoint got, and compare the replies by value.
 
     The old replies come from SageMaker's data capture, or from a running container. Differences
-    exit with 6, and it is no pass if nothing could be compared.
+    exit with 6, and it is no pass if over 1% of the requests could not be compared.
 
     \b
       sageserve compare my-model --capture s3://bucket/capture/my-endpoint --limit 1000
@@ -156,11 +156,12 @@ def _judge(
         tally.add_skipped(Skipped(case.source, "both_failed", status_of(new)))
         return
     try:
-        found = comparer.compare(old, new)
+        comparison = comparer.compare(old, new)
     except AllIgnored:
         tally.add_skipped(Skipped(case.source, "all_ignored", "--ignore leaves nothing of it"))
         return
-    if found:
+    tally.add_gaps(case, comparison.gaps)
+    if found := comparison.difference:
         tally.add_difference(case, found, hint_for(Evidence(found, case.sample, old, new, hooks)))
     else:
         tally.matched += 1

@@ -5,12 +5,13 @@ import json
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jsonpath
 
 from sageserve.cli.compare.bodies import IGNORED, Ignored, Parsed, parse
+from sageserve.cli.compare.gaps import Gap, Keys, LargestGaps
 from sageserve.cli.media import Structure, bare
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted
@@ -20,8 +21,6 @@ KINDS = ("status", "type", "shape", "value")  # The gravest first.
 _SHOWN = 80
 _SHOWN_MESSAGE = 400
 _ABSENT = object()
-
-Keys = tuple[str | int, ...]
 
 
 class AllIgnored(Exception):
@@ -39,35 +38,49 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    difference: Difference | None  # None if the replies match.
+    gaps: dict[str, Gap] = field(default_factory=dict)  # By measure, within the tolerance or not.
+
+
+@dataclass(frozen=True)
 class Comparer:
     rtol: float
     atol: float
     ignored: Ignored
 
-    def compare(self, old: Response, new: Response) -> Difference | None:
+    def compare(self, old: Response, new: Response) -> Comparison:
         # A capture records no status, and any success is the same to SageMaker's callers.
         if not (old.ok and new.ok):
-            return Difference("status", "status", status_of(old), status_of(new))
+            return Comparison(Difference("status", "status", status_of(old), status_of(new)))
         media_type = old.content_type or new.content_type
         if bare(media_type) != bare(new.content_type):
-            return Difference("type", "Content-Type", old.content_type, new.content_type or "none")
+            types = old.content_type, new.content_type or "none"
+            return Comparison(Difference("type", "Content-Type", *types))
         if old.body == new.body and not self.ignored:
-            return None
+            return Comparison(None)
         try:
             before = parse(old.body, media_type)
         except ValueError:
-            return _by_bytes(old.body, new.body)
+            return Comparison(_by_bytes(old.body, new.body))
         try:
             after = parse(new.body, media_type)
         except ValueError as error:
             name = before.structure.value
-            return Difference("type", "body", name, f"not readable as {name}: {error!s:.{_SHOWN}}")
+            problem = f"not readable as {name}: {error!s:.{_SHOWN}}"
+            return Comparison(Difference("type", "body", name, problem))
+        largest = LargestGaps()
         try:
-            return self._by_value(before, after)
+            difference = self._by_value(before, after, largest)
         except (RecursionError, jsonpath.JSONPathError):  # Both mean that it is nested too deeply.
-            return _by_bytes(old.body, new.body)
+            return Comparison(_by_bytes(old.body, new.body))
+        gaps = {
+            measure: Gap(size, _place(keys, before.structure), _shown(was), _shown(now))
+            for measure, (size, keys, was, now) in largest.found.items()
+        }
+        return Comparison(difference, gaps)
 
-    def _by_value(self, old: Parsed, new: Parsed) -> Difference | None:
+    def _by_value(self, old: Parsed, new: Parsed, largest: LargestGaps) -> Difference | None:
         if old.dtype != new.dtype:
             return Difference("type", "dtype", str(old.dtype), str(new.dtype))
         if old.shape != new.shape:
@@ -79,7 +92,7 @@ class Comparer:
             if had_values and not _has_values([old.value, new.value]):
                 raise AllIgnored
         worst, rank, count = None, (0, 0.0), 0
-        for found in self._walk(old.value, new.value, ()):
+        for found in self._walk(old.value, new.value, (), largest):
             count += 1
             kind, _, before, after = found
             if (mine := (len(KINDS) - KINDS.index(kind), _gap(before, after))) > rank:
@@ -92,16 +105,21 @@ class Comparer:
             place, shown = "body", [counted(len(side), "line") for side in (before, after)]
         return Difference(kind, place, shown[0], shown[1], count, gap=rank[1])
 
-    def _walk(self, old: Any, new: Any, keys: Keys) -> Iterator[tuple[str, Keys, Any, Any]]:
+    def _walk(
+        self, old: Any, new: Any, keys: Keys, largest: LargestGaps
+    ) -> Iterator[tuple[str, Keys, Any, Any]]:
         if old is IGNORED and new is IGNORED:
             return
         if isinstance(old, dict) and isinstance(new, dict):
             for key in old | new:
-                yield from self._walk(old.get(key, _ABSENT), new.get(key, _ABSENT), (*keys, key))
+                before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
+                yield from self._walk(before, after, (*keys, key), largest)
         elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             for index, (before, after) in enumerate(zip(old, new, strict=True)):
-                yield from self._walk(before, after, (*keys, index))
+                yield from self._walk(before, after, (*keys, index), largest)
         elif _is_number(old) and _is_number(new):
+            if old != new:
+                largest.observe(keys, old, new)
             if not self._are_close(old, new):
                 yield "value", keys, old, new
         elif any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):

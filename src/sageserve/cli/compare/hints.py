@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from sageserve.cli.media import Structure, bare, structure_of
 from sageserve.cli.sample import Response, Sample
 
 _ROUNDING = 1e-3
+_OBJECT_DTYPE = re.compile(rb"\x93NUMPY.{4}[^\n]*'\|O'", re.DOTALL)  # In an NPY file's header.
+_EMPTY_CELL = re.compile(rb"^ *,|, *(,|\r?$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,8 @@ class Evidence:
         others = ("transform_fn", f"batch_{hook}")
         return self.hooks is not None and not {hook, *others}.intersection(self.hooks)
 
-    def is_refused(self, status: int, words: str = "") -> bool:
-        return self.old.ok and self.new.status == status and words in self.new.message
+    def is_refused(self, status: int) -> bool:
+        return self.old.ok and self.new.status == status
 
     @property
     def sent_type(self) -> str:
@@ -53,6 +56,16 @@ def _is_one_row(e: Evidence) -> bool:
         return False
     old, new = (list(leaves(parse(r.body, e.new.content_type).value)) for r in (e.old, e.new))
     return len(old) == len(new) and "absent" not in (e.difference.old, e.difference.new)
+
+
+def _is_pickled_request(e: Evidence) -> bool:
+    return e.is_refused(400) and bool(_OBJECT_DTYPE.match(e.sample.body))
+
+
+def _has_empty_cell(e: Evidence) -> bool:
+    is_default_csv = e.sent_type == "text/csv" and e.is_default("input_fn")
+    is_refused = e.is_refused(400) and is_default_csv and e.is_default("predict_fn")
+    return is_refused and bool(_EMPTY_CELL.search(e.sample.body))
 
 
 def _is_csv_text(e: Evidence) -> bool:
@@ -93,19 +106,14 @@ _HINTS: list[tuple[Callable[[Evidence], bool], str]] = [
         "For the old reply, add to the script: def predict_fn(data, model): return model(data)",
     ),
     (
-        lambda e: e.is_refused(400, "SAGESERVE_ALLOW_PICKLE"),
+        _is_pickled_request,
         "Pickled NPY bodies are now refused, since any caller could run code. If you trust every "
         "caller, set SAGESERVE_ALLOW_PICKLE=true.",
     ),
     (
-        lambda e: e.is_refused(400, "is a missing value"),
+        _has_empty_cell,
         "An empty CSV cell used to become 0, -1 or NaN, and the default predict now refuses it. To "
         "fill it in as before, write input_fn.",
-    ),
-    (
-        lambda e: e.is_refused(400, "Batch transform needs one reply for each line"),
-        "In batch transform, a header, a comment or a blank line is now refused. Remove it from "
-        "the data.",
     ),
     (
         lambda e: e.old.status == 413,

@@ -1,6 +1,8 @@
 """The counts of a comparison, with a few examples of each. Its size does not grow with them."""
 
 import contextlib
+import dataclasses
+import decimal
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,10 +11,15 @@ from typing import Any
 from sageserve.cli import terminal
 from sageserve.cli.compare.cases import REASONS, Case, Skipped
 from sageserve.cli.compare.differences import KINDS, Difference
+from sageserve.cli.compare.gaps import MEASURES, Gap
 from sageserve.cli.inputs import InputError
 from sageserve.cli.terminal import counted, printable
 
 DIFFERENT = 6
+
+_MAX_SKIPPED_PERCENT = 1
+# A gap is rounded up, so that the figure shown works as a tolerance.
+_ROUNDING = decimal.Context(prec=3, rounding=decimal.ROUND_UP)
 
 
 @dataclass
@@ -30,6 +37,7 @@ class Tally:
         self._examples = examples
         self._differences = {kind: _Group() for kind in KINDS}
         self._skipped = {reason: _Group() for reason in REASONS}
+        self._largest: dict[str, dict[str, Any]] = {}  # The largest gap of each measure.
 
     @property
     def different(self) -> int:
@@ -40,10 +48,14 @@ class Tally:
         return self.matched + self.different
 
     @property
+    def not_compared(self) -> int:
+        return sum(group.count for group in self._skipped.values())
+
+    @property
     def exit_code(self) -> int:
         if self.different:
             return DIFFERENT
-        return 0 if self.matched and not self.error else InputError.exit_code
+        return InputError.exit_code if self._doubt() else 0
 
     @contextlib.contextmanager
     def keeping_counts(self) -> Iterator[None]:
@@ -62,6 +74,12 @@ class Tally:
         if hint:
             group.hints[hint] += 1
 
+    def add_gaps(self, case: Case, gaps: dict[str, Gap]) -> None:
+        for measure, gap in gaps.items():
+            if measure not in self._largest or gap.size > self._largest[measure]["size"]:
+                origin = {"event_id": case.event_id, "source": case.source}
+                self._largest[measure] = dataclasses.asdict(gap) | origin
+
     def add_skipped(self, skipped: Skipped) -> None:
         self._add(self._skipped[skipped.reason], source=skipped.source, detail=skipped.detail)
 
@@ -76,6 +94,8 @@ class Tally:
             "compared": self.compared,
             "matched": self.matched,
             "different": self.different,
+            "not_compared": self.not_compared,
+            "largest_difference": {measure: self._largest.get(measure) for measure in MEASURES},
             "differences": {
                 kind: {
                     "count": group.count,
@@ -108,19 +128,47 @@ class Tally:
                 for example in group.examples:
                     out.print(printable(f"  {example['source']}: {example['detail']}"))
                 out.print()
+        self._show_largest()
         for warning in self.warnings:
             terminal.show_warning(warning, out)
         if self.error:
             terminal.show_error(self.error)
         out.print(self._verdict(), style="bold red" if self.exit_code else "bold green")
 
+    def _show_largest(self) -> None:
+        if not self._largest:
+            return
+        terminal.out.print("Largest difference between two numbers:", style="bold")
+        for measure, option in MEASURES.items():
+            if gap := self._largest.get(measure):
+                size = float(_ROUNDING.create_decimal(repr(gap["size"])))
+                where = f"at {gap['place']:.200} in {gap['source']}"
+                line = f"  {measure} ({option}) {size:.2e}: {gap['old']} to {gap['new']}, {where}"
+                terminal.out.print(printable(line))
+        terminal.out.print()
+
     def _verdict(self) -> str:
+        sentences = []
+        if self.compared:
+            total = counted(self.compared, "request")
+            sentences.append(f"{self.matched:,} of {total} got the same reply.")
+            if self.not_compared:
+                sentences.append(f"{self.not_compared:,} more could not be compared.")
+        if doubt := self._doubt():
+            sentences.append(doubt)
+        return " ".join(sentences)
+
+    def _doubt(self) -> str | None:
+        """Why too little was compared for a pass, if that is so."""
         if not self.compared:
             return "Nothing could be compared, so nothing is proved."
-        verdict = f"{self.matched:,} of {counted(self.compared, 'request')} got the same reply."
-        if skipped := sum(group.count for group in self._skipped.values()):
-            verdict += f" {skipped:,} more could not be compared."
-        return f"{verdict} An error has left the rest untried." if self.error else verdict
+        if self.error:
+            return "An error has left the rest untried."
+        if 100 * self.not_compared > _MAX_SKIPPED_PERCENT * (self.compared + self.not_compared):
+            return f"That is over {_MAX_SKIPPED_PERCENT}% of all, which is too many for a pass."
+        if self._skipped["cut_short"].count:
+            return "A file that is cut short may have lost any number, so this is no pass."
+        return None
 
 
 def _show_difference(example: dict[str, Any]) -> None:
