@@ -215,6 +215,34 @@ def test_the_report_has_each_hooks_mean_time(sample, tmp_path):
     assert 0.002 <= request["hook_seconds"]["predict_fn"] < request["mean_seconds"]
 
 
+SLOW_AT_FIRST = """
+import time
+def model_fn(model_dir): return []
+def predict_fn(data, calls):
+    calls.append(None)
+    time.sleep(2.1 if len(calls) <= 2 else 0.003)
+    return data
+"""
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--engine", "torchserve"),
+        ("--engine", "torchserve", "--batch-size", 4),
+        ("--engine", "direct"),
+    ],
+    ids=["torchserve", "batches", "direct"],
+)
+def test_the_second_figure_is_a_warm_workers(sample, tmp_path, options):
+    model = write_model(tmp_path / "model", SLOW_AT_FIRST)
+    options += ("--workers", 3, "-e", "SAGESERVE_SHARE_MODEL=false")
+    request = run("check", model, "-i", sample, "--json", *options).json()["steps"]["request"]
+    assert request["first_seconds"] > 2.1 > request["median_seconds"]
+    # One cold call among at most 20 repeats would put the mean above this.
+    assert request["hook_seconds"]["predict_fn"] < 2.1 / 20
+
+
 def test_a_profile_needs_a_sample_and_a_folder(model, sample, tmp_path):
     unfed = run("check", model, "--profile", tmp_path / "a.prof")
     homeless = run("check", model, "-i", sample, "--profile", tmp_path / "gone" / "a.prof")

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
@@ -29,8 +29,6 @@ HOST = "127.0.0.1"
 POLL_SECONDS = 0.02
 
 _KEPT_LINES = 200
-_REPEATS = 20
-_REPEAT_SECONDS = 2
 
 
 class Child:
@@ -132,15 +130,6 @@ class Child:
             raise SampleFailed(
                 "The reply to the sample request broke off before its end. Mend what the log shows."
             ) from error
-
-    def invoke_repeatedly(self, sample: Sample) -> Iterator[Response]:
-        """At least twice, since the first is often far slower. Raises unless all succeed."""
-        times: list[float] = []
-        while len(times) < 2 or (len(times) <= _REPEATS and sum(times) < _REPEAT_SECONDS):
-            reply = self.invoke(sample)
-            reply.require_success()
-            times.append(reply.seconds)
-            yield reply
 
     def samples(self) -> list[samples.Sample]:
         page = self.request("GET", "/metrics").body.decode()

@@ -3,14 +3,14 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sageserve import processes
 from sageserve.cli import limits, terminal
-from sageserve.cli.check import answers, imports, sharing, timing
+from sageserve.cli.check import answers, imports, repeats, sharing, timing
 from sageserve.cli.child import Child
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.source import Source, open_model, snapshot
@@ -184,21 +184,32 @@ class _Rehearsal:
 
     def _request(self, sample: Sample) -> None:
         self._judge_size("request", len(sample.body))
+        child = self._child
         with terminal.spinner("Sending the sample request"):
-            replies = self._child.invoke_repeatedly(sample)
-            first = next(replies)
-            times, is_steady, hooks = [first.seconds], True, timing.HookTimes(self._child)
-            for again in replies:
-                times.append(again.seconds)
-                hooks.count(again.seconds)
-                is_steady = is_steady and answers.are_alike(first, again)
+            first = repeats.send(child, sample)
+            is_steady = True
+
+            def times_of(replies: Iterator[Response]) -> Iterator[float]:
+                nonlocal is_steady
+                for again in replies:
+                    is_steady = is_steady and answers.are_alike(first, again)
+                    yield again.seconds
+
+            cold = [first.seconds, *times_of(repeats.warm_up(child, sample))]
+            before = timing.hook_totals(child)
+            warm = list(times_of(repeats.repeat(child, sample)))
+            spent = {
+                hook: total - before.get(hook, 0)
+                for hook, total in timing.hook_totals(child).items()
+            }
         self._steps["request"] = {
             "content_type": sample.headers["Content-Type"],
             "bytes": len(sample.body),
             "status": first.status,
             "first_seconds": first.seconds,
-            "median_seconds": statistics.median(times[1:]),
-            **hooks.means(),
+            "median_seconds": statistics.median(warm),
+            "mean_seconds": statistics.mean(warm),
+            "hook_seconds": {hook: spent[hook] / len(warm) for hook in spent if spent[hook]},
             "reply_content_type": first.content_type,
             "reply_bytes": len(first.body),
             "reply": first.text,
@@ -210,9 +221,9 @@ class _Rehearsal:
             self._warnings.append(answers.UNSTEADY)
         if self._is_batch_job and (mismatch := answers.lines_mismatch(sample, first)):
             self._warnings.append(mismatch)
-        if max(times) > limits.INVOCATION_SECONDS:
+        if (slowest := max(cold + warm)) > limits.INVOCATION_SECONDS:
             self._warnings.append(
-                f"The request took {duration(max(times))}, and SageMaker waits "
+                f"The request took {duration(slowest)}, and SageMaker waits "
                 f"{limits.INVOCATION_SECONDS} s. Send less at a time, stream, {_ASYNCHRONOUS}."
             )
 

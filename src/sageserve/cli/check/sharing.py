@@ -1,10 +1,10 @@
 """What SAGESERVE_SHARE_MODEL would save, found out by starting the server again with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sageserve.cli import terminal
-from sageserve.cli.check import answers
+from sageserve.cli.check import answers, repeats
 from sageserve.cli.child import Child
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.source import Source
@@ -38,7 +38,7 @@ def try_sharing(
             child.wait_until_ready()
             if obstacle := child.facts()["load"]["obstacle"]:
                 return {"obstacle": source.plain(obstacle)}
-            for reply in child.invoke_repeatedly(sample) if sample else ():
+            for reply in _replies(child, sample) if sample else ():
                 if usual and not answers.are_alike(usual, reply):
                     return {"obstacle": "the sample request then gets another answer"}
             shared = int(child.metrics()["sageserve_model_memory_bytes"])
@@ -46,3 +46,10 @@ def try_sharing(
         return {"obstacle": f"the trial failed: {str(error).rstrip('.')}"}
     unshared = load["worker_memory_bytes"] * workers // load["workers"]
     return {"workers": workers, "saved_bytes": unshared - shared}
+
+
+def _replies(child: Child, sample: Sample) -> Iterator[Response]:
+    """The same requests as in the run without sharing, so that the memory figures compare."""
+    yield repeats.send(child, sample)
+    yield from repeats.warm_up(child, sample)
+    yield from repeats.repeat(child, sample)
