@@ -1,13 +1,20 @@
 import ast
+import os
+import subprocess
 import time
 from dataclasses import dataclass, field
 
+import pytest
 from support.cli import run
 from support.models import write_model
+from support.server import clean_environment
 
+from sageserve.cli.child import Child
+from sageserve.cli.sample import Sample
+from sageserve.cli.source import Source
 from sageserve.cli.tune.load import Point
 from sageserve.cli.tune.search import Allowed, search
-from sageserve.cli.tune.trials import Choice, Trial
+from sageserve.cli.tune.trials import Bench, Choice, Trial
 from sageserve.cli.tune.verdict import Verdict
 
 ANY_P99 = ("--max-p99-ms", 10**6)
@@ -15,7 +22,7 @@ DEFAULT = Choice(workers=2, threads=2, batch_size=1, delay_ms=100, mode="loop")
 
 
 def trial(choice, per_second, p99_ms=5, cpu=0.1, **more):
-    point = Point(4, 1000, 0, per_second, p99_ms / 2, p99_ms, cpu)
+    point = Point(4, 1000, 0, per_second, p99_ms / 2, p99_ms / 2, p99_ms, cpu)
     return Trial(choice, 50, choice == DEFAULT, points=[point], **more)
 
 
@@ -38,7 +45,7 @@ class WaitingLandscape(Landscape):
     def run(self, choice):
         choice = choice or DEFAULT
         rate = min(25 * choice.workers * choice.concurrency, 3000) * (1 - choice.workers / 1000)
-        return trial(choice, rate, 80 if choice.batch_size > 1 else 45, cpu_ms=1)
+        return trial(choice, rate, 80 if choice.batch_size > 1 else 45, cpu_ms=1, waiting_ms=39)
 
 
 def tune(*arguments, **variables):
@@ -64,6 +71,7 @@ def test_it_prints_settings_for_the_sdk_and_a_plot(model, sample, tmp_path):
     assert int(env["SAGEMAKER_TS_BATCH_SIZE"]) >= 1
     assert int(env["SAGEMAKER_TS_MIN_WORKERS"]) >= 1
     assert env["COLOUR"] == "green"
+    assert env["SAGESERVE_ENGINE"] in ("torchserve", "direct")
     assert "defaults" in result.out
     assert "concat" not in result.out + result.err
     assert plot.read_bytes().startswith(b"\x89PNG")
@@ -120,6 +128,88 @@ def test_a_real_wait_is_noticed_and_overlapped(tmp_path, sample):
     assert report["trials"][1]["choice"]["concurrency"] == 16
     assert int(report["env"]["SAGESERVE_WORKER_CONCURRENCY"]) >= 16
     assert report["env"]["SAGESERVE_ENGINE"] == "direct"
+
+
+@pytest.fixture
+def crowded_core():
+    """This process and its children get one core, which four other programs keep busy."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    rivals = []
+
+    def crowd():
+        busy = ["timeout", "120", "sh", "-c", "while :; do :; done"]
+        # The scheduler may share a core by session, and the server has its own.
+        rivals.extend(subprocess.Popen(busy, start_new_session=True) for _ in range(4))
+
+    yield crowd
+    os.sched_setaffinity(0, cores)
+    for rival in rivals:
+        rival.terminate()
+        rival.wait()
+
+
+COMPUTING = """
+import time
+def predict_fn(data, model):
+    end = time.thread_time() + 0.02
+    while time.thread_time() < end: pass
+    return data
+"""
+WAITING = "import time\ndef predict_fn(data, model): return time.sleep(0.2) or data"
+
+
+@pytest.mark.parametrize("engine", ["torchserve", "direct"])
+@pytest.mark.parametrize("script", [COMPUTING, WAITING], ids=["computing", "waiting"])
+def test_a_busy_machine_is_told_from_a_model_that_waits(
+    tmp_path, sample, crowded_core, monkeypatch, script, engine
+):
+    model = write_model(tmp_path / "model", script)
+    wait_until_ready = Child.wait_until_ready
+
+    def crowd_once_ready(*arguments):
+        wait_until_ready(*arguments)
+        crowded_core()  # Any earlier, the start would take five times as long.
+
+    monkeypatch.setattr(Child, "wait_until_ready", crowd_once_ready)
+    environ = clean_environment() | {"SAGESERVE_ENGINE": engine}
+    # A target that nothing meets ends the trial after the lone caller.
+    request, deadline = Sample.read(sample, None, None), time.monotonic() + 120
+    measured = Bench(Source(model, model), environ, engine, request, 0, 1, deadline).run(None)
+
+    assert measured.points[0].mean_ms > 2 * measured.cpu_ms
+    assert (measured.waiting_share > 0) == (script == WAITING)
+
+
+def test_the_other_engine_is_tried_first_unless_one_was_chosen():
+    class FasterDirect(Landscape):
+        def run(self, choice):
+            choice = choice or DEFAULT
+            return trial(choice, 100 * choice.workers * (2 if choice.engine == "direct" else 1))
+
+    trials = search(FasterDirect(), 4, Allowed(other_engine=True), print)
+    assert [each.choice.engine for each in trials[:2]] == ["torchserve", "direct"]
+    assert trials[2].choice.delay == "automatic"
+    verdict = Verdict.of(trials)
+    assert (verdict.best.choice.variables()["SAGESERVE_ENGINE"], verdict.gain) == ("direct", 4)
+    trials = search(FasterDirect(), 4, Allowed(), print)
+    assert {each.choice.engine for each in trials} == {"torchserve"}
+
+
+def test_both_engines_are_really_measured(sample, tmp_path):
+    script = """
+        import os
+        open(os.environ["MARKS"] + os.getenv("SAGESERVE_ENGINE", "unset"), "w").close()
+    """
+    arguments = (write_model(tmp_path / "model", script), "-i", sample, *ANY_P99, "--json")
+    for budget in (25, 100):
+        result = run("tune", *arguments, "--budget", budget, MARKS=f"{tmp_path}/ran-on-")
+        if result.code == 0 and len(result.json()["trials"]) > 1:
+            break
+    first, second, *_ = result.json()["trials"]
+    assert (first["choice"]["engine"], second["choice"]["engine"]) == ("torchserve", "direct")
+    assert (tmp_path / "ran-on-direct").exists()
+    assert result.json()["env"]["SAGESERVE_ENGINE"] == result.json()["best"]["choice"]["engine"]
 
 
 def test_concurrency_cannot_be_tuned_on_torchserve(model, sample):

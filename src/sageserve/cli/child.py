@@ -24,6 +24,7 @@ from sageserve.cli import limits
 from sageserve.cli.sample import Response, Sample, SampleFailed, exchange
 from sageserve.cli.source import Source
 from sageserve.errors import SageserveError
+from sageserve.models.container_path import container_path_advice
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.02
@@ -76,13 +77,12 @@ class Child:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def python_seconds(self) -> float:
-        """The CPU time of its processes. The JVM is left out, as it compiles while it is idle."""
-        seconds = 0.0
+    def process_tree(self) -> list[psutil.Process]:
+        """The server and all that it has started."""
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(self._process.pid).children(recursive=True):
-                seconds += sum(process.cpu_times()[:2]) if process.name() != "java" else 0
-        return seconds
+            server = psutil.Process(self._process.pid)
+            return [server, *server.children(recursive=True)]
+        return []
 
     def ask_to_stop(self) -> None:
         self._process.terminate()
@@ -147,7 +147,26 @@ class Child:
         )
         error.exit_code = code if code > 0 else 1
         error.details = self.output()
+        # Before the load begins, only our own messages can name the container's folder.
+        if "requirements" in self.facts():
+            self.add_path_advice(error)
         return error
+
+    def path_advice(self, failure: str) -> str | None:
+        """What to do, if this text of a failure shows that the model needs the container's path."""
+        return container_path_advice(failure, self._source.origin)
+
+    def add_path_advice(self, error: SageserveError) -> None:
+        if advice := self.path_advice(f"{error}\n{error.details}"):
+            error.args = (f"{error}\n{advice}",)
+
+    def stop_and_explain(self, error: SageserveError) -> None:
+        """Stop the server, and add what its output says about a request's failure."""
+        self.ask_to_stop()
+        self.wait()  # Until then, a traceback may still be on its way.
+        error.details = error.details or self.output()
+        if isinstance(error, SampleFailed):
+            self.add_path_advice(error)
 
     def output(self) -> str:
         """The latest prints and tracebacks, without the server's own log lines."""

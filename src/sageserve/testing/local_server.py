@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +20,7 @@ from sageserve.gateway.body import too_large
 from sageserve.handler.log import log
 from sageserve.models.config import MODEL_NAME, resolve_for
 from sageserve.models.config.user import UserConfig
+from sageserve.models.container_path import container_path_advice
 from sageserve.models.layout.find import find_layout
 from sageserve.pool.alarm import Alarm
 from sageserve.pool.pool import Pool
@@ -49,8 +51,13 @@ class LocalServer:
         own = {"TS_DECODE_INPUT_REQUEST": decoding, **env}
         self._isolation = Isolation(spec.root, spec.import_paths, own)
         undo.callback(self._isolation.close)
+        self._folder = folder
         with self._isolation.running():
-            self._load(undo)
+            try:
+                self._load(undo)
+            except Exception as error:
+                self._add_path_advice(error)
+                raise
 
     def run(self, calls: list[LocalExchange]) -> None:
         """Answer requests that arrive together."""
@@ -68,6 +75,17 @@ class LocalServer:
                 self._worker.forget()
             self._alarm.callback()
             self._worker.run()  # So that a closed session's state goes now.
+        for call in calls:
+            if call.exception:
+                self._add_path_advice(call.exception)
+
+    def _add_path_advice(self, error: BaseException) -> None:
+        """Add a note to the script's own exception, if it comes of the container's path."""
+        failure = "".join(traceback.format_exception(error))
+        notes = vars(error).get("__notes__", [])  # Python 3.10 has no `add_note`.
+        if (advice := container_path_advice(failure, self._folder)) and advice not in notes:
+            vars(error)["__notes__"] = [*notes, advice]
+            log.warning("%s", advice)
 
     def _configure(self, folder: Path, env: Mapping[str, str], scratch: Path) -> None:
         if not folder.is_dir():

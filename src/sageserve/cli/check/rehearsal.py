@@ -94,9 +94,7 @@ class _Rehearsal:
             self._measure_memory()
             self._stop()
         except SageserveError as error:
-            child.ask_to_stop()
-            child.wait()  # Until then, a traceback may still be on its way.
-            error.details = error.details or child.output()
+            child.stop_and_explain(error)
             raise
         finally:
             self._warnings[:0] = child.warnings()

@@ -144,6 +144,9 @@ def _replay(
         task = line.add_task("Comparing", total=limit)
         for case, (old, new) in answered:
             _judge(case, old, new, comparer, hooks, tally)
+            advice = None if new.ok else feeder.child.path_advice(new.message)
+            if advice and advice not in tally.warnings:
+                tally.warnings.append(advice)
             label = f"{tally.matched:,} match, {tally.different:,} differ"
             line.update(task, description=label, advance=1)
 

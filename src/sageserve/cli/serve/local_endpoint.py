@@ -37,6 +37,7 @@ class LocalEndpoint:
         self._watcher = Watcher(model if reload else None)
         self._address = ""
         self._has_greeted = False
+        self._has_advised = False
         self._child: Child | None = None
 
     async def run(self, port: int) -> None:
@@ -125,6 +126,11 @@ class LocalEndpoint:
         if self._child:  # Its own port is of no use to the user.
             line = line.replace(f"{HOST}:{self._child.port}", self._address)
         click.echo(line, nl=False)
+        # A failed load gets this advice in its error. A failed request has only the log.
+        is_due = self._has_greeted and not (self._has_advised or self._settings.multi_model)
+        if is_due and self._child and (advice := self._child.path_advice(line)):
+            self._has_advised = True
+            terminal.show_warning(advice)
 
     def _greet(self) -> None:
         if self._has_greeted:

@@ -58,8 +58,9 @@ def show(run: Run) -> None:
         terminal.show_warning(warning)
     for file in failed[:_LISTED]:
         assert file.error
+        cause, newline, advice = str(file.error).partition("\n")
         details = "\n".join(map(printable, file.error.details.split("\n")))
-        terminal.show_error(f"{file.error}{_kept(file)}", details)
+        terminal.show_error(f"{cause}{_kept(file)}{newline}{advice}", details)
 
     records = counted(sum(file.records for file in written), "record")
     summary = [

@@ -191,6 +191,7 @@ class Scorer:
             message = f"Each half of them passes, but together they got {cause} {_SMALLER}"
         error = batch.error(message)
         error.details = self._feeder.child.traceback(reply)
+        self._feeder.child.add_path_advice(error)
         return error
 
 

@@ -1,4 +1,4 @@
-"""`sageserve tune`: measure real servers to choose workers, threads and batching."""
+"""`sageserve tune`: measure real servers to choose the engine, workers, threads and batching."""
 
 import importlib.util
 import sys
@@ -24,7 +24,7 @@ _CLOSING_SECONDS = 1  # For the last server's stop, and the report.
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
-@click.command(short_help="Measure which workers, threads and batching serve a model best.")
+@click.command(short_help="Measure which engine, workers and batching serve a model best.")
 @options.model
 @options.sample(required=True)
 @click.option(
@@ -73,19 +73,21 @@ def tune(
     allowed = Allowed(
         concat=allow_concat or settings.batch_mode == "concat",
         concurrency=(settings.worker_concurrency or 1) > 1,
+        other_engine="engine" not in settings.sources and not settings.stock_worker,
     )
-    # What is best on one engine need not be on the other.
+    # Concurrency's variable is set aside, but the engine that it has selected stays.
     engine = {"SAGESERVE_ENGINE": settings.engine} if "engine" in settings.sources else {}
     environ = {name: value for name, value in environ.items() if name not in TUNED} | engine
     cores = machine.usable_cores()
     busy = psutil.cpu_percent(interval=0.25) / 100
     with open_model(model) as source:
-        bench = Bench(source, environ, sample, target_ms, max(budget / 120, 0.25), deadline)
+        window = max(budget / 120, 0.25)
+        bench = Bench(source, environ, settings.engine, sample, target_ms, window, deadline)
         trials = _search_in_view(bench, cores, allowed)
 
     verdict = Verdict.of(trials)
-    kept = {name: value for name, value in given.items() if name not in TUNED} | engine
-    env = verdict.best.choice.variables() | kept if verdict.best.meets_target else None
+    kept = {name: value for name, value in given.items() if name not in TUNED}
+    env = kept | verdict.best.choice.variables() if verdict.best.meets_target else None
     caveats = list(verdict.caveats(trials, cores, busy))
     if as_json:
         terminal.show_json(report.as_json(trials, verdict, env, caveats))

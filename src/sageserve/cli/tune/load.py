@@ -21,6 +21,7 @@ class Point:
     requests: int
     errors: int
     per_second: float
+    mean_ms: float
     p50_ms: float
     p99_ms: float
     generator_cpu: float  # The share of one core that the generator itself took.
@@ -53,7 +54,8 @@ def measure(port: int, sample: Sample, callers: int, seconds: float, deadline: f
     times.sort()
     p50, p99 = (1000 * times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.99))
     rate = (len(times) - errors) / elapsed
-    return Point(callers, len(times), errors, rate, p50, p99, cpu / elapsed)
+    mean = 1000 * sum(times) / len(times)
+    return Point(callers, len(times), errors, rate, mean, p50, p99, cpu / elapsed)
 
 
 class _Client(asyncio.Protocol):

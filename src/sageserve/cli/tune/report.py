@@ -32,7 +32,7 @@ def as_json(
 def show_trials(trials: list[Trial], verdict: Verdict) -> None:
     names = ("Workers", "Threads", "Batch", "Delay", "Mode", "Callers", "Req/s", "p99 ms")
     has_concurrency = any(trial.choice.concurrency > 1 for trial in trials)
-    heads = [*["Concurrency"] * has_concurrency, *names]
+    heads = ["Engine", *["Concurrency"] * has_concurrency, *names]
     table = terminal.table(*(Column(name, justify="right", no_wrap=True) for name in heads), "")
     for trial in trials:
         choice, point = trial.choice, trial.point
@@ -47,6 +47,7 @@ def show_trials(trials: list[Trial], verdict: Verdict) -> None:
             trial.error,
         ]
         table.add_row(
+            choice.engine,
             *[str(choice.concurrency)] * has_concurrency,
             *map(str, (choice.workers, choice.threads, choice.batch_size)),
             *(batching if choice.batch_size > 1 else ("-", "-")),

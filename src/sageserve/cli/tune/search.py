@@ -22,10 +22,12 @@ _TRIALS_BEFORE_REPEATS = 4
 
 @dataclass(frozen=True)
 class Allowed:
-    """What gives right answers with only some models, so that the user must vouch for it."""
+    """What the search may change, beyond workers, threads and batch sizes."""
 
+    # These two give right answers with only some models, so the user must vouch for them.
     concat: bool = False
     concurrency: bool = False
+    other_engine: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,16 @@ class Space:
     most_workers: int
     longest_delay_ms: float
     modes: tuple[str, ...]  # The first is tried first.
-    has_automatic_delay: bool
+    has_given_delay: bool
+    allows_other_engine: bool
     allows_concurrency: bool
     model_waits: bool
 
     def neighbours(self, of: Choice) -> Iterator[Choice]:
         delays = [ms for ms in _DELAYS_MS if ms <= self.longest_delay_ms] or [1]
         batched = of.batch_size > 1
-        first_delay = None if self.has_automatic_delay else delays[:2][-1]
+        is_automatic = of.engine == "direct" and not self.has_given_delay
+        first_delay = None if is_automatic else delays[:2][-1]
         base = of if batched else replace(of, delay_ms=first_delay, mode=self.modes[0])
         delay = 1 if of.delay_ms is None else of.delay_ms
         larger, smaller = (of.batch_size * 2, of.batch_size // 2) if batched else (8, 32)
@@ -53,6 +57,7 @@ class Space:
                 plain, [*overlapping, replace(of, workers=many, threads=self._share(many))]
             )
         changes = [
+            *self._on_other_engine(of),
             replace(base, batch_size=min(larger, _LARGEST_BATCH)),
             *(replace(of, workers=n, threads=self._share(n)) for n in (fewer, more)),
             replace(base, batch_size=smaller),
@@ -65,6 +70,12 @@ class Space:
             *overlapping,
         ]
         yield from map(plain, changes)
+
+    def _on_other_engine(self, of: Choice) -> Iterator[Choice]:
+        """A search that may change the engine starts on TorchServe, which is the default."""
+        if self.allows_other_engine and of.engine != "direct":
+            delay_ms = of.delay_ms if self.has_given_delay else None
+            yield replace(of, engine="direct", delay_ms=delay_ms)
 
     def _with_concurrency(self, of: Choice) -> Iterator[Choice]:
         if self.allows_concurrency:
@@ -137,7 +148,8 @@ def _space(default: Trial, cores: int, allowed: Allowed) -> Space:
         most_workers=max(round(cores * workers_a_core), default.choice.workers),
         longest_delay_ms=(default.target_ms - default.points[0].p50_ms) / 2,
         modes=("concat", "loop") if joins else ("loop",),
-        has_automatic_delay=default.choice.delay_ms is None,
+        has_given_delay=default.has_given_delay,
+        allows_other_engine=allowed.other_engine,
         allows_concurrency=allowed.concurrency or default.choice.concurrency > 1,
         model_waits=default.waiting_share > 0,
     )

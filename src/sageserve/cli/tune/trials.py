@@ -10,6 +10,7 @@ from sageserve.cli.source import Source
 from sageserve.cli.terminal import counted
 from sageserve.cli.tune import load
 from sageserve.cli.tune.load import Point
+from sageserve.cli.tune.usage import Usage
 from sageserve.errors import SageserveError
 
 # What `tune` chooses. The user's own values for these are set aside.
@@ -30,13 +31,14 @@ class Choice:
     delay_ms: int | None  # None leaves it to the direct engine.
     mode: str
     concurrency: int = 1
+    engine: str = "torchserve"
 
     def __str__(self) -> str:
         workers = f"{counted(self.workers, 'worker')} of {counted(self.threads, 'thread')}"
         batches = f"batch {self.batch_size}, {self.delay}, {self.mode}"
         if self.concurrency > 1:
             workers += f", concurrency {self.concurrency}"
-        return f"{workers}, {batches if self.batch_size > 1 else 'no batching'}"
+        return f"{self.engine}, {workers}, {batches if self.batch_size > 1 else 'no batching'}"
 
     @property
     def delay(self) -> str:
@@ -45,6 +47,7 @@ class Choice:
     def variables(self) -> dict[str, str]:
         # The workers are always named, since setting a batch size alone would make it one worker.
         values: dict[str, object] = {
+            "SAGESERVE_ENGINE": self.engine,
             "SAGEMAKER_TS_BATCH_SIZE": self.batch_size,
             "SAGEMAKER_TS_MIN_WORKERS": self.workers,
             "SAGEMAKER_TS_MAX_WORKERS": self.workers,
@@ -67,17 +70,24 @@ class Trial:
     mode_in_force: str = ""
     points: list[Point] = field(default_factory=list)
     error: str | None = None
-    cpu_ms: float | None = None  # What each request of a lone caller took in the workers.
+    has_given_delay: bool = False  # The model's own settings name a batch delay.
+    # A lone caller's mean request, less any time for which the server was kept from a core.
+    cpu_ms: float = 0
+    waiting_ms: float = 0
 
     @property
     def waiting_share(self) -> float:
         """The share of a lone request's time that the model waits, or 0 if it mostly computes."""
-        if self.cpu_ms is None:
+        if self.waiting_ms <= max(self.cpu_ms, _LEAST_WAIT_MS):
             return 0
-        delay = self.choice.delay_ms if self.choice.batch_size > 1 else 0
-        total = self.points[0].p50_ms - (delay or 0)
-        waited = total - self.cpu_ms
-        return waited / total if waited > max(self.cpu_ms, _LEAST_WAIT_MS) else 0
+        return self.waiting_ms / (self.waiting_ms + self.cpu_ms)
+
+    def split_time(self, lone: Point, before: Usage, after: Usage) -> None:
+        """Divide a lone caller's time. On a busy machine, most of it is neither work nor a wait."""
+        delay_ms = (self.choice.delay_ms or 0) if self.choice.batch_size > 1 else 0
+        starved_ms = 1000 * after.starved_since(before) / lone.requests
+        self.cpu_ms = 1000 * after.computed_since(before) / lone.requests
+        self.waiting_ms = max(lone.mean_ms - delay_ms - self.cpu_ms - starved_ms, 0)
 
     def allows(self, point: Point) -> bool:
         return point.p99_ms <= self.target_ms and not point.errors
@@ -105,6 +115,7 @@ class Trial:
 class Bench:
     source: Source
     environ: Mapping[str, str]
+    engine: str  # The one that `environ` selects.
     sample: Sample
     target_ms: float
     window: float  # The seconds that each point is measured for.
@@ -120,16 +131,16 @@ class Bench:
             in_force = choice or Choice(
                 config["min_workers"], config["threads"], config["batch_size"],
                 config["max_batch_delay"], config["batch_mode"], config["worker_concurrency"],
+                self.engine,
             )  # fmt: skip
             trial = Trial(in_force, self.target_ms, not choice, mode_in_force=loaded["mode"])
+            trial.has_given_delay = config["sources"]["max_batch_delay"] != "default"
             try:
                 left = max(self.deadline - time.monotonic(), 0.01)
                 child.invoke(self.sample, timeout=left).require_success()
                 self._climb(trial, child, config["queue_size"])
             except SageserveError as error:
-                child.ask_to_stop()
-                child.wait()  # Until then, a traceback may still be on its way.
-                error.details = child.output()
+                child.stop_and_explain(error)
                 raise
             except ConnectionError:
                 raise child.failure() from None
@@ -146,7 +157,7 @@ class Bench:
         load.measure(port, self.sample, capacity, self.window, self.deadline)
         crowds = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
         for callers in sorted({min(crowd, capacity + queue_size) for crowd in crowds}):
-            cpu_before = child.python_seconds()
+            before = Usage.read(child.process_tree())
             try:
                 point = load.measure(port, self.sample, callers, self.window, self.deadline)
             except TimeoutError:
@@ -156,6 +167,6 @@ class Bench:
                 return
             trial.points.append(point)
             if callers == 1:
-                trial.cpu_ms = 1000 * (child.python_seconds() - cpu_before) / point.requests
+                trial.split_time(point, before, Usage.read(child.process_tree()))
             if not trial.allows(point):
                 return
