@@ -12,7 +12,8 @@ from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Reply, Requ
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
 from sageserve.handler.defaults.huggingface.bodies import Lines
-from sageserve.handler.defaults.predict import unwrapped, wrong_shape
+from sageserve.handler.defaults.predict import unwrapped
+from sageserve.handler.defaults.shape_errors import wrong_shape
 from sageserve.handler.event_loop import EventLoop
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about

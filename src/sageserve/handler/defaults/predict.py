@@ -1,25 +1,16 @@
 """The default predict_fn."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from sageserve.errors import BadRequest, ModelError
+from sageserve.errors import ModelError
 from sageserve.handler.defaults.inputs import cast
 from sageserve.handler.defaults.signature import Input, Signature
-from sageserve.handler.failures import describe
 
 Call = tuple[list[Any], dict[str, Any]]
-
-# torch has no error type for this.
-_COMPLAINTS = (RuntimeError, ValueError, AssertionError, IndexError, torch.jit.Error)
-_ABOUT_SHAPES = re.compile(
-    r"(?i)\b(shapes?|sizes?|dim(ension)?s?|channels|\dD input)\b|should contain \d+ elements"
-    r"|normalized_shape|input_size|should be a \dD"
-)
 
 
 class Predictor:
@@ -119,21 +110,6 @@ def unwrapped(model: Any) -> Any:
         return model
     has_hooks = model._forward_pre_hooks or model._forward_hooks
     return model if has_hooks else getattr(model, "forward", model)
-
-
-def wrong_shape(data: Any, error: Exception) -> BadRequest | None:
-    """The refusal, if the model's error is a complaint about its input's shape."""
-    status, complaint = describe(error)
-    if status != 500 or not isinstance(error, _COMPLAINTS) or not _ABOUT_SHAPES.search(complaint):
-        return None
-    inputs = data.values() if isinstance(data, dict) else data if type(data) is tuple else [data]
-    shapes = " and ".join(str(list(each.shape)) for each in inputs if torch.is_tensor(each))
-    if not shapes:
-        return None
-    return BadRequest(
-        f"The model does not take an input of shape {shapes}: {complaint.rstrip('.'):.500}. "
-        "Send the shape that it was made for."
-    )
 
 
 def _is_integer(value: Any) -> bool:
