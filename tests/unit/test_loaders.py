@@ -108,8 +108,14 @@ def test_a_model_that_needs_a_gpu_is_told_so(tmp_path, monkeypatch):
         serve(tmp_path)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
-def test_aotinductor_package(tmp_path, caplog):
+needs_aotinductor = pytest.mark.skipif(
+    not shutil.which("g++") or torch.__version__ < "2.8",
+    reason="AOTInductor needs a C++ compiler, and a torch whose packages record their shapes",
+)
+
+
+@needs_aotinductor
+def test_aotinductor_package(tmp_path):
     class Scorer(nn.Embedding):
         def forward(self, ids, *, offsets):
             return super().forward(ids) + offsets
@@ -123,9 +129,6 @@ def test_aotinductor_package(tmp_path, caplog):
         return serve(tmp_path, json.dumps({"offsets": offsets, "arg0": ids}))
 
     assert torch.equal(send([4.0], [[1, 1]]), layer.weight[4:] + 1)
-    if "does not record its inputs' shapes" in caplog.text:  # As with torch 2.6.
-        assert torch.__version__ < "2.8"
-        return
     for ids, offsets, message in (
         ([1], [[1]], r"shape \[1..3, 2\], but got .* \[1, 1\]"),
         ([1], [1, 1], r"shape \[1..3, 2\]"),
@@ -134,6 +137,29 @@ def test_aotinductor_package(tmp_path, caplog):
     ):
         with pytest.raises(BadRequest, match=message):
             send(ids, offsets)
+
+    remove_input_checks(tmp_path / "model.pt2")
+    with pytest.raises(ModelError, match=r"^\S+ is an AOT.* not record .*Compile it .* model_fn"):
+        send([4], [[1, 1]])
+
+
+def remove_input_checks(path):
+    """Leave the package's source as torch 2.6 writes it, with no record of the inputs."""
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            if name.endswith(".cpp"):
+                data = re.sub(rb"(?ms)^[^\n]*void check_input_\d+\(.*?^}", b"", data)
+            new.writestr(name, data)
+
+
+@needs_aotinductor
+def test_a_package_that_was_compiled_in_training_mode_is_refused(tmp_path):
+    layers = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout())
+    program = torch.export.export(layers, (torch.ones(3, 2),))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    with pytest.raises(ModelError, match="batch norm and dropout in training mode"):
+        serve(tmp_path)
 
 
 @pytest.mark.parametrize("as_zip", [True, False])

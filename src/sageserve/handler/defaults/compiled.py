@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from sageserve.errors import BadRequest
-from sageserve.handler.log import log
+from sageserve.errors import BadRequest, ModelError
+from sageserve.handler.defaults.training_mode import refuse_compiled_training
 
 _CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
-_INPUT_NAME = re.compile(r'inputs_info_\[\d+\]\.name = "(\w+)"')
 
 
 @dataclass(frozen=True)
@@ -67,28 +66,20 @@ class CheckedModel:
         self._keywords = list(pytree.tree_unflatten([None] * self._spec.num_leaves, self._spec)[1])
         self._expected = [_read_checks(source, *check) for check in _CHECK.findall(source)]
         self.input_dtypes = [expected.dtype for expected in self._expected]
-        if not self._expected:
-            log.warning(
-                "The AOTInductor package does not record its inputs' shapes, so a request of the "
-                "wrong shape can crash the worker or get a wrong answer. Compile it with a newer "
-                "torch, or check shapes in input_fn."
-            )
-            self.input_dtypes = [_read_cast(source, name) for name in _INPUT_NAME.findall(source)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._expected:
-            in_order = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
-            leaves, spec = pytree.tree_flatten((args, in_order | kwargs))
-            positions = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
-            if len(positions) != len(self._expected):
-                raise BadRequest(
-                    f"The compiled model takes {len(self._expected)} arrays, but got "
-                    f"{len(positions)}. Send those that it was exported with."
-                )
-            symbols: dict[str, int] = {}
-            for index, expected in zip(positions, self._expected, strict=True):
-                leaves[index] = expected.fit(leaves[index], symbols)
-            args, kwargs = pytree.tree_unflatten(leaves, spec)
+        in_order = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
+        leaves, spec = pytree.tree_flatten((args, in_order | kwargs))
+        positions = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+        if len(positions) != len(self._expected):
+            raise BadRequest(
+                f"The compiled model takes {len(self._expected)} arrays, but got "
+                f"{len(positions)}. Send those that it was exported with."
+            )
+        symbols: dict[str, int] = {}
+        for index, expected in zip(positions, self._expected, strict=True):
+            leaves[index] = expected.fit(leaves[index], symbols)
+        args, kwargs = pytree.tree_unflatten(leaves, spec)
         return self._model(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -106,13 +97,23 @@ def call_spec(model: Any) -> Any:
 
 
 def load_compiled(path: Path, device: torch.device) -> CheckedModel:
+    with zipfile.ZipFile(path) as package:
+        sources = [package.read(name) for name in package.namelist() if name.endswith(".cpp")]
+    source = b"".join(sources).decode(errors="replace")
+    if not _CHECK.search(source):
+        raise ModelError(
+            f"{path} is an AOTInductor package that does not record its inputs' shapes, so a "
+            "request of the wrong shape could get a wrong answer. Compile it again with torch 2.8 "
+            "or later, or define model_fn(model_dir) in code/inference.py to load it with "
+            "torch._inductor.aoti_load_package, and check the shapes in input_fn."
+        )
+    refuse_compiled_training(path, source)
+
     from torch._inductor import aoti_load_package
 
     if device.index is not None:
         torch.cuda.set_device(device)  # The library loads onto the current card.
-    with zipfile.ZipFile(path) as package:
-        sources = [package.read(name) for name in package.namelist() if name.endswith(".cpp")]
-    return CheckedModel(aoti_load_package(str(path)), b"".join(sources).decode(errors="replace"))
+    return CheckedModel(aoti_load_package(str(path)), source)
 
 
 def _read_checks(source: str, name: str, dtype: str) -> _Expected:
@@ -135,10 +136,3 @@ def _read_checks(source: str, name: str, dtype: str) -> _Expected:
     channels_last = len(axes) == 4 and f"if (1 != {name}_stride[1])" in source
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return _Expected(getattr(torch, dtype), axes, layout)
-
-
-def _read_cast(source: str, name: str) -> torch.dtype:
-    """The dtype that a kernel reads an input as. One that goes straight to BLAS shows none."""
-    cast = re.search(rf"\(const (\w+?)(_t)?\*\)\({name}\.data_ptr", source)
-    dtype = getattr(torch, cast[1], None) if cast else None
-    return dtype if isinstance(dtype, torch.dtype) else torch.float32

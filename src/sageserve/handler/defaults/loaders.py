@@ -11,6 +11,7 @@ from sageserve.errors import ModelError
 from sageserve.formats import SUFFIXES, FileFormat, identify
 from sageserve.handler.defaults.compiled import load_compiled
 from sageserve.handler.defaults.exported import load_exported
+from sageserve.handler.defaults.training_mode import refuse_recorded_training
 from sageserve.handler.failures import is_out_of_memory, real_cause
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
@@ -19,6 +20,7 @@ _OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
 
 
 def load_model(model_dir: str, device: torch.device) -> Any:
+    """The folder's model, on `device` and in evaluation mode."""
     try:
         path = _find_file(Path(model_dir))
         kind = _identify(path)
@@ -36,12 +38,13 @@ def load_model(model_dir: str, device: torch.device) -> Any:
         )
     try:
         if kind is FileFormat.SCRIPT:
-            return torch.jit.load(path, map_location=device)  # type: ignore[no-untyped-call]
-        if kind is FileFormat.EXPORTED:
-            return load_exported(path, device)
-        return load_compiled(path, device)
+            model = torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
+        elif kind is FileFormat.EXPORTED:
+            model = load_exported(path, device)
+        else:
+            return load_compiled(path, device)
     except Exception as error:
-        if is_out_of_memory(error):
+        if isinstance(error, ModelError) or is_out_of_memory(error):
             raise
         cause = " ".join(str(real_cause(error)).split())
         advice = (
@@ -57,6 +60,8 @@ def load_model(model_dir: str, device: torch.device) -> Any:
             f"{path} is {kind.value}, but torch {torch.__version__} cannot load it. {advice}. "
             f"The cause: {cause:.500}"
         ) from error
+    refuse_recorded_training(path, model)
+    return model
 
 
 def _find_file(folder: Path) -> Path:

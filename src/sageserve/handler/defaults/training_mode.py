@@ -1,0 +1,155 @@
+"""Finding the layers of a loaded model that still behave as in training.
+
+Dropout then makes answers random, and batch norm computes each from the other rows of its batch.
+A module has a mode that `eval()` switches. A traced, exported or compiled model has recorded the
+mode in its operators' arguments, where `eval()` has no effect.
+"""
+
+import contextlib
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from sageserve.errors import ModelError
+
+_Call = tuple[str, dict[str, Any]]  # An operator, and its arguments by name.
+
+_DROPOUT, _BATCH_NORM = "dropout", "batch norm"
+_MODE_OPERATORS = re.compile(r"aten::\w*(dropout|batch_norm|instance_norm|lstm|gru|rnn_|attention)")
+# AOTInductor names each kernel after the operators in it. These exist only in training mode.
+_TRAINING_KERNELS = {_DROPOUT: "native_dropout", _BATCH_NORM: "batch_norm_legit_functional"}
+# What model_fn returns may hold a large table, so the search for modules is bounded.
+_MAX_ITEMS_EACH, _MAX_OBJECTS = 200, 5000
+
+
+def refuse_recorded_training(path: Path, model: torch.nn.Module) -> None:
+    """Raise if the default loader's model was traced or exported in training mode."""
+    _refuse(path, _recorded_layers(model))
+
+
+def refuse_compiled_training(path: Path, source: str) -> None:
+    """Raise if this C++ source of an AOTInductor package was made in training mode."""
+    _refuse(path, {layer for layer, name in _TRAINING_KERNELS.items() if name in source})
+
+
+def training_mode_warnings(model: Any) -> list[str]:
+    """Warnings about what a script's model_fn has returned, which may hold several modules."""
+    modules = list(_modules_in(model))
+    if recorded := {layer for module in modules for layer in _recorded_layers(module)}:
+        return [
+            f"The model from model_fn was traced or exported with {_names(recorded)} in training "
+            "mode, which eval() cannot undo, so equal requests can get different answers. Unless "
+            "you intend that, call eval() before you trace or export it."
+        ]
+    if live := {layer for module in modules for layer in _live_layers(module)}:
+        return [
+            f"The model from model_fn has {_names(live)} in training mode, so equal requests can "
+            "get different answers. Unless you intend that, call eval() on it in model_fn."
+        ]
+    return []
+
+
+def _refuse(path: Path, layers: set[str]) -> None:
+    # Switching the recorded arguments off would be a guess: the model's Python code may have taken
+    # other branches in training mode too, and some models use dropout to sample.
+    if layers:
+        raise ModelError(
+            f"{path} was traced or exported with {_names(layers)} in training mode, which eval() "
+            "cannot undo, so its answers would be wrong. Call eval() before you trace or export "
+            "it. To serve it as it is, load it in model_fn(model_dir) in code/inference.py."
+        )
+
+
+def _names(layers: Iterable[str]) -> str:
+    return " and ".join(sorted(layers))
+
+
+def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
+    """The outermost modules in an object, in its containers and in its attributes."""
+    waiting, seen = deque([model]), set[int]()
+    while waiting and len(seen) < _MAX_OBJECTS:
+        if id(value := waiting.popleft()) in seen:
+            continue
+        seen.add(id(value))
+        # By its type alone, since a lazy proxy would run code for `isinstance` or `vars`.
+        kind = type(value)
+        if issubclass(kind, torch.nn.Module):
+            yield value
+        elif issubclass(kind, dict | list | tuple):
+            items = dict.values(value) if issubclass(kind, dict) else value
+            waiting.extend(islice(items, _MAX_ITEMS_EACH))
+        elif kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
+            with contextlib.suppress(AttributeError, TypeError):
+                waiting.append(object.__getattribute__(value, "__dict__"))
+
+
+def _live_layers(model: torch.nn.Module) -> Iterator[str]:
+    """The kinds of layer that `eval()` would switch."""
+    for module in model.modules():
+        if not getattr(module, "training", False):
+            continue
+        # A TorchScript module keeps only the name of its class. A traced one keeps no settings.
+        name = " ".join(kind.__name__ for kind in type(module).__mro__)
+        if isinstance(module, torch.jit.ScriptModule):
+            name = getattr(module, "original_name", "")
+        if "Dropout" in name and getattr(module, "p", None) != 0:
+            yield _DROPOUT
+        elif re.search("BatchNorm|InstanceNorm", name):
+            if getattr(module, "running_mean", None) is not None:
+                yield _BATCH_NORM
+        elif (
+            isinstance(rate := getattr(module, "dropout", None), float) and rate
+        ):  # RNNs, attention.
+            yield _DROPOUT
+
+
+def _recorded_layers(model: torch.nn.Module) -> set[str]:
+    layers = set()
+    for operator, arguments in _operator_calls(model):
+        is_on = any(arguments.get(name) for name in ("train", "training", "use_input_stats"))
+        if "_norm" in operator:
+            # Without running statistics, the layer does the same in both modes.
+            if is_on and arguments.get("running_mean") is not None:
+                layers.add(_BATCH_NORM)
+        elif arguments.get("dropout_p") or (is_on and arguments.get("p")):
+            layers.add(_DROPOUT)
+        elif is_on and arguments.get("dropout") and arguments.get("num_layers") != 1:
+            layers.add(_DROPOUT)  # An RNN has it only between its layers.
+    return layers
+
+
+def _operator_calls(model: torch.nn.Module) -> Iterator[_Call]:
+    """The recorded calls of the operators that depend on the mode."""
+    for module in model.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from _exported_calls(module.graph)
+        elif isinstance(module, torch.jit.ScriptModule):
+            for name in module._c._method_names():
+                yield from _script_calls(module._c._get_method(name).graph)
+
+
+def _exported_calls(graph: Any) -> Iterator[_Call]:
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and _MODE_OPERATORS.match(schema.name):
+            names = (argument.name for argument in schema.arguments)
+            yield schema.name, dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _script_calls(graph: Any) -> Iterator[_Call]:
+    """It leaves out the nodes within an `if`, since scripted code may ask for the mode there."""
+    for node in graph.nodes():
+        if _MODE_OPERATORS.match(node.kind()) and _MODE_OPERATORS.match(node.schema()):
+            names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
+            yield node.kind(), dict(zip(names, map(_constant, node.inputs()), strict=False))
+
+
+def _constant(value: Any) -> Any:
+    """A TorchScript argument: True for a tensor, and None for what only a run would tell."""
+    return True if value.type().kind() == "TensorType" else value.toIValue()
