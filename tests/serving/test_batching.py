@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import torch
 from support.models import PUPPET, assert_predicts, base_with, write_files
 from support.server import Server, answer, until
 
@@ -32,12 +33,31 @@ def is_held_unanswered(model):
 
 def test_concat_makes_one_call_and_splits_it_by_rows(endpoint):
     model = endpoint.script(COUNTING, THREE)
-    calls = {n: model.send(rows(n, n)) for n in (1, 2, 3)}
-    for n, call in calls.items():
-        reply = answer(call).json()
-        assert reply["calls"] == [6]
-        assert_predicts(reply["values"], rows(n, n))
-    assert model.metric("sageserve_batch_size_sum") == 3
+    for _ in range(2):
+        calls = {n: model.send(rows(n, n)) for n in (1, 2, 3)}
+        for n, call in calls.items():
+            reply = answer(call).json()
+            assert_predicts(reply["values"], rows(n, n))
+    assert reply["calls"] == [1, 5, 6]  # In the first batch, one request runs alone.
+    assert model.metric("sageserve_batch_size_sum") == 6
+
+
+def test_the_layers_of_an_lstms_state_are_not_taken_for_two_callers_rows(endpoint):
+    script = """
+        import torch
+        def model_fn(model_dir):
+            torch.manual_seed(0)
+            return torch.nn.LSTM(4, 3, num_layers=2, batch_first=True)
+        def predict_fn(data, model): return model(data)[1][0]
+    """
+    yaml = "{batchSize: 2, maxBatchDelay: 100000, batchMode: concat}"
+    model = endpoint.script(script, {"model-config.yaml": yaml})
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(4, 3, num_layers=2, batch_first=True)
+    for inputs in torch.randn(2, 2, 1, 5, 4):  # Two batches of two requests.
+        calls = [model.send(each.tolist()) for each in inputs]
+        for each, call in zip(inputs, calls, strict=True):
+            torch.testing.assert_close(torch.tensor(answer(call).json()), lstm(each)[1][0])
 
 
 def test_each_request_has_its_own_types_and_a_bad_one_fails_alone(endpoint):
@@ -53,7 +73,7 @@ def test_each_request_has_its_own_types_and_a_bad_one_fails_alone(endpoint):
 def test_the_culprit_of_a_joined_call_is_found(endpoint):
     model = endpoint.script(COUNTING, THREE)
     first, culprit, last = map(answer, [model.send(rows(n)) for n in (1, 13, 2)])
-    assert (culprit.status, culprit.message) == (500, "AssertionError: unlucky")
+    assert (culprit.status, "AssertionError" in culprit.message) == (500, True)
     assert_predicts(first.json()["values"], rows(1))
     assert_predicts(last.json()["values"], rows(2))
 

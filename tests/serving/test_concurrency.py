@@ -2,12 +2,13 @@
 
 import http.client
 import io
+import json
 import textwrap
 
 import numpy as np
 import pytest
 from PIL import Image
-from support.models import PUPPET, assert_predicts, base_with
+from support.models import PUPPET, assert_predicts, base_with, write_files
 from support.server import Server, answer, together, until
 
 pytestmark = pytest.mark.only_on("direct")
@@ -231,6 +232,71 @@ def test_decoding_and_encoding_overlap_with_the_one_model_call(endpoint):
     assert [reply.json() for reply in all_at_once(model, range(4))] == [0, 1, 2, 3]
     assert model.metric("sageserve_batch_size_count") == 2
     assert model.metric("sageserve_batch_size_sum") == 4
+
+
+REUSES = """
+    import time, torch
+    buffer = torch.zeros(8, 1)
+    class Result: pass
+    result = Result()
+    def model_fn(model_dir): return lambda data: buffer[: len(data)].copy_(data * 2)
+    def read(prediction): return prediction.tolist()
+    def output_fn(prediction, accept):
+        time.sleep(0.005)  # The next call runs meanwhile, if it may.
+        return read(prediction)
+"""
+REUSING_HOOKS = {
+    "loop": ("loop", ""),
+    "concat": ("concat", ""),
+    "nested arrays": ("concat", """
+        def predict_fn(data, model): return {"y": [model(data).numpy()]}
+        def read(prediction): return prediction["y"][0].tolist()
+    """),
+    "list": ("loop", """
+        def batch_predict_fn(inputs, model): return list(model(torch.cat(inputs)).numpy()[:, None])
+    """),
+    "retries": ("loop", """
+        def batch_predict_fn(inputs, model):
+            (data,) = inputs
+            return [model(data).numpy()]
+    """),
+    "unknown object": ("loop", """
+        def predict_fn(data, model):
+            result.value = model(data).item()
+            return result
+        def read(prediction): return [[prediction.value]]
+    """),
+    "stream": ("loop", """
+        def read(prediction):
+            yield "[["
+            time.sleep(0.005)
+            yield f"{prediction.item()}]]"
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", REUSING_HOOKS)
+def test_a_model_may_reuse_its_output_buffer(endpoint, case):
+    mode, hooks = REUSING_HOOKS[case]
+    script = textwrap.dedent(REUSES) + textwrap.dedent(hooks)
+    model = endpoint.script(script, concurrent(16, batchSize=4, batchMode=mode))
+    replies = all_at_once(model, [[[n]] for n in range(64)])
+    assert [reply.json() for reply in replies] == [[[2 * n]] for n in range(64)]
+
+
+def test_a_handler_written_for_torchserve_may_reuse_its_replies_buffers(endpoint):
+    handler = """
+        buffers = [bytearray(), bytearray()]
+        def handle(data, context):
+            for buffer, row in zip(buffers, data or ()):
+                buffer[:] = str(row["body"]).encode()
+            return data and buffers[: len(data)]
+    """
+    manifest = {"model": {"modelName": "m", "handler": "h.py", "configFile": "model-config.yaml"}}
+    files = {"h.py": handler, "MAR-INF/MANIFEST.json": json.dumps(manifest)}
+    model = endpoint.load(write_files(endpoint.folder(), files | concurrent(32, batchSize=2)))
+    replies = all_at_once(model, [[n] for n in range(128)])
+    assert [reply.json() for reply in replies] == [[n] for n in range(128)]
 
 
 def test_a_request_that_fails_its_batch_fails_alone(endpoint):

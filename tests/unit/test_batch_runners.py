@@ -19,10 +19,10 @@ from sageserve.handler.pipeline import Pipeline
 Pair = collections.namedtuple("Pair", "low high")
 
 
-def runner(mode="concat", **hooks):
+def runner(mode="concat", toolkit=None, **hooks):
     script = types.ModuleType("script")
     vars(script).update({"model_fn": lambda model_dir: double, **hooks})
-    pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Options())
+    pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Options(toolkit=toolkit))
     pipeline.load()
     return batching.choose(pipeline, mode, 8)
 
@@ -124,7 +124,9 @@ def test_tables_in_json_get_together_what_each_would_have_got_alone(script):
 
 def test_only_the_last_reply_of_a_batch_is_followed_by_none():
     requests = [Request("id", Headers(), b"[[1, 2]]", "application/json", None) for _ in range(3)]
-    assert [request.is_followed for request, _ in runner()[1](requests)] == [True, True, False]
+    run = runner()[1]
+    answers(run, [[[1, 2]]])
+    assert [request.is_followed for request, _ in run(requests)] == [True, True, False]
 
 
 def recording(calls, predict=lambda data: data):
@@ -134,6 +136,8 @@ def recording(calls, predict=lambda data: data):
 def test_only_matching_inputs_of_two_dimensions_are_joined(caplog):
     calls = []
     run = runner(predict_fn=recording(calls))[1]
+    answers(run, [[[1, 2]]])
+    calls.clear()
     answers(run, [[[1, 2]], [[1, 2, 3]], [1, 2], [[3, 4], [5, 6]], [3, 4]])
     assert sorted(calls) == [(1, 3), (2,), (2,), (3, 2)]
     assert caplog.text.count("fewer than two dimensions") == 1
@@ -154,7 +158,189 @@ def test_a_list_of_columns_is_not_taken_for_rows():
 
 def test_a_squeezed_lone_row_ends_the_joining():
     run = runner(predict_fn=lambda data, model: data.squeeze())[1]
-    assert answers(run, [[[1, 2]]]) * 2 == answers(run, [[[1, 2]]] * 2)
+    answers(run, [[[1, 2]] * 3])
+    assert [body for *_, body in answers(run, [[[1, 2]]] * 2)] == [b"[1.0,2.0]"] * 2
+
+
+def test_a_new_shape_costs_one_call_once_and_no_row_runs_twice():
+    calls = []
+    run = runner(predict_fn=recording(calls))[1]
+    for _ in range(2):
+        answers(run, [[[1, 2]] * count for count in (2, 1, 3)])
+    answers(run, [[[1, 2, 3]]] * 3)
+    assert calls == [(1, 2), (5, 2), (6, 2), (1, 3), (2, 3)]
+
+
+def test_lists_of_any_length_for_each_row_stay_joined():
+    calls = []
+    predict = recording(calls, lambda data: [["word"] * int(row) for row in data])
+    run = runner(predict_fn=predict)[1]
+    for lengths in ([1], [2, 2], [3, 0, 1]):
+        replies = answers(run, [[[n]] for n in lengths])
+        assert [json.loads(body) for *_, body in replies] == [[["word"] * n] for n in lengths]
+    assert calls[-1] == (3, 1)
+
+
+# Each gives a caller values of its own rows only, but some not along the first axis.
+LEAVES = [
+    lambda x, k: x * 2,
+    lambda x, k: x.flatten(1).sum(1),
+    lambda x, k: torch.stack([x + layer for layer in range(k)]),
+    lambda x, k: torch.stack([x + layer for layer in range(k)], 1),
+    lambda x, k: torch.cat([x + layer for layer in range(k)]),
+    lambda x, k: x.transpose(0, 1),
+    lambda x, k: x.transpose(0, -1),
+    lambda x, k: x.squeeze(),
+    lambda x, k: x.flatten(),
+    lambda x, k: torch.arange(k),
+    lambda x, k: torch.diag(x.flatten(1).sum(1)),
+    lambda x, k: torch.stack([torch.diag(x.flatten(1).sum(1))] * k, 1),
+    lambda x, k: x.flatten(1).sum(1, keepdim=True).repeat(1, len(x) + 1),
+]
+CONTAINERS = [
+    lambda a, b: a,
+    lambda a, b: a.numpy(),
+    lambda a, b: a.tolist() if a.ndim else a,
+    lambda a, b: [{"values": row} for row in a.tolist()] if a.ndim else a,
+    lambda a, b: list(a) if a.ndim else a,
+    lambda a, b: [a, b],
+    lambda a, b: (a, {"state": Pair(None, [b])}),
+]
+
+
+@pytest.mark.parametrize("hooks", [{}, {"output_fn": lambda prediction, accept: [prediction]}])
+def test_no_axis_is_taken_for_the_rows_because_its_size_matches(hooks):
+    chance = random.Random(3)
+    for _ in range(400):
+        leaves, size = chance.choices(LEAVES, k=2), chance.randint(1, 4)
+        container = chance.choice(CONTAINERS)
+
+        def predict_fn(data, model, case=(container, leaves, size)):
+            return case[0](*[leaf(data, case[2]) for leaf in case[1]])
+
+        run, alone = (runner(m, predict_fn=predict_fn, **hooks)[1] for m in ("concat", "loop"))
+        shapes = [chance.choices([1, 2, 3, 4], k=chance.choice([1, 1, 2])) for _ in range(2)]
+        for _ in range(4):
+            shape = chance.choice(shapes)
+            counts = chance.choices([1, 1, 1, 2, 3], k=chance.randint(1, 4))
+            bodies = [torch.rand(count, *shape).mul(99).round().tolist() for count in counts]
+            assert answers(run, bodies) == [answers(alone, [body])[0] for body in bodies]
+
+
+@pytest.mark.parametrize("returns", [torch.stack, tuple])
+def test_arrays_from_batch_predict_fn_are_not_shared_out_by_chance(returns):
+    def two_layers(inputs, model):
+        return returns([torch.cat(inputs), -torch.cat(inputs)])
+
+    run = runner(batch_predict_fn=two_layers)[1]
+    for _ in range(2):
+        for status, _, body in answers(run, [[[1]], [[2]]]):
+            assert (status, b"returned 2 predictions for 1 inputs" in body) == (500, True)
+
+    sizes = []
+    run = runner(batch_predict_fn=lambda xs, model: sizes.append(len(xs)) or returns(xs))[1]
+    for _ in range(2):
+        assert [body for *_, body in answers(run, [[1], [2]])] == [b"[1.0]", b"[2.0]"]
+    assert sizes == [2, 1, 1, 2]
+
+
+def test_a_mapping_of_the_scripts_own_class_is_split():
+    class Fields(collections.abc.MutableMapping):
+        def __init__(self, **fields):
+            self.fields = fields
+
+        def __getitem__(self, key):
+            return self.fields[key]
+
+        def __setitem__(self, key, value):
+            self.fields[key] = value
+
+        def __delitem__(self, key):
+            del self.fields[key]
+
+        def __iter__(self):
+            return iter(self.fields)
+
+        def __len__(self):
+            return len(self.fields)
+
+    run = runner(predict_fn=lambda data, model: Fields(y=data))[1]
+    replies = answers(run, [[[n]] for n in range(3)])
+    assert [json.loads(body) for *_, body in replies] == [{"y": [[n]]} for n in range(3)]
+
+
+def reusing(model_dir):
+    """A model that writes every output into the same buffer."""
+    buffer = torch.zeros(8, 1)
+    return lambda data: buffer[: len(data)].copy_(data * 2)
+
+
+def test_a_generator_from_batch_predict_fn_may_yield_the_same_buffer():
+    run = runner(model_fn=reusing, batch_predict_fn=lambda xs, model: map(model, xs))[1]
+    assert [body for *_, body in answers(run, [[[1]], [[2]]])] == [b"[[2.0]]", b"[[4.0]]"]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        {"predict_fn": lambda data, model: model(data)},
+        {"predict_fn": lambda data, model: model(data).numpy()},
+        {"batch_predict_fn": lambda inputs, model: list(model(torch.cat(inputs)).split(1))},
+    ],
+)
+def test_output_fn_may_call_the_model_while_other_predictions_wait(hook):
+    model = reusing(None)
+
+    def output_fn(prediction, accept):
+        values = prediction.tolist()
+        model(torch.zeros(8, 1))
+        return values
+
+    run = runner(model_fn=lambda model_dir: model, output_fn=output_fn, **hook)[1]
+    replies = answers(run, [[[n]] for n in range(4)])
+    assert [json.loads(body) for *_, body in replies] == [[[2 * n]] for n in range(4)]
+
+
+def test_the_model_and_the_session_reach_output_fn_uncopied():
+    model, request = {"index": torch.ones(9)}, Request("id", Headers(), b"", None, None)
+    request.session = {"history": []}
+    prediction = model, request.session, request.session["history"]
+    copied = runner(model_fn=lambda model_dir: model)[1].snapshot(request, prediction).value
+    assert list(map(id, copied)) == list(map(id, prediction))
+
+
+def test_a_reply_is_not_changed_by_the_next_use_of_its_buffer():
+    buffer = bytearray(1)
+
+    def output_fn(prediction, accept):
+        buffer[0] = int(prediction)
+        return buffer
+
+    run = runner("loop", output_fn=output_fn)[1]
+    assert [body for *_, body in answers(run, [[1], [2]])] == [b"\2", b"\4"]
+
+
+def test_a_saved_tensor_holds_nothing_that_an_earlier_call_left_in_its_buffer():
+    run = runner("loop", model_fn=reusing, output_fn=lambda prediction, accept: prediction)[1]
+    *_, body = answers(run, [[[1], [2]], [[3]]])[1]
+    assert torch.load(io.BytesIO(body)).untyped_storage().nbytes() == 4
+
+
+@pytest.mark.parametrize("hook", [None, "predict_fn", "output_fn"])
+def test_each_record_of_json_lines_keeps_its_own_prediction(hook):
+    buffer, result = torch.zeros(1), {}
+
+    def output_fn(prediction, accept):
+        result["value"] = prediction
+        return result
+
+    hooks = {"predict_fn": lambda record, model: model(record["inputs"]), "output_fn": output_fn}
+    chosen = {hook: hooks[hook]} if hook else {}
+    run = runner("loop", "huggingface", model_fn=lambda model_dir: buffer.fill_, **chosen)[1]
+    kind = "application/jsonlines"
+    ((*_, body),) = answers(run, [(b'{"inputs": 1}\n{"inputs": 2}', kind, kind)])
+    expected = [{"value": [n]} if hook == "output_fn" else [n] for n in (1, 2)]
+    assert list(map(json.loads, body.splitlines())) == expected
 
 
 def test_a_deeply_nested_input_harms_no_other():
@@ -166,9 +352,9 @@ def test_a_deeply_nested_input_harms_no_other():
 def test_a_call_that_runs_out_of_memory_is_halved():
     calls = []
     predict = recording(calls, lambda data: data if len(data) <= 2 else torch.empty(2**50))
-    replies = answers(runner(predict_fn=predict)[1], [[[n]] for n in range(8)])
-    assert [json.loads(body) for *_, body in replies] == [[[n]] for n in range(8)]
-    assert [rows for rows, _ in calls] == [8, 4, 2, 2, 4, 2, 2]
+    replies = answers(runner(predict_fn=predict)[1], [[[n]] for n in range(9)])
+    assert [json.loads(body) for *_, body in replies] == [[[n]] for n in range(9)]
+    assert [rows for rows, _ in calls] == [1, 8, 4, 2, 2, 4, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +367,7 @@ def test_a_call_that_runs_out_of_memory_is_halved():
 )
 def test_a_saved_tensor_holds_no_other_callers_rows(hook):
     run = runner(output_fn=lambda prediction, accept: prediction, **hook)[1]
-    for *_, body in answers(run, [[[1, 2]], [[3, 4]]]):
+    for *_, body in answers(run, [[[1, 2]], [[3, 4]], [[5, 6]]]) + answers(run, [[[1, 2]]] * 2):
         assert torch.load(io.BytesIO(body)).untyped_storage().nbytes() == 8
 
 
@@ -202,9 +388,9 @@ def test_hugging_face_containers_go_in_and_out():
         predict_fn=predict_fn,
         output_fn=lambda out, accept: [out.last_hidden_state, out["hidden_states"][0], out[0]],
     )[1]
-    replies = [json.loads(body) for *_, body in answers(run, [[[1]], [[5]]])]
-    assert replies == [[[[2]], [[1]], [[2]]], [[[6]], [[5]], [[6]]]]
-    assert calls == [[[1], [5]]]
+    replies = [json.loads(body) for *_, body in answers(run, [[[0]], [[1]], [[5]]])]
+    assert replies[1:] == [[[[2]], [[1]], [[2]]], [[[6]], [[5]], [[6]]]]
+    assert calls == [[[0]], [[1], [5]]]
 
 
 @pytest.mark.parametrize(

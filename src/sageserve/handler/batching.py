@@ -6,9 +6,10 @@ So a stream is read to its end while the context still points at its request.
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 from sageserve.errors import SageserveError
@@ -29,6 +30,7 @@ from sageserve.handler.defaults import Defaults
 from sageserve.handler.failures import failure, is_out_of_memory
 from sageserve.handler.log import log
 from sageserve.handler.pipeline import Pipeline
+from sageserve.handler.snapshot import Snapshot
 
 _MOST_EXPLANATIONS = 20
 _MOST_PARSED_TOGETHER = 2**20  # Bytes. Parsed numbers take several times their text.
@@ -64,6 +66,10 @@ class Runner(ABC):
     @abstractmethod
     def reply(self, request: Request, outcome: Any) -> Reply: ...
 
+    def snapshot(self, request: Request, prediction: Any) -> Snapshot:
+        """A copy of a prediction, for when its reply is made after the next call of the model."""
+        return Snapshot(prediction)
+
     def recover(self, requests: Sequence[Request], error: Exception) -> Outcomes:
         """Fail a lone request. Run others again: in halves if they were too big, and else singly.
 
@@ -89,7 +95,12 @@ class Runner(ABC):
 
 
 def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
-    """The mode in force, its runner, and what the user should know about that choice."""
+    """The mode in force, its runner, and what the user should know about the model and mode."""
+    mode, runner, notes = _choose(pipeline, mode, batch_size)
+    return mode, runner, [*pipeline.model_warnings, *notes]
+
+
+def _choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
     hooks, codecs = pipeline.hooks, pipeline.plain_codecs
     loop = _LoopRunner(pipeline) if hooks or not codecs else _HooklessRunner(pipeline, codecs)
     if "batch_predict_fn" in hooks:
@@ -137,6 +148,9 @@ class _HookRunner(Runner):
         except Exception as error:
             return failure(request, error)
 
+    def snapshot(self, request: Request, prediction: Any) -> Snapshot:
+        return self._pipeline.snapshot(prediction, request.session)
+
     def _predict_alone(self, request: Request, data: Any) -> Any:
         focus(self._pipeline.context, [request], PREDICT)
         try:
@@ -155,14 +169,17 @@ class _HookRunner(Runner):
             return self.recover(requests, error)
         finally:
             begin_all(requests, WAIT)
-        return map(self._own_share, requests, predictions)
+        # A script's output_fn may call the model while the other predictions wait. It may also
+        # `torch.save` its own, which for a view would send the other callers' rows too.
+        copies = len(requests) > 1 and "output_fn" in self._pipeline.hooks
+        shares = zip(requests, predictions, strict=True)
+        return iter([self._own_share(request, each, copies) for request, each in shares])
 
-    def _own_share(self, request: Request, prediction: Any) -> tuple[Request, Any]:
+    def _own_share(self, request: Request, prediction: Any, copies: bool) -> tuple[Request, Any]:
         try:
             if isinstance(prediction, Exception):
                 raise prediction
-            is_custom = "output_fn" in self._pipeline.hooks
-            return request, concat.unshare(prediction) if is_custom else prediction
+            return request, self.snapshot(request, prediction).value if copies else prediction
         except Exception as error:
             return request, failure(request, error)
 
@@ -222,6 +239,7 @@ class _ConcatRunner(_HookRunner):
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline)
         self._explained: set[str] = set()
+        self._row_axis = concat.RowAxisCheck()
         self._gives_rows = True
 
     def predict(self, inputs: dict[Request, Any]) -> Outcomes:
@@ -234,35 +252,51 @@ class _ConcatRunner(_HookRunner):
             except Exception as reason:
                 self._explain(reason)
                 yield request, self._predict_alone(request, data)
-        while groups:
-            yield from self._run(groups.pop(next(iter(groups))))
+        for shape in list(groups):
+            yield from self._run(shape, deque(sorted(groups.pop(shape), key=itemgetter(2))))
 
-    def _run(self, group: list[tuple[Request, Any, int]]) -> Outcomes:
-        if len(group) == 1 or not self._gives_rows:
-            return ((request, self._try_alone(request, *rest)) for request, *rest in group)
+    def _run(self, shape: Hashable, group: deque[tuple[Request, Any, int]]) -> Outcomes:
+        """Run inputs of one shape, which come with the fewest rows first.
+
+        They run alone until a joined call could be checked. For a new shape, that takes one.
+        """
+        while group and not (len(group) > 1 and self._may_join(shape, group[0][2])):
+            yield self._run_alone(shape, *group.popleft())
+        if group:
+            yield from self._run_joined(shape, group)
+
+    def _may_join(self, shape: Hashable, fewest_rows: int) -> bool:
+        return self._gives_rows and self._row_axis.covers(shape, fewest_rows)
+
+    def _run_alone(
+        self, shape: Hashable, request: Request, data: Any, rows: int
+    ) -> tuple[Request, Any]:
+        outcome = self._predict_alone(request, data)
+        if self._gives_rows and type(outcome) is not Reply:
+            try:
+                self._row_axis.record_alone(shape, rows, outcome)
+            except Exception as reason:
+                self._stop_joining(reason)
+        return request, outcome
+
+    def _run_joined(self, shape: Hashable, group: deque[tuple[Request, Any, int]]) -> Outcomes:
         requests, inputs, rows = zip(*group, strict=True)
         group.clear()
 
         def call() -> list[Any]:
-            return self._split(self._pipeline.predict(concat.join(inputs)), rows)
+            return concat.split(self._predict_joined(shape, concat.join(inputs), sum(rows)), rows)
 
         return self._predict_together(requests, call)
 
-    def _split(self, output: Any, rows: Sequence[int]) -> list[Any]:
+    def _predict_joined(self, shape: Hashable, data: Any, rows: int) -> Any:
+        """The output for joined inputs. It raises unless that has one row for each of theirs."""
+        output = self._pipeline.predict(data)
         try:
-            return concat.split(output, rows)
+            self._row_axis.check_joined(shape, rows, output)
         except concat.NotJoinable as reason:
             self._stop_joining(reason)
             raise
-
-    def _try_alone(self, request: Request, data: Any, rows: int) -> Any:
-        outcome = self._predict_alone(request, data)
-        if self._gives_rows and type(outcome) is not Reply:
-            try:  # A `squeeze()` shows only here, and would make replies differ with the load.
-                concat.split(outcome, [rows])
-            except Exception as reason:
-                self._stop_joining(reason)
-        return outcome
+        return output
 
     def _stop_joining(self, reason: Exception) -> None:
         """For good: one day the output's size would match the rows by chance, and be split."""
@@ -291,8 +325,8 @@ class _JsonRunner(_ConcatRunner):
             return self._predict_together(requests, lambda: self._answer_all(requests, *decoded))
         return super().decode_and_predict(requests)
 
-    def _decode_all(self, requests: list[Request]) -> tuple[Any, list[int], str] | None:
-        """The input, each one's rows, and the replies' type."""
+    def _decode_all(self, requests: list[Request]) -> tuple[Hashable, Any, list[int], str] | None:
+        """The input's shape, the input, each request's rows, and the replies' type."""
         first, bodies = requests[0], [request.body for request in requests]
         kinds = {(request.content_type, request.accept) for request in requests}
         if len(kinds) > 1 or sum(map(len, bodies)) > _MOST_PARSED_TOGETHER:
@@ -301,16 +335,18 @@ class _JsonRunner(_ConcatRunner):
         with contextlib.suppress(SageserveError):  # Alone, each gets its own refusal.
             reply_type = self._codecs.json_type(self._pipeline.accept_of(first))
             if reply_type and (joined := self._codecs.decode_tables(bodies, first.content_type)):
-                return *joined, reply_type
+                data, rows = joined
+                if self._may_join(shape := concat.shape_of(data)[0], min(rows)):
+                    return shape, data, rows, reply_type
         begin_all(requests, WAIT)
         return None
 
     def _answer_all(
-        self, requests: list[Request], data: Any, rows: list[int], reply_type: str
+        self, requests: list[Request], shape: Hashable, data: Any, rows: list[int], reply_type: str
     ) -> list[Any]:
-        output = self._pipeline.predict(data)
-        if not (concat.is_table(output) and len(output) == sum(rows)):
-            return self._split(output, rows)
+        output = self._predict_joined(shape, data, sum(rows))
+        if not concat.is_table(output):
+            return concat.split(output, rows)
         begin_all(requests, ENCODE)
         values = iter(output.tolist())
         bodies = [to_json(list(islice(values, count))) for count in rows]

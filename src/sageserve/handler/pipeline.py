@@ -7,18 +7,20 @@ from types import ModuleType
 from typing import Any
 
 from sageserve.errors import BadRequest, SageserveError
-from sageserve.handler import scope
+from sageserve.handler import concat, scope
 from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Reply, Request, focus
 from sageserve.handler.defaults import Defaults
 from sageserve.handler.defaults.huggingface import HuggingFaceDefaults, is_for_huggingface
 from sageserve.handler.defaults.huggingface.bodies import Lines
 from sageserve.handler.defaults.predict import unwrapped
 from sageserve.handler.defaults.shape_errors import wrong_shape
+from sageserve.handler.defaults.training_mode import training_mode_warnings
 from sageserve.handler.event_loop import EventLoop
 from sageserve.handler.failures import failure
 from sageserve.handler.hooks import find_hooks, warnings_about
 from sageserve.handler.options import Options
 from sageserve.handler.replies import as_lines, make_reply
+from sageserve.handler.snapshot import Snapshot
 
 _TEXT_TYPES = ("application/json", "text/csv")
 
@@ -38,6 +40,8 @@ class Pipeline:
         self._user: dict[str, Any] = {name: hook.call for name, hook in self.hooks.items()}
         self._model: Any = None
         self.load_seconds: dict[str, float] = {}  # By hook.
+        self.model_warnings: list[str] = []  # Unlike `warnings`, they are known after the load.
+        self._batch_sizes_seen: set[int] = set()  # Those at which batch_predict_fn gave arrays.
         # A transform_fn has all three steps, so what we do around it counts as its own.
         is_whole = "transform_fn" in self.hooks
         self.decoding, self.encoding = (PREDICT, PREDICT) if is_whole else (DECODE, ENCODE)
@@ -60,6 +64,8 @@ class Pipeline:
         )
         if "model_warmup_fn" in user:
             self._timed("model_warmup_fn", user["model_warmup_fn"], model_dir, self._model)
+        if "model_fn" in user:
+            self.model_warnings = training_mode_warnings(self._model)
         if self._script is None:  # So nobody will ask for the module, or add a hook to it.
             self._model = unwrapped(self._model)
         self._loop.end_load()
@@ -117,7 +123,7 @@ class Pipeline:
     def predict(self, data: Any) -> Any:
         if predict_fn := self._user.get("predict_fn"):
             if type(data) is Lines:
-                return data.map(lambda record: predict_fn(record, self._model))
+                return data.map(lambda record: self.snapshot(predict_fn(record, self._model)).value)
             return predict_fn(data, self._model)
         if transform_fn := self._user.get("transform_fn"):
             return transform_fn(self._model, *data)
@@ -132,30 +138,47 @@ class Pipeline:
     def predict_each(self, inputs: list[Any]) -> Any:
         """A prediction for each request's data. The records of JSON Lines count singly."""
         if Lines not in map(type, inputs):
-            return self._predict_records(inputs)
+            return self._predict_records(inputs, len(inputs))
         if len(inputs) == 1 and "batch_predict_fn" not in self._user:
             return [self.predict(inputs[0])]
         records = [each for data in inputs for each in (data if type(data) is Lines else [data])]
-        results = iter(self._predict_records(records))
+        results = iter(self._predict_records(records, len(inputs)))
         return [
             data.map(lambda _: next(results)) if type(data) is Lines else next(results)
             for data in inputs
         ]
 
-    def _predict_records(self, records: list[Any]) -> Any:
+    def _predict_records(self, records: list[Any], callers: int) -> Any:
         if self.huggingface and "batch_predict_fn" not in self._user:
             return self.huggingface.predict_each(records)
         predictions = self._user["batch_predict_fn"](records, self._model)
         if isinstance(predictions, Iterator):
-            predictions = list(predictions)
+            predictions = [self.snapshot(prediction).value for prediction in predictions]
         _check_one_each(predictions, len(records))
+        if not isinstance(predictions, list) and concat.holds_arrays(predictions):
+            # This may be the model's own output, whose length matches by chance, as an LSTM's pair
+            # does for two inputs. It is shared out only once it has matched another size too.
+            self._batch_sizes_seen.add(len(records))
+            if callers > 1 and len(self._batch_sizes_seen) == 1:
+                raise concat.Ambiguous("the output's length may match the inputs by chance")
         return predictions
+
+    def snapshot(self, prediction: Any, session: dict[Any, Any] | None = None) -> Snapshot:
+        """Copy a prediction that is encoded only after the model has been called again.
+
+        Scripts pass the model, the context and a session's containers to output_fn this way. Those
+        are not copied, since the model is large, and output_fn may write to the others.
+        """
+        keep = [self._model, self.context]
+        if session is not None:
+            keep += [session, *(each for each in session.values() if isinstance(each, dict | list))]
+        return Snapshot(prediction, keep)
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         accept = self.accept_of(request)
         if output_fn := self._user.get("output_fn"):
             if type(prediction) is Lines:
-                results = [output_fn(each, accept) for each in prediction]
+                results = (output_fn(each, accept) for each in prediction)
                 return make_reply(request, as_lines(results), accept, self._loop)
             return make_reply(request, output_fn(prediction, accept), accept, self._loop)
         if "transform_fn" in self._user:
@@ -170,7 +193,8 @@ class Pipeline:
         if isinstance(outgoing, AsyncIterable) and not isinstance(outgoing, Iterator):
             outgoing = self._loop.iterate(outgoing)
         if not isinstance(outgoing, Iterator | list | None):
-            raise TypeError(f"stream_fn returned a {type(outgoing).__name__}. Yield each message.")
+            kind = type(outgoing).__name__
+            raise SageserveError(f"stream_fn returned a {kind}. Yield each message.")
         yield from outgoing or ()
 
     def accept_of(self, request: Request) -> str:

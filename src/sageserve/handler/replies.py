@@ -1,34 +1,47 @@
 """Turning whatever a hook returns into a reply."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from sageserve.errors import SageserveError
 from sageserve.handler.codecs import to_json
-from sageserve.handler.context import BYTES, Reply, Request
+from sageserve.handler.context import Reply, Request
 from sageserve.handler.event_loop import EventLoop
 
 
-def to_bytes(value: Any) -> bytes | bytearray:
-    if isinstance(value, BYTES):
+def to_bytes(value: Any) -> bytes:
+    """A body or a chunk as bytes, which no later call of the script can change."""
+    if isinstance(value, bytes):
         return value
     if isinstance(value, str):
         return value.encode()
-    if isinstance(value, memoryview):
-        return value.tobytes()
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, torch.Tensor):
         buffer = io.BytesIO()
-        torch.save(value, buffer)
+        torch.save(value.clone() if _is_part_of_a_buffer(value) else value, buffer)
         return buffer.getvalue()
     return to_json(value)
 
 
-def as_lines(results: list[Any]) -> tuple[bytes, str | None]:
-    """Join what output_fn has returned for each record."""
-    pairs = [result if isinstance(result, tuple) else (result, None) for result in results]
-    return b"".join(to_bytes(pair[0]).rstrip(b"\r\n") + b"\n" for pair in pairs), pairs[0][1]
+def _is_part_of_a_buffer(tensor: torch.Tensor) -> bool:
+    """`torch.save` would write the whole buffer, with whatever other requests have left in it."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
+
+
+def as_lines(results: Iterable[Any]) -> tuple[bytes, str | None]:
+    """Join what output_fn returns for each record. Each is encoded before the next is made."""
+    lines, content_types = [], []
+    for result in results:
+        body, content_type = result[:2] if isinstance(result, tuple) else (result, None)
+        lines.append(to_bytes(body).rstrip(b"\r\n") + b"\n")
+        content_types.append(content_type)
+    return b"".join(lines), content_types[0]
 
 
 def make_reply(request: Request, result: Any, accept: str, loop: EventLoop) -> Reply:
@@ -36,7 +49,7 @@ def make_reply(request: Request, result: Any, accept: str, loop: EventLoop) -> R
     headers = request.get_response_headers()
     if isinstance(result, tuple):
         if len(result) < 2 or not (result[1] is None or isinstance(result[1], str)):
-            raise TypeError("A hook that returns a tuple must return (body, content_type).")
+            raise SageserveError("A hook that returns a tuple must return (body, content_type).")
         result, content_type = result[:2]
         headers["content-type"] = content_type or accept
     elif not headers or "content-type" not in headers:

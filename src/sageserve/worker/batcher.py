@@ -2,8 +2,12 @@
 
 Each request is decoded and encoded on its own thread. In between it waits here, and the main thread
 calls the model on whatever is ready. So the steps overlap, and there is one model call at a time.
+
+A model may write each output into the same buffer. So a request's thread gets a copy of its
+prediction, and where no complete copy can be made, the next call waits until it has been encoded.
 """
 
+import contextlib
 import functools
 import threading
 import time
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from sageserve.batch_delay import automatic_delay
 from sageserve.handler.batching import Answers, Runner
-from sageserve.handler.context import Request
+from sageserve.handler.context import Reply, Request
 from sageserve.handler.failures import failure
 
 _CANCELLED = object()  # In the place of an outcome.
@@ -42,6 +46,7 @@ class Batcher:
         self._waiting: dict[Request, _Entry] = {}  # The oldest first.
         self._outcomes: dict[Request, SimpleQueue[Any]] = {}  # Of those that wait or are running.
         self._last_seconds = 0.0
+        self._blocking: Request | None = None  # The next call waits until this one is encoded.
 
     def __call__(self, requests: Iterable[Request]) -> Answers:
         for request in requests:
@@ -49,7 +54,7 @@ class Batcher:
                 outcome = self._predict(request)
             except Exception as error:
                 outcome = failure(request, error)
-            yield request, self._runner.reply(request, outcome)
+            yield request, self._encode(request, outcome)
 
     def call_the_model(self) -> NoReturn:
         while True:
@@ -57,7 +62,7 @@ class Batcher:
             self._on_batch(len(inputs), list(self._outcomes))
             began = time.monotonic()
             for request, outcome in self._runner.predict(inputs):
-                self._answer(request, outcome)
+                self._hand_over(request, outcome)
                 del request, outcome  # A wait for the next batch must not keep this one.
             self._last_seconds = time.monotonic() - began
             del inputs
@@ -80,6 +85,30 @@ class Batcher:
             assert request.cancellation
             raise request.cancellation
         return result
+
+    def _encode(self, request: Request, outcome: Any) -> Reply:
+        try:
+            return self._runner.reply(request, outcome)
+        finally:
+            if self._blocking is request:
+                with self._changed:
+                    self._blocking = None
+                    self._changed.notify()
+
+    def _hand_over(self, request: Request, outcome: Any) -> None:
+        """Give a request its outcome, and return when the model may be called again."""
+        is_safe = type(outcome) is Reply
+        if not is_safe:
+            # If the copy fails, as for want of memory, the original is encoded while we wait.
+            with contextlib.suppress(Exception):
+                snapshot = self._runner.snapshot(request, outcome)
+                outcome, is_safe = snapshot.value, snapshot.is_complete
+        with self._changed:
+            if not is_safe and request in self._outcomes:
+                self._blocking = request
+            self._answer(request, outcome)
+            while self._blocking:
+                self._changed.wait()
 
     def _answer(self, request: Request, outcome: Any) -> None:
         with self._changed:

@@ -18,6 +18,7 @@ from sageserve.handler.defaults.huggingface.grouping import Grouper, obstacle_to
 from sageserve.handler.defaults.huggingface.loader import load_pipeline
 from sageserve.handler.defaults.placement import worker_device
 from sageserve.handler.options import Options
+from sageserve.handler.snapshot import Snapshot
 
 
 def is_for_huggingface(model_dir: Path, options: Options, script: ModuleType | None) -> bool:
@@ -72,7 +73,11 @@ class HuggingFaceDefaults:
         """A prediction for each, from as few model calls as pay off."""
         with self._caller.turns:
             calls = self._caller.read_all(records)
-            return self._grouper.run(calls) if self._grouper else list(map(self._caller.run, calls))
+            if self._grouper:
+                return self._grouper.run(calls)
+            # A script's model may reuse its output, so all but the last are copied.
+            earlier = [Snapshot(self._caller.run(call)).value for call in calls[:-1]]
+            return [*earlier, *map(self._caller.run, calls[-1:])]
 
     def check_accept(self, accept: str) -> None:
         best_offer(accept, self._options.default_accept, bodies.REPLY_TYPES)

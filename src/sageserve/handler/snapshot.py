@@ -1,0 +1,93 @@
+"""Copying a prediction that is encoded only after the model has been called again.
+
+A model may write every output into the same buffer, as CUDA graphs and ONNX Runtime's I/O binding
+do. `copy.deepcopy` will not do for the copy: it refuses tensors that have gradients, it copies the
+whole buffer behind a view, and a prediction may also carry a tokenizer, a queue or the model.
+"""
+
+import array
+import copy
+import dataclasses
+import io
+from collections import UserDict, deque
+from collections.abc import AsyncIterable, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sageserve.handler.concat import holds_arrays
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_FLAT_BUFFERS = (np.ndarray, bytearray, array.array, io.BytesIO, set)
+
+
+class Snapshot:
+    """A prediction with its own copy of all the data in it. Functions and generators are kept."""
+
+    def __init__(self, prediction: Any, keep: Iterable[Any] = ()) -> None:
+        """The objects in `keep` are passed on as they are, wherever the prediction holds them."""
+        self.is_complete = True  # False if it shares an object of an unknown kind with the model.
+        # By the original's id. The original is held as well, so that its id stays its own.
+        self._copies = {id(kept): (kept, kept) for kept in keep}
+        self.value = self._copy(prediction)
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        if isinstance(value, torch.Tensor):
+            return value.clone()
+        if isinstance(value, _FLAT_BUFFERS):
+            return copy.copy(value)
+        if isinstance(value, memoryview):
+            return np.array(value).data
+        if isinstance(value, tuple):
+            return self._copy_tuple(value)
+        if isinstance(value, dict | UserDict | list | deque):
+            return self._copy_container(value)
+        if callable(value) or isinstance(value, Iterator | AsyncIterable | Exception | ModuleType):
+            return value
+        return self._copy_object(value)
+
+    def _copy_tuple(self, value: Any) -> Any:
+        if _SCALARS.issuperset(map(type, value)):
+            return value
+        items = [self._copy(item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+    def _copy_container(self, value: Any) -> Any:
+        result = self._shallow_copy(value)
+        is_mapping = isinstance(value, dict | UserDict)
+        if not _SCALARS.issuperset(map(type, value.values() if is_mapping else value)):
+            for key, item in value.items() if is_mapping else enumerate(value):
+                if (own := self._copy(item)) is not item:
+                    result[key] = own
+        return result
+
+    def _copy_object(self, value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value)]
+        elif isinstance(value, np.generic):
+            return value.copy()
+        elif hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+            return copy.deepcopy(value)  # Such as a DataFrame or an image, which may wrap a buffer.
+        elif isinstance(value, SimpleNamespace) or holds_arrays(getattr(value, "__dict__", None)):
+            names = list(vars(value))
+        else:
+            # Only what cannot change, such as a date or an enum's member, is hashed by its value.
+            hash_method: object = type(value).__hash__
+            self.is_complete &= hash_method not in (None, object.__hash__)
+            return value
+        result = self._shallow_copy(value)
+        for name in names:
+            object.__setattr__(result, name, self._copy(getattr(value, name)))  # It may be frozen.
+        return result
+
+    def _shallow_copy(self, value: Any) -> Any:
+        """Remembered before its items are copied, since they may refer back to it."""
+        result = copy.copy(value)
+        self._copies[id(value)] = value, result
+        return result

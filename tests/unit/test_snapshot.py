@@ -1,0 +1,95 @@
+"""A snapshot keeps a prediction's values when the model writes into its buffer again."""
+
+import collections
+import dataclasses
+import datetime
+import queue
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from sageserve.handler.snapshot import Snapshot
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    values: object
+
+
+class Result:
+    def __init__(self, values):
+        self.values = values
+
+
+class Frame:
+    """Like a DataFrame, it keeps its array out of sight."""
+
+    def __init__(self, values):
+        self._blocks = [Result(values)]
+
+    def __array__(self, dtype=None, copy=None):
+        return self._blocks[0].values
+
+
+def model_output(tensor):
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(last_hidden_state=tensor)
+
+
+HOLDERS = {
+    "tensor": (lambda t: t, lambda p: p),
+    "with gradients": (lambda t: t.detach().requires_grad_()[:], lambda p: p),
+    "array": (lambda t: t.numpy(), lambda p: p),
+    "memoryview": (lambda t: t.numpy().data, lambda p: p),
+    "nested": (lambda t: {"a": [0.5, Pair(None, (t,))]}, lambda p: p["a"][1].high[0]),
+    "deque": (lambda t: collections.deque([t]), lambda p: p[0]),
+    "UserDict": (lambda t: collections.UserDict(a=t), lambda p: p["a"]),
+    "dataclass": (Frozen, lambda p: p.values),
+    "namespace": (lambda t: types.SimpleNamespace(a=Frozen(t)), lambda p: p.a.values),
+    "object": (lambda t: Result([t]), lambda p: p.values[0]),
+    "array-like": (lambda t: Frame(t.numpy()), np.asarray),
+    "torch's tuple": (lambda t: torch.return_types.max((t, t)), lambda p: p.values),
+    "model output": (model_output, lambda p: p.last_hidden_state),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_values_and_types_are_kept(holder):
+    (wrap, read), buffer = HOLDERS[holder], torch.ones(2)
+    prediction = wrap(buffer)
+    snapshot = Snapshot(prediction)
+    buffer.zero_()
+    assert read(prediction).tolist() == [0, 0]
+    assert read(snapshot.value).tolist() == [1, 1]
+    assert type(snapshot.value) is type(prediction)
+    assert snapshot.is_complete
+
+
+def test_a_container_that_holds_itself():
+    prediction = [bytearray(b"a")]
+    prediction.append(prediction)
+    value = Snapshot(prediction).value
+    prediction[0][:] = b"b"
+    assert value[1] is value
+    assert value[0] == b"a"
+
+
+@pytest.mark.parametrize(
+    ("item", "is_complete"),
+    [
+        (torch.nn.Linear(1, 1), True),
+        (iter("stream"), True),
+        (datetime.date.min, True),
+        (queue.Queue(), False),
+        (Result(0.5), False),
+    ],
+)
+def test_what_is_not_data_is_passed_on_as_it_is(item, is_complete):
+    snapshot = Snapshot({"item": item})
+    assert snapshot.value["item"] is item
+    assert snapshot.is_complete is is_complete
