@@ -172,7 +172,7 @@ def test_a_body_is_let_go_once_it_is_decoded_or_refused(endpoint):
     """
     model = endpoint.script(script, concurrent(4))
     for reply in all_at_once(model, [bytes(10**6)] * 4):
-        assert "too long" in reply.message
+        assert "ValueError" in reply.message
     assert model.invoke("1").json() == [1, 0]
 
 

@@ -110,7 +110,7 @@ def holds_arrays(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
-def _describe_input(value: Any, rows: set[int]) -> Hashable:
+def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
     """An input's types and trailing shapes. It adds each array's number of rows to `rows`."""
     if _is_dense(value):
         if len(shape := tuple(value.shape)) < 2:

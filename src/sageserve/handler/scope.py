@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from sageserve.errors import ModelError
+from sageserve.errors import ModelError, SageserveError
 
 _OWN_SESSION = (
     "The script sets context.session, which holds a session's state when "
@@ -51,7 +51,7 @@ def _per_request(name: str) -> property:
         try:
             return variable.get()
         except LookupError:
-            raise RuntimeError(
+            raise SageserveError(
                 "This thread belongs to no request, so the context cannot tell which one is meant. "
                 "Start it with `target=contextvars.copy_context().run, args=(function,)`."
             ) from None
