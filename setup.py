@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="sageserve",
-    version="0.1.0",
+    version="0.2.0",
     description="The container entrypoint that serves PyTorch models on Amazon SageMaker",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
