@@ -22,13 +22,20 @@ _prctl = _libc.prctl
 
 
 def die_with_parent() -> None:
-    """Have the kernel kill this process when the thread that started it ends."""
+    """Have the kernel kill this process when the thread that started it ends.
+
+    Some sandboxes refuse this, which is no reason to fail: it only matters after the parent has
+    been killed, and such a sandbox ends all its processes together.
+    """
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def adopt_orphans() -> None:
-    """Become the parent of any descendant that loses its own, so that none can slip away."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def adopt_orphans() -> bool:
+    """Become the parent of any descendant that loses its own, so that none can slip away.
+
+    Returns False if the system refuses, as AWS Lambda does.
+    """
+    return bool(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
 
 
 def wake_politely() -> None:

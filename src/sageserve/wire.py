@@ -87,7 +87,9 @@ class WorkerSpec:
     logs_json: bool
     slow_request_ms: int | None
     threads: int | None  # None when the user has set thread variables.
-    own_gpu: list[str] | None  # The cards by id, when each worker may see only its own.
+    gpus: list[str]  # Each GPU's name in CUDA_VISIBLE_DEVICES, by its id.
+    # Whether a worker sees only its own GPU. With None, it does if its script has no model_fn.
+    gpu_per_worker: bool | None
     hides_gpus: bool  # The user has asked for the CPU.
     batch_size: int
     batch_delay: int | None

@@ -12,7 +12,8 @@ import venv
 import psutil
 import pytest
 from support.models import assert_predicts, base_with, write_files
-from support.server import Server
+from support.seccomp import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, refusing
+from support.server import SERVE, Server, until
 
 ROWS = [[1.0, 2.0, 3.0, 4.0]]
 
@@ -96,6 +97,19 @@ def test_a_python_without_memfd_create_as_conda_builds_it(base):
     with Server(base, (sys.executable, "-c", code), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
         many = ROWS * 2000  # A body of this size goes through a memory file.
         assert_predicts(server.ready().invoke(many).json(), many)
+
+
+def test_a_sandbox_that_refuses_prctl_shares_no_model_and_still_replaces_workers(base):
+    command = (*refusing(PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG), SERVE)
+    with Server(base, command, SAGEMAKER_TS_MIN_WORKERS=2) as server:
+        workers = server.ready().workers()
+        assert (len(workers), server.templates()) == (2, [])
+        assert "for itself, because the system refuses prctl(PR_SET_CHILD_SUBREAPER)" in server.log
+        for worker in workers:
+            worker.kill()
+        until(lambda: server.log.count("A replacement worker for 'model' has loaded") == 2)
+        assert_predicts(server.invoke(ROWS).json(), ROWS)
+        assert (server.stop(), server.leftovers()) == (0, [])
 
 
 def test_python_m_starts_us_and_notices_that_serve_is_overwritten(base, tmp_path):

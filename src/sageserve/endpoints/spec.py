@@ -1,11 +1,15 @@
 """What a model's workers are told."""
 
+import contextlib
+import re
 from pathlib import Path
 
 from sageserve import wire
 from sageserve.models.config import ModelConfig
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings
+
+_MAY_DEFINE_MODEL_FN = re.compile(rb"\bmodel_fn\b|\bimport\s*\*")
 
 
 def worker_spec(
@@ -42,7 +46,8 @@ def worker_spec(
         logs_json=settings.log_format == "json",
         slow_request_ms=settings.slow_request_ms,
         threads=config.threads,
-        own_gpu=gpus if settings.gpu_per_worker else None,
+        gpus=gpus or [],
+        gpu_per_worker=_gpu_per_worker(settings, layout, len(gpus or [])),
         hides_gpus=config.hides_gpus,
         batch_size=config.batch_size,
         batch_delay=config.max_batch_delay,
@@ -54,3 +59,22 @@ def worker_spec(
         keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )
+
+
+def _gpu_per_worker(settings: Settings, layout: Layout, gpu_count: int) -> bool | None:
+    """Whether each worker sees only its own GPU, or None if the script's import must decide.
+
+    The default loader needs that, because tracing writes `cuda:0` into a model's code, and
+    `map_location` moves only its tensors. Code that loads a model itself may want several GPUs.
+    """
+    if "gpu_per_worker" in settings.sources:
+        return settings.gpu_per_worker
+    if gpu_count < 2 or settings.handler_for(layout.native_handler) is not None:
+        return False
+    if layout.script is None:
+        return True
+    # Reading the source spares most scripts the second import that a late decision costs.
+    with contextlib.suppress(OSError):  # The import reports a file that cannot be read.
+        if (file := layout.script.file) and not _MAY_DEFINE_MODEL_FN.search(file.read_bytes()):
+            return True
+    return None

@@ -1,4 +1,8 @@
-"""Noticing that CUDA is unusable, which lasts for the life of a process."""
+"""The state of CUDA in this process: which GPUs it uses, and whether it is still usable.
+
+Selecting or synchronizing a GPU creates a context there, which takes hundreds of megabytes from the
+worker that the GPU belongs to. So code that does either asks `gpus_in_use` first.
+"""
 
 import re
 
@@ -20,6 +24,13 @@ class CudaUnusable(SageserveError):
 
     def __init__(self, damage: str) -> None:
         super().__init__(f"CUDA is unusable in its process: {damage}")
+
+
+def gpus_in_use() -> list[int]:
+    """The ids of the GPUs on which torch holds memory. Asking neither starts CUDA nor takes any."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
 
 
 def warning_if_unusable() -> str | None:
@@ -57,12 +68,10 @@ def damage_from(error: BaseException | None) -> str | None:
             return damage
         error = error.__cause__ or error.__context__
     # cuBLAS and cuDNN have their own words for it, and a script may have caught the error.
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        try:
-            # A trial on a card that is not in use would take memory there.
-            for card in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
-                torch.cuda.synchronize(card)
-        except RuntimeError as failure:
-            if "out of memory" not in str(failure):
-                return str(failure).partition("\n")[0]
+    try:
+        for gpu in gpus_in_use():
+            torch.cuda.synchronize(gpu)
+    except RuntimeError as failure:
+        if "out of memory" not in str(failure):
+            return str(failure).partition("\n")[0]
     return None

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sageserve.handler import cuda
+
 _torch: Any = torch  # Few of these functions have annotations.
 
 # How to read each mode, and how to set it.
@@ -55,17 +57,28 @@ class Modes:
 
 
 class ThreadState:
-    """Those of the thread that makes it."""
+    """Torch's modes and devices, captured on one thread to be applied on another."""
 
     def __init__(self) -> None:
         self._modes = Modes()
-        self._card = _torch.cuda.current_device() if _torch.cuda.is_initialized() else None
+        self._gpu = _selected_gpu()
         self._device = torch.empty(0).device  # `get_default_device` is newer than torch 2.0.
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run the work in that state, on another thread."""
-        if self._card is not None:
-            torch.cuda.set_device(self._card)
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
         # `set_default_device` is not safe to call from two threads.
         with contextlib.nullcontext() if self._device.type == "cpu" else self._device:
             return self._modes.run(work, *arguments)
+
+
+def _selected_gpu() -> int | None:
+    """This thread's current GPU, unless that is GPU 0 only because every thread starts there.
+
+    `set_device(0)` would then create a context on a GPU that belongs to another worker.
+    """
+    if not _torch.cuda.is_initialized():
+        return None
+    gpu = torch.cuda.current_device()
+    return gpu if gpu != 0 or gpu in cuda.gpus_in_use() else None

@@ -18,11 +18,13 @@ from typing import Any
 from sageserve import processes
 from sageserve.errors import SageserveError, shortage
 from sageserve.worker import forking, preload
+from sageserve.worker.channel import WorkerEnd
 
 
 class ForkServer:
-    def __init__(self, control: socket.socket) -> None:
+    def __init__(self, control: socket.socket, adopts_orphans: bool) -> None:
         self._control = control
+        self._adopts_orphans = adopts_orphans
         self._wakeup = socket.socketpair()
         self._births = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._workers: dict[int, int] = {}  # The supervisor's id for each pid.
@@ -76,7 +78,12 @@ class ForkServer:
         for connection in (self._control, *self._wakeup, *self._births):
             connection.close()
         gc.enable()
-        Startup(order["spec"], order["gpu"], *fds).run_warm()
+        if order["as_template"] and not self._adopts_orphans:
+            # A template's workers would not become our children, so their deaths would go unseen.
+            reason = "the system refuses prctl(PR_SET_CHILD_SUBREAPER), which sharing needs"
+            WorkerEnd(*fds[:2]).report("unshared", reason=reason)
+            return
+        Startup(order["spec"], order["gpu"], False, *fds).run_warm()
 
     def _on_birth(self, id: int, pid: int) -> None:
         self._workers[pid] = id
@@ -107,11 +114,11 @@ class ForkServer:
 def main() -> None:
     control_fd, workspace, *modules = sys.argv[1:]
     del sys.argv[1:]
-    processes.adopt_orphans()
+    adopts_orphans = processes.adopt_orphans()
     processes.wake_politely()
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
-    server = ForkServer(control)
+    server = ForkServer(control, adopts_orphans)
     with contextlib.suppress(ConnectionError):
         # Collecting would slow the imports, and later touch pages that the workers could share.
         gc.disable()

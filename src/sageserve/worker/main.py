@@ -40,11 +40,12 @@ _READ_AT_IMPORT = re.compile(
 class Startup:
     """A *warm* worker runs in the fork. A *cold* one goes on to exec Python anew."""
 
-    def __init__(self, spec_path: str, gpu: int | None, *fds: int) -> None:
+    def __init__(self, spec_path: str, gpu: int | None, is_isolated: bool, *fds: int) -> None:
         """`fds` are the channel's two. With a third, for births, this process is a template."""
         self._spec_path = spec_path
         self._spec = wire.WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
         self._gpu = gpu
+        self._is_isolated = is_isolated  # The other GPUs are hidden from this process.
         self._fds = fds
         self._channel = WorkerEnd(*fds[:2])
         self._births = fds[2] if fds[2:] else None
@@ -53,8 +54,8 @@ class Startup:
 
     def run_warm(self) -> None:
         spec = self._spec
-        if spec.own_gpu and self._gpu is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"], self._gpu = spec.own_gpu[self._gpu], 0
+        if spec.gpu_per_worker:
+            self._isolate_gpu()
         if spec.hides_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if spec.threads:  # On a multi-model endpoint, it may differ from the fork server's.
@@ -68,12 +69,20 @@ class Startup:
             self._go_cold()
         self.run(is_cold=False)
 
+    def _isolate_gpu(self) -> bool:
+        """Hide every GPU but this worker's, which becomes id 0. Returns whether that was needed."""
+        if self._gpu is None or self._is_isolated:
+            return False
+        os.environ["CUDA_VISIBLE_DEVICES"] = self._spec.gpus[self._gpu]
+        self._gpu, self._is_isolated = 0, True
+        return True
+
     def _go_cold(self) -> NoReturn:
         for fd in self._fds:
             os.set_inheritable(fd, True)
         os.chdir(self._first_folder)
         sys.stdout.flush()
-        state = json.dumps([self._spec_path, self._gpu, *self._fds])
+        state = json.dumps([self._spec_path, self._gpu, self._is_isolated, *self._fds])
         command = python_command(self._spec.python or sys.executable, __name__, state)
         os.execve(command[0], command, activated(os.environ, self._spec.python))
 
@@ -144,6 +153,11 @@ class Startup:
     def _load(self, metrics: Metrics, is_cold: bool) -> loading.Loaded:
         before = _import_time_variables()
         code = loading.import_code(self._spec)
+        uses_default_loader = getattr(code, "model_fn", None) is None
+        if self._spec.gpu_per_worker is None and uses_default_loader and self._isolate_gpu():
+            # The import may have started CUDA, which reads its variable only once.
+            log.info("The script has no model_fn, so it is imported again with only its own GPU.")
+            self._go_cold()
         if not is_cold and (changed := dict(_import_time_variables() - before)):
             log.info(
                 "The script sets %s, so it is imported again with a fresh torch. Set that in the "

@@ -6,15 +6,22 @@ from typing import Any
 
 import torch
 
+from sageserve.handler import cuda
 from sageserve.handler.defaults.compiled import is_compiled
 
 CPU = torch.device("cpu")
 
 
 def worker_device(gpu_id: int | None) -> torch.device:
-    """This worker's card, plain `cuda` if it was given none, or the CPU."""
+    """The GPU with this id, or the CPU if CUDA is not available.
+
+    Without an id, it is plain `cuda`, unless the load has put all its tensors on other GPUs.
+    """
     if not torch.cuda.is_available():
         return CPU
+    in_use = cuda.gpus_in_use() if gpu_id is None else []
+    if in_use and torch.cuda.current_device() not in in_use:
+        gpu_id = in_use[0]
     return torch.device("cuda" if gpu_id is None else f"cuda:{gpu_id}")
 
 
