@@ -6,6 +6,9 @@ pytest.register_assert_rewrite("support")
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the fault trials at full size")
     parser.addoption("--seed", type=int, default=0, help="for the trial of mixed faults")
+    parser.addoption(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="where tests/device runs models"
+    )
 
 
 @pytest.fixture(scope="module", params=["torchserve", "direct"])
