@@ -1,6 +1,7 @@
 """The pages' Python, YAML and JSON, each with the little that the page leaves to the reader."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -136,6 +137,27 @@ def test_a_metric(code):
     with Server(Path.cwd(), SAGESERVE_ENGINE="direct") as server:
         assert_predicts(server.ready().invoke(ROWS).json(), ROWS)
         assert server.metric("sageserve_custom_counter_Rows_total") == 1
+
+
+def test_each_cloudwatch_query_names_its_endpoint_and_a_series_that_exists():
+    queries = "".join(each.text for each in blocks("docs/metrics.md") if each.language == "promql")
+    selectors = dict.fromkeys(re.findall(r"(sageserve_\w+)(\{.*?\})?", queries))
+    assert selectors
+    assert all("'aws.sagemaker.endpoint.name'=" in labels for _, labels in selectors)
+    script = """
+        def predict_fn(data, model, context):
+            context.metrics.add_time("Step", 7.5)
+            return model(data)
+    """
+    write_model("model", script)
+    with Server(Path.cwd(), SAGESERVE_ENGINE="direct") as server:
+        assert server.ready().invoke(ROWS).status == 200
+        page = server.get("/metrics").body.decode()
+    histograms = set(re.findall(r"# TYPE (\w+) histogram", page))
+    names = {name for name, _ in selectors}
+    assert names <= histograms | set(re.findall(r"(?m)^\w+", page))
+    # Each histogram is asked for in both its native and its classic form.
+    assert names & histograms == {name.rpartition("_")[0] for name in names} & histograms
 
 
 @snippets("huggingface.md", "from sagemaker_huggingface")
