@@ -7,7 +7,14 @@ from support.container import ENGINE
 from support.models import write_files
 from support.server import until
 
-SDK_CONFIG = 'SchemaVersion: "1.0"\nSageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}'
+SDK_CONFIG = """
+    SchemaVersion: "1.0"
+    SageMaker:
+      PythonSDK:
+        Modules:
+          TelemetryOptOut: true
+          Session: {DefaultS3Bucket: my-bucket}  # Or the SDK asks STS for the account's number.
+"""
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from support.server import Server, free_port, until
 ENGINE = os.environ.get("CONTAINER_ENGINE", "docker")
 CPU_IMAGE = "localhost/sageserve-test:cpu"
 DIRECT_IMAGE = "localhost/sageserve-test:direct"
+MODEL_BUILDER_IMAGE = "localhost/sageserve-test:model-builder"
 OLD_DLC_IMAGE = "localhost/sageserve-test:old-dlc"
 DLC_IMAGE = "localhost/sageserve-test:dlc"
 # podman would otherwise keep /tmp, /var/tmp and /run writable.

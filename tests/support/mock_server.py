@@ -17,7 +17,7 @@ def mock_server(answer: Answer, content_type: str = "text/html") -> Iterator[str
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, body = answer(self)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
@@ -26,7 +26,7 @@ def mock_server(answer: Answer, content_type: str = "text/html") -> Iterator[str
                 self.end_headers()
                 self.wfile.write(body)
 
-        do_POST = do_GET
+        do_POST = do_PUT = do_GET
 
         def log_message(self, *_: object) -> None:
             pass
