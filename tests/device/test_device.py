@@ -293,8 +293,9 @@ def test_a_device_side_assert_replaces_the_worker(endpoint, device, yaml):
     assert facts_in(model.invoke(ROWS), ROWS, device)[1] != pid
 
 
-def test_a_device_side_assert_in_a_batch_fails_only_its_own_request(endpoint, device):
-    model = endpoint.script(FALLIBLE, {"model-config.yaml": BATCHES_OF_4})
+@pytest.mark.parametrize("hook", ["", "output_fn = lambda output, accept: output.tolist()"])
+def test_a_device_side_assert_in_a_batch_fails_only_its_own_request(endpoint, device, hook):
+    model = endpoint.script(FALLIBLE + hook, {"model-config.yaml": BATCHES_OF_4})
     bodies = numbered_rows(3)
     calls = [model.send(body) for body in (bodies[0], BAD_INDEX, *bodies[1:])]
     replies = [answer(call) for call in calls]

@@ -165,6 +165,9 @@ class _HookRunner(Runner):
         focus(self._pipeline.context, requests, PREDICT)
         try:
             predictions = call()
+            # A GPU reports a fault late, where it would be blamed on the first reply to be encoded.
+            if len(requests) > 1 and (damage := cuda.damage_from(None)):
+                raise RuntimeError(damage)
         except Exception as error:
             return self.recover(requests, error)
         finally:
