@@ -157,7 +157,8 @@ class Settings:
         "SAGEMAKER_MODEL_SERVER_WORKERS", whole(0, 100_000), None,
         "A still weaker source of the minimum. `0` means unset.")
     gpu_per_worker: bool = _var(
-        "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own card, as id 0.")
+        "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own card, as id 0.",
+        "`true` with several GPUs and the default loader")
     number_of_gpu: int | None = _var(
         "TS_NUMBER_OF_GPU", whole(0), None, "Use at most this many cards.", "all")
     cuda_compat_dir: Path | None = _var(
