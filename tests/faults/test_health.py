@@ -170,3 +170,33 @@ def test_which_errors_end_a_worker(endpoint, code, is_replaced):
     assert model.metric("sageserve_requests_total", status="200") == 1
     assert (model.run("reply = os.getpid()").json() != pid) == is_replaced
     assert model.unload().status == 200
+
+
+@pytest.mark.parametrize("victim", ["first", "added"])
+def test_a_model_shrinks_to_the_workers_that_load_and_can_grow_again(tmp_path, victim):
+    load = f"assert not os.path.exists('{tmp_path}/full'), 'no room for another copy'"
+    variables = {"SAGEMAKER_TS_MIN_WORKERS": 1, "SAGEMAKER_TS_MAX_WORKERS": 2}
+    with Server(base_with(tmp_path, PUPPET), PUPPET_LOAD=load, **variables) as server:
+
+        def grow(signal_file):
+            """Returns the pids of the two workers that answer a backlog."""
+            code = f"Path(f'{signal_file}-{{os.getpid()}}').touch(); wait_for('{signal_file}')"
+            code += "; reply = os.getpid()"
+            calls = [server.send({"run": code}) for _ in range(4)]
+            until(lambda: len(list(tmp_path.glob(f"{signal_file.name}-*"))) == 2)
+            signal_file.touch()
+            return {answer(call).json() for call in calls}
+
+        first = server.ready().invoke({"run": "reply = os.getpid()"}).json()
+        (added,) = grow(tmp_path / "go") - {first}
+        killed, survivor = (first, added) if victim == "first" else (added, first)
+        (tmp_path / "full").touch()
+        psutil.Process(killed).kill()
+        until(lambda: server.log.count("failed to load") == 3)
+        assert server.get("/ping").status == 200
+        assert server.logged("A worker cannot be replaced, so 'model' is down to 1.")
+        assert server.invoke({"run": "reply = os.getpid()"}).json() == survivor
+
+        (tmp_path / "full").unlink()
+        assert len(grow(tmp_path / "again") - {survivor}) == 1
+        assert len(server.workers()) == 2

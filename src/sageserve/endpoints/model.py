@@ -1,7 +1,6 @@
 """A model that is being served: its load, its growth within memory, and its removal."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import math
@@ -130,16 +129,16 @@ class ServedModel:
                     "Requests for %r are waiting, but no worker is added. %s", name, error
                 )
             return True
+        earlier = set(pool.health.loaded)  # The model may shrink at any `await`.
         try:
             with memory.claim(need) as claim:
-                claim.pids = functools.partial(self.loading_pids, set(pool.health.loaded))
-                await self._resize(size + 1)
+                claim.pids = functools.partial(self.loading_pids, earlier)
+                await self._resize(len(earlier) + 1)
                 await memory.watch(claim, self._wait_until_full())
         except (SageserveError, OSError) as error:
-            if len(pool.health.loaded) > size:  # It may be running a request, so it has to stay.
-                self._log.warning(
-                    "%r now has %d workers, and memory allows no more.", name, size + 1
-                )
+            size = len(pool.health.loaded)
+            if pool.health.loaded - earlier:  # It may be running a request, so it has to stay.
+                self._log.warning("%r now has %d workers, and memory allows no more.", name, size)
                 return False
             log.warning(
                 "An added worker failed, so %r stays at %d: %s", name, size, error,
@@ -147,11 +146,10 @@ class ServedModel:
             )  # fmt: skip
             for worker in [each for each in pool.workers if each.index not in pool.health.loaded]:
                 pool.stop_worker(worker)
-            with contextlib.suppress(SageserveError):
-                await self._resize(size)
+            await self._resize(size)
             return False
         self._log.info(
-            "Requests waited, so %r now has %d workers, of at most %d.", name, size + 1, most
+            "Requests waited, so %r now has %d workers, of at most %d.", name, pool.health.size, most
         )
         return True
 

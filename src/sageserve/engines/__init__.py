@@ -26,7 +26,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     async def resize(self, size: int) -> None:
-        """Start one more worker, or stop asking for one that has failed."""
+        """Start one more worker, or stop asking for one that has failed. Only the first raises."""
 
     @abstractmethod
     async def close(self) -> None:

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from sageserve.errors import SageserveError
 
 log = logging.getLogger(__name__)
 
-_FAILURES_UNTIL_UNHEALTHY = 3
+_MAX_FAILED_LOADS = 3  # In a row. Then the model shrinks, or at its minimum it is unhealthy.
 _GRACE_SECONDS = 10  # For a replacement, beside twice the time of the first load.
 
 
@@ -36,8 +36,14 @@ class Health:
         """Why no request can be served, and none should wait."""
         return self.trouble if self._empty_since < math.inf else None
 
-    def wants(self, index: int) -> bool:
-        return index in self.loaded or len(self.loaded) < self.size
+    @property
+    def patience(self) -> float:
+        """The seconds for which callers may be kept waiting while a replacement loads."""
+        return 2 * self.load_seconds + _GRACE_SECONDS
+
+    def wants(self, index: int, started: Set[int]) -> bool:
+        """Whether to start a worker with this index, beside those that are started already."""
+        return index in self.loaded or len((self.loaded | started) - {index}) < self.size
 
     def may_load(self, index: int) -> bool:
         """Scripts that download at import race each other, so a loser waits for the winner."""
@@ -48,8 +54,10 @@ class Health:
         self._settled.clear()
 
     def forget(self, index: int) -> None:
+        """Shrink the model by this worker."""
         self.loaded.remove(index)
         self.size -= 1
+        self._clear_failures(index)
 
     def close(self) -> None:
         """No worker is wanted any more."""
@@ -61,7 +69,7 @@ class Health:
         if has_worker or not self.loaded:
             return math.inf
         self._empty_since = min(self._empty_since, now)
-        patience = 2 * self.load_seconds + _GRACE_SECONDS
+        patience = self.patience
         if not self.trouble and now - self._empty_since >= patience:
             self.trouble = (
                 f"The model has had no loaded worker for over {patience:.0f} s, "
@@ -88,9 +96,7 @@ class Health:
             self.load_seconds = max(self.load_seconds, seconds)
         self.loaded.add(index)
         self._empty_since = math.inf
-        del self._failures[index]
-        if max(self._failures.values(), default=0) < _FAILURES_UNTIL_UNHEALTHY:
-            self.trouble = None
+        self._clear_failures(index)
         if len(self.loaded) == self.size:
             self._settle(None)
 
@@ -100,8 +106,8 @@ class Health:
             shown = error.details if self._failures[index] == 1 else ""
             message = f"A replacement worker for {self._name!r} failed to load: {error}\n{shown}"
             self._log.error("%s", message.strip())
-            if self._failures[index] >= _FAILURES_UNTIL_UNHEALTHY:
-                self.trouble = f"Replacement workers keep failing to load: {error}"
+            if self._failures[index] >= _MAX_FAILED_LOADS:
+                self._give_up(index, error)
             if self.outage:
                 self.on_lost()
         elif self.size > self._least:  # One that was added under load.
@@ -114,6 +120,21 @@ class Health:
             self._log.warning(
                 "A worker failed to load, and will try again if another loads: %s", error
             )
+
+    def _give_up(self, index: int, error: SageserveError) -> None:
+        """Act on a worker whose replacements keep failing to load."""
+        if len(self.loaded) > self._least:
+            self.forget(index)
+            self._log.warning(
+                "A worker cannot be replaced, so %r is down to %d.", self._name, len(self.loaded)
+            )
+        else:
+            self.trouble = f"Replacement workers keep failing to load: {error}"
+
+    def _clear_failures(self, index: int) -> None:
+        del self._failures[index]
+        if not self.outage and max(self._failures.values(), default=0) < _MAX_FAILED_LOADS:
+            self.trouble = None
 
     def _settle(self, outcome: SageserveError | None) -> None:
         if not self._settled.is_set():

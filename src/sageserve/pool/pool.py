@@ -147,7 +147,7 @@ class Pool:
 
     def start_worker(self, index: int, gpu: int | None) -> Worker | None:
         """None if that worker is no longer wanted."""
-        if not self.health.wants(index):
+        if not self.health.wants(index, {w.index for w in self.workers if not w.is_dismissed}):
             return None
         worker = Worker(index, gpu, self._alarm.now())
         self.workers.append(worker)

@@ -28,6 +28,12 @@ async def first_worker(was_asked: asyncio.Event) -> None:
 
 
 class TorchServeScheduler(Scheduler):
+    """The JVM's count of workers is never lowered, since it would choose which one to drop.
+
+    When it asks for a worker that the pool does not want, its connection is *parked*: the load
+    command stays unanswered, so it gets no batches, until the model grows again.
+    """
+
     can_choose_card = False  # The JVM deals them out in turn, from one counter for all models.
     can_remove_workers = False  # It would drop its newest worker, even a busy one.
 
@@ -37,7 +43,8 @@ class TorchServeScheduler(Scheduler):
         self._id = id
         self._layout = layout
         self._tokens = Tokens(engine.paths.inference, id)
-        self._connections: set[JvmConnection] = set()
+        self._connections: dict[JvmConnection, int | None] = {}  # With the GPU of each.
+        self._jvm_workers = pool.config.min_workers  # Parked ones included.
         self._is_closed = False
         self._was_asked = asyncio.Event()
         self._starved_since = math.inf  # While there is both a request and a free worker.
@@ -48,8 +55,10 @@ class TorchServeScheduler(Scheduler):
         await first_worker(self._was_asked)
 
     async def resize(self, size: int) -> None:
-        # To shrink, it drops its newest worker, which is the failed one.
-        await self._engine.api.scale(self._id, size)
+        self._pool.wake()
+        if size > self._jvm_workers:
+            await self._engine.api.scale(self._id, size)
+            self._jvm_workers = size
 
     async def close(self) -> None:
         self._is_closed = True
@@ -71,12 +80,9 @@ class TorchServeScheduler(Scheduler):
                 pool.hand_over(worker, number if as_batch else share, as_batch=as_batch)
         elif command == otf.LOAD:
             self._was_asked.set()
-            self._connections.add(connection)
-            if not self._is_closed:
-                gpu = number if number >= 0 else None
-                connection.worker = pool.start_worker(connection.index, gpu)
+            self._connections[connection] = number if number >= 0 else None
         else:
-            self._connections.discard(connection)
+            self._connections.pop(connection, None)
             if connection.is_polled:  # The JVM has dropped the batch that it was gathering.
                 self._tokens.count_all_as_lost()
             if worker:
@@ -84,13 +90,18 @@ class TorchServeScheduler(Scheduler):
         pool.wake()
 
     def dispatch(self, now: float) -> float:
-        for connection in self._connections:
+        for connection, gpu in self._connections.items():
             worker = connection.worker
-            # If we hung up on a dismissed one before the JVM has dropped it, it would be replaced.
-            if worker is None or (worker.state is State.ENDED and not worker.is_dismissed):
-                connection.close()
-            elif worker.is_idle and connection.owes_reply:
-                connection.reply()
+            if worker is None:
+                if not self._is_closed:
+                    connection.worker = self._pool.start_worker(connection.index, gpu)
+            elif worker.state is not State.ENDED:
+                if worker.is_idle and connection.owes_reply:
+                    connection.reply()
+            elif not worker.is_dismissed:
+                connection.close()  # The JVM then asks for a replacement.
+            elif not connection.is_polled:
+                connection.worker = None
         polled = [connection for connection in self._connections if connection.is_polled]
         if not any(connection.is_closed for connection in polled):  # It would swallow tokens.
             self._post_tokens(len(polled), now)
