@@ -127,11 +127,15 @@ def test_what_a_slow_load_has_taken_is_not_counted_twice(tmp_path):
         endpoint.script(PUPPET)
         waits = f"os.mkdir('{tmp_path}/begun'); wait_for('{tmp_path}/go')"
         slow = write_model(endpoint.folder(), f"{PUPPET}\n{ballast(300)}\n{waits}")
-        with open(slow / "weights", "wb") as file:
-            file.truncate(300 * MIB)
+        quick = write_model(endpoint.folder(), PUPPET)
+        (tmp_path / "go").touch()
+        for folder in (slow, quick):  # Their next loads claim what these have taken.
+            assert endpoint.load(folder).unload().status == 200
+        (tmp_path / "go").unlink()
+        (tmp_path / "begun").rmdir()
         loading = endpoint.server.send({"model_name": "slow", "url": str(slow)}, path="/models")
         until((tmp_path / "begun").exists)
-        endpoint.script(PUPPET)
+        endpoint.load(quick)
         (tmp_path / "go").touch()
         assert answer(loading).status == 200
         assert "waits for the others" not in endpoint.server.log

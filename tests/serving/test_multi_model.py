@@ -224,9 +224,8 @@ def test_507_keeps_the_processes_within_their_budget(tmp_path):
         file.truncate(2**32)
     variables = {"SAGEMAKER_PROGRAM": "nowhere.py", "SAGESERVE_MEMORY_LIMIT_MB": budget}
     with Server(tmp_path, SAGEMAKER_MULTI_MODEL="true", **variables) as server:
-        # Alone, a model is tried whatever the estimate says. Later, what it took is known.
-        assert load(server.ready(), unread).status == 200
-        assert load(server, unread, "again").status == 200
+        assert load(server.ready(), write_model(tmp_path / "models/first")).status == 200
+        assert load(server, unread).status == load(server, unread, "again").status == 200
         assert load(server, huge).status == 507
 
         statuses = [load(server, small, f"s{n}").status for n in range(6)]
@@ -236,3 +235,7 @@ def test_507_keeps_the_processes_within_their_budget(tmp_path):
         assert sum(p.memory_full_info().pss for p in processes) < budget * 2**20
         assert server.request("DELETE", "/models/s0").status == 200
         assert load(server, small, "after").status == 200
+
+        # What a folder took last time refuses it without a load, until the folder changes.
+        assert "It needs about 1" in load(server, small, "known").message
+        assert load(server, puppet_in(small), "changed").status == 200

@@ -315,17 +315,15 @@ def test_workers_load_for_themselves_when_the_template_cannot_fork(endpoint):
 def test_under_a_budget_only_shared_weights_fit_and_a_worker_that_copies_them_is_replaced(tmp_path):
     with Endpoint.started(tmp_path, SAGESERVE_MEMORY_LIMIT_MB=1000) as endpoint:
         server, load = endpoint.server, "reply = torch.ones(120 * 2**20)"
-        endpoint.script()  # With another model loaded, the estimate counts.
         folder = puppet(endpoint.folder(), load, "minWorkers: 3")
-        with (folder / "weights").open("wb") as file:
-            file.truncate(400 * MIB)
-        assert "It needs about 1575 MiB" in endpoint.try_load(folder).message
+        assert "It does not fit" in endpoint.try_load(folder).message
+        before = len(loads(folder))
         model = endpoint.load(write_files(folder, {"model-config.yaml": f"{SHARED}maxWorkers: 3"}))
         assert len(set(in_each(model, PID, workers=3))) == 3
         pid = model.run(f"model.add_(1); {PID}").json()
         assert server.logged(f"Worker {pid} of {model.name!r} has grown most, by 4")
         until(lambda: not psutil.pid_exists(pid) and model.metric("sageserve_workers") == 3)
-        assert len(loads(model.folder)) == 1
+        assert len(loads(model.folder)) == before + 1
         too_large = puppet(endpoint.folder(), "reply = torch.ones(150 * 2**20)")
         assert endpoint.try_load(too_large).status == 507
         assert len(server.templates()) == 1

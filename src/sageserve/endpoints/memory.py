@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
 
 from sageserve.errors import OutOfResources
 from sageserve.footprint import Footprint
@@ -14,19 +12,6 @@ from sageserve.threads import in_thread
 
 _WATCH_SECONDS = 0.02
 _FASTEST_FILL = 16 * 1024 * MIB  # Bytes a second that a load might take.
-_WARM_WORKER = 25 * MIB
-_COLD_WORKER = 200 * MIB  # It has a torch of its own.
-
-
-def estimate(folder: Path, workers: int, is_cold: bool, is_shared: bool) -> int:
-    """A guess at what a model will take, from the size of its files."""
-    weights = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                weights += os.stat(os.path.join(parent, name)).st_size
-    load = weights * 5 // 4 + (_COLD_WORKER if is_cold else _WARM_WORKER)
-    return load + workers * _WARM_WORKER if is_shared else workers * load
 
 
 class Claim:
@@ -110,7 +95,7 @@ class Memory:
         return await in_thread(lambda: {c: self.footprint.of_workers(pids[c]) for c in pids})
 
     async def _give_way(self) -> None:
-        """Give up loads until the rest fit, first the one that is furthest over its estimate."""
+        """Give up loads until the rest fit, first the one that is furthest over its claim."""
         # Measuring takes long enough for a load to use up the reserve.
         with paused([pid for claim in self.claims for pid in claim.pids()]):
             sizes = await self._taken()

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sageserve.endpoints.base import BaseEndpoint
-from sageserve.endpoints.history import History
-from sageserve.endpoints.memory import estimate
+from sageserve.endpoints.history import History, fingerprint
 from sageserve.endpoints.model import ServedModel
 from sageserve.endpoints.slot import Slot
 from sageserve.errors import BadRequest, Conflict, NotFound, OutOfResources, SageserveError, no_room
@@ -91,7 +90,7 @@ class MultiModel(BaseEndpoint):
         if "stream_fn" in model.pool.summary["hooks"]:
             note = "SageMaker has no way to call the stream_fn of %r among many models."
             log.warning(note, name, extra={"model": name})
-        if warning := self._history.note_load(name, url, size):
+        if warning := self._history.note_load(name, url):
             log.warning("%s", warning, extra={"model": name})
 
     async def unload(self, name: str) -> None:
@@ -156,13 +155,12 @@ class MultiModel(BaseEndpoint):
         if (count := config.min_workers + 2 * is_shared) > 1 or config.is_concurrent:
             self._check_room(count, config.min_workers * config.places * config.is_concurrent)
 
-        # With nothing that SageMaker could evict, an estimate could only refuse a model that fits.
-        need = 0
-        if self.models or memory.claims:
-            need = self._history.sizes.get(url) or await in_thread(
-                estimate, layout.root, config.min_workers, python is not None, is_shared
-            )
-            await memory.check_room(need := max(need, slot.taken))
+        # Only a measured size can refuse a load, since a folder may hold files that are never read.
+        # With nothing that SageMaker could evict, the model is tried in any case.
+        version = await in_thread(fingerprint, layout.root, config)
+        need = max(self._history.size(url, version), slot.taken)
+        if need and (self.models or memory.claims):
+            await memory.check_room(need)
         claimed = undo.enter_context(contextlib.ExitStack())
         claim = claimed.enter_context(memory.claim(need))
         model = launcher.create(name, url, layout, config, scratch, python)
@@ -175,6 +173,9 @@ class MultiModel(BaseEndpoint):
             error.args = (" ".join([str(error), *layout.warnings]),)
             raise
         claimed.close()
+        # Mapped files are left out: another model may share them, and the kernel can reclaim them.
+        own = await in_thread(memory.footprint.of_workers, model.pids, with_files=False)
+        self._history.note_size(url, version, own)
         return model, await in_thread(memory.footprint.of_workers, model.pids)
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:
