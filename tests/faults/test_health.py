@@ -1,6 +1,7 @@
 """States in which the server cannot serve, and has to say so."""
 
 import signal
+import sys
 import time
 
 import psutil
@@ -73,18 +74,27 @@ def test_a_frozen_child_is_fatal(tmp_path, word, name, moment):
 
 
 def test_a_long_load_and_a_pause_of_everything_are_no_freeze(tmp_path, size):
-    seconds = size(0, 40)
-    load = f"end = time.monotonic() + {seconds}\nwhile time.monotonic() < end: pass"
-    with Server(
-        base_with(tmp_path, PUPPET), PUPPET_LOAD=load, SAGEMAKER_TS_MIN_WORKERS=8
-    ) as server:
-        server.ready()
-        everything = [psutil.Process(server.process.pid), *server.children()]
-        for process in everything:
-            process.suspend()
-        time.sleep(size(2, 40))
-        for process in everything:
-            process.resume()
+    """Both outlast the watchdog's limit, which is cut from 20 s to 4 s for the quick trial."""
+    limit = size(4, 20)
+    code = (
+        "from sageserve import entrypoint, watchdog\n"
+        f"watchdog._FROZEN_SECONDS, watchdog._PING_SECONDS = {limit}, 0.1\n"
+        "entrypoint.main()"
+    )
+    load = f"end = time.monotonic() + {1.5 * limit}\nwhile time.monotonic() < end: pass"
+    variables = {"PUPPET_LOAD": load, "SAGEMAKER_TS_MIN_WORKERS": size(2, 8)}
+    with Server(base_with(tmp_path, PUPPET), [sys.executable, "-c", code], **variables) as server:
+        supervisor, children = psutil.Process(server.ready().process.pid), server.children()
+        # The children stop first and resume last, so that a ping is unanswered throughout.
+        for child in children:
+            child.suspend()
+        time.sleep(0.5)
+        supervisor.suspend()
+        time.sleep(1.5 * limit)
+        supervisor.resume()
+        assert server.get("/ping").status == 200
+        for child in children:
+            child.resume()
         assert server.invoke({}).status == 200
         assert "ERROR" not in server.log
 
@@ -200,3 +210,38 @@ def test_a_model_shrinks_to_the_workers_that_load_and_can_grow_again(tmp_path, v
         (tmp_path / "full").unlink()
         assert len(grow(tmp_path / "again") - {survivor}) == 1
         assert len(server.workers()) == 2
+
+
+@pytest.mark.only_on("direct")
+@pytest.mark.parametrize("obstacle", ["none", "memory", "a lock"])
+def test_a_hung_hook_beside_a_long_stream_keeps_no_caller_waiting(tmp_path, obstacle):
+    loads = {
+        "none": "",
+        "memory": "reply = b'x' * 400 * 2**20",
+        "a lock": "from fcntl import *; flock(reply := open('lock', 'w'), LOCK_EX | LOCK_NB)",
+    }
+    variables = {
+        "PUPPET_LOAD": loads[obstacle],
+        "SAGEMAKER_TS_MIN_WORKERS": 1,
+        "SAGEMAKER_TS_RESPONSE_TIMEOUT": 2,
+        "SAGESERVE_MEMORY_LIMIT_MB": 1000,
+        "SAGESERVE_WORKER_CONCURRENCY": 4,
+    }
+    with Server(base_with(tmp_path, PUPPET), **variables) as server:
+        (old,), pid = server.ready().workers(), {"run": "reply = os.getpid()"}
+        pieces = f"(time.sleep(0.05) or 'x' for _ in iter(Path('{tmp_path}/go').exists, True))"
+        stream = server.send({"run": f"reply = {pieces}"})
+        assert server.invoke({"run": "time.sleep(600)"}).status == 504
+        reply = server.invoke(pid)
+        assert old.is_running()
+        if obstacle == "none":
+            assert reply.json() != old.pid and reply.status == 200
+        else:
+            assert (reply.status, "no replacement" in reply.message) == (503, True)
+            assert server.workers() == [old]
+        assert server.get("/ping").status == 200
+
+        (tmp_path / "go").touch()
+        assert set(answer(stream).body) == set(b"x")
+        until(lambda: not old.is_running())
+        assert [server.invoke(pid).json()] == [worker.pid for worker in server.workers()]

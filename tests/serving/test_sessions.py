@@ -222,3 +222,16 @@ def test_a_worker_that_holds_a_session_is_not_scaled_away(tmp_path):
         first.close()
         until(lambda: server.metric("sageserve_workers") == 1)
         assert second.run(COUNT).json() == 3
+
+
+@pytest.mark.parametrize("puppet", ["{minWorkers: 2, jobQueueSize: 5}"], indirect=True)
+def test_a_sessions_backlog_gets_only_that_session_refused(puppet, tmp_path):
+    hog, other = Session(puppet), Session(puppet)
+    calls = [hog.send(f"Path('{tmp_path}/begun').touch(); wait_for('{tmp_path}/go')")]
+    until((tmp_path / "begun").exists)
+    calls += [hog.send(COUNT) for _ in range(20)]
+    until(lambda: puppet.metric("sageserve_requests_total", status="503") == 15)
+    assert [reply.status for reply in (puppet.run(PID), other.run(PID))] == [200, 200]
+    assert "This session's queue is full" in hog.run(COUNT).message
+    (tmp_path / "go").touch()
+    assert Counter(answer(call).status for call in calls) == {200: 6, 503: 15}

@@ -188,6 +188,20 @@ def test_with_no_place_free_the_handshake_gets_503(server, base):
         assert refusal(server, f"{PATH}?echo") is None
 
 
+def test_while_idle_connections_hold_every_place_an_invocation_gets_503(server):
+    with echo(server):
+        with echo(server, "&n=2"):
+            refused = server.invoke([[1]])
+            assert (refused.status, "WebSockets fill" in refused.message) == (503, True)
+            assert server.get("/ping").status == 200
+        assert server.invoke("?", "a/b").status == 415  # A worker has read it.
+
+
+def test_a_model_grows_for_an_invocation_that_connections_shut_out(base):
+    with Server(base, SAGEMAKER_TS_MAX_WORKERS=2) as server, echo(server.ready()):
+        assert server.invoke("?", "a/b").status == 415
+
+
 def test_a_dropped_connection_frees_the_place_of_a_hook_that_never_listens(server):
     restarts = server.metric("sageserve_worker_restarts_total")
     for _ in range(2):

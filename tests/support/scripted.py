@@ -173,7 +173,8 @@ class Rig:
     def __init__(self, workers=1, joins=False, loaded=True, beside=None, **config):
         self.clock, self.forked, self._joins = Clock(), [], joins
         self.pools = beside.pools if beside else set()
-        config = dataclasses.replace(DEFAULTS, min_workers=workers, max_workers=workers, **config)
+        config = {"min_workers": workers, "max_workers": workers, **config}
+        config = dataclasses.replace(DEFAULTS, **config)
         self.pool = Pool("model", config, self._fork, self.clock)
         self.scheduler = DirectScheduler(self.pool, self.pools)
         asyncio.run(self.scheduler.start())

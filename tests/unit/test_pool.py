@@ -1,5 +1,6 @@
 """The pool's promises, with a fake clock and scripted workers."""
 
+import asyncio
 import random
 
 import pytest
@@ -353,3 +354,17 @@ def test_in_any_order_of_events_each_request_ends_once_and_runs_at_most_once(see
         (end,) = caller.ends
         assert caller.runs == caller.runs_when_ended
         assert caller.runs in {200: [1], 500: [1], 504: [1], 503: [0], "hang-up": [0, 1]}[end]
+
+
+@pytest.mark.parametrize(("least", "is_healthy"), [(1, True), (2, False)])
+def test_a_model_shrinks_only_as_far_as_its_minimum(least, is_healthy):
+    rig = Rig(workers=least, max_workers=2)
+    rig.pool.health.resize(2)
+    asyncio.run(rig.scheduler.resize(2))
+    rig.clock.run()
+    rig.live[1].load()
+    for _ in range(4):
+        rig.live[1].die()
+        rig.clock.run(5)
+    assert (rig.pool.health.trouble is None) is is_healthy
+    assert len(rig.live) == rig.pool.health.size == least

@@ -1,11 +1,14 @@
 """The pool's promises for concurrency, sessions and WebSockets, with a fake clock."""
 
+import itertools
+import math
 import random
+import sys
 
 import pytest
 from support.scripted import Caller, Rig
 
-from sageserve.errors import SageserveError
+from sageserve.errors import SageserveError, Unavailable
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -101,3 +104,178 @@ def test_in_any_order_of_events_a_sessions_requests_run_in_order_in_its_worker(s
         (end,) = caller.ends
         assert caller.runs == caller.runs_when_ended
         assert caller.runs in runs[end]
+
+
+def slow_session_rig(sessions, **config):
+    """Two workers. The first runs a request of one of its sessions, and the second is idle."""
+    rig = Rig(workers=2, max_sessions=2 * sessions, **config)
+    opened = [rig.pool.open_session() for _ in range(2 * sessions)]
+    rig.submit(session=opened[0])
+    rig.live[0].begin()
+    rig.clock.run(0.1)
+    return rig, opened[::2], opened[1::2]
+
+
+@pytest.mark.parametrize("config", [{}, {"worker_concurrency": 4}, {"batch_size": 4}])
+def test_a_sessions_backlog_gets_only_that_session_refused(config):
+    rig, (hog, neighbour), (other, _) = slow_session_rig(2, queue_size=10, **config)
+    rig.submit(10, hog)
+    with pytest.raises(Unavailable, match="This session's queue is full"):
+        rig.submit(1, hog)
+    assert not rig.pool.needs_worker
+    for session in (None, other):
+        assert rig.submit(1, session) == rig.live[1].serve()
+    rig.submit(3, neighbour)
+
+
+def test_the_backlogs_of_many_sessions_are_bounded_together():
+    rig, sessions, _ = slow_session_rig(200, queue_size=100)
+    for session in sessions:
+        with pytest.raises(Unavailable):
+            rig.submit(101, session)
+        assert session.queue
+    assert len(rig.pool.jobs) < 200 + 100 * (2 + math.log(200))
+
+
+def lines_run(work):
+    """A measure of cost that no other program on the machine can disturb."""
+    count, before = itertools.count(), sys.gettrace()
+
+    def trace(*_):
+        next(count)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return next(count)
+
+
+@pytest.mark.parametrize("shape", ["one session", "many sessions", "closed sessions", "no session"])
+@pytest.mark.parametrize("slots", [1, 2])
+def test_the_cost_of_a_backlog_is_linear(shape, slots):
+    def cost(backlog):
+        rig, sessions, _ = slow_session_rig(backlog, queue_size=10**6, worker_concurrency=slots)
+        owners = {"one session": sessions[:1] * backlog, "no session": [None] * backlog}
+
+        def queue_and_serve():
+            for session in owners.get(shape, sessions):
+                rig.submit(1, session)
+                if shape == "closed sessions":
+                    rig.pool.close_session(session)
+            while rig.pool.jobs:
+                for process in rig.live:
+                    process.answer() if process.running else process.inbox and process.begin()
+                rig.clock.run()
+
+        return lines_run(queue_and_serve)
+
+    assert cost(300) < 12 * cost(30)
+
+
+def test_the_queue_timeout_holds_for_a_sessions_requests():
+    rig, (session,), _ = slow_session_rig(1, queue_timeout=5)
+    early = rig.submit(2, session)
+    rig.clock.run(3)
+    (late,) = rig.submit(1, session)
+    rig.clock.run(2.2)
+    assert [caller.ends for caller in (*early, late)] == [[503], [503], []]
+    rig.clock.run(3)
+    assert late.ends == [503]
+
+
+@pytest.mark.parametrize("config", [{}, {"worker_concurrency": 2}, {"batch_size": 4}])
+def test_requests_are_refused_at_once_while_websockets_fill_every_worker(config):
+    rig = Rig(max_sessions=1, **config)
+    session, websockets = rig.pool.open_session(), []
+    for _ in range(config.get("worker_concurrency", 1)):
+        websockets += rig.submit(is_websocket=True)
+        rig.live[0].accept()
+    for caller in rig.submit() + rig.submit(1, session):
+        assert caller.ends == [503] and "WebSockets fill" in caller.message
+
+    websockets[0].hang_up()  # Its hook is about to end, so that the wait is short.
+    (caller,) = rig.submit()
+    rig.live[0].answer()
+    rig.clock.run()
+    assert rig.live[0].begin() == [caller]
+
+
+def test_a_session_is_refused_while_websockets_fill_its_own_worker():
+    rig = Rig(workers=2, max_sessions=2)
+    shut_out, free = rig.pool.open_session(), rig.pool.open_session()
+    rig.submit(is_websocket=True)
+    rig.live[0].accept()
+    assert rig.submit(1, shut_out)[0].ends == [503]
+    assert rig.submit(1, free) == rig.live[1].serve()
+
+
+def test_behind_websockets_a_request_waits_briefly_for_a_model_that_may_grow():
+    rig = Rig(batch_size=4, max_workers=2)
+    rig.submit(is_websocket=True)
+    rig.live[0].accept()
+    (caller,) = rig.submit()
+    rig.clock.run(1.9)
+    assert rig.pool.needs_worker and not caller.ends
+    rig.clock.run(0.2)
+    assert caller.ends == [503]
+
+
+def draining_rig(**config):
+    """One concurrent worker, which is retired while it runs a request."""
+    rig = Rig(worker_concurrency=2, **config)
+    rig.submit()
+    rig.live[0].begin()
+    (worker,) = rig.pool.workers
+    rig.pool.retire(worker, SageserveError("It is stuck."))
+    return rig, worker
+
+
+@pytest.mark.parametrize("successor", ["none", "fails", "hangs"])
+def test_callers_do_not_wait_out_a_long_drain(successor):
+    rig, worker = draining_rig()
+    if successor != "none":
+        rig.scheduler.start_successor(worker)
+    (early,) = rig.submit()
+    if successor == "fails":
+        rig.live[1].die()
+    rig.clock.run(4.9)
+    assert early.ends == []
+    rig.clock.run(5.3 if successor == "hangs" else 0.3)
+    assert early.ends == rig.submit()[0].ends == [503]
+
+    rig.live[0].answer()
+    rig.clock.run()
+    rig.live[0].die()
+    (replacement,) = rig.live
+    replacement.load()
+    assert rig.submit() == replacement.serve()
+
+
+@pytest.mark.parametrize("first", ["the load", "the drain"])
+def test_a_successor_is_the_only_replacement_whichever_ends_first(first):
+    rig, worker = draining_rig()
+    rig.scheduler.start_successor(worker)
+    (caller,) = rig.submit()
+    old, new = rig.live
+    if first == "the load":
+        new.load()
+    old.answer()
+    rig.clock.run()
+    old.die()
+    if first == "the drain":
+        new.load()
+    rig.clock.run(1e-3)
+    assert new.serve() == [caller]
+    rig.clock.run(60)
+    assert rig.forked == [old, new]
+
+
+@pytest.mark.parametrize(("cards", "gpus"), [((0,), [0]), ((0, 1), [0, 1])])
+def test_a_successor_starts_only_on_a_free_gpu(cards, gpus):
+    rig, worker = draining_rig(cards=cards)
+    rig.scheduler.start_successor(worker)
+    rig.clock.run()
+    assert [process.gpu for process in rig.live] == gpus

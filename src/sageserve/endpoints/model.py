@@ -8,6 +8,7 @@ import time
 from collections.abc import Container
 
 from sageserve.endpoints.memory import Memory
+from sageserve.endpoints.successors import Successors
 from sageserve.engines import Scheduler
 from sageserve.errors import OutOfResources, SageserveError
 from sageserve.models.layout import Layout
@@ -109,6 +110,11 @@ class ServedModel:
             await asyncio.sleep(0.005)
 
     async def scale(self, settings: Settings, memory: Memory) -> None:
+        """Start and stop workers as the load and their health demand, until cancelled."""
+        successors = Successors(self.pool, self._scheduler, memory)
+        await asyncio.gather(self._autoscale(settings, memory), successors.run())
+
+    async def _autoscale(self, settings: Settings, memory: Memory) -> None:
         config, scheduler = self.pool.config, self._scheduler
         most = min(config.max_workers, len(config.cards) or config.max_workers)
         if config.cards and settings.multi_model and not scheduler.can_choose_card:
@@ -149,7 +155,10 @@ class ServedModel:
             await self._resize(size)
             return False
         self._log.info(
-            "Requests waited, so %r now has %d workers, of at most %d.", name, pool.health.size, most
+            "Requests waited, so %r now has %d workers, of at most %d.",
+            name,
+            pool.health.size,
+            most,
         )
         return True
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sageserve.models.layout import Layout
 from sageserve.pool.pool import Pool
+from sageserve.pool.worker import Worker
 
 
 class Scheduler(ABC):
@@ -27,6 +28,10 @@ class Scheduler(ABC):
     @abstractmethod
     async def resize(self, size: int) -> None:
         """Start one more worker, or stop asking for one that has failed. Only the first raises."""
+
+    def start_successor(self, worker: Worker) -> Worker | None:
+        """Start a worker's replacement before its end. Returns None if the engine cannot."""
+        return None
 
     @abstractmethod
     async def close(self) -> None:

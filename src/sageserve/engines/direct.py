@@ -39,7 +39,7 @@ class DirectScheduler(Scheduler):
         super().__init__(pool)
         self._all_pools = all_pools
         self._indexes = itertools.count()
-        # The latest worker of each index, with when it started and how many died quickly before it.
+        # Each worker, with when it started and how many of its index died quickly before it.
         self._workers: dict[Worker, tuple[float, int]] = {}
         self._missing = 0  # New workers that are yet to be started.
         self._callers = 0  # The most that have had a request here at once, of late.
@@ -52,6 +52,12 @@ class DirectScheduler(Scheduler):
         self._missing = max(0, size - len(self._pool.health.loaded))
         self._pool.wake()
 
+    def start_successor(self, worker: Worker) -> Worker | None:
+        cards, in_use = self._pool.config.cards, self._workers_by_gpu()
+        if cards and all(in_use[card] for card in cards):  # A GPU may not hold two copies.
+            return None
+        return self._start(worker.index, worker.retired_at, 0)
+
     async def close(self) -> None:
         self._all_pools.discard(self._pool)
         self._workers.clear()
@@ -61,7 +67,7 @@ class DirectScheduler(Scheduler):
         pool = self._pool
         when = self._start_workers(now)
         self._callers = max(self._callers, len(pool.jobs))
-        if not pool.queue:
+        if not pool.queue and not pool.sessions.waiting:
             return when
         if pool.config.is_concurrent:
             self._fill_places()
@@ -71,12 +77,15 @@ class DirectScheduler(Scheduler):
         workers.sort(
             key=lambda w: (len(w.held), w.ignored_seconds, w.since if w.held else -w.since)
         )
-        if pool.is_selective and any(job.is_websocket for job in pool.queue.values()):
-            workers.sort(key=lambda w: (len(w.held), len(w.sessions)))  # It would shut those out.
+        if pool.handshakes:
+            # Prefer a worker with no sessions, since a WebSocket would block their requests.
+            workers.sort(key=lambda w: (len(w.held), len(w.sessions)))
         if pool.config.batch_size > 1 and (pool.joins or pool.config.max_batch_delay is not None):
             return min(when, self._form_batches(workers, now))
         for place, worker in enumerate(workers):
             share = math.ceil(len(pool.queue) / (len(workers) - place))
+            if pool.is_selective:
+                share += len(pool.sessions.waiting_for(worker))
             pool.hand_over(
                 worker, min(share, 1 + pool.pace.handful - len(worker.held)), as_batch=False
             )
@@ -86,7 +95,7 @@ class DirectScheduler(Scheduler):
         """Such a worker forms its own batches, of the requests that it has decoded."""
         pool = self._pool
         workers = [worker for worker in pool.ready if not worker.timed_out]
-        while workers and pool.queue:
+        while workers and (pool.queue or pool.sessions.waiting):
             worker = min(workers, key=lambda w: (len(w.held), w.ignored_seconds, -w.since))
             is_full = len(worker.held) >= pool.config.places
             if is_full or not pool.hand_over(worker, 1, as_batch=False):
@@ -95,6 +104,9 @@ class DirectScheduler(Scheduler):
     def _form_batches(self, workers: list[Worker], now: float) -> float:
         """A full batch may wait in a busy worker's inbox. Any other waits here, and can grow."""
         pool, size = self._pool, self._pool.config.batch_size
+        for worker in workers if pool.sessions.waiting else ():
+            if not worker.held and pool.sessions.waiting_for(worker):  # These join no batch.
+                pool.hand_over(worker, size, as_batch=True)
         for worker in workers * 2:
             if len(pool.queue) >= size:
                 if len(worker.held) <= size:
@@ -137,6 +149,9 @@ class DirectScheduler(Scheduler):
             self._start(next(self._indexes), now, 0)
         when = math.inf
         for worker in [worker for worker in self._workers if worker.state is State.ENDED]:
+            if any(other.index == worker.index for other in self._pool.workers):
+                del self._workers[worker]  # It overlapped with its successor or its predecessor.
+                continue
             started, deaths = self._workers[worker]
             if worker.has_answered or (
                 worker.has_loaded and worker.since - started > _STEADY_SECONDS
@@ -152,12 +167,16 @@ class DirectScheduler(Scheduler):
                 self._start(worker.index, now, min(deaths + 1, 10))
         return when
 
-    def _start(self, index: int, now: float, deaths: int) -> None:
-        everyone = Counter(worker.gpu for pool in self._all_pools for worker in pool.workers)
+    def _workers_by_gpu(self) -> Counter[int | None]:
+        return Counter(worker.gpu for pool in self._all_pools for worker in pool.workers)
+
+    def _start(self, index: int, now: float, deaths: int) -> Worker | None:
+        everyone = self._workers_by_gpu()
         ours = Counter(worker.gpu for worker in self._pool.workers)
         card = min(self._pool.config.cards, key=lambda id: (everyone[id], ours[id]), default=None)
         if worker := self._pool.start_worker(index, card):
             self._workers[worker] = now, deaths
+        return worker
 
 
 def unused_settings(settings: Settings, user: UserConfig) -> Iterator[str]:

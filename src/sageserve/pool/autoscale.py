@@ -20,7 +20,7 @@ async def autoscale(
     pressure = 0
     while max(most, pool.health.size) > pool.config.min_workers:
         await asyncio.sleep(_LOOK_SECONDS)
-        pressure = pressure + 1 if pool.backlog else max(0, pressure - 1)
+        pressure = pressure + 1 if pool.needs_worker else max(0, pressure - 1)
         if len(pool.ready) < pool.health.size:  # A crash explains the wait.
             pressure = 0
         elif pressure >= _LOOKS_WITH_BACKLOG:

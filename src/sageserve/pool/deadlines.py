@@ -14,7 +14,18 @@ _LOOK_SECONDS = 1  # How often to find out whether a silent worker has begun wha
 _IGNORING_SECONDS = 20
 _CANCEL_SECONDS = 1  # For a hook to end once its time is up.
 _LINGER_SECONDS = 2  # For an async stream_fn to end by itself once its caller has left.
-_DRAIN_SECONDS = 60  # Meanwhile a worker has no replacement.
+_DRAIN_SECONDS = 60  # The least time that a retired worker's other requests get.
+_SHORT_DRAIN_SECONDS = 5  # Callers wait this long for a retired worker to end, and then get 503.
+GROWTH_SECONDS = 2  # For autoscaling to start a worker, when WebSockets fill all the others.
+
+NO_REPLACEMENT_YET = (
+    "The model's worker is finishing its last requests, and no replacement could be loaded beside "
+    "it. Try again shortly, add instances, or raise SAGEMAKER_TS_MIN_WORKERS."
+)
+FULL_OF_WEBSOCKETS = (
+    "Open WebSockets fill every worker that could run this request. Close some, add workers or "
+    "instances, or raise SAGESERVE_WORKER_CONCURRENCY."
+)
 
 
 def overrun(worker: Worker, config: ModelConfig, now: float) -> SageserveError | None:
@@ -55,6 +66,13 @@ def is_drained(worker: Worker, is_last: bool, config: ModelConfig, now: float) -
     rest = [job for job in worker.held.values() if job.number not in worker.timed_out]
     is_late = now - worker.retired_at > max(config.response_timeout, _DRAIN_SECONDS)
     return all(is_last and job.is_websocket for job in rest) or (is_late and worker.listens)
+
+
+def is_stalled(worker: Worker, load_seconds: float, now: float) -> bool:
+    """Whether its drain, or its load, is taking longer than new callers should wait."""
+    if worker.state is State.DRAINING:
+        return now - worker.retired_at > _SHORT_DRAIN_SECONDS
+    return worker.state is State.LOADING and now - worker.since > load_seconds
 
 
 def freeze(worker: Worker, config: ModelConfig) -> SageserveError | None:

@@ -4,6 +4,7 @@ The pool does no I/O of its own. An engine decides which worker gets requests, a
 """
 
 import functools
+import heapq
 import itertools
 import json
 import logging
@@ -24,6 +25,7 @@ from sageserve.pool.sessions import Session, Sessions
 from sageserve.pool.stats import ModelStats
 from sageserve.pool.streams import Stream
 from sageserve.pool.worker import Fork, Frame, State, Worker
+from sageserve.tasks import report_fatal
 
 _ENDS = (wire.REPLY, wire.END, wire.BREAK)
 
@@ -32,7 +34,9 @@ class Pool:
     def __init__(self, name: str, config: ModelConfig, fork: Fork, alarm: Alarm) -> None:
         self.name = name
         self.config = config
-        self.queue = Queue()
+        self.queue = Queue()  # The requests that wait, apart from those of sessions.
+        self.sessions = Sessions(config)
+        self.handshakes: set[Job] = set()  # The WebSockets that no hook has accepted yet.
         self.jobs: dict[int, Job] = {}  # All that are unanswered, in the queue or with a worker.
         self.workers: list[Worker] = []
         self.health = Health(name, config.min_workers)
@@ -43,6 +47,8 @@ class Pool:
         self.pace = Pace()
         self.is_selective = False  # Since the first request that not any worker could take.
         self.is_closing = False  # No more callers will come.
+        self.is_paused = False  # Waiting requests stay in the queue for now.
+        self.on_retire: Callable[[], None] = lambda: None
         # The engine's turn, after every event. It gets the time, and says when to call it again.
         self.dispatch: Callable[[float], float] = lambda _: math.inf
         alarm.callback = self._advance
@@ -50,7 +56,6 @@ class Pool:
         self._fork = fork
         self._alarm = alarm
         self._numbers = itertools.count(1)
-        self._sessions = Sessions(config)
         # While every worker holds more than this, the engine's turn can wait and then do more.
         self._low_water = max(config.places, LARGEST_HANDFUL // 4)
         self._is_stocked = False
@@ -72,6 +77,22 @@ class Pool:
         return max(0, len(self.jobs) - workers * self.config.places)
 
     @property
+    def needs_worker(self) -> bool:
+        """Whether requests are waiting that another worker could relieve."""
+        if self.is_paused:
+            return False
+        is_shut_out = bool(self.queue) and all(map(self.is_full_of_websockets, self.workers))
+        return is_shut_out or self.backlog > self.sessions.blocked
+
+    def is_full_of_websockets(self, worker: Worker) -> bool:
+        """Whether it can run no request until a caller closes a connection, which may be never."""
+        slots = self.config.places if self.config.is_concurrent else 1
+        return len(worker.held) >= slots and all(
+            job.is_websocket and job.is_stream and job.number in self.jobs
+            for job in worker.held.values()
+        )
+
+    @property
     def is_due(self) -> bool:
         """Whether the oldest requests must not wait for their batch to fill."""
         return bool(self.queue) and (self.is_closing or self.queue.oldest.is_due)
@@ -83,7 +104,8 @@ class Pool:
             raise Unavailable("The server is stopping.")
         if self.health.trouble and (outage := self.health.outage):
             raise Unavailable(outage)
-        if len(self.jobs) > self.config.queue_size and self.backlog >= self.config.queue_size:
+        size = self.config.queue_size
+        if len(self.jobs) > size and self.backlog - self.sessions.waiting >= size:
             raise Unavailable(
                 f"The queue is full: {self.config.queue_size} requests are waiting. "
                 "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE."
@@ -92,15 +114,30 @@ class Pool:
     def submit(self, caller: Caller, session: Session | None = None) -> None:
         self.check_room()
         number = next(self._numbers)
-        job = self.jobs[number] = self.queue[number] = Job(number, caller)
-        if session or caller.is_websocket:
-            job.session, job.is_websocket = session, caller.is_websocket
-            job.is_due = self.is_selective = True
+        job = Job(number, caller)
+        if session:
+            self.sessions.check_room(session)
+            self.sessions.add(session, job)
+            job.session, self.is_selective = session, True
+        else:
+            self.queue[number] = job
+            if caller.is_websocket:
+                job.is_websocket = job.is_due = self.is_selective = True
+                self.handshakes.add(job)
+        self.jobs[number] = job
         caller.on_hangup = functools.partial(self._cancel, job)
         if not self._is_stocked:
             self.wake()
             if len(self.queue) == self._head_start:
-                self.dispatch(self._alarm.now())
+                try:
+                    self.dispatch(self._alarm.now())
+                except Exception as error:  # The gateway would fail only this one request.
+                    report_fatal(error)
+
+    def pause(self, is_paused: bool) -> None:
+        """Stop handing requests to workers, or go on. What they hold already still runs."""
+        self.is_paused = is_paused
+        self.wake()
 
     def stop_admitting(self) -> None:
         self.is_closing = True
@@ -122,8 +159,22 @@ class Pool:
                 if job.number in worker.held:
                     self.take_back(worker)
                     worker.order(wire.CANCEL, job, self._alarm.now())
-        self.queue.pop(job.number, None)
+        self._dequeue(job)
+        self.handshakes.discard(job)
         self.wake()
+
+    def _dequeue(self, job: Job) -> None:
+        if job.session:
+            self.sessions.remove(job.session, job)
+        else:
+            self.queue.pop(job.number, None)
+
+    def _put_back(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.session:
+                self.sessions.add(job.session, job)
+        if others := [job for job in jobs if not job.session]:
+            self.queue.put_back(others)
 
     def fail(self, job: Job, error: SageserveError) -> None:
         self._cancel(job)
@@ -134,13 +185,13 @@ class Pool:
     def open_session(self) -> Session:
         self.check_room()
         self.wake()
-        return self._sessions.open(self.workers, self._alarm.now())
+        return self.sessions.open(self.workers, self._alarm.now())
 
     def find_session(self, id: str) -> Session:
-        return self._sessions.find(id, self._alarm.now())
+        return self.sessions.find(id, self._alarm.now())
 
     def close_session(self, session: Session) -> None:
-        self._sessions.close(session)
+        self.sessions.close(session)
         self.wake()
 
     # Engines.
@@ -157,9 +208,14 @@ class Pool:
     def hand_over(self, worker: Worker, count: int, *, as_batch: bool) -> int:
         """Give a worker the oldest requests that it may run, and return how many there were."""
         config, now = self.config, self._alarm.now()
+        if self.is_paused:
+            return 0
         if self.is_selective:
-            chosen = worker.choose(self.queue, count, config.is_concurrent)
-            jobs = [self.queue.pop(job.number) for job in chosen]
+            queues = self.queue.values(), self.sessions.next_requests(worker)
+            oldest_first = heapq.merge(*queues, key=lambda job: job.number)
+            jobs = worker.choose(oldest_first, count, config.is_concurrent)
+            for job in jobs:
+                self._dequeue(job)
         else:
             jobs = self.queue.take(count)
         has_own_batches = config.is_concurrent and config.batch_size > 1
@@ -181,6 +237,7 @@ class Pool:
         worker.state = State.DRAINING  # Not `_move`, which would give its request more time.
         worker.failure, worker.retired_at = why, self._alarm.now()
         self.take_back(worker)
+        self.on_retire()
         self.wake()
 
     def stop_worker(
@@ -220,6 +277,7 @@ class Pool:
 
     def _begin_stream(self, worker: Worker, job: Job, frame: Frame) -> Stream:
         job.is_stream = True
+        self.handshakes.discard(job)
         job.stream = Stream(job, worker, self._alarm.now, self.stats.first_chunk)
         if job.number not in self.jobs:  # The first order to cancel may have overtaken it.
             worker.order(wire.CANCEL, job, self._alarm.now())
@@ -235,6 +293,8 @@ class Pool:
         if not job.is_websocket:
             self.pace.observe(frame.sent - frame.began, self.joins and job.batch)
             self.reports.count_steps(frame.seconds)
+        else:
+            self.handshakes.discard(job)
         self.stats.queue_wait.observe(frame.began - caller.arrived)
         if len(worker.held) <= self._low_water:
             self.wake()
@@ -272,7 +332,7 @@ class Pool:
         if jobs := [job for job in begun if job.number in self.jobs]:  # Some may have hung up.
             for job in jobs:
                 job.is_retry = True
-            self.queue.put_back(jobs)
+            self._put_back(jobs)
 
     def on_exit(self, worker: Worker, code: int | None, fate: str) -> None:
         if worker.state is State.ENDED:
@@ -309,7 +369,7 @@ class Pool:
             jobs = [job for job in worker.held.values() if job.message in messages]
             for job in jobs:
                 del worker.held[job.number]
-            self.queue.put_back(jobs)
+            self._put_back(jobs)
             if not worker.held:
                 worker.ignored_seconds += worker.taken_back_at - worker.since
 
@@ -325,8 +385,8 @@ class Pool:
         when = self.health.check(any(worker.is_loaded for worker in self.workers), now)
         timekeeping.refuse_waiting(self, now)
         if self.config.max_sessions:
-            when = min(when, self._sessions.expire(now))
-            self._sessions.free_ended(self.queue)
+            when = min(when, self.sessions.expire(now))
+            self.sessions.free_ended()
         when = min(when, self.dispatch(now))
         self._is_stocked = min([len(w.held) for w in self.workers] or [0]) > self._low_water
         self._alarm.by(min(when, timekeeping.next_look(self, now)))

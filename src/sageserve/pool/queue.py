@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from sageserve import wire
 from sageserve.errors import SageserveError
-from sageserve.pool.sessions import Session
 
 if TYPE_CHECKING:
+    from sageserve.pool.sessions import Session
     from sageserve.pool.streams import Stream
 
 
@@ -55,7 +55,7 @@ class Job:
     message = 0  # The number of the inbox message that it was last sent in.
     batch = 0  # The size of that message, if this is the first request in it.
     since = 0.0  # Its last progress with a worker.
-    session: Session | None = None
+    session: "Session | None" = None
     stream: "Stream | None" = None
     is_due = False  # It has had its wait for a batch.
     is_retry = False  # Its joined batch broke a worker.

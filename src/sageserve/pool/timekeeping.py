@@ -3,11 +3,13 @@
 import logging
 import math
 import signal
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from sageserve import wire
 from sageserve.errors import BadRequest, SageserveError, Unavailable
 from sageserve.pool import deadlines, sessions
+from sageserve.pool.queue import Job
 from sageserve.pool.worker import State, Worker
 
 if TYPE_CHECKING:
@@ -75,13 +77,63 @@ def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
 
 
 def refuse_waiting(pool: "Pool", now: float) -> None:
-    queue, outage, config = pool.queue, pool.health.outage, pool.config
-    while queue and (outage or now - queue.oldest.caller.arrived > config.queue_timeout):
-        # 503 promises that a request has never run.
-        kind = SageserveError if queue.oldest.is_retry else Unavailable
-        pool.fail(queue.oldest, kind(outage or deadlines.waited_too_long(config)))
-    for job in list(queue.values()) if pool.is_selective else ():
-        if job.session and not job.session.worker.can_keep_state:
-            pool.fail(job, BadRequest(sessions.LOST))
-        elif job.is_websocket and now - job.caller.arrived > deadlines.HANDSHAKE_SECONDS:
+    """Fail the requests that have waited too long, or that no worker can take any time soon."""
+    if queue := pool.queue:
+        reason = pool.health.outage or _why_no_worker(pool, now)
+        while queue and (reason or now - queue.oldest.caller.arrived > pool.config.queue_timeout):
+            _refuse(pool, queue.oldest, reason or deadlines.waited_too_long(pool.config))
+    if pool.is_selective:
+        _refuse_handshakes(pool, now)
+        _refuse_shut_out(pool, now)
+        _refuse_session_requests(pool, now)
+
+
+def _refuse(pool: "Pool", job: Job, reason: str) -> None:
+    kind = SageserveError if job.is_retry else Unavailable  # 503 promises that it has never run.
+    pool.fail(job, kind(reason))
+
+
+def _why_no_worker(pool: "Pool", now: float) -> str | None:
+    """Explain why callers should not wait, if only a long drain stands between them and a worker.
+
+    A worker without concurrency is exempt, since callers wait for its request in any case.
+    """
+    if not pool.config.is_concurrent or not pool.workers:
+        return None
+    is_stalled = (deadlines.is_stalled(w, pool.health.patience, now) for w in pool.workers)
+    if all(is_stalled) and any(worker.state is State.DRAINING for worker in pool.workers):
+        return deadlines.NO_REPLACEMENT_YET
+    return None
+
+
+def _refuse_handshakes(pool: "Pool", now: float) -> None:
+    for job in list(pool.handshakes):
+        if job.number in pool.queue and now - job.caller.arrived > deadlines.HANDSHAKE_SECONDS:
             pool.fail(job, deadlines.no_place())
+
+
+def _refuse_shut_out(pool: "Pool", now: float) -> None:
+    """Refuse the requests in the model's queue while WebSockets fill every worker."""
+    workers = [worker for worker in pool.workers if worker.state is not State.DRAINING]
+    if pool.queue and workers and all(map(pool.is_full_of_websockets, workers)):
+        may_grow = len(workers) < pool.config.max_workers
+        latest = now - deadlines.GROWTH_SECONDS if may_grow else math.inf
+        for job in list(takewhile(lambda job: job.caller.arrived < latest, pool.queue.values())):
+            if not job.is_websocket:  # A handshake has its own limit.
+                _refuse(pool, job, deadlines.FULL_OF_WEBSOCKETS)
+
+
+def _refuse_session_requests(pool: "Pool", now: float) -> None:
+    for worker in pool.sessions.workers:
+        is_lost = not worker.can_keep_state
+        is_shut_out = pool.is_full_of_websockets(worker)
+        reason = pool.health.outage or (deadlines.FULL_OF_WEBSOCKETS if is_shut_out else None)
+        if is_lost or reason:
+            waiting = pool.sessions.waiting_for(worker)
+            for job in [job for session in waiting for job in session.queue.values()]:
+                if reason and not is_lost:
+                    _refuse(pool, job, reason)
+                else:
+                    pool.fail(job, BadRequest(sessions.LOST))
+    for job in pool.sessions.arrived_before(now - pool.config.queue_timeout):
+        _refuse(pool, job, deadlines.waited_too_long(pool.config))

@@ -2,13 +2,13 @@
 
 import enum
 import signal
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, SageserveError
-from sageserve.pool.queue import Job, Queue
+from sageserve.pool.queue import Job
 from sageserve.pool.sessions import Session
 
 # After this long on one request, a worker gives up the requests that wait in its inbox.
@@ -107,22 +107,21 @@ class Worker:
         held = self.held
         return bool(held) and self.running.message != next(reversed(held.values())).message
 
-    def choose(self, queue: Queue, count: int, is_concurrent: bool) -> list[Job]:
-        """The oldest requests that it may be given now.
+    def choose(self, waiting: Iterable[Job], count: int, is_concurrent: bool) -> list[Job]:
+        """The first of these requests that it may be given now.
 
-        Those of a session go to its worker, and one at a time, since taking back can reorder.
+        It gets a session's requests one at a time, since taking back can reorder.
         Without concurrency, a WebSocket needs all of a worker.
         """
         jobs = list(self.held.values())
         held, busy = len(jobs), {job.session for job in jobs}
-        for job in queue.values():
+        for job in waiting:
             is_shared = bool(jobs) and not is_concurrent
             if len(jobs) - held >= count or (is_shared and jobs[0].is_websocket):
                 break
-            is_blocked = job.session and (job.session.worker is not self or job.session in busy)
+            is_blocked = job.session and job.session in busy
             if not (is_blocked or (is_shared and job.is_websocket)):
                 jobs.append(job)
-                busy.add(job.session)
         return jobs[held:]
 
     def order(self, order: int, job: Job, now: float, data: bytes = b"") -> None:

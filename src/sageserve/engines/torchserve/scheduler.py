@@ -108,7 +108,8 @@ class TorchServeScheduler(Scheduler):
         return math.inf
 
     def _post_tokens(self, workers: int, now: float) -> None:
-        pool, size, waiting = self._pool, self._pool.config.batch_size, len(self._pool.queue)
+        pool, size = self._pool, self._pool.config.batch_size
+        waiting = 0 if pool.is_paused else len(pool.queue)
         delay = (pool.config.max_batch_delay or 0) / 1000 if size > 1 else 0
         idle = self._idle
         if not waiting or not idle:
