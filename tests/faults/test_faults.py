@@ -169,15 +169,32 @@ def test_ten_times_more_callers_than_capacity(size, body_size, tmp_path):
 
 
 def test_unread_replies_are_bounded(tmp_path):
-    # The budget for bodies is then twice the request limit.
+    """Callers who read nothing ask for ten times the budget, and are all admitted beforehand."""
+    budget, each, callers = 50 * MIB, 20 * MIB, 25  # The budget is twice the request limit.
     variables = {"SAGESERVE_MEMORY_LIMIT_MB": 100, "SAGESERVE_CLIENT_TIMEOUT": 120}
-    with Server(base_with(tmp_path, PUPPET), **variables) as server:
-        server.ready()
-        deaf = [server.send({"run": "reply = bytes(20 * 2**20)"}) for _ in range(6)]
-        until(lambda: server.invoke({}).status == 503)
-        until(lambda: server.invoke({}).status == 200)
+    with Server(base_with(tmp_path, PUPPET), SAGEMAKER_TS_MIN_WORKERS=1, **variables) as server:
+        status = Path(f"/proc/{server.ready().process.pid}/status")
+
+        def peak():
+            return int(re.search(r"VmHWM:\s+(\d+) kB", status.read_text())[1]) * 1024
+
+        code = f"wait_for('{tmp_path}/go'); reply = bytes({each})"
+        deaf = [server.send({"run": code}) for _ in range(callers)]
+        until(lambda: server.metric("sageserve_requests_in_flight") == callers)
+        before, descriptors = peak(), psutil.Process(server.process.pid).num_fds
+        connected = descriptors()
+        (tmp_path / "go").touch()
+        # This request is too large, so it cannot join the queue before the budget is used up.
+        until(lambda: server.invoke(b"", headers={"Content-Length": 2**30}).status == 503)
+        # The first callers are dropped for being in the way, and then the next have their turn.
+        until(lambda: descriptors() < connected - 2)
+        until(lambda: server.metric("sageserve_requests_total", status="200") > 6)
+        print(f"The gateway's peak rose by {(peak() - before) // MIB} MiB")
+        # Beyond the budget come the reply that passes it, the worker's next, and copies in transit.
+        assert peak() - before < budget + 7 * each
         for connection in deaf:
             connection.close()
+        until(lambda: server.invoke({}).status == 200)
 
 
 def test_a_script_that_prints_without_end(tmp_path):

@@ -21,6 +21,7 @@ from sageserve import wire
 from sageserve.errors import BadRequest, HeadTooLarge, SageserveError, UnknownTransferCoding
 from sageserve.gateway.body import Body, BodyLimits
 from sageserve.gateway.exchange import Exchange
+from sageserve.gateway.intake import Intake
 
 if TYPE_CHECKING:
     from sageserve.gateway.websocket import WebSocket
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 _LONGEST_HEAD = 8192
 _HEAD_TOO_LARGE = f"The request's URL and headers are over {_LONGEST_HEAD} bytes."
 _MOST_UNPARSED = 2**20  # The parser keeps an unfinished header to itself, however long it grows.
+_SLICE = 8192  # Bytes that are parsed in one step. They can hold a thousand chunks or so.
+_NOTHING = memoryview(b"")
 _IDLE_SECONDS = 3600  # Long, so that SageMaker's side is the one to close an idle connection.
 _WRITE_BUFFER = 4 * 2**20  # Past this, a stream waits for its reader.
 _SECONDS_UNDER_PRESSURE = 5  # Callers who stall must not get others refused for long.
@@ -45,6 +48,9 @@ class App(Protocol):
     def upgrade(self, exchange: Exchange) -> "WebSocket | None":
         """What is to be handled in place of a request that offers an upgrade, if it is taken."""
 
+    def pause(self, is_paused: bool) -> None:
+        """Begin no more of the requests that are waiting, or go on with them."""
+
 
 @dataclass
 class Site:
@@ -55,10 +61,27 @@ class Site:
     client_timeout: float
     access_log: bool
     connections: set["Connection"] = field(default_factory=set)
+    _unsent: int = 0  # Bytes of replies that await their readers, or more than that.
+
+    def count_unsent(self, size: int) -> None:
+        """Note a reply that its caller has not taken at once."""
+        self._unsent += size
+        if self._unsent > self.limits.total and not self.limits.replies_are_backed_up:
+            self.recount_unsent()
+
+    def recount_unsent(self) -> None:
+        """While unread replies are over their budget, requests must wait and add no more."""
+        self._unsent = sum(c.transport.get_write_buffer_size() for c in self.connections)
+        is_over = self._unsent > self.limits.total
+        if is_over or self.limits.replies_are_backed_up:
+            self.limits.replies_are_backed_up = is_over
+            self.app.pause(is_over)
 
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    intake: Intake
+    _input = _NOTHING  # What has been read, and is yet to be parsed.
     _websocket: "WebSocket | None" = None
 
     def __init__(self, site: Site) -> None:
@@ -76,6 +99,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.intake = Intake(self.transport, self._step)
         self.transport.set_write_buffer_limits(_WRITE_BUFFER)
         self._site.connections.add(self)
         self._site.limits.descriptors.for_callers += 1
@@ -85,7 +109,8 @@ class Connection(asyncio.Protocol):
         self._leave_site()
         self._abandon()
         self._websocket = None
-        del self._parser  # Both refer back to us.
+        self.intake.close()
+        del self._parser  # All three refer back to us.
 
     def drop(self) -> None:
         self._leave_site()
@@ -100,10 +125,33 @@ class Connection(asyncio.Protocol):
         self._abandon()
 
     def data_received(self, data: bytes) -> None:
-        if self._discarding:
-            if self._websocket:
-                self._websocket.receive(data)
-            return
+        try:
+            if self._discarding:
+                if self._websocket:
+                    self._websocket.receive(data)
+            elif len(data) <= _SLICE:
+                self._parse(data)
+            else:
+                self._input = memoryview(data)
+                self.intake.run()
+        except Exception:
+            self.intake.abort()
+
+    def _step(self) -> bool:
+        """Work on the next piece of input, if there is one."""
+        if self._websocket:
+            return self._websocket.step()
+        if self._discarding or not self._input:
+            self._input = _NOTHING
+            return False
+        # A body of known length costs one callback, however much of it is parsed at once.
+        rest_of_body = self._declared_size - self._incoming.body.size if self._incoming else 0
+        size = max(_SLICE, rest_of_body)
+        piece, self._input = self._input[:size], self._input[size:]
+        self._parse(piece)
+        return True
+
+    def _parse(self, data: bytes | memoryview) -> None:
         self._unparsed += len(data)
         self.active_at = time.monotonic()
         try:
@@ -111,7 +159,8 @@ class Connection(asyncio.Protocol):
             if self._unparsed > _MOST_UNPARSED:
                 raise HeadTooLarge(_HEAD_TOO_LARGE)
         except httptools.HttpParserUpgrade as upgrade:
-            self._on_upgrade(data[upgrade.args[0] :])
+            rest, self._input = b"".join((data[upgrade.args[0] :], self._input)), _NOTHING
+            self._on_upgrade(rest)
         except SageserveError as error:
             self._refuse(error)
         except httptools.HttpParserError as error:
@@ -196,6 +245,8 @@ class Connection(asyncio.Protocol):
             log.info("%s", line, extra=exchange.log_fields)
         if not self._requests:  # The caller has left.
             return
+        if (unsent := self.transport.get_write_buffer_size()) > wire.LARGE:
+            self._site.count_unsent(unsent)
         self._requests.popleft()
         self.active_at = time.monotonic()
         if not exchange.keep_alive:
@@ -212,7 +263,7 @@ class Connection(asyncio.Protocol):
             self._begin(exchange, refusal)
         elif not self._read_paused:  # The caller is pipelining, or not reading its replies.
             self._read_paused = True
-            self.transport.pause_reading()
+            self.intake.pause()
 
     def _dispatch(self) -> None:
         """Go on with pipelined requests. A loop, since each may be answered at once."""
@@ -224,7 +275,7 @@ class Connection(asyncio.Protocol):
         self._dispatching = False
         if self._read_paused and len(self._requests) <= 1 and not self._write_paused:
             self._read_paused = False
-            self.transport.resume_reading()
+            self.intake.resume()
 
     def _begin(self, exchange: Exchange, refusal: SageserveError | None) -> None:
         exchange.begun = True
@@ -259,14 +310,15 @@ class Connection(asyncio.Protocol):
         lines = [b"%s: %s\r\n" % pair for pair in exchange.headers if pair[0].lower() != b"upgrade"]
         head = b"%s %s HTTP/1.1\r\n%s\r\n" % (exchange.method, exchange.url, b"".join(lines))
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(head + rest)
+        self._input = memoryview(head + rest)
+        self.intake.run()
 
     def _linger(self) -> None:
         """Close our side only. A full close on unread input resets, and loses the reply."""
         self._abandon()
         self._patience = self._site.client_timeout
         if not self.transport.is_closing():
-            self.transport.resume_reading()
+            self.intake.resume()
             self.transport.write_eof()
 
     def _abandon(self) -> None:
@@ -288,6 +340,8 @@ class Connection(asyncio.Protocol):
         self._write_paused = False
         if self.current:
             self.current.set_backpressure(False)
+        if self._site.limits.replies_are_backed_up:
+            self._site.recount_unsent()
         self._dispatch()
 
     @property

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from sageserve import wire
 from sageserve.errors import CallerGone, SageserveError, error_body
 from sageserve.gateway.body import Body
+from sageserve.gateway.intake import Intake
 from sageserve.gateway.refusals import log_refusal
 from sageserve.log_format import inference_id
 
@@ -32,6 +33,7 @@ _counter = itertools.count()
 
 class Peer(Protocol):
     transport: asyncio.Transport
+    intake: Intake
 
     def on_answered(self, exchange: "Exchange", status: int) -> None: ...
 

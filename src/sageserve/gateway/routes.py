@@ -36,6 +36,7 @@ class Routes:
         self._endpoint = endpoint
         self._store = endpoint if isinstance(endpoint, MultiModel) else None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._paused: set[Pool] = set()
 
     def screen(self, exchange: Exchange, size: int) -> None:
         pool = self._pool(exchange)
@@ -74,6 +75,13 @@ class Routes:
         from sageserve.gateway.websocket import WebSocket  # Its import would slow every start.
 
         return WebSocket(exchange, self._limits.each)
+
+    def pause(self, is_paused: bool) -> None:
+        self._paused |= {model.pool for model in self._endpoint.models.values()}
+        for pool in self._paused:  # One may be unloading by now, and still has to drain.
+            pool.pause(is_paused)
+        if not is_paused:
+            self._paused.clear()
 
     def _connect(self, exchange: Exchange) -> None:
         if exchange.method != b"GET" or not exchange.is_websocket:

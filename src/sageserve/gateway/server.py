@@ -7,6 +7,7 @@ import time
 
 from sageserve.errors import SageserveError, Unavailable
 from sageserve.gateway.connection import Connection, Site
+from sageserve.tasks import report_fatal
 
 _TICK_SECONDS = 0.5
 
@@ -40,8 +41,7 @@ async def drop_stalled_callers(site: Site) -> None:
         site.limits.descriptors.make_room()
         for connection in list(site.connections):
             connection.tick(_TICK_SECONDS)
-        unsent = sum(c.transport.get_write_buffer_size() for c in site.connections)
-        site.limits.replies_are_backed_up = unsent > site.limits.total
+        site.recount_unsent()
 
 
 async def wait_until_quiet(site: Site, seconds: float) -> None:
@@ -57,6 +57,9 @@ def fail_unanswered(site: Site, reason: str) -> int:
     for exchange in waiting:
         exchange.keep_alive = False
         if exchange.on_hangup:
-            exchange.on_hangup()
+            try:
+                exchange.on_hangup()
+            except Exception as error:  # A fault of the pool may be why the server stops.
+                report_fatal(error)
         exchange.fail(Unavailable(reason))
     return len(waiting)

@@ -72,10 +72,17 @@ class WebSocket(Exchange):
             self._early += data
         elif not self.done:
             self._protocol.receive_data(data)
-            for event in self._protocol.events():
-                if not self.done:
-                    self._on_event(event)
         self._offer()
+        self.peer.intake.run()
+
+    def step(self) -> bool:
+        """Act on the caller's next frame, and return whether there was one."""
+        if self.done or not self.stream_status:
+            return False
+        if event := next(self._protocol.events(), None):
+            self._on_event(event)
+            self._offer()
+        return event is not None
 
     def next_message(self, listener: Callable[[Message | None], None]) -> None:
         """It is called once, with None if the connection has ended and all were read."""
@@ -107,12 +114,12 @@ class WebSocket(Exchange):
             message = self._unread.popleft() if self._unread else None
             self._unread_size -= 0 if message is None else len(message) + _OVERHEAD
             listener(message)
-        if not self.done and not (transport := self.peer.transport).is_closing():
+        if not self.done:
             # While the caller reads nothing, even the answers to its pings would pile up.
             if self._is_backed_up or self._unread_size + len(self._early) > _MOST_UNREAD:
-                transport.pause_reading()
+                self.peer.intake.pause()
             else:
-                transport.resume_reading()
+                self.peer.intake.resume()
 
     # To the caller.
 
