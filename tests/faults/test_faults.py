@@ -17,7 +17,7 @@ import psutil
 import pytest
 from support.echo import SCRIPT, Load
 from support.models import PUPPET, base_with, write_model
-from support.server import PING_LIMIT, SERVE, Server, until
+from support.server import PING_LIMIT, SERVE, Server, answer, until
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -186,6 +186,7 @@ def test_unread_replies_are_bounded(tmp_path):
         (tmp_path / "go").touch()
         # This request is too large, so it cannot join the queue before the budget is used up.
         until(lambda: server.invoke(b"", headers={"Content-Length": 2**30}).status == 503)
+        assert server.logged("was refused with 503: Too many large replies")
         # The first callers are dropped for being in the way, and then the next have their turn.
         until(lambda: descriptors() < connected - 2)
         until(lambda: server.metric("sageserve_requests_total", status="200") > 6)
@@ -195,6 +196,20 @@ def test_unread_replies_are_bounded(tmp_path):
         for connection in deaf:
             connection.close()
         until(lambda: server.invoke({}).status == 200)
+
+
+def test_a_full_budget_for_bodies_is_logged(tmp_path):
+    # The budget is then twice the request limit, which Multi Model Server's variable sets here.
+    variables = {"SAGESERVE_MEMORY_LIMIT_MB": 8, "MMS_MAX_REQUEST_SIZE": MIB}
+    with Server(base_with(tmp_path, PUPPET), SAGEMAKER_TS_MIN_WORKERS=1, **variables) as server:
+        order = {"run": f"wait_for('{tmp_path}/go'); reply = 1", "ballast": "x" * 900_000}
+        admitted = [server.ready().send(order) for _ in range(2)]
+        until(lambda: server.metric("sageserve_requests_in_flight") == 2)
+        refused = server.invoke(order)
+        assert refused.status == 503
+        assert server.logged(f"was refused with 503: {refused.message}")
+        (tmp_path / "go").touch()
+        assert [answer(call).status for call in admitted] == [200, 200]
 
 
 def test_a_script_that_prints_without_end(tmp_path):

@@ -130,7 +130,7 @@ def test_after_a_lasting_cuda_error_only_the_culprit_fails(endpoint, place):
     yaml = f"{{batchSize: 4, maxBatchDelay: 100000, batchMode: {mode}}}"
     model = endpoint.script(LIKE_CUDA + HOOKS[place], {"model-config.yaml": yaml})
     first, culprit, *last = map(answer, [model.send([[n]]) for n in (1, 13, 3, 4)])
-    assert (culprit.status, culprit.message) == (500, f"RuntimeError: {ASSERT}")
+    assert (culprit.status, model.server.cause_of(culprit)) == (500, f"RuntimeError: {ASSERT}")
     assert [reply.json() for reply in (first, *last)] == [[[2]], [[6]], [[8]]]
     assert [answer(call).json() for call in [model.send([[5]]) for _ in range(4)]] == [[[10]]] * 4
     assert f"of {model.name!r} was stopped: CUDA is unusable" in endpoint.server.log

@@ -76,7 +76,8 @@ def test_one_bad_request_fails_alone_in_a_native_batch(endpoint):
     yaml = {"own.yaml": "batchSize: 2\nmaxBatchDelay: 50000"}
     model = endpoint.load(archive(endpoint.folder(), MIRROR, "-c", "own.yaml", files=yaml))
     good, bad = map(answer, [model.send(text, "text/plain") for text in ("good", "bad")])
-    assert (good.json(), bad.message) == ({"body": ["str", "good"]}, "AssertionError: bad row")
+    assert good.json() == {"body": ["str", "good"]}
+    assert (bad.status, endpoint.server.cause_of(bad)) == (500, "AssertionError: bad row")
 
 
 def test_a_handler_that_wants_bytes_is_pointed_to_the_setting_once(endpoint):

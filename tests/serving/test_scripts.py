@@ -347,7 +347,7 @@ def test_an_unnamed_script_fails_the_load_unless_an_empty_one_keeps_the_defaults
 def test_errors_keep_their_status_and_cost_no_worker(puppet, code, status, message):
     reply = puppet.run(f"import sagemaker_inference.errors as E\n{code}")
     assert (reply.status, reply.headers["Content-Type"]) == (status, "application/json")
-    assert message in reply.message
+    assert message in puppet.server.cause_of(reply)
     assert b"Traceback" not in reply.body
     assert reply.json()["requestId"] in puppet.server.log
     assert puppet.metric("sageserve_worker_restarts_total") == 0

@@ -60,7 +60,7 @@ def test_no_header_value_makes_a_large_reply_pass_for_a_stream(puppet):
 
 def test_an_error_before_the_first_chunk_is_an_ordinary_error(puppet):
     reply = puppet.invoke(generator("raise ValueError('early'); yield"))
-    assert (reply.status, reply.message) == (500, "ValueError: early")
+    assert (reply.status, puppet.server.cause_of(reply)) == (500, "ValueError: early")
 
 
 @pytest.mark.parametrize("failure", ["raise ValueError('late')", "os._exit(1)", "time.sleep(60)"])

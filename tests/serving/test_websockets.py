@@ -161,10 +161,13 @@ def test_a_message_over_the_body_limit_closes_with_1009(server):
 
 def test_an_exception_closes_with_1011_and_its_words(server):
     with echo(server) as socket:
-        assert socket.ask("!1 / 0") == (1011, "ZeroDivisionError: division by zero")
+        code, reason = socket.ask("!1 / 0")
+    assert (code, reason.partition(".")[0]) == (1011, "stream_fn raised ZeroDivisionError")
     with echo(server) as socket:
-        code, reason = socket.ask("!{}['é' * 500]")
-    assert (code, reason[:13]) == (1011, "KeyError: 'éé")
+        code, reason = socket.ask(
+            "!exec('from ts.utils.util import *; raise PredictionException(\"é\" * 500)')"
+        )
+    assert (code, reason) == (1011, "é" * 61)
     assert server.logged("Traceback")
 
 

@@ -139,6 +139,11 @@ class Server:
         until(lambda: text in self.log, what=f"{text!r} in the log")
         return True
 
+    def cause_of(self, reply):
+        """What the log says of a failed request, which is more than its caller is told."""
+        line = rf"Request {reply.headers['x-request-id']} failed with \d+: (.*?)\n(Traceback|\d{{4}}-|\Z)"
+        return until(lambda: re.search(line, self.log, re.DOTALL), what="a failure's record")[1]
+
     def exit_code(self, seconds=60):
         return self.process.wait(seconds)
 

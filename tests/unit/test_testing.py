@@ -73,7 +73,7 @@ def test_it_answers_as_the_real_server_does(endpoint, script, files):
         (b"", None, None),
     ]
     real, trace = endpoint.script(script, files), {"X-Trace": "t"}
-    with Endpoint(real.folder) as local:
+    with Endpoint(real.folder, {"SAGESERVE_ERROR_DETAILS": "false"}) as local:
         for request in requests:
             assert seen(local.invoke(*request, trace)) == seen(real.invoke(*request, headers=trace))
 

@@ -1,8 +1,8 @@
 """One request, and the TorchServe context through which hooks see it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -52,7 +52,7 @@ class ErrorPolicy:
     """What a caller is told of an exception that was not written for callers."""
 
     shows_details: bool = False  # Otherwise its text, which may hold a secret, is only logged.
-    steps: Sequence[str | None] = (None, None, None)  # The hook behind each step of a request.
+    hooks: Mapping[int, str | None] = field(default_factory=dict)  # By the step that each runs in.
 
 
 class Request(RequestProcessor):  # type: ignore[misc]

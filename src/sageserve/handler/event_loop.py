@@ -177,7 +177,7 @@ class AsyncPieces(Iterator[Any]):
 
     def __next__(self) -> Any:
         if asyncio._get_running_loop() is self._loop:
-            raise TypeError("An async hook must read an async generator with `async for`.")
+            raise SageserveError("An async hook must read an async generator with `async for`.")
         if self._has_ended:
             raise StopIteration
         if self._task is None:

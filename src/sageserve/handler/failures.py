@@ -149,7 +149,7 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     cause, policy = real_cause(error), request.error_policy
     if policy.shows_details or isinstance(cause, _FOR_CALLERS):
         return status, message
-    hook = _hook_in_traceback(error) or (step != WAIT and policy.steps[step]) or "A hook"
+    hook = _hook_in_traceback(error) or policy.hooks.get(step) or "A hook"
     lack = ", for lack of memory" if status == 507 else ""
     # This is short enough for a WebSocket's reason, which takes 123 bytes.
     return (

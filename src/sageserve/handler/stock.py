@@ -67,7 +67,9 @@ def _load(context: Any) -> Handle:
         notes.append("stream_fn has no effect on TorchServe's own worker.")
     for line in [*pipeline.warnings, *notes]:
         log.warning("%s", line)
-    return functools.partial(_run, runner, ErrorPolicy(settings.error_details, pipeline.steps))
+    return functools.partial(
+        _run, runner, ErrorPolicy(settings.error_details, dict(enumerate(pipeline.steps)))
+    )
 
 
 def _load_handler(archive: dict[str, Any], context: Any) -> Handle:

@@ -4,6 +4,7 @@ import functools
 import re
 
 from sageserve import wire
+from sageserve.errors import SageserveError
 from sageserve.handler.context import Reply
 from sageserve.handler.failures import valid_status
 
@@ -18,14 +19,16 @@ def head_of(reply: Reply) -> tuple[int, bytes]:
     for name, value in reply.headers.items():
         lines += _header_line(str(name), str(value))
     if len(lines) > wire.LONGEST_HEAD:
-        raise ValueError(f"The reply's headers are over the limit of {wire.LONGEST_HEAD} bytes.")
+        raise SageserveError(
+            f"The reply's headers are over the limit of {wire.LONGEST_HEAD} bytes."
+        )
     return 200 if reply.status == 200 else valid_status(reply.status), lines
 
 
 @functools.lru_cache(maxsize=64)
 def _header_line(name: str, value: str) -> bytes:
     if not _TOKEN.fullmatch(name):
-        raise ValueError(f"{name!r} cannot be the name of a reply header.")
+        raise SageserveError(f"{name!r} cannot be the name of a reply header.")
     if name.lower() in _RESERVED:
         return b""
     text = _CONTROLS.sub(" ", value).strip()

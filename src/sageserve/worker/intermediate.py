@@ -6,6 +6,8 @@ bits and big-endian. A field is its length and then its bytes, and a length of -
 
 import io
 
+from sageserve.errors import SageserveError
+
 
 def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
     """Each request's id and chunk. Raises ValueError if the frame makes no sense."""
@@ -13,7 +15,7 @@ def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
 
     def exactly(size: int) -> bytes:
         if len(data := read(size)) != size:
-            raise ValueError("An intermediate response is damaged.")
+            raise SageserveError("An intermediate response is damaged.")
         return data
 
     def number() -> int:
@@ -23,7 +25,7 @@ def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
         return exactly(number())
 
     if (code := number()) != 200:
-        raise ValueError(f"An intermediate response has the code {code}: {field()!r}")
+        raise SageserveError(f"An intermediate response has the code {code}: {field()!r}")
     field()
     chunks = []
     while (length := number()) != -1:

@@ -13,7 +13,7 @@ from ts.context import Context
 from sageserve import pickle_guard, wire
 from sageserve.errors import ModelError, needs_direct_engine
 from sageserve.handler import batching, scope, script, traceback_guard
-from sageserve.handler.context import ErrorPolicy
+from sageserve.handler.context import PREDICT, ErrorPolicy
 from sageserve.handler.options import Options
 from sageserve.handler.pipeline import Pipeline
 from sageserve.worker.metrics import Metrics
@@ -53,9 +53,14 @@ def load(
             os.environ["SAGEMAKER_PROGRAM"] = spec.module
         native = NativeRunner(spec, code, gpu, metrics)
         joins = not spec.is_service  # A `Transformer` mixes up a batch's headers.
-        steps = [None, "handle", None]
-        summary = {"hooks": [], "steps": steps, "mode": "native", "joins": joins}
-        return Loaded(native.context, native, None, summary, ErrorPolicy(spec.error_details, steps))
+        summary = {"hooks": [], "steps": [None, "handle", None], "mode": "native", "joins": joins}
+        return Loaded(
+            native.context,
+            native,
+            None,
+            summary,
+            ErrorPolicy(spec.error_details, {PREDICT: "handle"}),
+        )
 
     own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
     context = Context(
@@ -80,7 +85,11 @@ def load(
         "warnings": notes,
     }
     return Loaded(
-        context, runner, pipeline, summary, ErrorPolicy(spec.error_details, pipeline.steps)
+        context,
+        runner,
+        pipeline,
+        summary,
+        ErrorPolicy(spec.error_details, dict(enumerate(pipeline.steps))),
     )
 
 

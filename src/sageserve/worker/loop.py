@@ -7,6 +7,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ class Loop:
         """Serve a WebSocket to its end."""
         call = self._admit(request, time.monotonic())
         ask = functools.partial(self._channel.send, wire.LISTEN, call.number, call.began)
+        call.error_policy = replace(call.error_policy, hooks={WAIT: "stream_fn"})
         call.messages, call.is_streaming = Messages(ask), True
         self._channel.send(wire.CHUNK, call.number, call.began, 101)
         try:
@@ -184,7 +186,9 @@ class Loop:
             # A request that was cancelled leaves its batch, and the others go on.
             chunks = [(calls[id], chunk) for id, chunk in pieces if id in calls]
             if any(call.is_websocket for call, _ in chunks):
-                raise TypeError("stream_fn cannot send intermediate responses. Yield each message.")
+                raise SageserveError(
+                    "stream_fn cannot send intermediate responses. Yield each message."
+                )
             sent = [
                 self._send_chunk(call, call.reply(b""), chunk, may_wait=may_wait)
                 for call, chunk in chunks

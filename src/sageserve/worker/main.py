@@ -86,8 +86,11 @@ class Startup:
         command = python_command(self._spec.python or sys.executable, __name__, state)
         os.execve(command[0], command, activated(os.environ, self._spec.python))
 
-    @shutdown.on_request()
     def run(self, is_cold: bool) -> None:
+        with shutdown.on_request():
+            self._load_and_serve(is_cold)
+
+    def _load_and_serve(self, is_cold: bool) -> None:
         try:
             self._set_up_process()
             metrics = Metrics(self._spec.name, self._spec.metrics_config)

@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from sageserve.errors import SageserveError
+
 
 class Messages:
     """A WebSocket's incoming messages, for `for` and for `async for`.
@@ -40,7 +42,7 @@ class Messages:
 
     def __next__(self) -> str | bytes:
         if asyncio._get_running_loop():
-            raise TypeError("An async stream_fn must read its messages with `async for`.")
+            raise SageserveError("An async stream_fn must read its messages with `async for`.")
         with self._changed:
             self._changed.wait_for(self._is_ready)
             if not self._arrived:
