@@ -193,7 +193,8 @@ class Settings:
     default_startup_timeout: int | None = _var(
         "TS_DEFAULT_STARTUP_TIMEOUT", SECONDS, None, "A stronger source of that limit.")
     queue_size: int | None = _var(
-        "TS_JOB_QUEUE_SIZE", COUNT, None, "Requests that may wait for each model, and as many again for its sessions.", "`100`")
+        "TS_JOB_QUEUE_SIZE", COUNT, None,
+        "Requests that may wait for each model, and as many again for its sessions.", "`100`")
     queue_timeout: int = _var(
         "SAGESERVE_QUEUE_TIMEOUT", SECONDS, 3600, "Seconds that a request may wait for a worker.")
     client_timeout: int = _var(

@@ -135,6 +135,9 @@ def test_on_torchserves_own_worker(tmp_path, as_python_does):
         assert saved_in(tmp_path / "out") == as_python_does
 
 
+SLOW_EXIT = "import atexit; atexit.register(time.sleep, 2); atexit.register(print, 'exit' + 'ing')"
+
+
 def leaves_a_mark(file):
     return f"import atexit; atexit.register(Path({str(file)!r}).touch)"
 
@@ -191,6 +194,11 @@ SHARED = """
     def note(event):
         events.write(f"{{event}} {{os.path.exists(scratch.name)}}\\n")
 
+    class Noted:
+        def __del__(self):
+            note("template-finalized")
+
+    kept = Noted()
     note("loaded")
     atexit.register(note, "template-ended")
     os.register_at_fork(after_in_child=lambda: atexit.register(note, "worker-ended"))
@@ -206,16 +214,17 @@ def test_what_a_template_has_registered_runs_once_and_after_its_workers(endpoint
     script = SHARED.format(events=str(tmp_path / "events"))
     model = endpoint.load(write_model(endpoint.folder(), script, files))
     assert model.invoke([1]).status == model.unload().status == 200
-    *lines, last = (tmp_path / "events").read_text().splitlines()
+    *lines, ended, finalized = (tmp_path / "events").read_text().splitlines()
     assert sorted(lines) == ["loaded True", "predicted True", *["worker-ended True"] * 2]
-    assert last.startswith("template-ended")
+    assert [ended.split()[0], finalized.split()[0]] == ["template-ended", "template-finalized"]
     assert [file.name for file in tmp_path.iterdir()] == ["events"]
 
 
 def test_a_template_that_cannot_be_shared_also_runs_its_hooks(endpoint, tmp_path):
     script = f"""
-        import atexit, socket
-        kept = socket.socket()
+        import atexit, gzip
+        packed = gzip.open({str(tmp_path / "packed.gz")!r}, "at")
+        packed.write("y")
         atexit.register(open({str(tmp_path / "ends")!r}, "a").write, "x")
         predict_fn = lambda data, model: data
     """
@@ -223,3 +232,24 @@ def test_a_template_that_cannot_be_shared_also_runs_its_hooks(endpoint, tmp_path
     assert (tmp_path / "ends").read_text() == "x"
     assert model.unload().status == 200
     assert (tmp_path / "ends").read_text() == "xx"
+    assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"yy"
+    assert endpoint.server.logged("has left a compressed file open for writing")
+
+
+def test_a_stop_waits_for_an_unload_whose_caller_has_left(tmp_path):
+    with Endpoint.started(tmp_path) as endpoint:
+        model, server = endpoint.script(PUPPET), endpoint.server
+        model.run(f"{leaves_a_mark(tmp_path / 'exited')}; {SLOW_EXIT}")
+        with server.raw(f"DELETE /models/{model.name} HTTP/1.1\r\n\r\n".encode()):
+            assert server.logged("exiting")
+        assert server.stop() == 0 and (tmp_path / "exited").exists()
+
+
+def test_a_failure_while_workers_exit_is_reported(tmp_path):
+    with Server(base_with(tmp_path, PUPPET), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
+        server.ready().invoke({"run": SLOW_EXIT})
+        fork_server = server.child("forkserver")
+        server.process.terminate()
+        assert server.logged("exiting")
+        fork_server.kill()
+        assert server.exit_code() == 1 and "The fork server was killed" in server.log

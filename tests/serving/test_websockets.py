@@ -164,9 +164,8 @@ def test_an_exception_closes_with_1011_and_its_words(server):
         code, reason = socket.ask("!1 / 0")
     assert (code, reason.partition(".")[0]) == (1011, "stream_fn raised ZeroDivisionError")
     with echo(server) as socket:
-        code, reason = socket.ask(
-            "!exec('from ts.utils.util import *; raise PredictionException(\"é\" * 500)')"
-        )
+        refusal = "from ts.utils.util import *; raise PredictionException('é' * 500)"
+        code, reason = socket.ask(f"!exec({refusal!r})")
     assert (code, reason) == (1011, "é" * 61)
     assert server.logged("Traceback")
 

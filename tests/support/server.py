@@ -141,7 +141,8 @@ class Server:
 
     def cause_of(self, reply):
         """What the log says of a failed request, which is more than its caller is told."""
-        line = rf"Request {reply.headers['x-request-id']} failed with \d+: (.*?)\n(Traceback|\d{{4}}-|\Z)"
+        id = reply.headers["x-request-id"]
+        line = rf"Request {id} failed with \d+: (.*?)\n(Traceback|\d{{4}}-|\Z)"
         return until(lambda: re.search(line, self.log, re.DOTALL), what="a failure's record")[1]
 
     def exit_code(self, seconds=60):

@@ -273,6 +273,24 @@ def test_a_successor_is_the_only_replacement_whichever_ends_first(first):
     assert rig.forked == [old, new]
 
 
+def test_a_successor_that_dies_is_replaced_while_its_predecessor_still_drains():
+    rig, worker = draining_rig()
+    rig.scheduler.start_successor(worker)
+    rig.clock.run()
+    old, first = rig.live
+    first.load()
+    assert rig.submit() == first.serve()
+    first.die()
+    _, second = rig.live
+    second.load()
+    assert rig.submit() == second.serve()
+    old.answer()
+    rig.clock.run()
+    old.die()
+    rig.clock.run(60)
+    assert rig.live == [second]
+
+
 @pytest.mark.parametrize(("cards", "gpus"), [((0,), [0]), ((0, 1), [0, 1])])
 def test_a_successor_starts_only_on_a_free_gpu(cards, gpus):
     rig, worker = draining_rig(cards=cards)

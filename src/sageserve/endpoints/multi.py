@@ -1,5 +1,6 @@
 """A multi-model endpoint. SageMaker decides what is loaded; we make it cheap and tell the truth."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from sageserve import wire
 from sageserve.endpoints.base import BaseEndpoint
 from sageserve.endpoints.history import History, fingerprint
 from sageserve.endpoints.model import ServedModel
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 # What a worker takes at most, on either engine. The reserve is for those that replace others.
 _DESCRIPTORS_EACH = 8
 _THREADS_EACH, _THREAD_RESERVE = 6, 10
+_UNLOAD_SECONDS = 2 * wire.EXIT_SECONDS  # At a stop, for a model's workers and then its template.
 
 
 class MultiModel(BaseEndpoint):
@@ -107,6 +110,14 @@ class MultiModel(BaseEndpoint):
             extra={"model": name},
         )  # fmt: skip
 
+    async def stop_workers(self) -> None:
+        """A model that is being unloaded has left `models`, but its workers need their time too."""
+        leaving = [slot.gone.wait() for slot in self._slots.values() if slot.is_leaving]
+        unloads = asyncio.gather(*leaving)
+        await asyncio.gather(
+            super().stop_workers(), asyncio.wait([unloads], timeout=_UNLOAD_SECONDS)
+        )
+
     def _drop(self, model: ServedModel) -> None:
         """SageMaker loads a model afresh when an invocation gets 404, and never after a 503."""
 
@@ -157,8 +168,8 @@ class MultiModel(BaseEndpoint):
 
         # Only a measured size can refuse a load, since a folder may hold files that are never read.
         # With nothing that SageMaker could evict, the model is tried in any case.
-        version = await in_thread(fingerprint, layout.root, config)
-        need = max(self._history.size(url, version), slot.taken)
+        folder_fingerprint = await in_thread(fingerprint, layout.root, config)
+        need = max(self._history.size(url, folder_fingerprint), slot.taken)
         if need and (self.models or memory.claims):
             await memory.check_room(need)
         claimed = undo.enter_context(contextlib.ExitStack())
@@ -175,7 +186,7 @@ class MultiModel(BaseEndpoint):
         claimed.close()
         # Mapped files are left out: another model may share them, and the kernel can reclaim them.
         own = await in_thread(memory.footprint.of_workers, model.pids, with_files=False)
-        self._history.note_size(url, version, own)
+        self._history.note_size(url, folder_fingerprint, own)
         return model, await in_thread(memory.footprint.of_workers, model.pids)
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:

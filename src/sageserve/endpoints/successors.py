@@ -27,7 +27,7 @@ class Successors:
         pool.on_retire = self._retired.set
 
     async def run(self) -> None:
-        # Without concurrency, a retired worker keeps callers waiting no longer than it did before.
+        # A worker without concurrency drains only one request, so it needs no early replacement.
         while self._pool.config.is_concurrent:
             await self._retired.wait()
             await asyncio.sleep(_POLL_SECONDS)  # A worker that has nothing to finish ends at once.

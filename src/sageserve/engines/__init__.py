@@ -27,7 +27,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     async def resize(self, size: int) -> None:
-        """Start one more worker, or stop asking for one that has failed. Only the first raises."""
+        """Start one more worker, or stop asking for one that has failed. Only growing raises."""
 
     def start_successor(self, worker: Worker) -> Worker | None:
         """Start a worker's replacement before its end. Returns None if the engine cannot."""

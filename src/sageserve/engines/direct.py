@@ -149,8 +149,8 @@ class DirectScheduler(Scheduler):
             self._start(next(self._indexes), now, 0)
         when = math.inf
         for worker in [worker for worker in self._workers if worker.state is State.ENDED]:
-            if any(other.index == worker.index for other in self._pool.workers):
-                del self._workers[worker]  # It overlapped with its successor or its predecessor.
+            if self._is_covered(worker):
+                del self._workers[worker]
                 continue
             started, deaths = self._workers[worker]
             if worker.has_answered or (
@@ -166,6 +166,16 @@ class DirectScheduler(Scheduler):
             if not worker.is_dismissed:
                 self._start(worker.index, now, min(deaths + 1, 10))
         return when
+
+    def _is_covered(self, ended: Worker) -> bool:
+        """Whether a worker that overlapped with this one makes a replacement needless for now.
+
+        A draining predecessor only holds back the next try of a load that failed beside it.
+        """
+        others = [worker for worker in self._pool.workers if worker.index == ended.index]
+        started = self._workers[ended][0]
+        has_successor = any(self._workers[other][0] >= started for other in others)
+        return has_successor or (bool(others) and not ended.has_loaded)
 
     def _workers_by_gpu(self) -> Counter[int | None]:
         return Counter(worker.gpu for pool in self._all_pools for worker in pool.workers)

@@ -61,7 +61,7 @@ class Site:
     client_timeout: float
     access_log: bool
     connections: set["Connection"] = field(default_factory=set)
-    _unsent: int = 0  # Bytes of replies that await their readers, or more than that.
+    _unsent: int = 0  # An upper bound on the bytes of replies that await their readers.
 
     def count_unsent(self, size: int) -> None:
         """Note a reply that its caller has not taken at once."""
@@ -110,7 +110,7 @@ class Connection(asyncio.Protocol):
         self._abandon()
         self._websocket = None
         self.intake.close()
-        del self._parser  # All three refer back to us.
+        del self._parser  # The WebSocket, the intake and the parser each refer back to us.
 
     def drop(self) -> None:
         self._leave_site()

@@ -15,7 +15,7 @@ _TURN_SECONDS = 0.002
 
 
 class Intake:
-    """Alone pauses and resumes the transport's reading."""
+    """Processes a connection's input in turns. Nothing else may pause or resume its reading."""
 
     def __init__(self, transport: asyncio.Transport, step: Callable[[], bool]) -> None:
         """`step` does a small piece of work, and returns False if there was none to do."""

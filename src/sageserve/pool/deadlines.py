@@ -59,11 +59,11 @@ def is_drained(worker: Worker, is_last: bool, config: ModelConfig, now: float) -
     return all(is_last and job.is_websocket for job in rest) or (is_late and worker.listens)
 
 
-def is_stalled(worker: Worker, load_seconds: float, now: float) -> bool:
+def is_stalled(worker: Worker, max_load_seconds: float, now: float) -> bool:
     """Whether its drain, or its load, is taking longer than new callers should wait."""
     if worker.state is State.DRAINING:
         return now - worker.retired_at > _SHORT_DRAIN_SECONDS
-    return worker.state is State.LOADING and now - worker.since > load_seconds
+    return worker.state is State.LOADING and now - worker.since > max_load_seconds
 
 
 def freeze(worker: Worker, config: ModelConfig) -> SageserveError | None:

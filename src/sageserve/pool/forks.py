@@ -35,20 +35,20 @@ class WorkerProcess(PoolEnd):
         self.pid: int | None = None
         self.born = asyncio.Event()  # It has a pid, or will never get one.
         self.ended = asyncio.Event()
-        self.is_killed = False
+        self.is_ending = False
         self.on_kill: Callable[[bool], None] | None = None  # While nobody has been told to fork it.
         self._on_exit = on_exit
         self._order_kill = order_kill
 
     def stop(self) -> None:
-        self.is_killed = True
+        self.is_ending = True
         ask_to_exit(self._live_pids, lambda: self.kill(show_stack=True))
 
     def _live_pids(self) -> list[int]:
         return [self.pid] if self.pid and not self.ended.is_set() else []
 
     def kill(self, show_stack: bool) -> None:
-        self.is_killed = True
+        self.is_ending = True
         if self.on_kill:
             self.on_kill(show_stack)
         elif self.pid and not self.ended.is_set():
@@ -61,7 +61,7 @@ class WorkerProcess(PoolEnd):
         self.pid = pid
         self.their_stream.close()
         self.born.set()
-        if self.is_killed:
+        if self.is_ending:
             self._order_kill()
 
     def on_exit(self, code: int | None, fate: str) -> None:

@@ -81,13 +81,19 @@ class Pool:
         """Whether requests are waiting that another worker could relieve."""
         if self.is_paused:
             return False
-        is_shut_out = bool(self.queue) and all(map(self.is_full_of_websockets, self.workers))
-        return is_shut_out or self.backlog > self.sessions.blocked
+        return self.is_shut_out or self.backlog > self.sessions.blocked
+
+    @property
+    def is_shut_out(self) -> bool:
+        """Whether requests are waiting while WebSockets fill every worker that takes work."""
+        if not self.queue:
+            return False
+        workers = [worker for worker in self.workers if worker.state is not State.DRAINING]
+        return bool(workers) and all(map(self.is_full_of_websockets, workers))
 
     def is_full_of_websockets(self, worker: Worker) -> bool:
         """Whether it can run no request until a caller closes a connection, which may be never."""
-        slots = self.config.places if self.config.is_concurrent else 1
-        return len(worker.held) >= slots and all(
+        return len(worker.held) >= self.config.websockets_per_worker and all(
             job.is_websocket and job.is_stream and job.number in self.jobs
             for job in worker.held.values()
         )
@@ -242,11 +248,11 @@ class Pool:
         self.wake()
 
     def stop_worker(
-        self, worker: Worker, failure: SageserveError | None = None, show_stack: bool = False
+        self, worker: Worker, failure: SageserveError | None = None, is_stuck: bool = False
     ) -> None:
         """Stop a worker. With no failure given, it is not replaced.
 
-        `show_stack` is for one that is stuck. That is killed at once, as is one that is loading.
+        It gets time to exit by itself, unless it is stuck or still loading.
         """
         worker.is_dismissed |= failure is None
         if worker.state is State.WAITING:
@@ -255,10 +261,10 @@ class Pool:
             worker.failure = worker.failure or failure
             self._move(worker, State.STOPPING)
             self.take_back(worker)
-            if worker.has_loaded and not show_stack:
+            if worker.has_loaded and not is_stuck:
                 worker.process.stop()
             else:
-                worker.process.kill(show_stack)
+                worker.process.kill(show_stack=is_stuck)
 
     # Workers.
 

@@ -62,8 +62,7 @@ class Sessions:
 
     def _must_wait(self, worker: "Worker") -> bool:
         websockets = sum(job.is_websocket for job in worker.held.values())
-        places = self._config.places if self._config.is_concurrent else 1
-        return not worker.is_loaded or websockets >= places
+        return not worker.is_loaded or websockets >= self._config.websockets_per_worker
 
     def find(self, id: str, now: float) -> Session:
         session = self._known.get(id)
@@ -117,6 +116,9 @@ class Sessions:
 
     def next_requests(self, worker: "Worker") -> Iterator[Job]:
         return (session.queue.oldest for session in self.waiting_for(worker))
+
+    def all_requests(self, worker: "Worker") -> list[Job]:
+        return [job for session in self.waiting_for(worker) for job in session.queue.values()]
 
     def check_room(self, session: Session) -> None:
         """Refuse a session that has its equal share of a full queue.

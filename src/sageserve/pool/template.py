@@ -73,7 +73,7 @@ class Template:
                 self._end(self._waiting, None, f"could not be forked: {error}")
             else:
                 self._forks.order(self._process, self._spec, None, as_template=True)
-        elif self.is_loaded and not process.is_killed and not self._ordered:
+        elif self.is_loaded and not process.is_ending and not self._ordered:
             self._ordered = self._take(self._waiting[0])
             self._forking = self._forks.spawn(self._fork_from(process, self._ordered))
 
@@ -118,7 +118,7 @@ class Template:
         )  # fmt: skip
 
     def _on_exit(self, code: int | None, fate: str) -> None:
-        is_expected = bool(self.obstacle or (self._process and self._process.is_killed))
+        is_expected = bool(self.obstacle or (self._process and self._process.is_ending))
         if self.is_loaded and not is_expected:
             self._log.warning(
                 "The template of %r %s. Its workers go on, and the next new one loads the model "
@@ -133,23 +133,23 @@ class Template:
             self._wait(worker)
             if not (self._has_forked or self.obstacle or self._is_closed):  # Nor would the next.
                 self._stop_sharing("its template ended or froze before its first fork")
-        self._end([each for each in self._waiting if has_failed or each.is_killed], code, fate)
+        self._end([each for each in self._waiting if has_failed or each.is_ending], code, fate)
         self._advance()
 
     def _cancel(self, worker: WorkerProcess, is_overdue: bool) -> None:
         """The pool has given up on a worker that waits. That may be the end of the load."""
         process = self._process
-        if process and not self.is_loaded and not process.is_killed:
-            if is_overdue or all(each.is_killed for each in self._waiting):
+        if process and not self.is_loaded and not process.is_ending:
+            if is_overdue or all(each.is_ending for each in self._waiting):
                 process.kill(show_stack=is_overdue)
             if is_overdue:
                 message = str(deadlines.still_loading(self._config))
                 failure = {"event": "failed", "status": 500, "message": message, "details": ""}
-                for other in [each for each in self._waiting if not each.is_killed]:
+                for other in [each for each in self._waiting if not each.is_ending]:
                     other.on_frame(
                         Frame(wire.REPORT, 0, 0, 0, 0, b"", json.dumps(failure).encode())
                     )
-        if not (process and process.is_killed):  # Or it ends with the load, and its memory.
+        if not (process and process.is_ending):  # Or it ends with the load, and its memory.
             self._end([worker], None, "was not wanted any more")
 
     def _wait(self, worker: WorkerProcess) -> None:

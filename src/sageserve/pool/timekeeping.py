@@ -41,12 +41,12 @@ def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
             pool.reports.log(worker, logging.WARNING, text)
             pool.on_exit(worker, -signal.SIGKILL, "was killed")
     elif is_draining and deadlines.is_drained(worker, not pool.ready, config, now):
-        pool.stop_worker(worker, worker.failure, show_stack=bool(worker.timed_out))
+        pool.stop_worker(worker, worker.failure, is_stuck=bool(worker.timed_out))
     elif error := deadlines.overrun(worker, config, now):
         since = worker.since
         worker.process.poll()  # If we were held up ourselves, its answer may be lying unread.
         if worker.since == since:
-            pool.stop_worker(worker, error, show_stack=True)
+            pool.stop_worker(worker, error, is_stuck=True)
     elif worker.held:
         if now >= _take_back_time(pool, worker):
             pool.take_back(worker)
@@ -54,7 +54,7 @@ def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
             worker.scanned_at = now
             _check_requests(pool, worker, now)
     if worker.ignored_seconds and (error := deadlines.freeze(worker, config)):
-        pool.stop_worker(worker, error, show_stack=True)
+        pool.stop_worker(worker, error, is_stuck=True)
 
 
 def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
@@ -118,9 +118,8 @@ def _refuse_handshakes(pool: "Pool", now: float) -> None:
 
 def _refuse_shut_out(pool: "Pool", now: float) -> None:
     """Refuse the requests in the model's queue while WebSockets fill every worker."""
-    workers = [worker for worker in pool.workers if worker.state is not State.DRAINING]
-    if pool.queue and workers and all(map(pool.is_full_of_websockets, workers)):
-        may_grow = len(workers) < pool.config.max_workers
+    if pool.is_shut_out:
+        may_grow = pool.health.size < pool.config.max_workers
         latest = now - deadlines.GROWTH_SECONDS if may_grow else math.inf
         for job in list(takewhile(lambda job: job.caller.arrived < latest, pool.queue.values())):
             if not job.is_websocket:  # A handshake has its own limit.
@@ -129,15 +128,11 @@ def _refuse_shut_out(pool: "Pool", now: float) -> None:
 
 def _refuse_session_requests(pool: "Pool", now: float) -> None:
     for worker in pool.sessions.workers:
-        is_lost = not worker.can_keep_state
-        is_shut_out = pool.is_full_of_websockets(worker)
-        reason = _outage(pool) or (deadlines.full_of_websockets() if is_shut_out else None)
-        if is_lost or reason:
-            waiting = pool.sessions.waiting_for(worker)
-            for job in [job for session in waiting for job in session.queue.values()]:
-                if reason and not is_lost:
-                    _refuse(pool, job, reason)
-                else:
-                    pool.fail(job, BadRequest(sessions.LOST))
+        if not worker.can_keep_state:
+            for job in pool.sessions.all_requests(worker):
+                pool.fail(job, BadRequest(sessions.LOST))
+        elif pool.health.outage or pool.is_full_of_websockets(worker):
+            for job in pool.sessions.all_requests(worker):
+                _refuse(pool, job, _outage(pool) or deadlines.full_of_websockets())
     for job in pool.sessions.arrived_before(now - pool.config.queue_timeout):
         _refuse(pool, job, deadlines.waited_too_long(pool.config))

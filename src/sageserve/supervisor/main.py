@@ -90,9 +90,9 @@ async def _serve(
     exits = asyncio.create_task(endpoint.stop_workers())
     await server.wait_until_quiet(site, 1)
     await until_fatal(exits)
-    if cause:
+    if tasks.fatal.done():
         await asyncio.wait([exits], timeout=1)  # A dead fork server would never report them.
-        raise cause
+        raise tasks.fatal.result()
 
 
 async def _drain(site: Site, endpoint: BaseEndpoint) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import os
 import stat
 import threading
@@ -18,6 +19,7 @@ from sageserve.worker import forking
 _PROBE_SECONDS = 10
 _ENDING_SECONDS = 0.5  # For threads that have been told to end.
 _STATELESS_DEVICES = 1  # The major number of /dev/null, /dev/urandom and the like.
+_COMPRESSED_FILES = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
 # Of a file's flags, those that mean the same when it is opened again.
 _LASTING_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
 
@@ -55,6 +57,8 @@ class Holdings:
                 if child.status() != psutil.STATUS_ZOMBIE:
                     yield f"its load has left a child process running ({child.name()})"
         yield from self._files_in_the_way()
+        if _has_open_compressor():
+            yield "its load has left a compressed file open for writing"
         for _, name in _shared_mappings() - self._mappings:
             yield f"its load has left writable shared memory ({name})"
         if names := self._new_threads():
@@ -103,6 +107,12 @@ def _open_files() -> dict[int, os.stat_result]:
         with contextlib.suppress(OSError):  # The listing's own.
             files[fd] = os.fstat(fd)
     return files
+
+
+def _has_open_compressor() -> bool:
+    """Forks would each continue the one compressed stream, and so corrupt it."""
+    files = (each for each in gc.get_objects() if type(each).__name__ in _COMPRESSED_FILES)
+    return any(not file.closed and file.writable() for file in files)
 
 
 def _shared_mappings() -> set[tuple[str, str]]:

@@ -10,7 +10,7 @@ from sageserve.errors import SageserveError
 
 
 def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
-    """Each request's id and chunk. Raises ValueError if the frame makes no sense."""
+    """Each request's id and chunk. Raises if the frame makes no sense."""
     read = io.BytesIO(frame).read
 
     def exactly(size: int) -> bytes:

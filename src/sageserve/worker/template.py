@@ -73,7 +73,11 @@ class TemplateProcess:
         shutdown.freeze_for_forks()
         self._channel.report("shared")
         while True:
-            id, fds = self._channel.receive_channel()
+            try:
+                id, fds = self._channel.receive_channel()
+            except shutdown.StopRequested:
+                gc.unfreeze()  # The exit must find the load's objects, to finalize them.
+                raise
             if self._fork():
                 break
             for fd in fds:

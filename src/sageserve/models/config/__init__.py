@@ -98,6 +98,10 @@ class ModelConfig:
         return max(self.worker_concurrency, self.batch_size)
 
     @property
+    def websockets_per_worker(self) -> int:
+        return self.places if self.is_concurrent else 1
+
+    @property
     def thread_variables(self) -> dict[str, str]:
         """`torch.set_num_threads` would come too late for OpenBLAS."""
         return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
