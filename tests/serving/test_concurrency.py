@@ -284,6 +284,19 @@ def test_a_model_may_reuse_its_output_buffer(endpoint, case):
     assert [reply.json() for reply in replies] == [[[2 * n]] for n in range(64)]
 
 
+def test_output_fn_may_write_to_state_that_the_prediction_hands_it(endpoint):
+    script = """
+        def model_fn(model_dir): return {"seen": []}
+        def predict_fn(data, model): return int(data), model["seen"]
+        def output_fn(prediction, accept):
+            number, seen = prediction
+            seen.append(number)
+            return seen
+    """
+    model = endpoint.script(script, concurrent(8, batchSize=4))
+    assert [model.invoke([n]).json() for n in range(3)] == [[0], [0, 1], [0, 1, 2]]
+
+
 def test_a_handler_written_for_torchserve_may_reuse_its_replies_buffers(endpoint):
     handler = """
         buffers = [bytearray(), bytearray()]

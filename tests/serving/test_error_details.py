@@ -87,6 +87,31 @@ def test_in_a_native_handler(endpoint):
     assert_hidden(endpoint.server, model.invoke([1]), "handle")
 
 
+def test_while_a_prediction_is_written_as_json(puppet):
+    reply = puppet.run(
+        f"class Lazy:\n  def tolist(_): raise ValueError({SECRET!r})\nreply = Lazy()"
+    )
+    assert_hidden(puppet.server, reply, "transform_fn", "ValueError")
+
+
+def test_a_service_may_turn_an_exception_into_an_error_of_its_own(endpoint):
+    handler = """
+        from sagemaker_inference.errors import GenericInferenceToolkitError
+        from sagemaker_inference.transformer import Transformer
+
+        def handle(data, context):
+            try:
+                return data and [int("a")]
+            except ValueError:
+                refusal = GenericInferenceToolkitError(400, "Send a number.")
+                return Transformer.handle_error(context, refusal, "")
+    """
+    manifest = json.dumps({"model": {"modelName": "n", "handler": "h.py"}})
+    folder = write_files(endpoint.folder(), {"MAR-INF/MANIFEST.json": manifest, "h.py": handler})
+    reply = endpoint.load(folder).invoke([1])
+    assert (reply.status, reply.body) == (400, b"Send a number.")
+
+
 def test_a_lack_of_memory_is_named(puppet):
     reply = puppet.run(f"raise MemoryError({SECRET!r})")
     assert reply.status == 507

@@ -235,3 +235,17 @@ def test_a_sessions_backlog_gets_only_that_session_refused(puppet, tmp_path):
     assert "This session's queue is full" in hog.run(COUNT).message
     (tmp_path / "go").touch()
     assert Counter(answer(call).status for call in calls) == {200: 6, 503: 15}
+
+
+def test_output_fn_may_write_to_a_sessions_object_that_the_prediction_hands_it(endpoint):
+    script = """
+        import dataclasses
+        Chat = dataclasses.make_dataclass("Chat", ["turns"])
+        def predict_fn(data, model, context): return context.session.setdefault("chat", Chat([]))
+        def output_fn(chat, accept):
+            chat.turns.append("turn")
+            return len(chat.turns)
+    """
+    model = endpoint.script(script, {"model-config.yaml": "workerConcurrency: 8\nbatchSize: 4"})
+    headers = named(Session(model).id)
+    assert [model.invoke([1], headers=headers).json() for _ in range(3)] == [1, 2, 3]

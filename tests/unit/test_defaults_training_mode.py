@@ -138,3 +138,10 @@ def test_a_module_is_found_among_whatever_model_fn_returns():
     assert training_mode_warnings(others) == []
     for holder in (lambda m: (m,), lambda m: {"a": [m]}, lambda m: types.SimpleNamespace(net=m)):
         assert len(training_mode_warnings((others, holder(nn.Dropout())))) == 1
+
+
+def test_a_module_may_use_the_name_modules_for_its_own_list():
+    model = nn.Sequential(nn.Dropout())
+    model.modules = ["encoder"]
+    (warning,) = training_mode_warnings(model)
+    assert "dropout in training mode" in warning

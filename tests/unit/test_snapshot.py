@@ -93,3 +93,22 @@ def test_what_is_not_data_is_passed_on_as_it_is(item, is_complete):
     snapshot = Snapshot({"item": item})
     assert snapshot.value["item"] is item
     assert snapshot.is_complete is is_complete
+
+
+class Span(tuple):
+    def __new__(cls, start, end):
+        return super().__new__(cls, (start, end))
+
+
+@dataclasses.dataclass
+class Unfinished:
+    total: int = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize("odd", [Span([1], [2]), Unfinished()], ids=["tuple", "dataclass"])
+def test_an_object_that_cannot_be_copied_is_passed_on(odd):
+    buffer = torch.zeros(1)
+    snapshot = Snapshot([odd, buffer, odd])
+    buffer += 1
+    assert snapshot.value[0] is snapshot.value[2] is odd and not snapshot.is_complete
+    assert snapshot.value[1].item() == 0

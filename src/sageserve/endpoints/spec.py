@@ -1,15 +1,12 @@
 """What a model's workers are told."""
 
-import contextlib
-import re
 from pathlib import Path
 
 from sageserve import wire
 from sageserve.models.config import ModelConfig
 from sageserve.models.layout import Layout
 from sageserve.settings import Settings
-
-_MAY_DEFINE_MODEL_FN = re.compile(rb"\bmodel_fn\b|\bimport\s*\*")
+from sageserve.toolkit import may_load_model
 
 
 def worker_spec(
@@ -75,7 +72,4 @@ def _gpu_per_worker(settings: Settings, layout: Layout, gpu_count: int) -> bool 
     if layout.script is None:
         return True
     # Reading the source spares most scripts the second import that a late decision costs.
-    with contextlib.suppress(OSError):  # The import reports a file that cannot be read.
-        if (file := layout.script.file) and not _MAY_DEFINE_MODEL_FN.search(file.read_bytes()):
-            return True
-    return None
+    return True if layout.script.file and not may_load_model(layout.script.file) else None

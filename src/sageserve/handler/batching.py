@@ -95,12 +95,7 @@ class Runner(ABC):
 
 
 def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
-    """The mode in force, its runner, and what the user should know about the model and mode."""
-    mode, runner, notes = _choose(pipeline, mode, batch_size)
-    return mode, runner, [*pipeline.model_warnings, *notes]
-
-
-def _choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
+    """The mode in force, its runner, and what the user should know about that choice."""
     hooks, codecs = pipeline.hooks, pipeline.plain_codecs
     loop = _LoopRunner(pipeline) if hooks or not codecs else _HooklessRunner(pipeline, codecs)
     if "batch_predict_fn" in hooks:
@@ -149,7 +144,7 @@ class _HookRunner(Runner):
             return failure(request, error)
 
     def snapshot(self, request: Request, prediction: Any) -> Snapshot:
-        return self._pipeline.snapshot(prediction, request.session)
+        return self._pipeline.snapshot(request, prediction)
 
     def _predict_alone(self, request: Request, data: Any) -> Any:
         focus(self._pipeline.context, [request], PREDICT)
@@ -174,15 +169,17 @@ class _HookRunner(Runner):
             begin_all(requests, WAIT)
         # A script's output_fn may call the model while the other predictions wait. It may also
         # `torch.save` its own, which for a view would send the other callers' rows too.
-        copies = len(requests) > 1 and "output_fn" in self._pipeline.hooks
+        should_copy = len(requests) > 1 and "output_fn" in self._pipeline.hooks
         shares = zip(requests, predictions, strict=True)
-        return iter([self._own_share(request, each, copies) for request, each in shares])
+        return iter([self._outcome_for(request, each, should_copy) for request, each in shares])
 
-    def _own_share(self, request: Request, prediction: Any, copies: bool) -> tuple[Request, Any]:
+    def _outcome_for(
+        self, request: Request, prediction: Any, should_copy: bool
+    ) -> tuple[Request, Any]:
         try:
             if isinstance(prediction, Exception):
                 raise prediction
-            return request, self.snapshot(request, prediction).value if copies else prediction
+            return request, self.snapshot(request, prediction).value if should_copy else prediction
         except Exception as error:
             return request, failure(request, error)
 

@@ -87,7 +87,7 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
     """Each request's share of an output that `RowAxisCheck` has passed."""
     if output is None:
         return [None] * len(rows)
-    if _is_dense(output) or _is_plain_list(output):
+    if is_dense(output) or _is_plain_list(output):
         ends = itertools.accumulate(rows)
         return [output[end - count : end] for count, end in zip(rows, ends, strict=True)]
     parts = {key: split(output[key], rows) for key in _keys(output)}
@@ -96,7 +96,7 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
 
 def is_table(value: Any) -> bool:
     """A tensor whose `tolist` has an item of plain numbers for each row."""
-    is_plain = type(value) is torch.Tensor and _is_dense(value) and value.ndim > 0
+    is_plain = type(value) is torch.Tensor and is_dense(value) and value.ndim > 0
     return is_plain and not (value.is_quantized or value.is_complex())
 
 
@@ -112,7 +112,7 @@ def holds_arrays(value: Any) -> bool:
 
 def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
     """An input's types and trailing shapes. It adds each array's number of rows to `rows`."""
-    if _is_dense(value):
+    if is_dense(value):
         if len(shape := tuple(value.shape)) < 2:
             raise NotJoinable("the input has fewer than two dimensions")
         if getattr(value, "requires_grad", False):
@@ -127,7 +127,7 @@ def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
 
 
 def _layout_of(output: Any, rows: int) -> _Layout:
-    if _is_dense(output):
+    if is_dense(output):
         if (shape := tuple(output.shape))[:1] == (rows,):
             return _Layout(shape[1:])
     elif _is_plain_list(output):
@@ -158,7 +158,7 @@ def _check_same_structure(one: _Layout, other: _Layout) -> None:
         raise NotJoinable("the output's shape changes in more than its first axis")
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout is torch.strided and not value.is_nested
     return type(value) is np.ndarray

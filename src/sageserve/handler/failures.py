@@ -26,6 +26,10 @@ _LONGEST_MESSAGE = 2000
 _FOR_CALLERS = (
     SageserveError, BaseInferenceToolkitError, PredictionException, UnsupportedFormatError,
 )  # fmt: skip
+_KNOWN_PACKAGES = sys.stdlib_module_names | {
+    "sageserve", "torch", "torchaudio", "torchvision", "numpy", "pandas", "PIL", "transformers",
+    "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm",
+}  # fmt: skip
 _PLUMBING = (
     os.path.dirname(sageserve.__file__) + os.sep,
     os.path.join(os.path.dirname(ts.__file__), "model_loader.py"),
@@ -48,12 +52,12 @@ def _warn_and_keep(*args: Any, **options: Any) -> None:
 _export_log.warning = _warn_and_keep
 
 
-def _unwrapped(error: BaseException) -> Iterator[BaseException]:
+def _leaf_errors(error: BaseException) -> Iterator[BaseException]:
     """The error itself, or those that it only stands for."""
     # Python 3.10 has exception groups only through a backport, so they are known by name.
     if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
         for member in error.exceptions:  # type: ignore[attr-defined]
-            yield from _unwrapped(member)
+            yield from _leaf_errors(member)
         return
     # `torch.export.load` only logs why it failed, and then raises an error that says nothing.
     is_mute = isinstance(error, RuntimeError) and "when deserializing the saved" in text_of(error)
@@ -62,7 +66,7 @@ def _unwrapped(error: BaseException) -> Iterator[BaseException]:
 
 def real_cause(error: BaseException) -> BaseException:
     """The error to report. Of a group, that is the first one meant for callers, or the first."""
-    return min(_unwrapped(error), key=lambda each: not isinstance(each, _FOR_CALLERS))
+    return min(_leaf_errors(error), key=lambda each: not isinstance(each, _FOR_CALLERS))
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -70,7 +74,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if any(map(_is_failed_allocation, _unwrapped(error))):
+        if any(map(_is_failed_allocation, _leaf_errors(error))):
             return True
         error = real_cause(error).__cause__
     return False
@@ -96,11 +100,17 @@ def describe(error: BaseException) -> tuple[int, str]:
         return valid_status(status), text_of(getattr(cause, "message", cause))
     if isinstance(cause, UnsupportedFormatError):
         return 500, " ".join(text_of(cause).split())
-    text = text_of(cause).strip()
-    if "Traceback of TorchScript" in text:
-        text = text.splitlines()[-1].removeprefix("RuntimeError: ")  # The rest is source code.
+    text = complaint_in(cause)
     message = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
     return 507 if is_out_of_memory(error) else 500, message
+
+
+def complaint_in(error: BaseException) -> str:
+    """An exception's text, without the source code that TorchScript puts before it."""
+    text = text_of(error).strip()
+    if "Traceback of TorchScript" in text:
+        return text.splitlines()[-1].removeprefix("RuntimeError: ")
+    return text
 
 
 def valid_status(status: object) -> int:
@@ -112,11 +122,11 @@ def is_plumbing(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PLUMBING)
 
 
-def passed_through_script(error: BaseException) -> bool:
-    """Whether the traceback has a frame from outside sageserve, Python and installed packages."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    known = (*_PLUMBING, os.path.dirname(os.__file__), "<")
-    return any(not file.startswith(known) and "-packages/" not in file for file in files)
+def is_from_libraries(error: BaseException) -> bool:
+    """Whether only known libraries have run on the way to this error, so that it can be quoted."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return packages <= _KNOWN_PACKAGES
 
 
 def users_traceback(error: BaseException) -> str:
@@ -140,7 +150,7 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     request.cuda_damage = cuda.damage_from(error)
     status, message = describe(error)
     message = message[:_LONGEST_MESSAGE]
-    is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _unwrapped(error))
+    is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _leaf_errors(error))
     details = users_traceback(error) if is_fault else ""
     fields = {**request.log_fields, "exception": details, "error": error}
     level = logging.ERROR if is_fault else logging.WARNING

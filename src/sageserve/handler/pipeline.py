@@ -23,6 +23,7 @@ from sageserve.handler.replies import as_lines, make_reply
 from sageserve.handler.snapshot import Snapshot
 
 _TEXT_TYPES = ("application/json", "text/csv")
+_MAX_MEMBERS = 200  # A larger dict is a lookup table, which is too slow to list for each request.
 
 
 class Pipeline:
@@ -123,7 +124,7 @@ class Pipeline:
     def predict(self, data: Any) -> Any:
         if predict_fn := self._user.get("predict_fn"):
             if type(data) is Lines:
-                return data.map(lambda record: self.snapshot(predict_fn(record, self._model)).value)
+                return data.map(lambda record: self._copy_record(predict_fn(record, self._model)))
             return predict_fn(data, self._model)
         if transform_fn := self._user.get("transform_fn"):
             return transform_fn(self._model, *data)
@@ -153,7 +154,7 @@ class Pipeline:
             return self.huggingface.predict_each(records)
         predictions = self._user["batch_predict_fn"](records, self._model)
         if isinstance(predictions, Iterator):
-            predictions = [self.snapshot(prediction).value for prediction in predictions]
+            predictions = list(map(self._copy_record, predictions))
         _check_one_each(predictions, len(records))
         if not isinstance(predictions, list) and concat.holds_arrays(predictions):
             # This may be the model's own output, whose length matches by chance, as an LSTM's pair
@@ -163,16 +164,20 @@ class Pipeline:
                 raise concat.Ambiguous("the output's length may match the inputs by chance")
         return predictions
 
-    def snapshot(self, prediction: Any, session: dict[Any, Any] | None = None) -> Snapshot:
-        """Copy a prediction that is encoded only after the model has been called again.
+    def snapshot(self, request: Request, prediction: Any) -> Snapshot:
+        """Copy a request's prediction, which is encoded after other requests' calls of the model.
 
-        Scripts pass the model, the context and a session's containers to output_fn this way. Those
-        are not copied, since the model is large, and output_fn may write to the others.
+        Scripts hand output_fn their lasting state through the prediction, and it may write to that.
+        So the model, the context, a session and what they hold are not copied, apart from arrays.
         """
         keep = [self._model, self.context]
-        if session is not None:
-            keep += [session, *(each for each in session.values() if isinstance(each, dict | list))]
-        return Snapshot(prediction, keep)
+        if (session := request.session) is not None:
+            keep += [session, *(each for each in session.values() if not concat.is_dense(each))]
+        return Snapshot(prediction, keep, _members(self._model))
+
+    def _copy_record(self, prediction: Any) -> Any:
+        """Copy the prediction for one record, before the model is called for the next."""
+        return Snapshot(prediction, [self._model, self.context]).value
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         accept = self.accept_of(request)
@@ -200,6 +205,14 @@ class Pipeline:
     def accept_of(self, request: Request) -> str:
         accept = request.accept
         return accept if accept and accept != "*/*" else self._default_accept
+
+
+def _members(model: Any) -> list[Any]:
+    """The items or attributes of what model_fn has returned."""
+    if isinstance(model, tuple):
+        return list(model)
+    members = model if isinstance(model, dict) else getattr(model, "__dict__", {})
+    return list(members.values()) if len(members) <= _MAX_MEMBERS else []
 
 
 def _check_one_each(predictions: Any, count: int) -> None:

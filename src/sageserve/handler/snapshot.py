@@ -6,6 +6,7 @@ whole buffer behind a view, and a prediction may also carry a tokenizer, a queue
 """
 
 import array
+import contextlib
 import copy
 import dataclasses
 import io
@@ -20,15 +21,22 @@ import torch
 from sageserve.handler.concat import holds_arrays
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_PASSED_ON = (Iterator, AsyncIterable, Exception, ModuleType)
 _FLAT_BUFFERS = (np.ndarray, bytearray, array.array, io.BytesIO, set)
 
 
 class Snapshot:
     """A prediction with its own copy of all the data in it. Functions and generators are kept."""
 
-    def __init__(self, prediction: Any, keep: Iterable[Any] = ()) -> None:
-        """The objects in `keep` are passed on as they are, wherever the prediction holds them."""
-        self.is_complete = True  # False if it shares an object of an unknown kind with the model.
+    def __init__(
+        self, prediction: Any, keep: Iterable[Any] = (), model_state: Iterable[Any] = ()
+    ) -> None:
+        """The objects in `keep` and `model_state` are passed on as they are, wherever they occur.
+
+        The next call of the model may change the latter, so they make the snapshot incomplete.
+        """
+        self.is_complete = True  # False if the model's next call could still change it.
+        self._model_state = {id(each) for each in model_state}
         # By the original's id. The original is held as well, so that its id stays its own.
         self._copies = {id(kept): (kept, kept) for kept in keep}
         self.value = self._copy(prediction)
@@ -40,6 +48,17 @@ class Snapshot:
             return self._copies[id(value)][1]
         if isinstance(value, torch.Tensor):
             return value.clone()
+        if callable(value) or (isinstance(value, _PASSED_ON) and not isinstance(value, io.BytesIO)):
+            return value
+        if id(value) not in self._model_state or holds_arrays(value):
+            # A script's own class may not allow a copy, which is no reason to fail its request.
+            with contextlib.suppress(TypeError, AttributeError, ValueError):
+                return self._copy_data(value)
+        self._copies[id(value)] = value, value
+        self.is_complete = False
+        return value
+
+    def _copy_data(self, value: Any) -> Any:
         if isinstance(value, _FLAT_BUFFERS):
             return copy.copy(value)
         if isinstance(value, memoryview):
@@ -48,8 +67,6 @@ class Snapshot:
             return self._copy_tuple(value)
         if isinstance(value, dict | UserDict | list | deque):
             return self._copy_container(value)
-        if callable(value) or isinstance(value, Iterator | AsyncIterable | Exception | ModuleType):
-            return value
         return self._copy_object(value)
 
     def _copy_tuple(self, value: Any) -> Any:
@@ -77,7 +94,7 @@ class Snapshot:
         elif isinstance(value, SimpleNamespace) or holds_arrays(getattr(value, "__dict__", None)):
             names = list(vars(value))
         else:
-            # Only what cannot change, such as a date or an enum's member, is hashed by its value.
+            # An object with a hash of its own, such as a date, is immutable and so safe to share.
             hash_method: object = type(value).__hash__
             self.is_complete &= hash_method not in (None, object.__hash__)
             return value

@@ -65,7 +65,7 @@ def _load(context: Any) -> Handle:
     )
     if "stream_fn" in pipeline.hooks:
         notes.append("stream_fn has no effect on TorchServe's own worker.")
-    for line in [*pipeline.warnings, *notes]:
+    for line in [*pipeline.warnings, *pipeline.model_warnings, *notes]:
         log.warning("%s", line)
     return functools.partial(
         _run, runner, ErrorPolicy(settings.error_details, dict(enumerate(pipeline.steps)))

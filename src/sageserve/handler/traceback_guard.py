@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from sageserve.errors import text_of
 from sageserve.import_hooks import when_imported
 from sageserve.settings import Settings
 
@@ -21,6 +22,15 @@ def _patch(transformer: Any) -> None:
     transformer.Transformer.handle_error = staticmethod(_handle_error)
 
 
+def _original(given: Any) -> Any:
+    """The exception that is being handled, if `given` only wraps its text in a 500."""
+    handled = sys.exc_info()[1]
+    if handled is not None and given.status_code == 500:
+        # The wrapper puts "Invalid Request" in the place of an empty text.
+        return handled if given.message == (text_of(handled) or "Invalid Request") else given
+    return given
+
+
 def _handle_error(context: Any, inference_exception: Exception, trace: str) -> list[str]:
     # These are imported late, so that nothing is ahead of a model's own `sagemaker_inference`.
     from sageserve.handler.context import ErrorPolicy, Headers, Request
@@ -31,7 +41,6 @@ def _handle_error(context: Any, inference_exception: Exception, trace: str) -> l
         headers = Headers(request.get_request_properties())
         request = Request(context.request_ids[0], headers, b"", None, None)
         request.error_policy = ErrorPolicy(Settings.read(os.environ).error_details)
-    # `inference_exception` may be a wrapper around the text of the one that is being handled.
-    status, message = log_failure(request, sys.exc_info()[1] or inference_exception)
+    status, message = log_failure(request, _original(inference_exception))
     context.set_response_status(status, " ".join(message.split()))
     return [f"{message}\n{trace}" if request.error_policy.shows_details else message]

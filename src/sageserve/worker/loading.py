@@ -33,7 +33,8 @@ class Loaded(NamedTuple):
 def import_code(spec: wire.WorkerSpec) -> Code:
     pickle_guard.install()
     traceback_guard.install()
-    # From here on the variable decides, since a handler may change it. It knows only one "true".
+    # From here on the variable decides, since a handler may change it. TorchServe takes only
+    # the exact text "true" for true.
     os.environ["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if spec.handler is not None:
         return script.import_handler(spec.handler)
@@ -82,7 +83,7 @@ def load(
         "mode": mode,
         "joins": mode != "loop",
         "task": pipeline.huggingface and pipeline.huggingface.task,
-        "warnings": notes,
+        "warnings": [*pipeline.model_warnings, *notes],
     }
     return Loaded(
         context,

@@ -21,6 +21,7 @@ import torch
 from sageserve.errors import BadRequest, SageserveError
 from sageserve.handler.codecs.text import Body, not_a_record, to_lines, to_text
 from sageserve.handler.codecs.values import Array, as_numbers, fields_of, to_numpy, to_records
+from sageserve.handler.failures import is_from_libraries
 
 # Every digit becomes 0, and all else but the decimal point a space.
 _DIGIT_RUNS = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b" ", bytes(range(256))))
@@ -88,6 +89,8 @@ def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     try:
         return json.dumps(value, default=default, separators=(",", ":")).encode()
     except (TypeError, ValueError, RecursionError) as error:
+        if not is_from_libraries(error):  # A method of the script's own class has raised it.
+            raise
         raise SageserveError(
             f"The prediction cannot be written as JSON: {error}. Return tensors, arrays, numbers, "
             "strings, or lists and dicts of them, or serialize it yourself in output_fn."

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from sageserve.errors import BadRequest, text_of
-from sageserve.handler.failures import is_out_of_memory
+from sageserve.errors import BadRequest
+from sageserve.handler.failures import complaint_in, is_out_of_memory
 from sageserve.handler.log import log
 
 # torch has no error type for a wrong shape.
@@ -58,9 +58,7 @@ def wrong_shape(data: Any, error: Exception) -> BadRequest | None:
     """The refusal, if the model's error is a complaint about its input's shape."""
     if not isinstance(error, _COMPLAINTS) or is_out_of_memory(error):
         return None
-    complaint = text_of(error).strip()
-    if "Traceback of TorchScript" in complaint:
-        complaint = complaint.splitlines()[-1]  # The rest is source code.
+    complaint = complaint_in(error)
     inputs = data.values() if isinstance(data, dict) else data if type(data) is tuple else [data]
     shapes = " and ".join(str(list(each.shape)) for each in inputs if torch.is_tensor(each))
     if not shapes or not _ABOUT_SHAPES.search(complaint):

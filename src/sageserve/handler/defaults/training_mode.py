@@ -89,9 +89,14 @@ def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
                 waiting.append(object.__getattribute__(value, "__dict__"))
 
 
+def _submodules(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The module and all within it. A script's class may use the name `modules` for its own."""
+    return (module for _, module in torch.nn.Module.named_modules(model))
+
+
 def _live_layers(model: torch.nn.Module) -> Iterator[str]:
     """The kinds of layer that `eval()` would switch."""
-    for module in model.modules():
+    for module in _submodules(model):
         if not getattr(module, "training", False):
             continue
         # A TorchScript module keeps only the name of its class. A traced one keeps no settings.
@@ -103,10 +108,8 @@ def _live_layers(model: torch.nn.Module) -> Iterator[str]:
         elif re.search("BatchNorm|InstanceNorm", name):
             if getattr(module, "running_mean", None) is not None:
                 yield _BATCH_NORM
-        elif (
-            isinstance(rate := getattr(module, "dropout", None), float) and rate
-        ):  # RNNs, attention.
-            yield _DROPOUT
+        elif isinstance(rate := getattr(module, "dropout", None), float) and rate:
+            yield _DROPOUT  # RNNs and attention layers keep theirs as a number.
 
 
 def _recorded_layers(model: torch.nn.Module) -> set[str]:
@@ -126,7 +129,7 @@ def _recorded_layers(model: torch.nn.Module) -> set[str]:
 
 def _operator_calls(model: torch.nn.Module) -> Iterator[_Call]:
     """The recorded calls of the operators that depend on the mode."""
-    for module in model.modules():
+    for module in _submodules(model):
         if isinstance(module, torch.fx.GraphModule):
             yield from _exported_calls(module.graph)
         elif isinstance(module, torch.jit.ScriptModule):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sageserve import pickle_guard, processes, shutdown
+from sageserve.errors import FAILED_ALLOCATION, text_of
 from sageserve.handler import traceback_guard
 
 PLAN = "sageserve-worker.json"
@@ -43,7 +44,10 @@ def _run(engine: socket.socket) -> None:
         if isinstance(error, ImportError) and "ts.torch_handler" in str(error):
             error = error.__context__ or error
         details = "".join(traceback.format_exception(error))[-10_000:].rstrip()
-        tell("failed", message=f"{type(error).__name__}: {error!s:.2000}", details=details)
+        text = text_of(error)
+        is_full = isinstance(error, MemoryError) or FAILED_ALLOCATION.search(text)
+        message = f"{type(error).__name__}: {text:.2000}"
+        tell("failed", status=507 if is_full else 500, message=message, details=details)
 
     def on_log(record: logging.LogRecord) -> bool:
         if record.pathname == worker and record.exc_info and record.exc_info[1]:

@@ -8,7 +8,6 @@ import signal
 from typing import Any
 
 from sageserve import processes, wire
-from sageserve.errors import FAILED_ALLOCATION
 from sageserve.pool.pool import Pool
 from sageserve.pool.queue import Job
 from sageserve.pool.stopping import ask_to_exit
@@ -35,18 +34,17 @@ class StockProcess:
 
     def on_line(self, line: bytes) -> None:
         if not line.startswith(b'{"event"'):  # From faulthandler.
-            self._fail(line.decode(errors="replace").strip(), "")
+            self._fail(500, line.decode(errors="replace").strip(), "")
         elif (report := json.loads(line))["event"] == "failed":
-            self._fail(report["message"], report["details"])
+            self._fail(report["status"], report["message"], report["details"])
         else:
             self.unloaded -= 1
             if not self.unloaded:
                 self._report("loaded", hooks=[], mode="native", joins=False, size=0, listens=False)
 
-    def _fail(self, message: str, details: str) -> None:
+    def _fail(self, status: int, message: str, details: str) -> None:
         if self.worker.state is State.LOADING:  # The first is the cause.
-            is_full = FAILED_ALLOCATION.search(message) or "MemoryError" in message
-            self._report("failed", status=507 if is_full else 500, message=message, details=details)
+            self._report("failed", status=status, message=message, details=details)
 
     def _report(self, event: str, **facts: Any) -> None:
         body = json.dumps({"event": event, **facts}).encode()

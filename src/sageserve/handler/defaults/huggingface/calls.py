@@ -15,7 +15,7 @@ from sageserve.handler import cuda
 from sageserve.handler.defaults.huggingface.media import MediaReader, takes_media
 from sageserve.handler.defaults.huggingface.streams import stream_text
 from sageserve.handler.defaults.huggingface.turns import Turns
-from sageserve.handler.failures import describe, passed_through_script
+from sageserve.handler.failures import describe, is_from_libraries
 from sageserve.handler.options import Options
 
 ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
@@ -104,7 +104,7 @@ class PipelineCaller:
             status, complaint = describe(error)
             if not self.task or status != 500 or cuda.damage_from(error):
                 raise
-            if passed_through_script(error):  # Its text is not for callers.
+            if not is_from_libraries(error):  # A script's own pipeline or model has raised it.
                 raise
             if isinstance(error.__cause__, FileNotFoundError) and "ffmpeg" in complaint:
                 raise SageserveError(
