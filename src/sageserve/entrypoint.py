@@ -8,13 +8,13 @@ from typing import NoReturn
 
 from sageserve import logs
 from sageserve.errors import SageserveError, shortage
+from sageserve.processes import STOP_SIGNALS
 
 _USAGE = """\
 usage: serve [serve]
 
 Serves the model in /opt/ml/model on port 8080, as Amazon SageMaker expects.
 All settings are environment variables: `sageserve config` lists them."""
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 def main() -> NoReturn:
@@ -28,7 +28,7 @@ def main() -> NoReturn:
         os.set_inheritable(fd, True)
     os.close(fd)
     # Held until the supervisor can take them, so that an early stop is as clean as a late one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it would hide every exit code.
     if os.getpid() == 1 and (supervisor := os.fork()):
         _act_as_init(supervisor)
@@ -56,9 +56,9 @@ def _explain(fault: Exception) -> SageserveError:
 
 def _act_as_init(supervisor: int) -> NoReturn:
     """As PID 1, reap orphans here, so that the supervisor's own waits stay its own."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: os.kill(supervisor, received))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     while (ended := os.wait())[0] != supervisor:
         pass
     code = os.waitstatus_to_exitcode(ended[1])

@@ -241,7 +241,8 @@ def test_a_full_temp_disk(tmp_path):
         server.ready()
         assert load("a").status == 200
         filler = "Path(os.environ['TMPDIR'], 'filler')"
-        assert "No space left" in invoke({"run": f"{filler}.write_bytes(bytes(2**25))"}).message
+        filling = invoke({"run": f"{filler}.write_bytes(bytes(2**25))"})
+        assert "No space left" in server.cause_of(filling)
         refusal = load("b")
         assert refusal.status == 507
         assert "No space left" in refusal.message

@@ -103,8 +103,9 @@ def test_an_async_generator_is_streamed_as_it_is_made(steered, tmp_path):
 
 def test_errors_name_their_cause(steered):
     reply = steered.invoke(["await asyncio.sleep(0)", "raise KeyError('k')"])
-    assert (reply.status, reply.message) == (500, "KeyError: 'k'")
-    assert steered.invoke(["raise KeyError('k')", "yield"]).message == "KeyError: 'k'"
+    assert (reply.status, steered.server.cause_of(reply)) == (500, "KeyError: 'k'")
+    reply = steered.invoke(["raise KeyError('k')", "yield"])
+    assert (reply.status, steered.server.cause_of(reply)) == (500, "KeyError: 'k'")
     with pytest.raises(http.client.IncompleteRead):
         steered.invoke(["yield 'a'", "raise KeyError('k')"])
     cancelled = ["task = asyncio.create_task(asyncio.sleep(9))", "task.cancel()", "await task"]

@@ -112,6 +112,18 @@ def test_a_service_may_turn_an_exception_into_an_error_of_its_own(endpoint):
     assert (reply.status, reply.body) == (400, b"Send a number.")
 
 
+@pytest.mark.parametrize("accept", ["application/json", "text/csv", "application/x-npy"])
+def test_an_exception_within_a_prediction_is_not_sent(endpoint, accept):
+    model = endpoint.script(f"predict_fn = lambda data, model: [OSError({SECRET!r})]")
+    reply = model.invoke([1], accept=accept)
+    assert (reply.status, b"secret" in reply.body) == (500, False)
+
+
+def test_a_cancelled_task_in_a_plain_hook_does_not_end_the_worker(puppet):
+    reply = puppet.run("import asyncio; raise asyncio.CancelledError")
+    assert (reply.status, reply.message) == (500, "transform_fn awaited a task that was cancelled.")
+
+
 def test_a_lack_of_memory_is_named(puppet):
     reply = puppet.run(f"raise MemoryError({SECRET!r})")
     assert reply.status == 507

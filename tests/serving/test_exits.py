@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -116,10 +117,11 @@ def test_with_concurrency(endpoint, tmp_path, as_python_does, config):
     assert saved_in(tmp_path / "out") == as_python_does
 
 
-def test_at_a_stop(tmp_path, as_python_does):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_at_a_stop(tmp_path, as_python_does, number):
     with Server(base_with(tmp_path, SAVER), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
         send_lines(server.ready(), tmp_path / "out")
-        assert server.stop() == 0
+        assert server.stop(number) == 0
         assert saved_in(tmp_path / "out") == as_python_does
         assert "Traceback" not in server.log and not server.leftovers()
 

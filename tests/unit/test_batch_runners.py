@@ -410,3 +410,23 @@ def test_the_wrong_number_of_predictions_is_an_error():
     ((status, _, body),) = answers(runner(batch_predict_fn=lambda inputs, model: [])[1], [[1]])
     assert status == 500
     assert b"returned 0 predictions for 1 inputs" in body
+
+
+@pytest.mark.parametrize("mode", ["concat", "list"])
+def test_input_fn_may_reuse_its_buffer(mode):
+    buffer = torch.zeros(1, 1)
+    hooks = {"input_fn": lambda body, _: buffer.copy_(torch.tensor(json.loads(body)))}
+    if mode == "list":
+        hooks["batch_predict_fn"] = lambda inputs, model: list(map(model, inputs))
+    replies = answers(runner(**hooks)[1], [[[n]] for n in range(4)])
+    assert [json.loads(body) for *_, body in replies] == [[[2 * n]] for n in range(4)]
+
+
+@pytest.mark.parametrize("convert", [lambda head: head, torch.Tensor.tolist])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_list_of_two_heads_is_not_shared_out_between_two_callers(convert, rows):
+    def heads(inputs, model):
+        return [convert(torch.cat(inputs) * factor) for factor in (2, 3)]
+
+    replies = answers(runner(batch_predict_fn=heads)[1], [[[1]] * rows, [[2]]])
+    assert [status for status, *_ in replies] == [500, 500]

@@ -127,6 +127,7 @@ def test_bad_or_ambiguous_csv_names_the_place(body, message):
     [
         ("error,error,error", "'error' is in it more than once"),
         ('"error",timeout,error', "'error' is in it more than once"),
+        ("tensor(1.),tensor(2.),np.float64(3.0)", "numbers as Python prints them"),
         ("1O,2O,3O", "all its cells start with a digit"),
         ("-1.5kg,+2kg,.5kg", "all its cells start with a digit"),
     ],

@@ -211,6 +211,15 @@ def test_a_damaged_line_costs_only_itself(line, words, monkeypatch):
     assert (after.sample.body, after.recorded.body) == (b"[1]", b"[2]")
 
 
+@pytest.mark.parametrize(
+    "content",
+    [GOOD.strip() * 3, f"[{','.join([GOOD.strip()] * 3)}]", "\0" * 4096],
+    ids=["lost line ends", "one array", "zeroed"],
+)
+def test_a_line_that_may_stand_for_many_events_rules_out_a_pass(content):
+    assert [each.reason for each in read(content.encode())] == ["cut_short"]
+
+
 def test_a_line_that_is_not_utf_8_is_not_replayed_as_another_request():
     body = event("e", "cafe", "x").encode().replace(b"cafe", b"caf\xe9")
     assert read(body)[0].sample.body == b"caf\xe9"

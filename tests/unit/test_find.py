@@ -160,7 +160,7 @@ def test_only_inference_py_may_be_missing(find):
     [(None, False), ("inference.py", False), (None, True), ("a.py", True)],
 )
 @pytest.mark.parametrize(
-    "file", ["code/serve.py", "code/a/b/serve.py", "serve.py", "src/inference.py"]
+    "file", ["code/serve.py", "code/a/b/serve.py", "serve.py", "src/inference.py", "a/b/serve.py"]
 )
 def test_hooks_in_an_unnamed_script_are_refused_with_two_ways_out(
     find, model, file, program, multi_model
@@ -207,6 +207,12 @@ def test_a_file_without_hooks_is_only_pointed_out(find, source):
     layout = find({"model.pt": "", "code/train.py": source})
     assert layout.script is None
     assert "code/train.py" in layout.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["inference.py.txt", "inference.PY", "inference"])
+def test_hooks_in_a_file_that_an_editor_has_misnamed_are_refused(find, model, name):
+    with pytest.raises(ModelError, match=f"rename it to {model}/code/inference.py"):
+        find({"model.pt": "", f"code/{name}": HOOK})
 
 
 def test_an_unnamed_script_in_the_submit_directory_is_refused(find, tmp_path):

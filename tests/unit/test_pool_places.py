@@ -297,3 +297,25 @@ def test_a_successor_starts_only_on_a_free_gpu(cards, gpus):
     rig.scheduler.start_successor(worker)
     rig.clock.run()
     assert [process.gpu for process in rig.live] == gpus
+
+
+def test_a_session_keeps_its_turn_when_its_request_is_taken_back():
+    rig = Rig(workers=2, max_sessions=3)
+    busy, _, quiet = [rig.pool.open_session() for _ in range(3)]
+    assert busy.worker is quiet.worker
+    rig.submit(15, busy)
+    (caller,) = rig.submit(1, quiet)
+    served = [rig.live[0].serve(seconds=0.3) for _ in range(3)]
+    assert [caller] in served
+
+
+def test_no_session_is_opened_on_a_worker_that_websockets_fill():
+    rig = Rig(max_sessions=1, max_workers=2)
+    rig.submit(is_websocket=True)
+    rig.live[0].accept()
+    with pytest.raises(Unavailable, match="WebSockets fill"):
+        rig.pool.open_session()
+    rig.clock.run(1.9)
+    assert rig.pool.needs_worker
+    rig.clock.run(0.2)
+    assert not rig.pool.needs_worker

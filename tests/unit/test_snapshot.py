@@ -47,6 +47,7 @@ HOLDERS = {
     "array": (lambda t: t.numpy(), lambda p: p),
     "memoryview": (lambda t: t.numpy().data, lambda p: p),
     "nested": (lambda t: {"a": [0.5, Pair(None, (t,))]}, lambda p: p["a"][1].high[0]),
+    "object array": (lambda t: np.array([{"a": t}]), lambda p: p[0]["a"]),
     "deque": (lambda t: collections.deque([t]), lambda p: p[0]),
     "UserDict": (lambda t: collections.UserDict(a=t), lambda p: p["a"]),
     "dataclass": (Frozen, lambda p: p.values),
@@ -79,11 +80,25 @@ def test_a_container_that_holds_itself():
     assert value[0] == b"a"
 
 
+def words(text):
+    yield from text.split()
+
+
+def test_a_leaf_keeps_its_gradient():
+    leaf = torch.ones(2, requires_grad=True)
+    (leaf * 3).sum().backward()
+    copied = Snapshot(leaf).value
+    (copied * 2).sum().backward()
+    assert copied.grad.tolist() == [5, 5]
+
+
 @pytest.mark.parametrize(
     ("item", "is_complete"),
     [
-        (torch.nn.Linear(1, 1), True),
-        (iter("stream"), True),
+        (torch.nn.Linear(1, 1), False),
+        (zip("ab", torch.ones(2), strict=True), False),
+        ((row for row in torch.ones(2)), False),
+        (words("a b"), True),
         (datetime.date.min, True),
         (queue.Queue(), False),
         (Result(0.5), False),

@@ -131,6 +131,10 @@ class _HookRunner(Runner):
 
     def decode(self, request: Request) -> Any:
         data = self._pipeline.decode(request)
+        # The script may decode the batch's next request into the same buffer.
+        with contextlib.suppress(RecursionError):  # Only parsed text is nested so deeply.
+            if "input_fn" in self._pipeline.hooks and concat.holds_arrays(data):
+                data = self.snapshot(request, data).value
         request.begin(WAIT)
         return data
 

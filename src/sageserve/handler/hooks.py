@@ -1,12 +1,13 @@
 """The functions that a script defines, each bound so that it takes just its standard arguments."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from sageserve.errors import ModelError
+from sageserve.errors import ModelError, SageserveError
 from sageserve.handler.event_loop import EventLoop
 from sageserve.handler.misspellings import is_misspelling, is_unused, nearest_hook
 
@@ -109,7 +110,14 @@ def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
     (call, takes_context), settle = _bind(name, function, context), loop.settle
     inner = inspect.unwrap(function)
     is_async = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
-    return Hook(lambda *args: settle(call(*args)), takes_context, is_async)
+
+    def run(*args: Any) -> Any:
+        try:
+            return settle(call(*args))
+        except asyncio.CancelledError as error:  # It is no `Exception`, so it would end the worker.
+            raise SageserveError(f"{name} awaited a task that was cancelled.") from error
+
+    return Hook(run, takes_context, is_async)
 
 
 def _bind(name: str, function: Any, context: Any) -> tuple[Callable[..., Any], bool]:

@@ -42,7 +42,9 @@ class Pipeline:
         self._model: Any = None
         self.load_seconds: dict[str, float] = {}  # By hook.
         self.model_warnings: list[str] = []  # Unlike `warnings`, they are known after the load.
-        self._batch_sizes_seen: set[int] = set()  # Those at which batch_predict_fn gave arrays.
+        self._batch_sizes_seen: set[int] = (
+            set()
+        )  # Those that batch_predict_fn's result has matched.
         # A transform_fn has all three steps, so what we do around it counts as its own.
         is_whole = "transform_fn" in self.hooks
         self.decoding, self.encoding = (PREDICT, PREDICT) if is_whole else (DECODE, ENCODE)
@@ -156,12 +158,12 @@ class Pipeline:
         if isinstance(predictions, Iterator):
             predictions = list(map(self._copy_record, predictions))
         _check_one_each(predictions, len(records))
-        if not isinstance(predictions, list) and concat.holds_arrays(predictions):
-            # This may be the model's own output, whose length matches by chance, as an LSTM's pair
-            # does for two inputs. It is shared out only once it has matched another size too.
-            self._batch_sizes_seen.add(len(records))
-            if callers > 1 and len(self._batch_sizes_seen) == 1:
-                raise concat.Ambiguous("the output's length may match the inputs by chance")
+        # The length may match by chance, as an LSTM's pair does for two inputs. So whatever looks
+        # like the model's own output is shared out only once it has matched another size too.
+        self._batch_sizes_seen.add(len(records))
+        is_unproven = callers > 1 and len(self._batch_sizes_seen) == 1
+        if is_unproven and _may_be_whole_outputs(predictions, records):
+            raise concat.Ambiguous("the output's length may match the inputs by chance")
         return predictions
 
     def snapshot(self, request: Request, prediction: Any) -> Snapshot:
@@ -173,7 +175,7 @@ class Pipeline:
         keep = [self._model, self.context]
         if (session := request.session) is not None:
             keep += [session, *(each for each in session.values() if not concat.is_dense(each))]
-        return Snapshot(prediction, keep, _members(self._model))
+        return Snapshot(prediction, keep, [self._model, *_members(self._model)])
 
     def _copy_record(self, prediction: Any) -> Any:
         """Copy the prediction for one record, before the model is called for the next."""
@@ -213,6 +215,19 @@ def _members(model: Any) -> list[Any]:
         return list(model)
     members = model if isinstance(model, dict) else getattr(model, "__dict__", {})
     return list(members.values()) if len(members) <= _MAX_MEMBERS else []
+
+
+def _may_be_whole_outputs(predictions: Any, inputs: list[Any]) -> bool:
+    """Whether each item may hold all the batch's rows, as in a list of a model's two heads."""
+    if not isinstance(predictions, list):
+        return concat.holds_arrays(predictions)
+    whole_batch = {len(inputs), sum(_length(each) or 1 for each in inputs)}
+    return all(_length(each) in whole_batch for each in predictions)
+
+
+def _length(value: Any) -> int | None:
+    has_rows = isinstance(value, list) or (concat.is_dense(value) and value.ndim > 0)
+    return len(value) if has_rows else None
 
 
 def _check_one_each(predictions: Any, count: int) -> None:

@@ -9,6 +9,7 @@ import array
 import contextlib
 import copy
 import dataclasses
+import inspect
 import io
 from collections import UserDict, deque
 from collections.abc import AsyncIterable, Iterable, Iterator
@@ -45,10 +46,12 @@ class Snapshot:
         if type(value) in _SCALARS:
             return value
         if id(value) in self._copies:
+            self.is_complete &= id(value) not in self._model_state
             return self._copies[id(value)][1]
         if isinstance(value, torch.Tensor):
-            return value.clone()
+            return _clone(value)
         if callable(value) or (isinstance(value, _PASSED_ON) and not isinstance(value, io.BytesIO)):
+            self.is_complete &= not _may_read_arrays_later(value)
             return value
         if id(value) not in self._model_state or holds_arrays(value):
             # A script's own class may not allow a copy, which is no reason to fail its request.
@@ -59,6 +62,11 @@ class Snapshot:
         return value
 
     def _copy_data(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            result = self._shallow_copy(value)
+            for index, item in np.ndenumerate(value):
+                result[index] = self._copy(item)
+            return result
         if isinstance(value, _FLAT_BUFFERS):
             return copy.copy(value)
         if isinstance(value, memoryview):
@@ -108,3 +116,20 @@ class Snapshot:
         result = copy.copy(value)
         self._copies[id(value)] = value, result
         return result
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain `clone` of a leaf is no leaf, so a script could not read its gradient."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return tensor.clone()
+    leaf = tensor.detach().clone().requires_grad_()
+    leaf.grad = None if tensor.grad is None else tensor.grad.clone()
+    return leaf
+
+
+def _may_read_arrays_later(value: Any) -> bool:
+    """Whether a function or an iterator, such as a `zip`, may have the model's buffer inside."""
+    if inspect.isgenerator(value):  # Other streams must not hold up the model as they wait.
+        held = inspect.getgeneratorlocals(value).values()
+        return any(isinstance(each, Iterator) or holds_arrays(each) for each in held)
+    return not isinstance(value, AsyncIterable | Exception | ModuleType | type)

@@ -15,7 +15,7 @@ from typing import Any
 from sageserve import wire
 from sageserve.errors import ModelError, OutOfResources, SageserveError, Unavailable
 from sageserve.models.config import ModelConfig
-from sageserve.pool import timekeeping
+from sageserve.pool import deadlines, timekeeping
 from sageserve.pool.alarm import Alarm
 from sageserve.pool.health import Health
 from sageserve.pool.pace import LARGEST_HANDFUL, Pace
@@ -59,6 +59,7 @@ class Pool:
         # While every worker holds more than this, the engine's turn can wait and then do more.
         self._low_water = max(config.places, LARGEST_HANDFUL // 4)
         self._is_stocked = False
+        self._grow_until = -math.inf  # Set when a new session has found no worker with room.
         # Workers begin on so many requests, in whole batches, while the rest of a burst is read.
         self._head_start = math.ceil(LARGEST_HANDFUL / 2 / config.batch_size) * config.batch_size
 
@@ -81,13 +82,17 @@ class Pool:
         """Whether requests are waiting that another worker could relieve."""
         if self.is_paused:
             return False
+        if self._alarm.now() < self._grow_until and self._are_all_full_of_websockets:
+            return True
         return self.is_shut_out or self.backlog > self.sessions.blocked
 
     @property
     def is_shut_out(self) -> bool:
         """Whether requests are waiting while WebSockets fill every worker that takes work."""
-        if not self.queue:
-            return False
+        return bool(self.queue) and self._are_all_full_of_websockets
+
+    @property
+    def _are_all_full_of_websockets(self) -> bool:
         workers = [worker for worker in self.workers if worker.state is not State.DRAINING]
         return bool(workers) and all(map(self.is_full_of_websockets, workers))
 
@@ -177,7 +182,7 @@ class Pool:
             self.queue.pop(job.number, None)
 
     def _put_back(self, jobs: list[Job]) -> None:
-        for job in jobs:
+        for job in reversed(jobs):  # Each goes to the front.
             if job.session:
                 self.sessions.add(job.session, job)
         if others := [job for job in jobs if not job.session]:
@@ -192,6 +197,9 @@ class Pool:
     def open_session(self) -> Session:
         self.check_room()
         self.wake()
+        if self._are_all_full_of_websockets:
+            self._grow_until = self._alarm.now() + deadlines.GROWTH_SECONDS  # For its next try.
+            raise deadlines.full_of_websockets()
         return self.sessions.open(self.workers, self._alarm.now())
 
     def find_session(self, id: str) -> Session:

@@ -139,7 +139,10 @@ class Sessions:
         session.queue[job.number] = job
         if job.number < session.queue.oldest.number:
             session.queue.move_to_end(job.number, last=False)
-        self._turns.setdefault(session.worker, OrderedDict())[session] = None
+        turns = self._turns.setdefault(session.worker, OrderedDict())
+        turns[session] = None
+        if job.message:  # It was taken back before it had begun, so the session keeps its turn.
+            turns.move_to_end(session, last=False)
         self._earliest_arrival = min(self._earliest_arrival, job.caller.arrived)
         self.waiting += 1
 

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM.
 _HOOK_SECONDS = 5
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(environ: Mapping[str, str]) -> None:
@@ -55,9 +54,9 @@ async def _serve(
     settings: Settings, user: UserConfig, environ: Mapping[str, str], folder: Path
 ) -> None:
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in _STOP_SIGNALS:
+    for number in processes.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
 
     tasks = Tasks()
     descriptors = Descriptors()

@@ -78,7 +78,7 @@ def read_lines(
             number += 1
             source = f"{name}:{number}"
             if len(line) == LONGEST_LINE and not line.endswith("\n"):
-                yield Skipped(source, "damaged", f"it is over {LONGEST_LINE // MIB} MiB long")
+                yield _unreadable(line, source, f"it is over {LONGEST_LINE // MIB} MiB long")
                 while line and not line.endswith("\n"):
                     line = text.readline(MIB)
             elif line := line.lstrip("\ufeff").strip():  # Joining files leaves a BOM before each.
@@ -93,10 +93,10 @@ def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
-        return Skipped(source, "damaged", "it is not JSON, or not one whole event")
+        return _unreadable(line, source, "it is not JSON, or not one whole event")
     captured = event.get("captureData") if isinstance(event, dict) else None
     if not isinstance(captured, dict) or not any(map(captured.get, _SIDES)):
-        return Skipped(source, "damaged", "it has no captureData with a request or a reply")
+        return _unreadable(line, source, "it has no captureData with a request or a reply")
     for side, what in _SIDES.items():
         if not captured.get(side):
             return Skipped(source, "one_sided", f"it has no {what}: capture both Input and Output")
@@ -113,6 +113,13 @@ def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
     sample = Sample(sent, {name: value for name, value in headers.items() if value})
     event_id = metadata.get("eventId")
     return Case(source, str(event_id) if event_id else None, sample, Response(200, got_type, got))
+
+
+def _unreadable(line: str, source: str, why: str) -> Skipped:
+    """A damaged line counts as one request, unless it may have swallowed any number of them."""
+    if "\0" in line or line.count('"captureData"') > 2:  # A torn line runs into the next.
+        return Skipped(source, "cut_short", f"{why}, and it may stand for many events")
+    return Skipped(source, "damaged", why)
 
 
 def _side(name: str, side: Any) -> tuple[str, bytes]:

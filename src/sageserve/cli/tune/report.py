@@ -72,7 +72,7 @@ def show_verdict(verdict: Verdict, env: dict[str, str] | None, caveats: list[str
         out.print(f"Nothing meets a p99 of {best.target_ms:g} ms. {nearest}", style="bold red")
     else:
         if best.is_default:
-            gain = "The defaults are best: nothing gained 5% over them."
+            gain = "The defaults are best: nothing that was tried gained 5% over them."
         elif verdict.gain:
             gain = f"That is {verdict.gain:.2f}x the throughput of the defaults."
         else:

@@ -17,6 +17,7 @@ MAX_HEADING_ROWS = 100
 _COMMENT = re.compile(r"(?<![^\s\d])#(?: .*)?$|(?<=\d) *#[^\W\d][\w ]*$")
 _ANY_CELL = re.compile(r'"[^"]*"|[^,;\t"]+')
 _TAB_BETWEEN_CELLS = re.compile(r"[^,\s] *\t[\t ]*[^,\s]")
+_PRINTED_NUMBER = re.compile(r"(tensor|array|np\.\w+)\(")
 _STARTS_LIKE_A_NUMBER = re.compile(r"[-+.]*\d")
 
 
@@ -77,6 +78,8 @@ def _refuse_doubtful_header(line: str, number: int, delimiter: str, width: int) 
         doubt = f"{commonest[:40]!r} is in it more than once"
     elif all(map(_STARTS_LIKE_A_NUMBER.match, names)):
         doubt = f"all its cells start with a digit, as {names[0][:40]!r} does"
+    elif all(map(_PRINTED_NUMBER.match, names)):
+        doubt = f"its cells are numbers as Python prints them, such as {names[0][:40]!r}"
     else:
         return
     raise BadRequest(

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sageserve.errors import SageserveError
+
 Array = NDArray[Any]
 
 MAX_DIMENSIONS = 32  # The limit of NumPy 1.
@@ -72,6 +74,11 @@ def without_tensors(value: Any) -> Any:
         return tuple(without_tensors(item) for item in value)
     if (fields := fields_of(value)) is not None:
         return {name: without_tensors(item) for name, item in fields.items()}
+    if isinstance(value, BaseException):  # Writing it would send its text, which may hold a secret.
+        raise SageserveError(
+            f"The prediction holds an exception, of type {type(value).__name__}. Raise it instead, "
+            "or turn it into a value for callers."
+        )
     return value
 
 

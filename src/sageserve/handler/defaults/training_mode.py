@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -62,7 +62,8 @@ def _refuse(path: Path, layers: set[str]) -> None:
         raise ModelError(
             f"{path} was traced or exported with {_names(layers)} in training mode, which eval() "
             "cannot undo, so its answers would be wrong. Call eval() before you trace or export "
-            "it. To serve it as it is, load it in model_fn(model_dir) in code/inference.py."
+            "it, and give any F.dropout the argument training=self.training. To serve it as it is, "
+            "load it in model_fn(model_dir) in code/inference.py."
         )
 
 
@@ -81,6 +82,8 @@ def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
         kind = type(value)
         if issubclass(kind, torch.nn.Module):
             yield value
+        elif kind is MethodType:
+            waiting.append(value.__self__)
         elif issubclass(kind, dict | list | tuple):
             items = dict.values(value) if issubclass(kind, dict) else value
             waiting.extend(islice(items, _MAX_ITEMS_EACH))

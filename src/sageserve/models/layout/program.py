@@ -115,9 +115,9 @@ def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
     Call it once `wanted` is known to be missing. An empty file at `blank` chooses the defaults.
     """
     candidates = list_scripts(folder)
-    for child in entries(folder):  # Such as src/, where a script is found only by its path.
+    for child in entries(folder):
         with contextlib.suppress(PermissionError):  # A volume's lost+found, for one.
-            candidates += [path for path in entries(child) if path.suffix == ".py"]
+            candidates += filter(_may_be_script, walk(child) if child.is_dir() else [child])
     hooks = {path: names for path in dict.fromkeys(candidates) if (names := defined_hooks(path))}
     if not hooks:
         return
@@ -125,11 +125,20 @@ def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
     code = folder / "code"
     name = first.relative_to(code if first.is_relative_to(code) else folder)
     also = f" Hooks are also defined in {name_some(others, folder)}." if others else ""
+    way = f"set SAGEMAKER_PROGRAM={name} (the SDK's entry_point)"
+    if first.suffix != ".py":
+        way = f"rename it to {blank}"
     raise ModelError(
         f"The program {wanted.name!r} was not found, but {first} defines "
-        f"{', '.join(hooks[first])}.{also} To use that script, set SAGEMAKER_PROGRAM={name} (the "
-        f"SDK's entry_point). To keep the default hooks, add an empty {blank}."
+        f"{', '.join(hooks[first])}.{also} To use that script, {way}. To keep the default hooks, "
+        f"add an empty {blank}."
     )
+
+
+def _may_be_script(path: Path) -> bool:
+    """Whether it is named as a Python file is, or as an editor may have saved inference.py."""
+    name = path.name.lower()
+    return name.endswith((".py", ".py.txt")) or name == Path(DEFAULT_PROGRAM).stem
 
 
 def _module_file(folder: Path, module: str) -> Path | None:
