@@ -139,7 +139,7 @@ def users_traceback(error: BaseException) -> str:
     frame = frame or error.__traceback__
     try:
         lines = traceback.format_exception(type(error), error, frame)
-    except Exception:  # That calls special methods of the exception, which may be broken.
+    except Exception:  # Formatting calls the exception's special methods, which may be broken.
         lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frame)]
     return "".join(lines).rstrip()
 
@@ -161,15 +161,13 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
         return status, message
     hook = _hook_in_traceback(error) or policy.hooks.get(step) or "A hook"
     lack = ", for lack of memory" if status == 507 else ""
-    # This is short enough for a WebSocket's reason, which takes 123 bytes.
-    return (
-        status,
-        f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}.",
-    )
+    # The summary is short enough for a WebSocket's reason, which takes 123 bytes.
+    summary = f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}."
+    return status, summary
 
 
 def _hook_in_traceback(error: BaseException) -> str | None:
-    """A request's step can mislead, since one hook's generator runs within the next step."""
+    """The innermost hook. The request's step can mislead, as a generator runs in the next one."""
     names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((name for name in reversed(names) if name in SIGNATURES), None)
 

@@ -114,7 +114,7 @@ def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
     def run(*args: Any) -> Any:
         try:
             return settle(call(*args))
-        except asyncio.CancelledError as error:  # It is no `Exception`, so it would end the worker.
+        except asyncio.CancelledError as error:  # As a BaseException, it would end the worker.
             raise SageserveError(f"{name} awaited a task that was cancelled.") from error
 
     return Hook(run, takes_context, is_async)

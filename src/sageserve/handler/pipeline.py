@@ -42,9 +42,7 @@ class Pipeline:
         self._model: Any = None
         self.load_seconds: dict[str, float] = {}  # By hook.
         self.model_warnings: list[str] = []  # Unlike `warnings`, they are known after the load.
-        self._batch_sizes_seen: set[int] = (
-            set()
-        )  # Those that batch_predict_fn's result has matched.
+        self._batch_sizes_seen: set[int] = set()  # Sizes that batch_predict_fn's result has had.
         # A transform_fn has all three steps, so what we do around it counts as its own.
         is_whole = "transform_fn" in self.hooks
         self.decoding, self.encoding = (PREDICT, PREDICT) if is_whole else (DECODE, ENCODE)

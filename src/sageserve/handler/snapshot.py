@@ -1,4 +1,4 @@
-"""Copying a prediction that is encoded only after the model has been called again.
+"""Copying a prediction or an input that is used only after its hook has been called again.
 
 A model may write every output into the same buffer, as CUDA graphs and ONNX Runtime's I/O binding
 do. `copy.deepcopy` will not do for the copy: it refuses tensors that have gradients, it copies the

@@ -22,7 +22,7 @@ class Skipped:
 
 REASONS = {
     "damaged": "damaged",
-    "cut_short": "cut short",  # It stands for an unknown number of requests.
+    "cut_short": "cut short",  # One such entry stands for an unknown number of requests.
     "one_sided": "one-sided",
     "both_failed": "failed on both sides",
     "all_ignored": "with every value ignored",

@@ -149,7 +149,7 @@ def _exported_calls(graph: Any) -> Iterator[_Call]:
 
 
 def _script_calls(graph: Any) -> Iterator[_Call]:
-    """It leaves out the nodes within an `if`, since scripted code may ask for the mode there."""
+    """The calls outside any `if`, since scripted code may ask for the mode within one."""
     for node in graph.nodes():
         if _MODE_OPERATORS.match(node.kind()) and _MODE_OPERATORS.match(node.schema()):
             names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
