@@ -3,6 +3,7 @@
 Usage: python scripts/fuzz_protocols.py [SECONDS_EACH] [SEED]
 """
 
+import asyncio
 import contextlib
 import random
 import sys
@@ -14,7 +15,7 @@ from ts.protocol.otf_message_handler import create_predict_response
 
 from sageserve.descriptors import Descriptors
 from sageserve.engines.torchserve import otf
-from sageserve.errors import SettingError
+from sageserve.errors import SageserveError, SettingError
 from sageserve.gateway.body import BodyLimits
 from sageserve.gateway.connection import Connection, Site
 from sageserve.models.config import properties
@@ -38,6 +39,7 @@ class Echo:
 
     def __init__(self):
         self.written = b""
+        self.is_paused = self.is_aborted = False
 
     def handle(self, exchange):
         exchange.respond(200, b"", b"%d" % exchange.body.size)
@@ -45,19 +47,37 @@ class Echo:
     def write(self, data):
         self.written += data
 
+    def get_write_buffer_size(self):
+        return 0
+
+    def pause_reading(self):
+        self.is_paused = True
+
+    def resume_reading(self):
+        self.is_paused = False
+
+    def abort(self):
+        self.is_aborted = True
+
     def __getattr__(self, name):
         return lambda *args: None
 
 
 def http(chance, data):
+    asyncio.run(converse(chance, data))
+
+
+async def converse(chance, data):
     echo, limits = Echo(), BodyLimits(10_000, 20_000, Descriptors())
     connection = Connection(Site(echo, limits, 1, False))
     connection.connection_made(echo)
     step = chance.choice([1, 7, 10_000])
     for at in range(0, len(data), step):
         connection.data_received(data[at : at + step])
+        while echo.is_paused:  # The connection works through the rest in later turns of the loop.
+            await asyncio.sleep(0)
     connection.connection_lost(None)
-    assert b"HTTP/1.1 500" not in echo.written
+    assert b"HTTP/1.1 500" not in echo.written and not echo.is_aborted
     assert limits.free == 20_000
 
 
@@ -66,7 +86,7 @@ def batch(chance, data):
 
 
 def intermediate(chance, data):
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(SageserveError, UnicodeDecodeError):
         read_chunks(data)
 
 
