@@ -138,13 +138,13 @@ def test_autocomplete_drops_a_suggestion_when_newer_text_comes(tmp_path):
 
 def test_multi_model_driver_loads_and_evicts(classifier, tmp_path):
     store = tmp_path / "models"
-    for name in ("a", "b", "large"):
+    # The large model fits into the budget only once it is alone.
+    for name, mib in {"a": 650, "b": 650, "large": 1300}.items():
         shutil.copytree(classifier, store / name)
-    # By its files this model is over the budget, so it is tried only once it is alone.
-    with (store / "large" / "model" / "sparse").open("wb") as file:
-        file.truncate(8 * 2**30)
+        with (store / name / "model/code/inference.py").open("a") as script:
+            script.write(f"\nballast = b'x' * {mib} * 2**20\n")
 
-    with Server(tmp_path, SAGEMAKER_MULTI_MODEL="true", SAGESERVE_MEMORY_LIMIT_MB=4096) as server:
+    with Server(tmp_path, SAGEMAKER_MULTI_MODEL="true", SAGESERVE_MEMORY_LIMIT_MB=2048) as server:
         names, port = ["a", "b", "a", "large"], server.ready().port
         lines = run("multi_model/driver.py", "--port", port, store, WAVES, *names).splitlines()
 

@@ -219,6 +219,10 @@ def test_behind_websockets_a_request_waits_briefly_for_a_model_that_may_grow():
     (caller,) = rig.submit()
     rig.clock.run(1.9)
     assert rig.pool.needs_worker and not caller.ends
+    rig.pool.health.resize(2)  # The engine starts that worker only in a later turn.
+    rig.pool.wake()
+    rig.clock.run()
+    assert not caller.ends
     rig.clock.run(0.2)
     assert caller.ends == [503]
 

@@ -119,7 +119,7 @@ def _refuse_handshakes(pool: "Pool", now: float) -> None:
 def _refuse_shut_out(pool: "Pool", now: float) -> None:
     """Refuse the requests in the model's queue while WebSockets fill every worker."""
     if pool.is_shut_out:
-        may_grow = pool.health.size < pool.config.max_workers
+        may_grow = len(pool.ready) < pool.config.max_workers  # An added one may not be started yet.
         latest = now - deadlines.GROWTH_SECONDS if may_grow else math.inf
         for job in list(takewhile(lambda job: job.caller.arrived < latest, pool.queue.values())):
             if not job.is_websocket:  # A handshake has its own limit.
