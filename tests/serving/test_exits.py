@@ -12,7 +12,7 @@ import zipfile
 import pytest
 from support.endpoint import Endpoint
 from support.models import PUPPET, base_with, write_files, write_model
-from support.server import Server, answer, together, until
+from support.server import SERVE, Server, answer, together, until
 
 # Each line that this script is sent goes into every kind of buffer.
 SAVER = """
@@ -119,7 +119,8 @@ def test_with_concurrency(endpoint, tmp_path, as_python_does, config):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_at_a_stop(tmp_path, as_python_does, number):
-    with Server(base_with(tmp_path, SAVER), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
+    command = ["env", "--default-signal=HUP", SERVE]  # The tests may be running under `nohup`.
+    with Server(base_with(tmp_path, SAVER), command, SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
         send_lines(server.ready(), tmp_path / "out")
         assert server.stop(number) == 0
         assert saved_in(tmp_path / "out") == as_python_does
