@@ -18,9 +18,9 @@ import scipy.sparse
 import torch
 from PIL import Image
 
+from sageserve.backends.options import Options
+from sageserve.backends.pytorch.backend import Defaults
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
-from sageserve.handler.defaults import Defaults
-from sageserve.handler.options import Options
 
 SLOW_SECONDS = 1.0
 TOKENS = [

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from ts.protocol.otf_message_handler import create_predict_response
 
-from sageserve.descriptors import Descriptors
-from sageserve.engines.torchserve import otf
+from sageserve.config import properties
+from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError, SettingError
-from sageserve.gateway.body import BodyLimits
-from sageserve.gateway.connection import Connection, Site
-from sageserve.models.config import properties
-from sageserve.models.config.user import UserConfig
+from sageserve.server.engines.torchserve import otf
+from sageserve.server.gateway.body import BodyLimits
+from sageserve.server.gateway.connection import Connection, Site
+from sageserve.system.descriptors import Descriptors
 from sageserve.worker.intermediate import read_chunks
 
 TOKENS = [b"\r\n", b"\\", b"\\u", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"$$", b"{", b"[" * 999]

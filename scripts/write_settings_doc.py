@@ -1,17 +1,17 @@
-"""Writes docs/settings.md from the declarations in `sageserve.settings`."""
+"""Writes docs/settings.md from the declarations in `sageserve.config.settings`."""
 
 from pathlib import Path
 
-from sageserve.kinds import TEXT
-from sageserve.settings import Settings, variables
-from sageserve.unknown_variables import IGNORED
+from sageserve.config.settings import Settings, variables
+from sageserve.config.unknown_variables import IGNORED
+from sageserve.config.validators import TEXT
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 
 TEMPLATE = """\
 # Settings
 
-<!-- Written by scripts/write_settings_doc.py. Edit that or src/sageserve/settings.py. -->
+<!-- Written by scripts/write_settings_doc.py. Edit that or src/sageserve/config/settings.py. -->
 
 Every setting is an environment variable. An empty value means unset. A bad value stops start-up
 with exit code 2, and an unknown `SAGEMAKER_TS_*`, `SAGESERVE_*` or `MMS_*` name gets a warning.

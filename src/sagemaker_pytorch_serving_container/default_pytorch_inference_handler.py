@@ -9,10 +9,10 @@ from sagemaker_inference import content_types
 from sagemaker_inference.default_inference_handler import DefaultInferenceHandler
 from sagemaker_inference.errors import GenericInferenceToolkitError
 
+from sageserve.backends.options import Options
+from sageserve.backends.pytorch.backend import Defaults
+from sageserve.config.settings import Settings
 from sageserve.errors import ModelError, SageserveError
-from sageserve.handler.defaults import Defaults
-from sageserve.handler.options import Options
-from sageserve.settings import Settings
 
 DEFAULT_MODEL_FILENAME = "model.pt"
 INFERENCE_ACCELERATOR_PRESENT_ENV = "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT"

@@ -6,8 +6,8 @@ import site
 import sys
 from typing import NoReturn
 
-from sageserve.processes import python_command
-from sageserve.settings import BUILT_IN_SERVICE
+from sageserve.config.settings import BUILT_IN_SERVICE
+from sageserve.system.processes import python_command
 
 DEFAULT_TS_MODEL_NAME = "model"
 DEFAULT_HANDLER_SERVICE = BUILT_IN_SERVICE

@@ -2,7 +2,7 @@
 
 import os
 
-from sageserve.settings import Settings
+from sageserve.config.settings import Settings
 
 DEFAULT_TS_BATCH_SIZE = 1
 DEFAULT_TS_MAX_BATCH_DELAY = 100

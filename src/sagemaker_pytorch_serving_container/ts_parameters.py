@@ -1,6 +1,6 @@
 """The names of the variables that set batching, workers and the timeout."""
 
-from sageserve.settings import variables
+from sageserve.config.settings import variables
 
 MODEL_SERVER_BATCH_SIZE = variables()["batch_size"].name
 MODEL_SERVER_MAX_BATCH_DELAY = variables()["max_batch_delay"].name

@@ -6,9 +6,9 @@ import sys
 import traceback
 from typing import NoReturn
 
-from sageserve import logs
 from sageserve.errors import SageserveError, shortage
-from sageserve.processes import STOP_SIGNALS
+from sageserve.logs import output
+from sageserve.system.processes import STOP_SIGNALS
 
 _USAGE = """\
 usage: serve [serve]
@@ -33,17 +33,17 @@ def main() -> NoReturn:
     if os.getpid() == 1 and (supervisor := os.fork()):
         _act_as_init(supervisor)
 
-    from sageserve.supervisor.main import run
+    from sageserve.server.main import run
 
-    code, output = 0, logs.start()
+    code, handler = 0, output.start()
     try:
         run(os.environ)
-        output.finish()
+        handler.finish()
     except Exception as raised:
         error = raised if isinstance(raised, SageserveError) else _explain(raised)
         lines = str(error).splitlines()
         details = error.details.rstrip() or (str(error) if len(lines) > 1 else "")
-        logs.finish_with_failure(output, details, " ".join(map(str.strip, lines)))
+        output.finish_with_failure(handler, details, " ".join(map(str.strip, lines)))
         code = error.exit_code
     os._exit(code)  # A thread may still be unpacking or downloading.
 

@@ -6,7 +6,7 @@ import pytest
 from support.cli import run
 from support.models import write_files
 
-from sageserve.settings import variables
+from sageserve.config.settings import variables
 
 
 def test_every_setting_is_shown_with_its_source_and_no_java_is_needed():
@@ -48,7 +48,7 @@ def test_a_wrong_value_exits_with_2(arguments, words):
     ("module", "unwanted"),
     [
         ("sageserve.cli.main", {"torch", "numpy", "matplotlib", "aiohttp"}),
-        ("sageserve.supervisor.main", {"click", "rich", "aiohttp"}),
+        ("sageserve.server.main", {"click", "rich", "aiohttp"}),
     ],
 )
 def test_no_start_pays_for_what_it_does_not_use(module, unwanted):

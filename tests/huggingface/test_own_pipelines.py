@@ -6,13 +6,13 @@ import transformers
 from support import pretrained as hub
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
+from sageserve.backends.huggingface.answering import QuestionAnswering
+from sageserve.backends.huggingface.backend import HuggingFaceDefaults
+from sageserve.backends.huggingface.grouping import obstacle_to_joining
+from sageserve.backends.huggingface.seq2seq import Seq2Seq
+from sageserve.backends.huggingface.tasks import infer_task
+from sageserve.backends.options import Options
 from sageserve.errors import ModelError
-from sageserve.handler.defaults.huggingface import HuggingFaceDefaults
-from sageserve.handler.defaults.huggingface.answering import QuestionAnswering
-from sageserve.handler.defaults.huggingface.grouping import obstacle_to_joining
-from sageserve.handler.defaults.huggingface.seq2seq import Seq2Seq
-from sageserve.handler.defaults.huggingface.tasks import infer_task
-from sageserve.handler.options import Options
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")
 

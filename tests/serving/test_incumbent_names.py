@@ -20,7 +20,7 @@ from sagemaker_pytorch_serving_container.default_pytorch_inference_handler impor
     ModelLoadError,
 )
 from sagemaker_pytorch_serving_container.ts_environment import TorchServeEnvironment
-from sageserve.supervisor import conflicts
+from sageserve.server import conflicts
 
 DLC = (sys.executable, Path(__file__).parents[1] / "containers/dlc/entrypoint.py", "serve")
 ROWS = [[1.0, 2.0, 3.0, 4.0], [4.0, 3.0, 2.0, 1.0]]
@@ -201,8 +201,8 @@ def test_sagemaker_handler_names_the_service_of_every_model(tmp_path):
 
 @pytest.mark.parametrize("handler", ["absent", "absent.service", "/absent/service.py"])
 def test_a_missing_service_is_named(handler):
+    from sageserve.backends.script.importer import import_handler
     from sageserve.errors import ModelError
-    from sageserve.handler.script import import_handler
 
     with pytest.raises(ModelError, match="absent"):
         import_handler(handler)

@@ -10,7 +10,7 @@ import pytest
 from support.models import PUPPET, base_with, write_files
 from support.server import Server, answer, together, until
 
-from sageserve.models.config import properties
+from sageserve.config import properties
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_ping_waits_for_every_worker_and_the_load_has_its_own_timeout(base, tmp_
 
 
 def test_by_default_each_core_has_a_worker_with_one_thread_and_its_own_seed(base, tmp_path):
-    from sageserve.supervisor.machine import usable_cores
+    from sageserve.system.machine import usable_cores
 
     with Server(base) as server:
         facts = (

@@ -12,7 +12,7 @@ from support.models import PUPPET, assert_predicts, base_with, network, write_fi
 from support.server import Server, answer, together, until
 from support.wheels import build_wheel
 
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
 
 VARIABLES = {"OMP_NUM_THREADS": 2}  # With one thread, no fork could hang for want of the others.
 ROWS = [[1.0, 2.0, 3.0, 4.0]]

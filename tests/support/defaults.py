@@ -5,8 +5,8 @@ import io
 import numpy as np
 import torch
 
-from sageserve.handler.defaults import Defaults
-from sageserve.handler.options import Options
+from sageserve.backends.options import Options
+from sageserve.backends.pytorch.backend import Defaults
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"

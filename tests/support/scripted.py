@@ -6,12 +6,12 @@ import json
 import math
 from collections import deque
 
-from sageserve import wire
-from sageserve.engines.direct import DirectScheduler
-from sageserve.models.config import resolve
-from sageserve.pool.pool import Pool
-from sageserve.pool.worker import Frame
-from sageserve.settings import Settings
+from sageserve.config.model import resolve
+from sageserve.config.settings import Settings
+from sageserve.protocol import frames
+from sageserve.server.engines.direct import DirectScheduler
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.worker import Frame
 
 DEFAULTS = resolve(Settings.read({"SAGESERVE_ENGINE": "direct"}), {}, None, cores=1, gpus=0)
 
@@ -125,7 +125,7 @@ class Process:
         self.report("loaded", joins=self.joins, size=0, listens=self.listens)
 
     def report(self, event, **facts):
-        self._write(wire.REPORT, 0, json.dumps({"event": event, **facts}).encode())
+        self._write(frames.REPORT, 0, json.dumps({"event": event, **facts}).encode())
 
     def begin(self):
         """Take the next message, and return its callers."""
@@ -138,16 +138,16 @@ class Process:
     def accept(self):
         """Begin a WebSocket, whose hook then waits for a message."""
         self.begin()
-        for kind in (wire.CHUNK, wire.LISTEN):
+        for kind in (frames.CHUNK, frames.LISTEN):
             self._write(kind, self.running[-1].number, b"", self._began)
 
     def chunk(self):
-        self._write(wire.CHUNK, self.running[0].number, b"piece", self._began)
+        self._write(frames.CHUNK, self.running[0].number, b"piece", self._began)
 
     def answer(self, is_read=True, index=0):
         """Answer one of the running requests."""
         job = self.running.pop(index)
-        self._write(wire.REPLY, job.number, b"%d" % id(job.caller), self._began, is_read)
+        self._write(frames.REPLY, job.number, b"%d" % id(job.caller), self._began, is_read)
 
     def serve(self, seconds=0):
         """Run the next message to its end, and return its callers."""

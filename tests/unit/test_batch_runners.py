@@ -11,10 +11,10 @@ import pytest
 import torch
 from ts.context import Context
 
-from sageserve.handler import batching
-from sageserve.handler.context import Headers, Request
-from sageserve.handler.options import Options
-from sageserve.handler.pipeline import Pipeline
+from sageserve.backends import executor
+from sageserve.backends.options import Options
+from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.request import Headers, Request
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -24,7 +24,7 @@ def runner(mode="concat", toolkit=None, **hooks):
     vars(script).update({"model_fn": lambda model_dir: double, **hooks})
     pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Options(toolkit=toolkit))
     pipeline.load()
-    return batching.choose(pipeline, mode, 8)
+    return executor.choose(pipeline, mode, 8)
 
 
 def answers(run, bodies):

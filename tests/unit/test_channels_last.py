@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sageserve.handler.defaults import Defaults
-from sageserve.handler.options import Options
+from sageserve.backends.options import Options
+from sageserve.backends.pytorch.backend import Defaults
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support.defaults import CSV, bound, for_model, for_script, random_array
 
+from sageserve.backends.codecs.csv_reader import read_csv
+from sageserve.backends.options import Options
 from sageserve.errors import BadRequest
-from sageserve.handler.codecs.csv_reader import read_csv
-from sageserve.handler.options import Options
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import random
 import pytest
 from support.defaults import CSV, JSON, NPY, bound, for_script
 
+from sageserve.backends.codecs.media import READABLE, WRITABLE, negotiate
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
-from sageserve.handler.codecs.media import READABLE, WRITABLE, negotiate
 
 
 @pytest.mark.parametrize(

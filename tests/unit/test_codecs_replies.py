@@ -11,8 +11,8 @@ import torch
 from sagemaker_inference import encoder
 from support.defaults import CSV, JSON, JSON_LINES, NPY, NPZ, bound, encode
 
+from sageserve.backends.codecs.json_text import to_json
 from sageserve.errors import NotAcceptable, SageserveError
-from sageserve.handler.codecs import to_json
 
 SCORES = torch.tensor([[0.5, 1.5], [2.5, 3.5]])
 LABELS = torch.tensor([7, 8])

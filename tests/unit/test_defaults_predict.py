@@ -8,8 +8,8 @@ import torch
 from support.defaults import CSV, JSON, JSON_LINES, NPY, NPZ, bound, for_script, npy, run, saved
 from torch import nn
 
+from sageserve.backends.pytorch import placement
 from sageserve.errors import BadRequest, ModelError
-from sageserve.handler.defaults import placement
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -188,7 +188,7 @@ def meta_gpu(monkeypatch):
         asked.append(gpu_id)
         return torch.device("meta")
 
-    monkeypatch.setattr("sageserve.handler.defaults.worker_device", worker_device)
+    monkeypatch.setattr("sageserve.backends.pytorch.backend.worker_device", worker_device)
     return asked
 
 
@@ -217,7 +217,7 @@ def test_input_of_an_opaque_model_goes_to_plain_cuda(meta_gpu):
 
 def test_importing_the_defaults_loads_nothing_optional():
     code = (
-        "import sys, torch, sageserve.handler.defaults\n"
+        "import sys, torch, sageserve.backends.pytorch.backend\n"
         "heavy = {'PIL', 'scipy', 'sagemaker_inference.decoder', 'torch._inductor'}\n"
         "print(heavy & set(sys.modules), torch.cuda.is_initialized())"
     )

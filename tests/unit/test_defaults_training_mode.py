@@ -11,9 +11,9 @@ from torch import nn
 from sagemaker_pytorch_serving_container.default_pytorch_inference_handler import (
     DefaultPytorchInferenceHandler,
 )
+from sageserve.backends.pytorch.loader import load_model
+from sageserve.backends.pytorch.training_mode import training_mode_warnings
 from sageserve.errors import ModelError
-from sageserve.handler.defaults.loaders import load_model
-from sageserve.handler.defaults.training_mode import training_mode_warnings
 from sageserve.testing import Endpoint
 
 pytestmark = pytest.mark.filterwarnings(

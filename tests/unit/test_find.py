@@ -13,9 +13,9 @@ import pytest
 from support.mock_server import mock_server, point_aws_at
 from support.trees import read_tree, write_tree
 
+from sageserve.backends.script.hooks import SIGNATURES
 from sageserve.errors import ModelError
-from sageserve.handler.hooks import SIGNATURES
-from sageserve.models.layout import Script
+from sageserve.models.layout.contents import Script
 from sageserve.models.layout.find import find_layout, find_shared
 
 HOOK = "def model_fn(model_dir): ...\n"

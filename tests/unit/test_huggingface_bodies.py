@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sageserve.backends.huggingface.backend import HuggingFaceDefaults
+from sageserve.backends.huggingface.bodies import decode, encode
+from sageserve.backends.huggingface.grouping import by_length
+from sageserve.backends.options import Options
 from sageserve.errors import BadRequest, NotAcceptable
-from sageserve.handler.defaults.huggingface import HuggingFaceDefaults
-from sageserve.handler.defaults.huggingface.bodies import decode, encode
-from sageserve.handler.defaults.huggingface.grouping import by_length
-from sageserve.handler.options import Options
-from sageserve.toolkit import HUGGINGFACE, may_load_model, needs_huggingface
+from sageserve.models.toolkit import HUGGINGFACE, may_load_model, needs_huggingface
 
 
 def written(prediction, accept):

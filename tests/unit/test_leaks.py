@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from support.scripted import Rig
 
-from sageserve.endpoints import leaks
-from sageserve.endpoints.memory import Memory
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
+from sageserve.server.endpoints import leaks
+from sageserve.server.endpoints.memory import Memory
 
 
 def look(times, budget_mb, headroom_mb, sizes_mb):

@@ -10,10 +10,10 @@ import torch
 from support.defaults import JSON
 from torch import nn
 
+from sageserve.backends.options import Options
+from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.loader import load_model
 from sageserve.errors import BadRequest, ModelError
-from sageserve.handler.defaults import Defaults
-from sageserve.handler.defaults.loaders import load_model
-from sageserve.handler.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.models import write_files
 
-from sageserve.supervisor import machine
+from sageserve.system import machine
 
 MEMINFO = {"proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 800 kB\n"}
 V1 = {"proc/self/cgroup": "3:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n0::/\n"}

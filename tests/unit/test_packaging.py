@@ -15,7 +15,7 @@ from support.trees import read_tree, write_tree
 
 from sageserve.errors import ModelError
 from sageserve.models.archive import unpack
-from sageserve.models.layout import Script
+from sageserve.models.layout.contents import Script
 from sageserve.models.layout.find import find_layout
 from sageserve.models.packaging import package_mar, package_tarball
 

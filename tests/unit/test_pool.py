@@ -6,8 +6,8 @@ import random
 import pytest
 from support.scripted import Caller, Rig
 
-from sageserve import wire
 from sageserve.errors import SageserveError, Unavailable
+from sageserve.protocol import frames
 
 
 def test_a_caller_who_leaves_is_taken_out_of_the_inbox():
@@ -91,7 +91,7 @@ def test_a_stream_is_timed_between_pieces_and_not_while_it_waits_for_its_reader(
     rig.clock.run(60)
     caller.on_backpressure(False)
     rig.clock.run(1.9)
-    assert worker.orders == [wire.PAUSE, wire.RESUME] and not worker.is_killed
+    assert worker.orders == [frames.PAUSE, frames.RESUME] and not worker.is_killed
     rig.clock.run(0.2)
     assert worker.is_killed
 
@@ -171,7 +171,7 @@ def test_a_joined_batch_is_split_where_one_message_cannot_carry_its_files():
         caller.file = 3
         rig.pool.submit(caller)
     rig.clock.run()
-    assert [len(message) for message in rig.live[0].inbox] == [wire.MOST_FILES, 50]
+    assert [len(message) for message in rig.live[0].inbox] == [frames.MOST_FILES, 50]
 
 
 def test_a_frozen_worker_is_passed_over_and_replaced_and_loses_no_request():

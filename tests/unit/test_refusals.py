@@ -2,7 +2,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 from sageserve.errors import Unavailable
-from sageserve.gateway import refusals
+from sageserve.server.gateway import refusals
 
 
 def test_each_limit_is_named_once_a_minute_with_a_count_of_the_rest(monkeypatch, caplog):

@@ -7,8 +7,8 @@ from support.trees import write_tree
 from support.wheels import build_wheel
 
 from sageserve.errors import ModelError
-from sageserve.models.requirements.installed import is_satisfied
 from sageserve.models.requirements.reader import read_requirements
+from sageserve.models.requirements.satisfied import is_satisfied
 
 
 def read(folder, text, **others):

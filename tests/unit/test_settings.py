@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from sageserve.backends.options import Options
+from sageserve.config.model import resolve
+from sageserve.config.settings import MIB, Settings, variables
+from sageserve.config.unknown_variables import misspellings
+from sageserve.config.validators import LARGEST_INT
 from sageserve.errors import ModelError, SettingError
-from sageserve.gateway.transform import execution_parameters
-from sageserve.handler.options import Options
-from sageserve.kinds import LARGEST_INT
-from sageserve.models.config import resolve
-from sageserve.settings import MIB, Settings, variables
-from sageserve.unknown_variables import misspellings
+from sageserve.server.gateway.transform import execution_parameters
 
 
 def config(environ=None, block=None, file=None, gpus=0):

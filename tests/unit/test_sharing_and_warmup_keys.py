@@ -2,9 +2,9 @@
 
 import pytest
 
+from sageserve.config.model import resolve
+from sageserve.config.settings import Settings
 from sageserve.errors import SettingError
-from sageserve.models.config import resolve
-from sageserve.settings import Settings
 
 
 @pytest.fixture

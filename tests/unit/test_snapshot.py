@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from sageserve.handler.snapshot import Snapshot
+from sageserve.backends.snapshot import Snapshot
 
 Pair = collections.namedtuple("Pair", "low high")
 

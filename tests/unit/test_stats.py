@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from sageserve.pool.stats import HOOK_SECONDS, Histogram
+from sageserve.server.pool.stats import HOOK_SECONDS, Histogram
 
 
 def test_counting_many_at_once_is_the_same_as_counting_each():

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from sageserve.engines.torchserve.config import EngineConfig, Paths
+from sageserve.config import properties
+from sageserve.config.model import resolve_for
+from sageserve.config.settings import Settings
+from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
-from sageserve.models.config import properties, resolve_for
-from sageserve.models.config.user import UserConfig
-from sageserve.settings import Settings
+from sageserve.server.engines.torchserve.config import EngineConfig, Paths
 
 
 def read(tmp_path, content, **environ):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from sageserve import watchdog
 from sageserve.errors import SageserveError
+from sageserve.system import watchdog
 
 SLEEPS, SPINS = "import time; time.sleep(60)", "while True: pass"
 STOPS = "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)"

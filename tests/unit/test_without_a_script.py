@@ -10,10 +10,10 @@ from support.defaults import CSV, JSON, NPY, npy
 from torch import nn
 from ts.context import Context
 
-from sageserve.handler import batching
-from sageserve.handler.context import DECODE, ENCODE, PREDICT, WAIT, Headers, Request
-from sageserve.handler.options import Options
-from sageserve.handler.pipeline import Pipeline
+from sageserve.backends import executor
+from sageserve.backends.options import Options
+from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.request import DECODE, ENCODE, PREDICT, WAIT, Headers, Request
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 
@@ -37,7 +37,7 @@ def runner(folder, script=None, **options):
     context = Context("m", str(folder), None, 1, None, "0")
     pipeline = Pipeline(script, context, Options(**options))
     pipeline.load()
-    return batching.choose(pipeline, "loop", 1)[1]
+    return executor.choose(pipeline, "loop", 1)[1]
 
 
 def answer(run, *fields):

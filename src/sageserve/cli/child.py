@@ -19,12 +19,13 @@ import psutil
 from prometheus_client import samples
 from prometheus_client.parser import text_string_to_metric_families
 
-from sageserve import events, processes
 from sageserve.cli import limits
 from sageserve.cli.sample import Response, Sample, SampleFailed, exchange
 from sageserve.cli.source import Source
 from sageserve.errors import SageserveError
+from sageserve.logs import events
 from sageserve.models.container_path import container_path_advice
+from sageserve.system import processes
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.02

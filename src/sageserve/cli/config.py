@@ -12,16 +12,16 @@ from rich.table import Column
 
 from sageserve.cli import options, terminal
 from sageserve.cli.source import open_model, temp_folder
-from sageserve.engines import direct
-from sageserve.engines.torchserve.config import EngineConfig, Paths
-from sageserve.engines.torchserve.jvm import grpc_ports
-from sageserve.kinds import SECRET
-from sageserve.models.config import MODEL_NAME, ModelConfig, resolve_for
-from sageserve.models.config.user import UserConfig
+from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
+from sageserve.config.settings import Settings, variables
+from sageserve.config.unknown_variables import IGNORED, misspellings
+from sageserve.config.user import UserConfig
+from sageserve.config.validators import SECRET
 from sageserve.models.layout.find import find_layout
-from sageserve.settings import Settings, variables
-from sageserve.supervisor import machine
-from sageserve.unknown_variables import IGNORED, misspellings
+from sageserve.server.engines import direct
+from sageserve.server.engines.torchserve.config import EngineConfig, Paths
+from sageserve.server.engines.torchserve.jvm import grpc_ports
+from sageserve.system import machine
 
 _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # Each server makes its own.
 

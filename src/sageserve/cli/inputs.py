@@ -11,8 +11,8 @@ from typing import cast
 
 from sageserve.cli.media import bare
 from sageserve.cli.terminal import printable
+from sageserve.config.validators import LARGEST_INT
 from sageserve.errors import SageserveError
-from sageserve.kinds import LARGEST_INT
 from sageserve.models.files import is_litter, walk
 
 DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError, UnicodeError)  # What a file's content can raise.

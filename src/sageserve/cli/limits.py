@@ -1,6 +1,6 @@
 """What SageMaker allows a real-time endpoint."""
 
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
 
 START_SECONDS = 480
 SERVERLESS_START_SECONDS = 180

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from sageserve.models.config.user import UserConfig
-from sageserve.settings import Settings, variables
+from sageserve.config.settings import Settings, variables
+from sageserve.config.user import UserConfig
 
 Command = Callable[..., None]
 

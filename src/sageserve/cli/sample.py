@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from sageserve.cli.terminal import printable
+from sageserve.config.media_types import content_type_of
 from sageserve.errors import SageserveError, message_in
-from sageserve.file_types import content_type_of
 
 
 class SampleFailed(SageserveError):

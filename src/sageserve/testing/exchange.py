@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
-from sageserve.gateway.body import Body
-from sageserve.gateway.exchange import Exchange
+from sageserve.server.gateway.body import Body
+from sageserve.server.gateway.exchange import Exchange
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from sageserve.handler import script
+from sageserve.backends.script import importer
 
 _torch: Any = torch  # Few of these functions have annotations.
 _turn = threading.RLock()
@@ -89,7 +89,7 @@ class Isolation:
         global _last
         _put_modules_aside()
         before, own = dict(sys.modules), self._aside
-        script.put_first(self._import_paths)
+        importer.put_first(self._import_paths)
         _take_modules(self._packages)
         self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
         sys.modules.update(own)

@@ -13,22 +13,22 @@ from typing import Any, cast
 
 import torch
 
-from sageserve.endpoints.spec import worker_spec
+from sageserve.config.model import MODEL_NAME, resolve_for
+from sageserve.config.settings import Settings
+from sageserve.config.unknown_variables import misspellings
+from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, SageserveError, SettingError
-from sageserve.gateway import sessions
-from sageserve.gateway.body import too_large
-from sageserve.handler.log import log
-from sageserve.models.config import MODEL_NAME, resolve_for
-from sageserve.models.config.user import UserConfig
+from sageserve.logs.loggers import log
 from sageserve.models.container_path import container_path_advice
 from sageserve.models.layout.find import find_layout
-from sageserve.pool.alarm import Alarm
-from sageserve.pool.pool import Pool
-from sageserve.settings import Settings
+from sageserve.server.endpoints.spec import worker_spec
+from sageserve.server.gateway import sessions
+from sageserve.server.gateway.body import too_large
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.timer import Alarm
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.testing.local_worker import LocalWorker
-from sageserve.unknown_variables import misspellings
 from sageserve.worker import loading
 from sageserve.worker.metrics import Metrics
 from sageserve.worker.warmup import Warmup

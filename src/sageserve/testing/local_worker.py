@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from sageserve.pool.queue import Job
-from sageserve.pool.worker import Frame, OnFrame
+from sageserve.server.pool.queue import Job
+from sageserve.server.pool.worker import Frame, OnFrame
 from sageserve.worker.loading import Loaded
 from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 
-from sageserve.batch_delay import automatic_delay
-from sageserve.handler.batching import Answers, Runner
-from sageserve.handler.context import Reply, Request
-from sageserve.handler.failures import failure
+from sageserve.backends.executor import Answers, Runner
+from sageserve.backends.failures import failure
+from sageserve.backends.request import Reply, Request
+from sageserve.config.batch_delay import automatic_delay
 
 _CANCELLED = object()  # In the place of an outcome.
 

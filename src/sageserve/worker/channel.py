@@ -1,4 +1,4 @@
-"""A worker's end of its two sockets. See `sageserve.wire`."""
+"""A worker's end of its two sockets. See `sageserve.protocol.frames`."""
 
 import json
 import logging
@@ -11,10 +11,10 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from sageserve import wire
-from sageserve.log_format import FIELDS
+from sageserve.logs.formats import FIELDS
+from sageserve.protocol import frames
 
-_ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (wire.MOST_FILES + 1))
+_ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (frames.MOST_FILES + 1))
 _CLOSE_ON_EXEC, _FILES_LOST = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 
@@ -32,19 +32,19 @@ class WorkerEnd:
             # A script's forked child must neither take requests nor write between our frames.
             os.register_at_fork(after_in_child=each.close)
 
-    def receive(self) -> tuple[list[wire.Request], list[int]]:
+    def receive(self) -> tuple[list[frames.Request], list[int]]:
         """Wait for a message. Returns its requests, and the descriptors of their large bodies."""
         data, files = self._receive()
-        return wire.unpack(data[wire.NUMBER.size :] or read_file(files.pop(0))), files
+        return frames.unpack(data[frames.NUMBER.size :] or read_file(files.pop(0))), files
 
     def receive_channel(self) -> tuple[int, list[int]]:
         """In a template, wait for the id and the two sockets of a worker to fork."""
         data, sockets = self._receive()
-        return wire.NUMBER.unpack(data)[0], sockets
+        return frames.NUMBER.unpack(data)[0], sockets
 
     def _receive(self) -> tuple[bytes, list[int]]:
         data, rights, flags, _ = self._inbox.recvmsg(
-            wire.LONGEST_MESSAGE, _ROOM_FOR_FILES, _CLOSE_ON_EXEC
+            frames.LONGEST_MESSAGE, _ROOM_FOR_FILES, _CLOSE_ON_EXEC
         )
         if not data:
             raise SystemExit
@@ -57,7 +57,7 @@ class WorkerEnd:
     def next_order(self, wait: bool) -> tuple[int, int, bytes] | None:
         if not self._orders.poll(None if wait else 0):
             return None
-        order, number, size = wire.ORDER.unpack(self._read(wire.ORDER.size))
+        order, number, size = frames.ORDER.unpack(self._read(frames.ORDER.size))
         return order, number, self._read(size)
 
     def _read(self, size: int) -> bytes:
@@ -81,16 +81,16 @@ class WorkerEnd:
     ) -> None:
         """With `may_hold`, it can go out with the next frame: each write wakes the gateway."""
         now, (decode, predict, encode, _) = time.monotonic(), seconds
-        head = wire.FRAME.pack(
+        head = frames.FRAME.pack(
             kind, number, status, began, now, len(lines), len(body), decode, predict, encode
         )
         try:
             with self.lock:
                 data, self._unsent = self._unsent + head + lines, b""
-                if len(body) > wire.LARGE:
+                if len(body) > frames.LARGE:
                     self._stream.sendall(data)
                     self._stream.sendall(body)
-                elif may_hold and len(data) < wire.LARGE:
+                elif may_hold and len(data) < frames.LARGE:
                     self._unsent = data + body
                 else:
                     self._stream.sendall(data + body)
@@ -98,7 +98,7 @@ class WorkerEnd:
             raise SystemExit(1) from error  # No frame may follow half of one.
 
     def report(self, event: str, **facts: Any) -> None:
-        self.send(wire.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
+        self.send(frames.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
 
 
 class LogReports(logging.Handler):

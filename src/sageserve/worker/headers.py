@@ -3,10 +3,10 @@
 import functools
 import re
 
-from sageserve import wire
+from sageserve.backends.failures import valid_status
+from sageserve.backends.request import Reply
 from sageserve.errors import SageserveError
-from sageserve.handler.context import Reply
-from sageserve.handler.failures import valid_status
+from sageserve.protocol import frames
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -18,9 +18,9 @@ def head_of(reply: Reply) -> tuple[int, bytes]:
     lines = b""
     for name, value in reply.headers.items():
         lines += _header_line(str(name), str(value))
-    if len(lines) > wire.LONGEST_HEAD:
+    if len(lines) > frames.LONGEST_HEAD:
         raise SageserveError(
-            f"The reply's headers are over the limit of {wire.LONGEST_HEAD} bytes."
+            f"The reply's headers are over the limit of {frames.LONGEST_HEAD} bytes."
         )
     return 200 if reply.status == 200 else valid_status(reply.status), lines
 

@@ -2,9 +2,9 @@
 
 import functools
 
-from sageserve import wire
-from sageserve.handler.context import Headers, Request
-from sageserve.worker.messages import Messages
+from sageserve.backends.request import Headers, Request
+from sageserve.protocol import frames
+from sageserve.worker.websocket import Messages
 
 
 class Invocation(Request):
@@ -16,7 +16,7 @@ class Invocation(Request):
     place: str | None = None  # Where it was when it became slow.
     messages: Messages | None = None  # Those that come in, on a WebSocket.
 
-    def __init__(self, request: wire.Request, began: float) -> None:
+    def __init__(self, request: frames.Request, began: float) -> None:
         self.number, self.id, self.session_id, self.is_websocket, self.query, pairs, body = request
         self.body, self.has_file = body or b"", body is None
         self.began, self.seconds = began, [0.0, 0.0, 0.0, 0.0]

@@ -10,39 +10,41 @@ import ts
 import yaml
 from ts.context import Context
 
-from sageserve import pickle_guard, wire
+from sageserve.backends import context, executor
+from sageserve.backends.guards import pickles, tracebacks
+from sageserve.backends.options import Options
+from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.request import PREDICT, ErrorPolicy
+from sageserve.backends.script import importer
+from sageserve.backends.torchserve import NativeRunner
 from sageserve.errors import ModelError, needs_direct_engine
-from sageserve.handler import batching, scope, script, traceback_guard
-from sageserve.handler.context import PREDICT, ErrorPolicy
-from sageserve.handler.options import Options
-from sageserve.handler.pipeline import Pipeline
+from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.metrics import Metrics
-from sageserve.worker.native import NativeRunner
 
 Code = str | ModuleType | None  # A handler's name, or the script if there is one.
 
 
 class Loaded(NamedTuple):
     context: Any
-    runner: batching.Runner
+    runner: executor.Runner
     pipeline: Pipeline | None  # Unless a handler takes its place.
     summary: dict[str, Any]  # For the pool.
     error_policy: ErrorPolicy
 
 
-def import_code(spec: wire.WorkerSpec) -> Code:
-    pickle_guard.install()
-    traceback_guard.install()
+def import_code(spec: WorkerSpec) -> Code:
+    pickles.install()
+    tracebacks.install()
     # From here on the variable decides, since a handler may change it. TorchServe takes only
     # the exact text "true" for true.
     os.environ["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if spec.handler is not None:
-        return script.import_handler(spec.handler)
-    return script.import_script(spec.module, spec.script_file) if spec.module else None
+        return importer.import_handler(spec.handler)
+    return importer.import_script(spec.module, spec.script_file) if spec.module else None
 
 
 def load(
-    spec: wire.WorkerSpec,
+    spec: WorkerSpec,
     code: Code,
     gpu: int | None,
     metrics: Metrics,
@@ -76,7 +78,7 @@ def load(
     pipeline.load()
     for hook, seconds in pipeline.load_seconds.items():
         metrics.add_hook_time(hook, seconds)
-    mode, runner, notes = batching.choose(pipeline, options.batch_mode, spec.batch_size)
+    mode, runner, notes = executor.choose(pipeline, options.batch_mode, spec.batch_size)
     summary = {
         "hooks": list(pipeline.hooks),
         "steps": pipeline.steps,
@@ -94,8 +96,8 @@ def load(
     )
 
 
-def extend_context(spec: wire.WorkerSpec, loaded: Loaded) -> None:
-    scope.extend(
+def extend_context(spec: WorkerSpec, loaded: Loaded) -> None:
+    context.extend(
         loaded.context,
         is_concurrent=spec.places > 1,
         has_sessions=spec.has_sessions,

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sageserve import wire
+from sageserve.protocol import frames
 
 OnSend = Callable[[int, int, int, bytes, bytes], None]  # Kind, number, status, header lines, body.
 
@@ -21,7 +21,7 @@ class LocalEnd:
         return self.orders.popleft() if self.orders else None
 
     def report(self, event: str, **facts: Any) -> None:
-        self.send(wire.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
+        self.send(frames.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
 
     def send(
         self,

@@ -12,20 +12,20 @@ from typing import Any
 
 import torch
 
-from sageserve import wire
+from sageserve.backends import cuda
+from sageserve.backends.executor import Answers
+from sageserve.backends.failures import failure, log_failure
+from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.replies import to_bytes
+from sageserve.backends.request import BYTES, WAIT, ErrorPolicy, Reply, Request
 from sageserve.errors import CallerGone, SageserveError
-from sageserve.handler import cuda
-from sageserve.handler.batching import Answers
-from sageserve.handler.context import BYTES, WAIT, ErrorPolicy, Reply, Request
-from sageserve.handler.failures import failure, log_failure
-from sageserve.handler.pipeline import Pipeline
-from sageserve.handler.replies import to_bytes
+from sageserve.protocol import frames
 from sageserve.worker.channel import read_file
 from sageserve.worker.headers import head_of
 from sageserve.worker.intermediate import read_chunks
 from sageserve.worker.invocation import Invocation
-from sageserve.worker.messages import Messages
 from sageserve.worker.orders import Orders, Outlet
+from sageserve.worker.websocket import Messages
 
 Run = Callable[[Iterable[Request]], Answers]
 Bytes = bytes | bytearray
@@ -58,7 +58,7 @@ class Loop:
         self._lock = channel.lock
         context.cl_socket = self
 
-    def run(self, run: Run, requests: list[wire.Request], files: list[int]) -> None:
+    def run(self, run: Run, requests: list[frames.Request], files: list[int]) -> None:
         """Run one message to its end. `files` has the bodies that are large."""
         began = time.monotonic()
         calls = [self._admit(request, began) for request in requests]
@@ -72,28 +72,28 @@ class Loop:
             if call.cuda_damage:
                 raise cuda.CudaUnusable(call.cuda_damage)
 
-    def converse(self, pipeline: Pipeline, request: wire.Request) -> None:
+    def converse(self, pipeline: Pipeline, request: frames.Request) -> None:
         """Serve a WebSocket to its end."""
         call = self._admit(request, time.monotonic())
-        ask = functools.partial(self._channel.send, wire.LISTEN, call.number, call.began)
+        ask = functools.partial(self._channel.send, frames.LISTEN, call.number, call.began)
         call.error_policy = replace(call.error_policy, hooks={WAIT: "stream_fn"})
         call.messages, call.is_streaming = Messages(ask), True
-        self._channel.send(wire.CHUNK, call.number, call.began, 101)
+        self._channel.send(frames.CHUNK, call.number, call.began, 101)
         try:
             outgoing: Any = pipeline.converse(call, call.messages)
             with contextlib.closing(outgoing):
                 all(self._say(call, message) for message in outgoing)
         except Exception as error:
             reason = log_failure(call, error)[1]
-            self._finish(call, wire.BREAK, 0, b"", reason.encode(errors="replace"))
+            self._finish(call, frames.BREAK, 0, b"", reason.encode(errors="replace"))
         else:
-            self._finish(call, wire.END)
+            self._finish(call, frames.END)
         finally:
             call.messages.put(None)  # The hook may have left a task or a thread that reads them.
         if call.cuda_damage:
             raise cuda.CudaUnusable(call.cuda_damage)
 
-    def _admit(self, request: wire.Request, began: float) -> Invocation:
+    def _admit(self, request: frames.Request, began: float) -> Invocation:
         call = self._running[request[0]] = Invocation(request, began)
         call.error_policy = self._error_policy
         if call.session_id:
@@ -120,9 +120,9 @@ class Loop:
             elif call.is_streaming:
                 is_whole = reply.status < 400 and self._send_chunk(call, reply, body)
             else:
-                if reply.status == 200 or len(body) > wire.LARGE:  # An error needs to be read.
+                if reply.status == 200 or len(body) > frames.LARGE:  # An error needs to be read.
                     self._check_size(body)
-                self._finish(call, wire.REPLY, *head_of(reply), body)
+                self._finish(call, frames.REPLY, *head_of(reply), body)
                 return
         except Exception as error:
             if not call.is_streaming:
@@ -132,7 +132,7 @@ class Loop:
             if not isinstance(error, CallerGone):
                 log_failure(call, error)
             is_whole = False
-        self._finish(call, wire.END if is_whole else wire.BREAK)
+        self._finish(call, frames.END if is_whole else frames.BREAK)
 
     def _finish(
         self, call: Invocation, kind: int, status: int = 0, lines: bytes = b"", body: Bytes = b""
@@ -153,7 +153,7 @@ class Loop:
         call: Invocation,
         reply: Reply | None,
         chunk: Bytes,
-        kind: int = wire.CHUNK,
+        kind: int = frames.CHUNK,
         may_wait: bool = True,
     ) -> bool:
         """False if the caller is gone. An empty chunk only tells the pool of progress."""
@@ -174,7 +174,7 @@ class Loop:
     def _say(self, call: Invocation, message: Any) -> bool:
         is_binary = isinstance(message, bytes | bytearray | memoryview | torch.Tensor)
         report_metrics(self._channel, self._samples)  # A connection may last half an hour.
-        kind = wire.SAY_BYTES if is_binary else wire.SAY_TEXT
+        kind = frames.SAY_BYTES if is_binary else frames.SAY_TEXT
         return self._send_chunk(call, None, to_bytes(message), kind)
 
     def sendall(self, frame: Bytes) -> None:

@@ -12,21 +12,25 @@ from typing import NoReturn
 
 import torch
 
-from sageserve import events, shutdown, wire
+from sageserve.backends import cuda
+from sageserve.backends.failures import describe, users_traceback
+from sageserve.backends.script import importer
 from sageserve.errors import OutOfResources, shortage
-from sageserve.footprint import Footprint
-from sageserve.handler import cuda, script
-from sageserve.handler.failures import describe, users_traceback
-from sageserve.handler.log import log
-from sageserve.processes import activated, python_command
-from sageserve.threads import check_room_for_threads
-from sageserve.worker import allocator, environment, forking, loading
+from sageserve.logs import events
+from sageserve.logs.loggers import log
+from sageserve.protocol import frames
+from sageserve.protocol.spec import WorkerSpec
+from sageserve.system.memory import Footprint
+from sageserve.system.processes import activated, python_command
+from sageserve.system.threads import check_room_for_threads
+from sageserve.worker import allocator, loading, setup
 from sageserve.worker.channel import LogReports, WorkerEnd
+from sageserve.worker.diagnostics.profiler import Profiler
 from sageserve.worker.loop import report_metrics
 from sageserve.worker.metrics import Metrics
-from sageserve.worker.profiler import Profiler
 from sageserve.worker.serving import Serving
-from sageserve.worker.template import TemplateProcess
+from sageserve.worker.spawn import forking, shutdown
+from sageserve.worker.spawn.template import TemplateProcess
 from sageserve.worker.warmup import Warmup
 
 # torch and its maths libraries read these once, and the fork server has made them do so.
@@ -43,7 +47,7 @@ class Startup:
     def __init__(self, spec_path: str, gpu: int | None, is_isolated: bool, *fds: int) -> None:
         """`fds` are the channel's two. With a third, for births, this process is a template."""
         self._spec_path = spec_path
-        self._spec = wire.WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
+        self._spec = WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
         self._gpu = gpu
         self._is_isolated = is_isolated  # The other GPUs are hidden from this process.
         self._fds = fds
@@ -62,8 +66,8 @@ class Startup:
             os.environ["OMP_NUM_THREADS"] = str(spec.threads)
             if spec.threads != torch.get_num_threads():
                 torch.set_num_threads(spec.threads)
-        if script.own_modules(script.leading(spec.import_paths)) & {"numpy", "torch"}:
-            environment.export_import_paths(spec)
+        if importer.own_modules(importer.leading(spec.import_paths)) & {"numpy", "torch"}:
+            setup.export_import_paths(spec)
             self._go_cold()
         if spec.python:
             self._go_cold()
@@ -144,9 +148,9 @@ class Startup:
         spec = self._spec
         self._begin_loading()
         faulthandler.enable()
-        faulthandler.register(wire.SHOW_STACK)
+        faulthandler.register(frames.SHOW_STACK)
         log.setLevel(min(spec.log_level, logging.ERROR))  # The cause of a failure is never hidden.
-        environment.set_up(spec)
+        setup.set_up(spec)
 
     def _begin_loading(self) -> None:
         _set_oom_score(1000)
@@ -172,7 +176,7 @@ class Startup:
             self._go_cold()
         if code is None:  # Or the default predict_fn would have to, for each request.
             torch.set_grad_enabled(False)
-        environment.export_import_paths(self._spec)
+        setup.export_import_paths(self._spec)
         return loading.load(self._spec, code, self._gpu, metrics, self._on_warnings)
 
     def _on_warnings(self, warnings: list[str]) -> None:

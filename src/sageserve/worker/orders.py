@@ -3,8 +3,8 @@
 import threading
 from typing import Any, NoReturn, Protocol
 
-from sageserve import wire
 from sageserve.errors import CallerGone, TimedOut
+from sageserve.protocol import frames
 from sageserve.worker.invocation import Invocation
 
 
@@ -45,20 +45,20 @@ class Orders:
                 self._obey(*order)
 
     def _obey(self, order: int, number: int, data: bytes) -> None:
-        if order == wire.FORGET:
+        if order == frames.FORGET:
             self.sessions.pop(data.decode(), {}).clear()  # The context may still point at it.
         elif not (call := self.running.get(number)):
             return
-        elif order in (wire.TEXT, wire.BYTES, wire.NO_MORE):
+        elif order in (frames.TEXT, frames.BYTES, frames.NO_MORE):
             assert call.messages
-            message = data.decode() if order == wire.TEXT else data
-            call.messages.put(None if order == wire.NO_MORE else message)
+            message = data.decode() if order == frames.TEXT else data
+            call.messages.put(None if order == frames.NO_MORE else message)
         else:
             with self._changed:
-                call.is_paused = order == wire.PAUSE
-                call.is_over |= order in (wire.CANCEL, wire.ABORT)
+                call.is_paused = order == frames.PAUSE
+                call.is_over |= order in (frames.CANCEL, frames.ABORT)
                 self._changed.notify_all()
-            if order == wire.ABORT:
+            if order == frames.ABORT:
                 call.cancel(TimedOut("Its time was up, so its hook was cancelled."))
-            elif order == wire.CANCEL and call.is_streaming and not call.is_websocket:
+            elif order == frames.CANCEL and call.is_streaming and not call.is_websocket:
                 call.cancel(CallerGone("The caller has hung up."))

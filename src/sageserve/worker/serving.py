@@ -8,22 +8,24 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sageserve import shutdown, wire
-from sageserve.handler import cuda
-from sageserve.handler.batching import Runner
-from sageserve.handler.thread_state import ThreadState
+from sageserve.backends import cuda
+from sageserve.backends.executor import Runner
+from sageserve.backends.thread_state import ThreadState
+from sageserve.protocol import frames
+from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.batcher import Batcher
 from sageserve.worker.channel import WorkerEnd
-from sageserve.worker.forking import exit_after
+from sageserve.worker.diagnostics.profiler import Profiler
+from sageserve.worker.diagnostics.slow import SlowRequests
 from sageserve.worker.loading import Loaded
 from sageserve.worker.loop import Loop, Run
-from sageserve.worker.profiler import Profiler
-from sageserve.worker.slow import SlowRequests
+from sageserve.worker.spawn import shutdown
+from sageserve.worker.spawn.forking import exit_after
 
 
 class Serving:
     def __init__(
-        self, channel: WorkerEnd, spec: wire.WorkerSpec, loaded: Loaded, samples: list[Any]
+        self, channel: WorkerEnd, spec: WorkerSpec, loaded: Loaded, samples: list[Any]
     ) -> None:
         hooks = loaded.pipeline.hooks if loaded.pipeline else {}
         has_async_hook = any(hook.is_async for hook in hooks.values())
@@ -81,7 +83,7 @@ class Serving:
         loop, receive = self._loop, self._channel.receive
         while True:
             requests, files = receive()
-            if requests[0][wire.IS_WEBSOCKET]:
+            if requests[0][frames.IS_WEBSOCKET]:
                 assert self._pipeline
                 loop.converse(self._pipeline, requests[0])
             else:

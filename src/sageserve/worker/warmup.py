@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sageserve import wire
+from sageserve.backends.executor import Runner
+from sageserve.backends.request import ErrorPolicy
+from sageserve.config.warmup import WarmupRequest
 from sageserve.errors import ModelError, OutOfResources, message_in
-from sageserve.handler.batching import Runner
-from sageserve.handler.context import ErrorPolicy
+from sageserve.protocol import frames
+from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop
 
 
 class Warmup:
-    def __init__(self, spec: wire.WorkerSpec) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         """Reads the files, so that a missing one need not wait for the model's load."""
         self._spec = spec
-        requests = [wire.WarmupRequest(*fields) for fields in spec.warmup]
+        requests = [WarmupRequest(*fields) for fields in spec.warmup]
         self._bodies = [(request, _read(spec.root, request.file)) for request in requests]
         self._failure: ModelError | None = None
 
@@ -36,7 +38,7 @@ class Warmup:
                     raise self._failure
 
     def _judge(self, kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
-        if kind == wire.BREAK:
+        if kind == frames.BREAK:
             error = ModelError("The streamed reply broke off. The log has the cause.")
         elif status >= 300:
             text = f"The reply has status {status}: {message_in(body)}"
@@ -46,13 +48,13 @@ class Warmup:
         self._failure = self._failure or error
 
     def _messages(
-        self, request: wire.WarmupRequest, body: bytes, joins: bool
-    ) -> Iterator[list[wire.Request]]:
+        self, request: WarmupRequest, body: bytes, joins: bool
+    ) -> Iterator[list[frames.Request]]:
         """The request alone, and then a full batch of it, as the pool would hand them over."""
         named = {b"Content-Type": request.content_type, b"Accept": request.accept}
         headers = [(name, value.encode()) for name, value in named.items() if value]
         size = self._spec.batch_size
-        copies: list[wire.Request] = [
+        copies: list[frames.Request] = [
             (n, f"warmup-{n}", None, False, b"", headers, body) for n in range(size + 1)
         ]
         yield copies[:1]

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sageserve import processes
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import answers, imports, repeats, sharing, timing
 from sageserve.cli.child import Child
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.source import Source, open_model, snapshot
 from sageserve.cli.terminal import duration, size
+from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
 from sageserve.models.files import name_some, walk
-from sageserve.settings import Settings
+from sageserve.system import processes
 
 STEPS = ("layout", "requirements", "load", "ping", "request", "stop")
 

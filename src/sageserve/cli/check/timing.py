@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from sageserve import events
 from sageserve.cli import terminal
 from sageserve.cli.check import repeats
 from sageserve.cli.child import Child
 from sageserve.cli.sample import Sample
 from sageserve.cli.source import Source, temp_folder
 from sageserve.errors import SageserveError
+from sageserve.logs import events
 
 
 def hook_totals(child: Child) -> dict[str, float]:

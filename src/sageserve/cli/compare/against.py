@@ -12,7 +12,7 @@ from sageserve.cli.compare.cases import Case
 from sageserve.cli.inputs import DAMAGE, InputError, files_in, unpacked, unpacked_name, unreadable
 from sageserve.cli.sample import Response, Sample, exchange, fits_header, headers_for
 from sageserve.cli.terminal import printable
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
 
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,

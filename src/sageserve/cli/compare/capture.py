@@ -22,7 +22,7 @@ from sageserve.cli.inputs import (
 from sageserve.cli.media import bare
 from sageserve.cli.sample import Response, Sample, fits_header
 from sageserve.cli.terminal import printable
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
 
 Opener = Callable[[], io.BufferedReader]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sageserve.cli.inputs import InputError, is_data
+from sageserve.config.settings import MIB
 from sageserve.errors import ModelError
 from sageserve.models.aws import AwsService
-from sageserve.settings import MIB
 
 _RANGE_BYTES = 4 * MIB
 _ADVICE = "Check the address and the region, and that you may use s3:ListBucket and s3:GetObject."

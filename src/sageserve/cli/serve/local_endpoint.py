@@ -18,9 +18,9 @@ from sageserve.cli.serve.targets import Targets
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.cli.serve.watcher import Watcher
 from sageserve.cli.source import Source, open_model, temp_folder
+from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
-from sageserve.settings import Settings
-from sageserve.threads import in_thread
+from sageserve.system.threads import in_thread
 
 _TRIAL_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
 _WATCH_SECONDS = 0.25

@@ -14,7 +14,7 @@ from sageserve.cli.serve.runtime_api import RuntimeApi
 from sageserve.cli.serve.targets import Targets
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
-from sageserve.gateway.routes import WEBSOCKET_PATH
+from sageserve.server.gateway.routes import WEBSOCKET_PATH
 
 # These describe one connection, not the message.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}

@@ -20,8 +20,8 @@ from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.plan import FilePlan, plan_files
 from sageserve.cli.transform.processing import Processing
 from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
-from sageserve.kinds import LARGEST_INT
-from sageserve.settings import MIB
+from sageserve.config.settings import MIB
+from sageserve.config.validators import LARGEST_INT
 
 _WORTH_SHARING_SECONDS = 5
 _STRATEGIES = {"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}

@@ -16,7 +16,7 @@ from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.records import BLANK, Batch, RecordError, text_lines
-from sageserve.kinds import LARGEST_INT
+from sageserve.config.validators import LARGEST_INT
 
 _INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
 _OTHER_DELIMITERS = {

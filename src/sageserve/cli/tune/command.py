@@ -17,7 +17,7 @@ from sageserve.cli.tune.search import Allowed, search
 from sageserve.cli.tune.trials import TUNED, Bench, Choice, Trial
 from sageserve.cli.tune.verdict import Verdict
 from sageserve.errors import SageserveError
-from sageserve.supervisor import machine
+from sageserve.system import machine
 
 _TARGET_MISSED = 5
 _CLOSING_SECONDS = 1  # For the last server's stop, and the report.

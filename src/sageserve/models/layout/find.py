@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, file_error, is_weights, name_some
-from sageserve.models.layout import Layout, Script
+from sageserve.models.layout.contents import Layout, Script
 from sageserve.models.layout.manifest import has_manifest, read_manifest
 from sageserve.models.layout.prebuilt import (
     find_archives,
@@ -22,8 +22,8 @@ from sageserve.models.layout.program import (
     list_scripts,
     refuse_unnamed_script,
 )
-from sageserve.models.layout.source import is_blank, mentions_hook
 from sageserve.models.layout.submitted import fetch_submitted
+from sageserve.models.source import is_blank, mentions_hook
 
 REQUIREMENTS = "requirements.txt"
 CONFIG = "model-config.yaml"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sageserve.errors import ModelError
-from sageserve.models.layout import Layout, Script
+from sageserve.models.layout.contents import Layout, Script
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 FORMAT = 1  # Of the "sageserve" key, which marks the archives that we package.

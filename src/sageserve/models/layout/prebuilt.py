@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from sageserve.errors import ModelError
-from sageserve.formats import FileFormat, identify
 from sageserve.models.files import entries, name_some
-from sageserve.models.layout import Layout
+from sageserve.models.formats import FileFormat, identify
+from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.manifest import MANIFEST, has_manifest, read_manifest
 
 

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, name_some, walk
-from sageserve.models.layout import Script
-from sageserve.models.layout.source import defined_hooks, mentions_hook
+from sageserve.models.layout.contents import Script
+from sageserve.models.source import defined_hooks, mentions_hook
 
 DEFAULT_PROGRAM = "inference.py"
 

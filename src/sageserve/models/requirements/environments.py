@@ -16,7 +16,7 @@ from sageserve.errors import ModelError
 from sageserve.models.files import file_error
 from sageserve.models.requirements.codeartifact import sign_in
 from sageserve.models.requirements.pip import Pip
-from sageserve.threads import in_thread, to_the_end
+from sageserve.system.threads import in_thread, to_the_end
 
 if TYPE_CHECKING:  # Most models have no requirements, so `packaging` is imported on demand.
     from sageserve.models.requirements.reader import RequirementsFile
@@ -106,8 +106,8 @@ class Environments:
 
     def _read(self, path: Path, base: Path | None) -> "tuple[RequirementsFile, str] | None":
         """The file and its fingerprint, unless it is satisfied already."""
-        from sageserve.models.requirements.installed import is_satisfied
         from sageserve.models.requirements.reader import read_requirements
+        from sageserve.models.requirements.satisfied import is_satisfied
 
         try:
             wanted = read_requirements(path, self._environ)

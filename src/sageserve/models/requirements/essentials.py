@@ -10,9 +10,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from sageserve.errors import ModelError
-from sageserve.models.requirements.installed import versions_in
 from sageserve.models.requirements.pip import Pip
-from sageserve.threads import in_thread
+from sageserve.models.requirements.satisfied import versions_in
+from sageserve.system.threads import in_thread
 
 logger = logging.getLogger(__name__)
 

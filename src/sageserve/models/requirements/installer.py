@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sageserve.models.layout import Layout
-from sageserve.settings import Settings
+from sageserve.config.settings import Settings
+from sageserve.models.layout.contents import Layout
 
 if TYPE_CHECKING:
     from sageserve.models.requirements.environments import Environments

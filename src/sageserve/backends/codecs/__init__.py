@@ -1,0 +1,1 @@
+"""Readers of request bodies and writers of reply bodies."""

@@ -1,0 +1,64 @@
+"""Picking the columns that `csvColumns` names from a header, or from JSON records."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from sageserve.backends.codecs.values import Array, as_numbers
+from sageserve.config.columns import column_key
+from sageserve.errors import BadRequest
+
+MISSING_VALUE = "is a missing value. Fill it in, or define predict_fn, which gets it as NaN"
+
+
+def positions(names: tuple[str, ...], wanted: tuple[str, ...], where: str) -> list[int]:
+    """Where each wanted name is among `names`, which messages call `where`."""
+    try:
+        return _positions(names, wanted)
+    except LookupError as problem:
+        listed = ", ".join(wanted)
+        raise BadRequest(f"{where} {problem}. Name each of these once: {listed:.1000}.") from None
+
+
+@lru_cache(maxsize=1)  # Records nearly always repeat their keys.
+def _positions(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
+    places = defaultdict(list)
+    for index, name in enumerate(names):
+        places[column_key(name)].append(index)
+    for name in wanted:
+        if (count := len(places[column_key(name)])) != 1:
+            raise LookupError(f"has {name!r} {count} times" if count else f"lacks {name!r}")
+    return [places[column_key(name)][0] for name in wanted]
+
+
+def check_width(width: int, wanted: Sequence[str]) -> None:
+    if wanted and width != len(wanted):
+        raise BadRequest(
+            f"The body has {width} columns and no names, but the model takes {len(wanted)}. "
+            f"Send these in this order, or name them: {', '.join(wanted)}."
+        )
+
+
+def from_records(value: Any, wanted: Sequence[str], *, allow_missing: bool) -> Array:
+    """`value` is parsed JSON in which each object is a tuple of its pairs."""
+    if (array := as_numbers(value)) is not None:
+        check_width(array.shape[-1] if array.ndim else 1, wanted)
+        return array
+    rows = []
+    for number, record in enumerate(value if isinstance(value, list) else [value], 1):
+        where = f"JSON record {number}"
+        if not isinstance(record, tuple):
+            raise BadRequest(f"{where} must be an object with the keys {', '.join(wanted)}.")
+        keys = tuple(key for key, _ in record)
+        pairs = [record[at] for at in positions(keys, tuple(wanted), where)]
+        for key, cell in pairs:
+            if cell is None and not allow_missing:
+                raise BadRequest(f"{where}: {key!r} {MISSING_VALUE}.")
+            if not isinstance(cell, int | float | None):
+                raise BadRequest(f"{where}: {key!r} is not a number. Send one, or define input_fn.")
+        rows.append([math.nan if cell is None else cell for _, cell in pairs])
+    if (array := as_numbers(rows)) is None:
+        raise BadRequest("A number in the JSON records is too large. Send numbers up to 1e308.")
+    return array

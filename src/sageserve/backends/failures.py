@@ -1,0 +1,182 @@
+"""What an exception from a user's code means for the caller and for the log."""
+
+import errno
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import ts
+from sagemaker_inference.errors import BaseInferenceToolkitError, UnsupportedFormatError
+from ts.utils.util import PredictionException
+
+import sageserve
+from sageserve.backends import cuda
+from sageserve.backends.request import WAIT, Reply, Request
+from sageserve.backends.script.hooks import SIGNATURES
+from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body, text_of
+from sageserve.logs.loggers import log
+
+_LONGEST_MESSAGE = 2000
+# These exceptions are written for callers. The text of any other may hold a secret.
+_FOR_CALLERS = (
+    SageserveError, BaseInferenceToolkitError, PredictionException, UnsupportedFormatError,
+)  # fmt: skip
+_KNOWN_PACKAGES = sys.stdlib_module_names | {
+    "sageserve", "torch", "torchaudio", "torchvision", "numpy", "pandas", "PIL", "transformers",
+    "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm",
+}  # fmt: skip
+_PLUMBING = (
+    os.path.dirname(sageserve.__file__) + os.sep,
+    os.path.join(os.path.dirname(ts.__file__), "model_loader.py"),
+    "<frozen importlib",
+    os.path.join(os.path.dirname(os.__file__), "importlib"),
+    os.path.join(os.path.dirname(os.__file__), "asyncio"),
+    threading.__file__,
+)
+_export_log: Any = logging.getLogger("torch.export")
+_hidden_by_export: list[BaseException] = []
+
+
+def _warn_and_keep(*args: Any, **options: Any) -> None:
+    """Not a filter or a handler, which a script's log level would switch off."""
+    logging.Logger.warning(_export_log, *args, **options)
+    if options.get("exc_info") and (error := sys.exc_info()[1]):
+        _hidden_by_export[:] = [error.with_traceback(None)]  # Its frames hold the weights.
+
+
+_export_log.warning = _warn_and_keep
+
+
+def _leaf_errors(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, or those that it only stands for."""
+    # Python 3.10 has exception groups only through a backport, so they are known by name.
+    if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        for member in error.exceptions:  # type: ignore[attr-defined]
+            yield from _leaf_errors(member)
+        return
+    # `torch.export.load` only logs why it failed, and then raises an error that says nothing.
+    is_mute = isinstance(error, RuntimeError) and "when deserializing the saved" in text_of(error)
+    yield _hidden_by_export[0] if is_mute and _hidden_by_export else error
+
+
+def real_cause(error: BaseException) -> BaseException:
+    """The error to report. Of a group, that is the first one meant for callers, or the first."""
+    return min(_leaf_errors(error), key=lambda each: not isinstance(each, _FOR_CALLERS))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error says so, or one that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if any(map(_is_failed_allocation, _leaf_errors(error))):
+            return True
+        error = real_cause(error).__cause__
+    return False
+
+
+def _is_failed_allocation(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, RuntimeError):
+        named = type(error).__name__ == "OutOfMemoryError"
+        return named or bool(FAILED_ALLOCATION.search(text_of(error)))
+    return isinstance(error, MemoryError)
+
+
+def describe(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and the whole message. `log_failure` decides what a caller sees of it."""
+    cause = real_cause(error)
+    if isinstance(cause, SageserveError):
+        return cause.status, text_of(cause)
+    if isinstance(cause, BaseInferenceToolkitError | PredictionException):
+        # A subclass need not have called the constructor that sets these.
+        status = getattr(cause, "status_code", None) or getattr(cause, "error_code", None)
+        return valid_status(status), text_of(getattr(cause, "message", cause))
+    if isinstance(cause, UnsupportedFormatError):
+        return 500, " ".join(text_of(cause).split())
+    text = complaint_in(cause)
+    message = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+    return 507 if is_out_of_memory(error) else 500, message
+
+
+def complaint_in(error: BaseException) -> str:
+    """An exception's text, without the source code that TorchScript puts before it."""
+    text = text_of(error).strip()
+    if "Traceback of TorchScript" in text:
+        return text.splitlines()[-1].removeprefix("RuntimeError: ")
+    return text
+
+
+def valid_status(status: object) -> int:
+    code = int(status) if isinstance(status, int) or str(status).isdecimal() else 0  # type: ignore[call-overload]
+    return code if 200 <= code <= 599 else 500
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PLUMBING)
+
+
+def is_from_libraries(error: BaseException) -> bool:
+    """Whether only known libraries have run on the way to this error, so that it can be quoted."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return packages <= _KNOWN_PACKAGES
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the user's first frame on. Empty where the message says it all."""
+    if isinstance(error, SageserveError):
+        return "" if error.__cause__ is None else users_traceback(error.__cause__)
+    frame = error.__traceback__
+    while frame and is_plumbing(frame.tb_frame):
+        frame = frame.tb_next
+    frame = frame or error.__traceback__
+    try:
+        lines = traceback.format_exception(type(error), error, frame)
+    except Exception:  # Formatting calls the exception's special methods, which may be broken.
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frame)]
+    return "".join(lines).rstrip()
+
+
+def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
+    """Log a request's failure in full, and return the status and the message for its caller."""
+    step = request.begin(WAIT)
+    request.cuda_damage = cuda.damage_from(error)
+    status, message = describe(error)
+    message = message[:_LONGEST_MESSAGE]
+    is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _leaf_errors(error))
+    details = users_traceback(error) if is_fault else ""
+    fields = {**request.log_fields, "exception": details, "error": error}
+    level = logging.ERROR if is_fault else logging.WARNING
+    log.log(level, "Request %s failed with %d: %s", request.id, status, message, extra=fields)
+
+    cause, policy = real_cause(error), request.error_policy
+    if policy.shows_details or isinstance(cause, _FOR_CALLERS):
+        return status, message
+    hook = _hook_in_traceback(error) or policy.hooks.get(step) or "A hook"
+    lack = ", for lack of memory" if status == 507 else ""
+    # The summary is short enough for a WebSocket's reason, which takes 123 bytes.
+    summary = f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}."
+    return status, summary
+
+
+def _hook_in_traceback(error: BaseException) -> str | None:
+    """The innermost hook. The request's step can mislead, as a generator runs in the next one."""
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((name for name in reversed(names) if name in SIGNATURES), None)
+
+
+def failure(request: Request, error: BaseException) -> Reply:
+    """Log a request's failure, and make its reply."""
+    status, message = log_failure(request, error)
+    headers = request.get_response_headers()
+    for name in [name for name in headers if str(name).lower().startswith("content-")]:
+        del headers[name]  # They describe a body that was never made.
+    headers["content-type"] = "application/json"
+    return Reply(status, headers, error_body(status, message, request.id))

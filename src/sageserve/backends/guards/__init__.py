@@ -1,0 +1,1 @@
+"""Patches that keep `sagemaker_inference` from loading pickles and sending tracebacks."""

@@ -1,0 +1,1 @@
+"""The backend for `save_pretrained` folders, with the formats of AWS's Hugging Face toolkit."""

@@ -1,0 +1,179 @@
+"""From a request's `inputs` and `parameters` to one call of a pipeline."""
+
+import contextlib
+import difflib
+import inspect
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from sageserve.backends import cuda
+from sageserve.backends.failures import describe, is_from_libraries
+from sageserve.backends.huggingface.media import MediaReader, takes_media
+from sageserve.backends.huggingface.streams import stream_text
+from sageserve.backends.huggingface.turns import Turns
+from sageserve.backends.options import Options
+from sageserve.errors import BadRequest, ModelError, SageserveError
+
+ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+
+# With these a caller could run code of its own, or start processes.
+_FORBIDDEN = ("custom_generate", "trust_remote_code", "chat_template", "num_workers")
+# These pipelines take any keyword, so a misspelt one would change the answer in silence.
+_UNCHECKED = {
+    "text-classification": (),
+    "feature-extraction": (),
+    "zero-shot-classification": ("candidate_labels", "hypothesis_template", "multi_label"),
+}
+_TRUNCATING = ("text-classification", "feature-extraction")
+
+
+class Call(NamedTuple):
+    inputs: Any
+    parameters: dict[str, Any]
+    stream: bool
+
+
+def is_pipeline(model: Any) -> bool:
+    pipelines = sys.modules.get("transformers.pipelines")
+    return pipelines is not None and isinstance(model, pipelines.Pipeline)
+
+
+class PipelineCaller:
+    def __init__(self, model: Any, options: Options) -> None:
+        self._model = model
+        self.task = task_of(model)
+        self.media = MediaReader(model, options) if takes_media(model) else None
+        self.turns = Turns()  # Held around `read_all` and `run`. A stream takes its own.
+        self._known = _known_parameters(model, self.task)
+
+    def predict(self, data: Any) -> Any:
+        with self.turns:
+            return self.run(self.read_all([data])[0])
+
+    def read_all(self, records: list[Any]) -> list[Call]:
+        if self.media:
+            self.media.pixels = 0
+        return list(map(self._read, records))
+
+    def _read(self, data: Any) -> Call:
+        """Without an `inputs` key, the rest of the request is the input."""
+        inputs, parameters, stream = data, {}, False
+        if isinstance(data, dict):
+            rest = dict(data)
+            parameters, stream = rest.pop("parameters", None), rest.pop("stream", False)
+            if not isinstance(parameters, dict | None):
+                raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')
+            parameters = dict(parameters or {})
+            stream = parameters.pop("stream", stream)
+            inputs = rest.pop("inputs", rest)
+            if near := difflib.get_close_matches("parameters", list(map(str, rest)), 1, 0.8):
+                raise BadRequest(f'The request has "{near[0]}". Did you mean "parameters"?')
+        if not isinstance(stream, bool | None):
+            raise BadRequest('"stream" must be true or false.')
+        if inputs is None or (isinstance(inputs, list | dict) and not inputs):
+            raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
+        _refuse_forbidden([parameters, inputs])
+        if self.media:
+            inputs, parameters = self.media.read(inputs), self.media.read(parameters, None)
+        parameters = self._checked(parameters)
+        return Call(inputs, parameters, bool(stream))
+
+    def run(self, call: Call) -> Any:
+        if not callable(self._model):
+            raise ModelError(
+                f"model_fn returned a {type(self._model).__name__}, which cannot be called. "
+                "Return a pipeline, or define predict_fn(data, model)."
+            )
+        if call.stream:
+            return self._stream(call)
+        with self.blaming(call), torch.no_grad():
+            return self._model(call.inputs, **call.parameters)
+
+    @contextlib.contextmanager
+    def blaming(self, call: Call) -> Iterator[None]:
+        """A pipeline has no error type for a bad input. It loaded, so most errors mean one."""
+        try:
+            yield
+        except (SageserveError, ImportError):
+            raise
+        except Exception as error:
+            status, complaint = describe(error)
+            if not self.task or status != 500 or cuda.damage_from(error):
+                raise
+            if not is_from_libraries(error):  # A script's own pipeline or model has raised it.
+                raise
+            if isinstance(error.__cause__, FileNotFoundError) and "ffmpeg" in complaint:
+                raise SageserveError(
+                    "Audio is decoded by ffmpeg, which is not installed. Add it to the image."
+                ) from None
+            raise BadRequest(
+                f"The {self.task} call refused the request: "
+                f"{' '.join(complaint.split()).rstrip('.'):.500}. {self._advice(error, call)}"
+            ) from error
+
+    def _stream(self, call: Call) -> Iterator[Any]:
+        with self.blaming(call):
+            yield from stream_text(self._model, call.inputs, call.parameters, self.turns)
+
+    def _advice(self, error: Exception, call: Call) -> str:
+        if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):
+            return 'Put the text or the chat under "inputs".'
+        limit = getattr(self._model.tokenizer, "model_max_length", math.inf)
+        if not (isinstance(error, RuntimeError | IndexError) and limit < 2**31):
+            return "Check its inputs and parameters."
+        advice = f"The model takes at most {limit} tokens. If the text has more, shorten it"
+        if self.task in _TRUNCATING and not call.parameters.get("truncation"):
+            advice += ', or send "parameters": {"truncation": true}'
+        return f"{advice}."
+
+    def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        if parameters.get("return_all_scores") is False:  # transformers 5 has dropped it.
+            del parameters["return_all_scores"]
+        if "multi_class" in parameters:  # And renamed this.
+            parameters["multi_label"] = parameters.pop("multi_class")
+        if self._known and (unknown := parameters.keys() - self._known):
+            name = min(unknown)
+            spelling = "top_k" if name == "return_all_scores" else name
+            near = difflib.get_close_matches(spelling, self._known, n=1)
+            advice = f"Did you mean {near[0]}?" if near else "Leave it out."
+            raise BadRequest(f"{self.task} has no parameter {name!r:.100}. {advice}")
+        if not isinstance(top_k := parameters.get("top_k"), int | None):  # Or it is ignored.
+            raise BadRequest(f"top_k is {top_k!r:.100}, but it must be a whole number or null.")
+        if self.task == "zero-shot-classification" and not (
+            parameters.get("candidate_labels") or self._model._preprocess_params
+        ):
+            raise BadRequest('Name the labels: "parameters": {"candidate_labels": ["a", "b"]}.')
+        if "stop_strings" in parameters and self.task:
+            parameters["tokenizer"] = self._model.tokenizer
+        return parameters
+
+
+def task_of(model: Any) -> str | None:
+    return ALIASES.get(model.task, model.task) if is_pipeline(model) else None
+
+
+def _known_parameters(model: Any, task: str | None) -> set[str]:
+    """Empty where the pipeline refuses other names by itself, or is not of transformers' making."""
+    if task not in _UNCHECKED or not type(model).__module__.startswith("transformers."):
+        return set()
+    parameters = [
+        *inspect.signature(model._sanitize_parameters).parameters.values(),
+        *inspect.signature(model.tokenizer.__call__).parameters.values(),
+    ]
+    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    fixed = {"return_tensors", "text", "text_pair"} if task == "text-classification" else set()
+    return {*named, *_UNCHECKED[task], "batch_size"} - fixed
+
+
+def _refuse_forbidden(values: list[Any]) -> None:
+    for value in values:  # The list grows, so depth costs no recursion.
+        if isinstance(value, dict):
+            if found := value.keys() & _FORBIDDEN:
+                raise BadRequest(f"A request may not set {min(found)}. Leave it out.")
+            values += value.values()
+        elif isinstance(value, list):
+            values += value

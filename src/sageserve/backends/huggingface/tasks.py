@@ -1,0 +1,102 @@
+"""Which task a folder's model is for, and whether transformers can serve that."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.pipelines import PIPELINE_REGISTRY, SUPPORTED_TASKS, TASK_ALIASES
+
+from sageserve.backends.huggingface.answering import QuestionAnswering
+from sageserve.backends.huggingface.embeddings import SentenceEmbeddings, library_config
+from sageserve.backends.huggingface.own import PREFIX
+from sageserve.backends.huggingface.seq2seq import Seq2Seq
+from sageserve.errors import ModelError
+
+SET_TASK = "Set HF_TASK, or hfTask in model-config.yaml"
+
+# Ours, for where the installed transformers has no pipeline.
+_OWN = {
+    "sentence-embeddings": (SentenceEmbeddings, "AutoModel"),
+    "question-answering": (QuestionAnswering, "AutoModelForQuestionAnswering"),
+    "text2text-generation": (Seq2Seq, "AutoModelForSeq2SeqLM"),
+    "summarization": (Seq2Seq, "AutoModelForSeq2SeqLM"),
+    "translation": (Seq2Seq, "AutoModelForSeq2SeqLM"),
+}
+# By transformers' own lists of classes, since these have the same endings as text models.
+_BY_LIST = {
+    "IMAGE_CLASSIFICATION": "image-classification",
+    "ZERO_SHOT_IMAGE_CLASSIFICATION": "zero-shot-image-classification",
+    "OBJECT_DETECTION": "object-detection",
+    "ZERO_SHOT_OBJECT_DETECTION": "zero-shot-object-detection",
+    "IMAGE_SEGMENTATION": "image-segmentation",
+    "SEMANTIC_SEGMENTATION": "image-segmentation",
+    "UNIVERSAL_SEGMENTATION": "image-segmentation",
+    "DEPTH_ESTIMATION": "depth-estimation",
+    "IMAGE_TEXT_TO_TEXT": "image-text-to-text",
+    "VIDEO_CLASSIFICATION": "video-classification",
+    "AUDIO_CLASSIFICATION": "audio-classification",
+    "CTC": "automatic-speech-recognition",
+    "SPEECH_SEQ_2_SEQ": "automatic-speech-recognition",
+    "TEXT_TO_WAVEFORM": "text-to-audio",
+    "TABLE_QUESTION_ANSWERING": "table-question-answering",
+    "DOCUMENT_QUESTION_ANSWERING": "document-question-answering",
+}
+_BY_ENDING = {
+    "text-classification": ("ForSequenceClassification",),
+    "token-classification": ("ForTokenClassification",),
+    "question-answering": ("ForQuestionAnswering",),
+    "fill-mask": ("ForMaskedLM",),
+    "text-generation": ("ForCausalLM", "GPT2LMHeadModel"),
+    "text2text-generation": (
+        "ForConditionalGeneration", "MTModel", "EncoderDecoderModel", "T5WithLMHeadModel",
+    ),
+}  # fmt: skip
+
+
+def infer_task(folder: Path, architectures: list[str] | None) -> str:
+    has_modules = (folder / "modules.json").is_file()
+    if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
+        return "sentence-embeddings"
+    name = (architectures or ["no architecture"])[0]
+    tasks = {task for kind, task in _BY_LIST.items() if name in _classes(kind)}
+    if name in _classes("CAUSAL_LM") and tasks:
+        tasks.add("text-generation")
+    tasks = tasks or {task for task, endings in _BY_ENDING.items() if name.endswith(endings)}
+    if len(tasks) != 1:
+        doubt = f"may be for {' or '.join(sorted(tasks))}" if tasks else "does not tell the task"
+        example = min(tasks, default="feature-extraction")
+        raise ModelError(
+            f"{folder / 'config.json'} names {name}, which {doubt}. {SET_TASK}, such as {example}."
+        )
+    return tasks.pop()
+
+
+def registered(task: str, config: Any) -> str:
+    """The name by which transformers has a pipeline for this task, if need be one of ours."""
+    if task in getattr(config, "custom_pipelines", ()):
+        return task
+    asked = task
+    name = "translation" if task.startswith("translation_") else TASK_ALIASES.get(task, task)
+    if name not in SUPPORTED_TASKS and name in _OWN:
+        pipeline, loader = _OWN[name]
+        if pipeline is SentenceEmbeddings and "t5" in config.model_type:
+            loader = "AutoModelForTextEncoding"  # Its files hold no decoder.
+        asked = name = PREFIX + task
+        PIPELINE_REGISTRY.register_pipeline(name, pipeline, getattr(transformers, loader))
+    if name not in SUPPORTED_TASKS:
+        known = sorted({*SUPPORTED_TASKS, *_OWN})
+        near = difflib.get_close_matches(task.lower(), known, n=1, cutoff=0.8)
+        advice = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(known)}."
+        raise ModelError(f"transformers {transformers.__version__} has no task {task!r}. {advice}")
+    loaders = SUPPORTED_TASKS[name]["pt"]
+    is_fit = any(type(config) in loader._model_mapping for loader in loaders)
+    if not (is_fit or hasattr(config, "auto_map")):
+        raise ModelError(f"A {config.model_type} model cannot do {task}. {SET_TASK}, to its task.")
+    return asked
+
+
+def _classes(kind: str) -> set[str]:
+    listed = getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {}).values()
+    return {name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)}

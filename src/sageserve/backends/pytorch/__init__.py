@@ -1,0 +1,1 @@
+"""The backend for TorchScript, torch.export and AOTInductor files, and for any `nn.Module`."""

@@ -1,0 +1,138 @@
+"""AOTInductor packages: models compiled to a shared library.
+
+The library reads a tensor of the wrong dtype or shape as raw memory. Its own optional checks
+refuse a batch of one, so this module reads them from the C++ source in the package, which is the
+only record of the inputs, and applies them in Python.
+"""
+
+import math
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from sageserve.backends.pytorch.training_mode import refuse_compiled_training
+from sageserve.errors import BadRequest, ModelError
+
+_CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
+
+
+@dataclass(frozen=True)
+class _Axis:
+    lowest: int
+    highest: float
+    symbol: str | None  # Axes with the same symbol must be equally long.
+
+    def __str__(self) -> str:
+        if self.lowest == self.highest:
+            return str(self.lowest)
+        return f"{self.lowest}..{'' if self.highest == math.inf else self.highest}"
+
+
+@dataclass(frozen=True)
+class _Expected:
+    dtype: torch.dtype
+    axes: list[_Axis]
+    layout: torch.memory_format
+
+    def fit(self, tensor: torch.Tensor, symbols: dict[str, int]) -> torch.Tensor:
+        pairs = list(zip(tensor.shape, self.axes, strict=False))
+        in_range = all(axis.lowest <= size <= axis.highest for size, axis in pairs)
+        if tensor.dtype is not self.dtype or tensor.ndim != len(self.axes) or not in_range:
+            raise BadRequest(
+                f"The compiled model takes {self.dtype} of shape [{', '.join(map(str, self.axes))}]"
+                f", but got {tensor.dtype} of shape {list(tensor.shape)}. Send that shape, or "
+                "export the model with dynamic shapes."
+            )
+        for size, axis in pairs:
+            if axis.symbol and symbols.setdefault(axis.symbol, size) != size:
+                raise BadRequest(
+                    f"The model's inputs share an axis, but got the lengths {symbols[axis.symbol]} "
+                    f"and {size}. Make them equal."
+                )
+        return tensor.contiguous(memory_format=self.layout)
+
+
+class CheckedModel:
+    """An `AOTICompiledModel` that refuses inputs unlike those it was compiled for."""
+
+    def __init__(self, model: Any, source: str) -> None:
+        self._model = model
+        self._spec = call_spec(model)
+        self._keywords = list(pytree.tree_unflatten([None] * self._spec.num_leaves, self._spec)[1])
+        self._expected = [_read_checks(source, *check) for check in _CHECK.findall(source)]
+        self.input_dtypes = [expected.dtype for expected in self._expected]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        in_order = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
+        leaves, spec = pytree.tree_flatten((args, in_order | kwargs))
+        positions = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+        if len(positions) != len(self._expected):
+            raise BadRequest(
+                f"The compiled model takes {len(self._expected)} arrays, but got "
+                f"{len(positions)}. Send those that it was exported with."
+            )
+        symbols: dict[str, int] = {}
+        for index, expected in zip(positions, self._expected, strict=True):
+            leaves[index] = expected.fit(leaves[index], symbols)
+        args, kwargs = pytree.tree_unflatten(leaves, spec)
+        return self._model(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def is_compiled(model: Any) -> bool:
+    # By name, because importing the class takes seconds and it moves between torch releases.
+    return isinstance(model, CheckedModel) or type(model).__name__ == "AOTICompiledModel"
+
+
+def call_spec(model: Any) -> Any:
+    """The structure of the `(args, kwargs)` that the model was exported with."""
+    return pytree.treespec_loads(model.loader.get_call_spec()[0])
+
+
+def load_compiled(path: Path, device: torch.device) -> CheckedModel:
+    with zipfile.ZipFile(path) as package:
+        sources = [package.read(name) for name in package.namelist() if name.endswith(".cpp")]
+    source = b"".join(sources).decode(errors="replace")
+    if not _CHECK.search(source):
+        raise ModelError(
+            f"{path} is an AOTInductor package that does not record its inputs' shapes, so a "
+            "request of the wrong shape could get a wrong answer. Compile it again with torch 2.8 "
+            "or later, or define model_fn(model_dir) in code/inference.py to load it with "
+            "torch._inductor.aoti_load_package, and check the shapes in input_fn."
+        )
+    refuse_compiled_training(path, source)
+
+    from torch._inductor import aoti_load_package
+
+    if device.index is not None:
+        torch.cuda.set_device(device)  # The library loads onto the current card.
+    return CheckedModel(aoti_load_package(str(path)), source)
+
+
+def _read_checks(source: str, name: str, dtype: str) -> _Expected:
+    def by_axis(pattern: str) -> dict[int, int]:
+        found = re.finditer(rf"if \({pattern}\)", source)
+        return {int(match["axis"]): int(match["limit"]) for match in found}
+
+    size, limit = rf"{name}_size\[(?P<axis>\d+)\]", r"(?P<limit>\d+)"
+    fixed = by_axis(f"{limit} != {size}")
+    # The compiler calls the least of a dynamic size 2, though its code works for 1.
+    lowest = {axis: 1 if n <= 2 else n for axis, n in by_axis(f"{size} < {limit}").items()} | fixed
+    highest = by_axis(f"{size} > {limit}") | fixed
+    shape = re.search(rf"assert_size_stride\({name}, \{{([^}}]*)", source)
+    sizes = shape[1].replace(" ", "").split(",") if shape else []
+    symbols = {axis: text for axis, text in enumerate(sizes) if text.isidentifier()}
+    axes = [
+        _Axis(lowest.get(axis, 1), highest.get(axis, math.inf), symbols.get(axis))
+        for axis in range(max([*lowest, *highest, *symbols], default=-1) + 1)
+    ]
+    channels_last = len(axes) == 4 and f"if (1 != {name}_stride[1])" in source
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return _Expected(getattr(torch, dtype), axes, layout)

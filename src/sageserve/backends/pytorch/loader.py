@@ -1,0 +1,155 @@
+"""The default model_fn: find the one model file, tell what it is, and load it."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sageserve.backends.failures import is_out_of_memory, real_cause
+from sageserve.backends.pytorch.compiled import load_compiled
+from sageserve.backends.pytorch.exported import load_exported
+from sageserve.backends.pytorch.training_mode import refuse_recorded_training
+from sageserve.errors import ModelError
+from sageserve.models.formats import SUFFIXES, FileFormat, identify
+
+_WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
+_FIRST_WITH_PT2 = "2.6"  # Before it, the format and its loaders were prototypes.
+_OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
+
+
+def load_model(model_dir: str, device: torch.device) -> Any:
+    """The folder's model, on `device` and in evaluation mode."""
+    try:
+        path = _find_file(Path(model_dir))
+        kind = _identify(path)
+    except OSError as error:
+        raise ModelError(
+            f"{error.filename} cannot be read: {error.strerror}. "
+            "Check that it exists and that the server's user may read it."
+        ) from None
+    if kind is FileFormat.PICKLE:
+        raise ModelError(_needs_model_fn(path))
+    if kind is not FileFormat.SCRIPT and torch.__version__ < _FIRST_WITH_PT2:
+        raise ModelError(
+            f"{path} is {kind.value}, which needs torch {_FIRST_WITH_PT2} or later, and this is "
+            f"{torch.__version__}. Use a newer image, or save the model with torch.jit.save."
+        )
+    try:
+        if kind is FileFormat.SCRIPT:
+            model = torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
+        elif kind is FileFormat.EXPORTED:
+            model = load_exported(path, device)
+        else:
+            return load_compiled(path, device)
+    except Exception as error:
+        if isinstance(error, ModelError) or is_out_of_memory(error):
+            raise
+        cause = " ".join(str(real_cause(error)).split())
+        advice = (
+            "Save it again with that version, or, if it needs another package's operators, "
+            f"{_OWN_LOADER} and import the package there"
+        )
+        if device.type == "cpu" and re.search(r"(?i)\b(lib)?cuda\b|nvidia", cause):
+            advice = (
+                "It was made for a GPU, and this worker has none. Use a GPU instance, or make it "
+                "again from a model on the CPU"
+            )
+        raise ModelError(
+            f"{path} is {kind.value}, but torch {torch.__version__} cannot load it. {advice}. "
+            f"The cause: {cause:.500}"
+        ) from error
+    refuse_recorded_training(path, model)
+    return model
+
+
+def _find_file(folder: Path) -> Path:
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("._"))
+    files = [path for path in entries if path.is_file()]
+    candidates = [path for path in files if path.suffix.lower() in SUFFIXES]
+    # TorchScript comes first, so that exporting a model beside it changes nothing.
+    for group in (
+        [path for path in candidates if path.name == "model.pt"],
+        [path for path in candidates if path.suffix in (".pt", ".pth")],
+        [path for path in candidates if path.name == "model.pt2"],
+    ):
+        if len(group) == 1 and _identify(group[0]) is not FileFormat.PICKLE:
+            return group[0]
+    if len(candidates) == 1:
+        return candidates[0]
+    if (folder / "model.pt") in candidates:
+        return folder / "model.pt"
+    if candidates:
+        raise ModelError(
+            f"{folder} holds several model files: {', '.join(path.name for path in candidates)}. "
+            f"Keep one, name the right one model.pt or model.pt2, or {_OWN_LOADER}."
+        )
+    if found := [path for path in files if path.suffix == ".safetensors"]:
+        raise ModelError(_needs_model_fn(found[0]))
+    names = [path.name + "/" * path.is_dir() for path in entries if not path.name.startswith(".")]
+    weights = [path.name for path in files if path.suffix in _WEIGHTS_SUFFIXES]
+    hint = f" Only your own code can rebuild a model from {weights[0]}." if weights else ""
+    raise ModelError(
+        f"{folder} has no .pt, .pth or .pt2 file. It holds: {', '.join(names[:20]) or 'nothing'}."
+        f"{hint} Add a TorchScript or torch.export file at its top, or {_OWN_LOADER}."
+    )
+
+
+def _identify(path: Path) -> FileFormat:
+    if kind := identify(path):
+        return kind
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path} is a Git LFS pointer. Run 'git lfs pull' and pack it again.")
+    raise ModelError(
+        f"{path} ({path.stat().st_size} bytes) is cut short or is not a PyTorch model. "
+        f"Save it again with torch.jit.save or torch.export.save, or {_OWN_LOADER}."
+    )
+
+
+def _needs_model_fn(path: Path) -> str:
+    location = f"os.path.join(model_dir, {path.name!r})"
+    if _holds_module(path):
+        what = "a pickled module, which needs its class's code"
+        steps = [
+            "from my_model import MyModel  # the class must import as it did when saved",
+            f'return torch.load({location}, map_location="cpu", weights_only=False).eval()',
+        ]
+    elif path.suffix == ".safetensors":
+        what = f"weights alone: only your own code can rebuild a model from {path.name}"
+        steps = [
+            "from safetensors.torch import load_model  # add safetensors to the requirements",
+            "model = MyModel()  # the class that you trained",
+            f"load_model(model, {location})",
+            "return model.eval()",
+        ]
+    else:
+        what = "a state dict or a checkpoint: weights without the model's code"
+        steps = [
+            "model = MyModel()  # the class that you trained",
+            f'model.load_state_dict(torch.load({location}, map_location="cpu"))',
+            "return model.eval()",
+        ]
+    body = "".join(f"        {step}\n" for step in steps)
+    return (
+        f"{path} is {what}. Add this to code/inference.py:\n\n"
+        f"    import os\n    import torch\n\n    def model_fn(model_dir):\n{body}\n"
+        f"Or replace {path.name} with a file from torch.jit.save or torch.export.save."
+    )
+
+
+def _holds_module(path: Path) -> bool:
+    """Looks for a module's attributes at the start of the pickle, without running it."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+                with archive.open(name) as member:
+                    start = member.read(2**16)
+        else:
+            with path.open("rb") as file:
+                start = file.read(2**16)
+    except (zipfile.BadZipFile, StopIteration):
+        return False
+    return b"_parameters" in start and b"_buffers" in start

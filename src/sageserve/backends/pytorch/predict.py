@@ -1,0 +1,116 @@
+"""The default predict_fn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from sageserve.backends.pytorch.inputs import cast
+from sageserve.backends.pytorch.signature import Input, Signature
+from sageserve.errors import ModelError
+
+Call = tuple[list[Any], dict[str, Any]]
+
+
+class Predictor:
+    """Calls a model without gradients, on data from the default input_fn or from a script's."""
+
+    def __init__(
+        self, signature: Signature, dtype: torch.dtype | None, device: torch.device
+    ) -> None:
+        self._signature = signature
+        self._first = signature.first
+        self._dtype = dtype
+        self._device = device
+        # A tensor of this dtype on the CPU is passed as it is.
+        is_plain = device.type == "cpu" and not self._first.by_name
+        self._usual = is_plain and (dtype or self._first.dtype or signature.float_dtype)
+
+    def predict(self, data: Any, model: Any) -> Any:
+        if not callable(model):
+            raise ModelError(
+                f"model_fn returned a {type(model).__name__}, which cannot be called. "
+                "Return the model itself, or define predict_fn(data, model)."
+            )
+        is_fit = type(data) is torch.Tensor and data.dtype is self._usual and data.is_cpu
+        args, kwargs = ([data], {}) if is_fit else self._arrange(data)
+        # Not inference mode: its tensors refuse the in-place edits that an output_fn may make.
+        # And not `no_grad`, which costs a sixth as much as a small model does.
+        if had_gradients := torch.is_grad_enabled():
+            torch._C._set_grad_enabled(False)
+        try:
+            return model(*args, **kwargs)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            return self._retry_with_floats(model, args, kwargs, error)
+        finally:
+            if torch.is_grad_enabled() is not had_gradients:
+                torch._C._set_grad_enabled(had_gradients)
+
+    def _arrange(self, data: Any) -> Call:
+        if isinstance(data, torch.Tensor) and not self._first.by_name:
+            return [self._fit(data, self._first)], {}
+        inputs = self._signature.inputs
+        if isinstance(data, Mapping) and self._signature.accepts(data):
+            return self._arrange_named(data)
+        if type(data) is not tuple or len(inputs) == 1:
+            data = (data,)
+        if any(item.by_name for item in inputs.values()) and len(data) == len(inputs):
+            return self._arrange_named(dict(zip(inputs, data, strict=True)))
+        targets = [*inputs.values(), *[Input()] * len(data)]
+        return [self._fit(*pair) for pair in zip(data, targets, strict=False)], {}
+
+    def _arrange_named(self, data: Mapping[str, Any]) -> Call:
+        inputs = self._signature.inputs
+        kwargs = {name: self._fit(data[name], inputs.get(name) or Input()) for name in data}
+        return [kwargs.pop(name) for name, item in inputs.items() if item.by_position], kwargs
+
+    def _fit(self, value: Any, target: Input, nested: bool = False) -> Any:
+        """Give tensors the model's dtype and device, also just inside a container."""
+        if isinstance(value, np.ndarray) and target.is_tensor and value.dtype.kind in "biufc":
+            value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        if isinstance(value, torch.Tensor):
+            dtype = self._dtype or target.dtype
+            if dtype is None and value.is_floating_point():
+                dtype = self._signature.float_dtype
+            value = cast(value, dtype or value.dtype)
+            return value if value.device == self._device else value.to(self._device)
+        if hasattr(value, "to"):  # A packed sequence, a graph, a tokenizer's output.
+            return value.to(self._device)
+        if type(value) is dict and not nested:
+            return {name: self._fit(item, Input(), nested=True) for name, item in value.items()}
+        if type(value) in (list, tuple) and not nested:
+            anything = Input()
+            return type(value)(self._fit(item, anything, nested=True) for item in value)
+        return value
+
+    def _retry_with_floats(
+        self, model: Any, args: list[Any], kwargs: dict[str, Any], error: Exception
+    ) -> Any:
+        """Integers may be ids or features that happen to be whole. Only the model can tell."""
+        is_declared = self._dtype or self._first.dtype
+        if is_declared or not any(map(_is_integer, (*args, *kwargs.values()))):
+            raise error
+        dtype = self._signature.float_dtype or torch.float32
+
+        def as_float(value: Any) -> Any:
+            return value.to(dtype) if _is_integer(value) else value
+
+        try:
+            return model(*map(as_float, args), **{k: as_float(v) for k, v in kwargs.items()})
+        except (RuntimeError, ValueError):
+            raise error from None
+
+
+def unwrapped(model: Any) -> Any:
+    """TorchScript's own method, since a module's search for hooks costs a small model a seventh."""
+    if not isinstance(model, torch.jit.ScriptModule):
+        return model
+    has_hooks = model._forward_pre_hooks or model._forward_hooks
+    return model if has_hooks else getattr(model, "forward", model)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())

@@ -1,0 +1,154 @@
+"""What a model takes, as far as that can be told without running it."""
+
+import inspect
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from sageserve.backends.pytorch.compiled import call_spec, is_compiled
+from sageserve.backends.pytorch.placement import is_frozen, weights_of
+
+_EMBEDDINGS = ("embedding", "embeddingbag", "embedding_bag")
+_FILLER = {"class", "none", "nonetype", "optional", "torch", "typing", "union"}
+_PLAIN_TYPES = {"bool", "float", "int", "list", "sequence", "str"}
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str = "input"
+    is_tensor: bool | None = None  # None where it may be anything, or a container of tensors.
+    dtype: torch.dtype | None = None  # Set only where no other will do.
+    required: bool = True
+    by_position: bool = False  # Exported programs must be called the way they were exported.
+    by_name: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: dict[str, Input] = field(default_factory=dict)
+    any_name: bool = True  # It has **kwargs, or its parameters are unknown.
+    float_dtype: torch.dtype | None = None
+    starts_with_embedding: bool = False
+
+    @property
+    def first(self) -> Input:
+        return next(iter(self.inputs.values()), Input())
+
+    def accepts(self, names: Collection[Any]) -> bool:
+        """Whether a call with just these keywords fits."""
+        if any(item.required and name not in names for name, item in self.inputs.items()):
+            return False
+        return all(n in self.inputs or (self.any_name and isinstance(n, str)) for n in names)
+
+
+def read_signature(model: Any) -> Signature:
+    any_name = False
+    if is_compiled(model):
+        inputs = _compiled_inputs(model)
+    elif isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"):
+        inputs = _exported_inputs(model)
+    elif isinstance(model, torch.jit.ScriptModule):
+        inputs = _script_inputs(model)
+    else:
+        inputs, any_name = _python_inputs(model)
+    return Signature(
+        {item.name: item for item in inputs},
+        any_name,
+        _float_dtype(model),
+        _starts_with_embedding(model),
+    )
+
+
+def _python_inputs(model: Any) -> tuple[list[Input], bool]:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    is_module = isinstance(model, torch.nn.Module)
+    try:
+        parameters = inspect.signature(model.forward if is_module else model).parameters.values()
+    except (TypeError, ValueError):
+        return [], True
+    inputs: list[Input] = []
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        required = parameter.default is parameter.empty
+        if parameter.annotation is not parameter.empty:
+            is_tensor = _names_tensor(str(parameter.annotation))
+        else:
+            is_tensor = True if is_module and not inputs else None
+        inputs.append(Input(parameter.name, is_tensor, required=required))
+    return inputs, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _script_inputs(model: Any) -> list[Input]:
+    schema = getattr(getattr(model, "forward", None), "schema", None)
+    return [
+        Input(item.name, _names_tensor(str(item.type)), required=not item.has_default_value())
+        for item in (schema.arguments[1:] if schema else [])
+    ]
+
+
+def _names_tensor(annotation: str) -> bool | None:
+    """True for a tensor, False for plain numbers, strings and lists of them, else None."""
+    words = set(re.findall(r"\w+", annotation.lower())) - _FILLER
+    if words and all(word.endswith("tensor") for word in words):
+        return True
+    return False if words and words <= _PLAIN_TYPES else None
+
+
+def _exported_inputs(model: Any) -> list[Input]:
+    examples = [node.meta.get("val") for node in model.graph.nodes if node.op == "placeholder"]
+    names = list(inspect.signature(model.forward).parameters)
+    return _fixed_inputs(model._in_spec, [getattr(x, "dtype", False) for x in examples], names)
+
+
+def _compiled_inputs(model: Any) -> list[Input]:
+    return _fixed_inputs(call_spec(model), getattr(model, "input_dtypes", []), [])
+
+
+def _fixed_inputs(spec: Any, dtypes: list[Any], names: list[str]) -> list[Input]:
+    """Inputs from an exported call's structure and each leaf's dtype (False if not a tensor)."""
+    if len(dtypes) != spec.num_leaves:
+        dtypes = [None] * spec.num_leaves
+    args, kwargs = pytree.tree_unflatten(dtypes, spec)
+
+    def describe(name: str, leaf: Any) -> Input:
+        if isinstance(leaf, torch.dtype):
+            return Input(name, True, leaf)
+        return Input(name, False if leaf is False else None)
+
+    names = names or [f"arg{index}" for index in range(len(args))]
+    return [
+        *(replace(describe(*pair), by_position=True) for pair in zip(names, args, strict=False)),
+        *(replace(describe(*pair), by_name=True) for pair in kwargs.items()),
+    ]
+
+
+def _float_dtype(model: Any) -> torch.dtype | None:
+    if is_compiled(model):
+        return torch.float32
+    for weight in weights_of(model):
+        if weight.is_floating_point() and weight.element_size() > 1:  # float8 is only storage.
+            return weight.dtype
+    if isinstance(model, torch.nn.Module):
+        quantized = any(name.endswith("_packed_params") for name, _ in model.named_modules())
+        return torch.float32 if quantized else None
+    return None
+
+
+def _starts_with_embedding(model: Any) -> bool:
+    """Whether the first layer with weights is an embedding, which hints at ids as input."""
+    if is_frozen(model):
+        kinds = (node.kind().removeprefix("aten::") for node in model.graph.nodes())
+        layers = (k for k in kinds if k in _EMBEDDINGS or "linear" in k or "conv" in k)
+        return next(layers, "") in _EMBEDDINGS
+    if not isinstance(model, torch.nn.Module):
+        return False
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            is_embedding = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            return is_embedding or getattr(module, "original_name", "").lower() in _EMBEDDINGS
+    return False

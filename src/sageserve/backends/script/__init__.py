@@ -1,0 +1,1 @@
+"""A user's inference script, whose hooks override steps of a backend."""

@@ -1,0 +1,76 @@
+"""Keeping apart the tasks of one event loop, and the threads that they hand work to."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+from sageserve.backends.thread_state import Modes, ThreadState
+
+_MOST_THREADS = 1024  # The default of `asyncio.to_thread` would cap the concurrency.
+
+# What the present hook has handed to threads, and is not done. Its tasks share the set.
+thread_work: ContextVar[set["Future[Any]"]] = ContextVar("thread_work")
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    def create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        steps = _WithOwnModes(coroutine) if asyncio.iscoroutine(coroutine) else coroutine
+        return asyncio.Task(steps, loop=loop, **options)
+
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(create_task)
+    return loop
+
+
+class _WithOwnModes(Coroutine[Any, Any, Any]):
+    """A coroutine that takes torch's modes along when it waits.
+
+    They belong to the thread. So an `await` inside `torch.autocast` would change the answers of
+    other requests, and for good if two left theirs in the wrong order.
+    """
+
+    def __init__(self, coroutine: Any) -> None:
+        self._coroutine = coroutine
+        self._modes = Modes()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # Its name and frame, for tracebacks.
+
+    def __await__(self) -> Any:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._modes.run(self._step, self._coroutine.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._modes.run(self._step, self._coroutine.throw, *error)
+
+    def close(self) -> None:
+        self._modes.run(self._step, self._coroutine.close)
+
+    def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return resume(*arguments)
+        finally:
+            self._modes = Modes()
+            torch.clear_autocast_cache()  # It knows no dtype, and the next task's may differ.
+
+
+class Threads(ThreadPoolExecutor):
+    """The loop's default executor."""
+
+    def __init__(self, state: ThreadState) -> None:
+        super().__init__(_MOST_THREADS)
+        self._state = state
+
+    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> "Future[Any]":
+        future = super().submit(self._state.run, partial(function, *arguments, **options))
+        if (work := thread_work.get(None)) is not None:
+            work.add(future)
+            future.add_done_callback(work.discard)
+        return future

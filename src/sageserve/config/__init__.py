@@ -1,0 +1,1 @@
+"""The server's settings, and each model's own."""

@@ -1,0 +1,210 @@
+"""Package a model folder as a SageMaker tarball or as a self-contained TorchServe archive."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import IO
+
+from model_archiver.manifest_components.manifest import Manifest
+from model_archiver.manifest_components.model import Model
+
+from sageserve.errors import ModelError
+from sageserve.models.files import by_name, file_error, mirror, walk
+from sageserve.models.formats import is_pretrained, loads_by_itself
+from sageserve.models.layout.contents import Layout
+from sageserve.models.layout.find import find_layout, find_root
+from sageserve.models.layout.manifest import FORMAT, MANIFEST
+from sageserve.models.layout.program import DEFAULT_PROGRAM, Program
+from sageserve.models.writers import DATE, Contents, Progress, write_tarball, write_zip
+
+_WORK_PREFIX = ".sageserve-package-"
+_BUNDLE = "_sageserve"
+# These are the backends and the layers below them, which import-linter keeps self-contained.
+_BUNDLED_PACKAGES = ("backends", "config", "logs", "models", "protocol", "system")
+_ENTRY_NAME = "_sageserve_entry.py"
+_ENTRY = f'''"""Where stock TorchServe enters this archive. Written by `sageserve package`."""
+
+import os
+import sys
+
+sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "{_BUNDLE}"))
+
+from sageserve.backends.stock import handle
+'''
+
+
+@dataclass(frozen=True)
+class Package:
+    """What was written."""
+
+    path: Path
+    size: int
+    files: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def package_tarball(
+    model: Path,
+    output: Path,
+    *,
+    code: Path | None = None,
+    program: str | None = None,
+    progress: Progress | None = None,
+) -> Package:
+    """Write a model.tar.gz. The files in `code` join the model's code/, replacing namesakes."""
+    with _Draft.open(model, output, code, program) as draft:
+        if program and not Program(program).is_default:
+            draft.warnings.append(
+                f"A tarball cannot name its program: deploy it with SAGEMAKER_PROGRAM={program}."
+            )
+        return draft.write(write_tarball, draft.files, progress)
+
+
+def package_mar(
+    model: Path,
+    output: Path,
+    *,
+    code: Path | None = None,
+    program: str | None = None,
+    name: str = "model",
+    progress: Progress | None = None,
+) -> Package:
+    """Write a .mar that stock TorchServe registers as `name` and runs without sageserve."""
+    with _Draft.open(model, output, code, program) as draft:
+        layout = draft.layout
+        contents: dict[str, Path | bytes] = dict(_gather(layout.root, output))
+        if not layout.native_handler:  # An archive with a handler of its own is only zipped.
+            made = (_BUNDLE, "MAR-INF")  # Left from an earlier packaging.
+            contents = {key: contents[key] for key in contents if key.split("/")[0] not in made}
+            contents.update(_bundled_handler())
+            contents[_ENTRY_NAME] = _ENTRY.encode()
+            contents[MANIFEST] = _manifest(layout, name, program)
+        return draft.write(write_zip, contents, progress)
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A model's files as they will lie in the archive, checked as `serve` would check them."""
+
+    files: dict[str, Path]
+    layout: Layout
+    warnings: list[str]
+    output: Path
+    work: Path
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, model: Path, output: Path, code: Path | None, program: str | None
+    ) -> Iterator["_Draft"]:
+        for folder in (model, code or model, output.absolute().parent):
+            if not folder.is_dir():
+                raise ModelError(f"{folder} does not exist or is not a folder. Check the path.")
+        if output.is_dir():
+            raise ModelError(f"{output} is a folder. Name the file to write.")
+        try:
+            root = find_root(model.absolute(), Program(program or DEFAULT_PROGRAM))
+            files = _gather(root, output)
+            if code is not None:
+                added = _gather(code.absolute(), output)
+                files |= {"code": code} | {f"code/{name}": path for name, path in added.items()}
+            # Beside the output, so that the finished file can be renamed into place.
+            with tempfile.TemporaryDirectory(prefix=_WORK_PREFIX, dir=output.parent) as work:
+                layout, warnings = _inspect(files, root, Path(work).absolute(), program)
+                yield cls(files, layout, warnings, output, Path(work))
+        except OSError as error:
+            raise file_error(f"write {output}", error) from error
+
+    def write(
+        self,
+        writer: Callable[[Contents, IO[bytes], Progress | None], None],
+        contents: Contents,
+        progress: Progress | None,
+    ) -> Package:
+        partial = self.work / "partial"
+        with partial.open("wb") as file:
+            writer(contents, file, progress)
+        partial.replace(self.output)
+        names = [
+            n for n, source in contents.items() if isinstance(source, bytes) or not source.is_dir()
+        ]
+        size = self.output.stat().st_size
+        return Package(self.output, size, tuple(sorted(names)), tuple(self.warnings))
+
+
+def _gather(folder: Path, output: Path) -> dict[str, Path]:
+    """Files and folders by their names in the archive. A link stands for what it points to."""
+    files = {}
+    for name, path in by_name(folder).items():
+        if _WORK_PREFIX in name or os.path.realpath(path) == os.path.realpath(output):
+            continue
+        if not (path.is_file() or path.is_dir()):
+            raise ModelError(f"{path} is a broken link, a pipe or a device. Mend or remove it.")
+        files[name] = path
+    return files
+
+
+def _inspect(
+    files: dict[str, Path], root: Path, work: Path, program: str | None
+) -> tuple[Layout, list[str]]:
+    """Find the layout of a tree of links to the files. Messages speak of `root` instead."""
+    view, scratch = work / "view", work / "scratch"
+    mirror(files, view)
+    scratch.mkdir()
+    try:
+        layout = find_layout(view, program=program, submit_directory=None, scratch=scratch)
+    except ModelError as error:
+        raise type(error)(str(error).replace(str(view), str(root))) from error
+    warnings = [warning.replace(str(view), str(root)) for warning in layout.warnings]
+    has_code = layout.script is not None or layout.native_handler is not None
+    if not (has_code or loads_by_itself(layout.root) or is_pretrained(layout.root)):
+        warnings.append(
+            f"{root} has no script, and no TorchScript or torch.export file at its top, so it "
+            "cannot load by itself. Add a model_fn in code/inference.py, or with --code, unless "
+            "you deploy it with HF_MODEL_ID."
+        )
+    if (script := layout.script) and script.file is None:
+        warnings.append(f"The module {script.module} is not in the archive: it must be installed.")
+    elif script and script.file and not script.file.is_relative_to(layout.root):
+        raise ModelError(
+            f"The program {script.file} lies outside the model. Add its folder with --code, "
+            "and name the program by its path in that folder."
+        )
+    return layout, warnings
+
+
+def _bundled_handler() -> dict[str, Path]:
+    """Our handler's source, taken by path: importing it would import torch."""
+    package = Path(__file__).parents[1]
+    files = [package / "__init__.py", package / "errors.py"]
+    for name in _BUNDLED_PACKAGES:
+        files += [path for path in walk(package / name) if path.is_file()]
+    return {f"{_BUNDLE}/{path.relative_to(package.parent).as_posix()}": path for path in files}
+
+
+def _manifest(layout: Layout, name: str, program: str | None) -> bytes:
+    def relative(path: Path | None) -> str | None:
+        return path.relative_to(layout.root).as_posix() if path else None
+
+    model = Model(name, serialized_file=None, handler=_ENTRY_NAME, model_version="1.0")
+    manifest = json.loads(str(Manifest("python", model)))
+    manifest["createdOn"] = datetime(*DATE).strftime("%d/%m/%Y %H:%M:%S")
+    # Set here because the archiver cuts paths down to their base names. Only the user's own yaml
+    # is named: any yaml at all overrules the timeouts in TorchServe's config.properties.
+    for key, path in ("requirementsFile", layout.requirements), ("configFile", layout.config_file):
+        if path is not None:
+            manifest["model"][key] = relative(path)
+    script = layout.script
+    manifest["sageserve"] = {
+        "format": FORMAT,
+        "program": program or (relative(script.file) if script else None),
+        "module": script.module if script else None,
+        "file": relative(script.file) if script else None,
+        "importPaths": [relative(path) for path in layout.import_paths],
+    }
+    return json.dumps(manifest, indent=2).encode() + b"\n"

@@ -1,0 +1,1 @@
+"""What the `serve` process and its workers say to each other."""

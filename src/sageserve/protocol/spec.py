@@ -1,0 +1,46 @@
+"""What a worker is told about its model before it starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sageserve.config.warmup import WarmupRequest
+
+
+@dataclass
+class WorkerSpec:
+    """All that a worker needs to know of its model. It is stored as JSON."""
+
+    name: str
+    root: str
+    model_dir: str  # For hooks. It is the root, unless the model was downloaded.
+    import_paths: list[str]
+    module: str | None
+    script_file: str | None
+    handler: str | None  # One written for TorchServe, which takes the place of the hooks.
+    is_service: bool  # That handler is SAGEMAKER_HANDLER, not an archive's own.
+    python: str | None  # An environment of the model's own, which needs a cold worker.
+    config_file: str | None
+    config_keys: dict[str, Any]  # The values in force, under that file's keys.
+    options: dict[str, Any]
+    max_response_size: int
+    decode_input: bool
+    limit_image_pixels: bool
+    envelope: str | None
+    log_level: int
+    logs_json: bool
+    error_details: bool  # Callers are shown the text of any exception.
+    slow_request_ms: int | None
+    threads: int | None  # None when the user has set thread variables.
+    gpus: list[str]  # Each GPU's name in CUDA_VISIBLE_DEVICES, by its id.
+    # Whether a worker sees only its own GPU. With None, it does if its script has no model_fn.
+    gpu_per_worker: bool | None
+    hides_gpus: bool  # The user has asked for the CPU.
+    batch_size: int
+    batch_delay: int | None
+    places: int  # Above 1, so many threads run requests.
+    has_sessions: bool
+    is_direct: bool
+    warmup: list[WarmupRequest]
+    metrics_config: str | None
+    keeps_freed_memory: bool  # Not where other models could use it, or it could pass for a leak.
+    reports_size: bool  # Under a memory budget, a worker's growth counts from its load.

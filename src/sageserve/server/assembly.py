@@ -1,0 +1,93 @@
+"""Putting a server's parts together."""
+
+import functools
+import getpass
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from sageserve.config.model import resolve_for
+from sageserve.config.settings import Settings
+from sageserve.config.user import UserConfig
+from sageserve.errors import SettingError
+from sageserve.models.requirements.installer import Installer
+from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.server.endpoints.launcher import Launcher, WorkerSource
+from sageserve.server.endpoints.memory import Memory
+from sageserve.server.endpoints.multi import MultiModel
+from sageserve.server.endpoints.single import SingleModel
+from sageserve.server.engines import direct
+from sageserve.server.engines.base import Engine
+from sageserve.server.engines.torchserve.engine import TorchServeEngine
+from sageserve.server.pool.spawner import Forks
+from sageserve.system import machine
+from sageserve.system.descriptors import Descriptors
+from sageserve.system.tasks import Spawn
+
+log = logging.getLogger(__name__)
+
+
+def assemble(
+    settings: Settings,
+    user: UserConfig,
+    environ: Mapping[str, str],
+    folder: Path,
+    descriptors: Descriptors,
+    spawn: Spawn,
+) -> tuple[BaseEndpoint, Engine]:
+    gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
+    environment = _workers_environment(settings, environ) | user.for_workers
+    engine: Engine
+    workers: WorkerSource
+    if settings.stock_worker:
+        # Imported here, since aiohttp would slow every other start.
+        from sageserve.server.engines.torchserve.stock.engine import StockEngine
+
+        engine = StockEngine(settings, user, environment, folder, gpus, spawn)
+        workers = engine.workers
+    else:
+        workers = Forks(environment, folder, settings.preload, spawn)
+        if settings.engine == "direct":
+            engine = direct.DirectEngine(settings.sources["engine"])
+            for warning in direct.unused_settings(settings, user):
+                log.warning("%s", warning)
+        else:
+            engine = TorchServeEngine(settings, user, environ, folder, len(gpus), spawn)
+    resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), len(gpus))
+    endpoint = (MultiModel if settings.multi_model else SingleModel)(
+        settings,
+        folder,
+        Installer(settings, environ, folder / "environments"),
+        Launcher(settings, gpus, resolve, workers, engine),
+        Memory(settings.memory_limit_mb, machine.memory_limits),
+        descriptors,
+        spawn,
+    )
+    return endpoint, engine
+
+
+def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    try:
+        hidden = re.compile(settings.hidden_variables or "(?!)")
+    except re.error as error:
+        raise SettingError(f"TS_BLACKLIST_ENV_VARS is not a valid pattern: {error}.") from None
+    environment = {
+        name: value
+        for name, value in environ.items()
+        # Empty means unset, also to `sagemaker_inference` in the worker.
+        if not hidden.fullmatch(name) and (value or not name.startswith("SAGEMAKER_"))
+    }
+    if settings.toolkit == "huggingface" and (token := environment.get("HF_API_TOKEN")):
+        environment.setdefault("HF_TOKEN", token)  # That toolkit signs its scripts in.
+    if settings.multi_model:  # Models share the cores, so an idle pool must not spin.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if (compat := settings.cuda_compat_dir) and machine.needs_cuda_compat(compat, environ):
+        log.info("The GPU's driver is older than the image's CUDA, so workers use %s.", compat)
+        paths = [str(compat), environment.get("LD_LIBRARY_PATH")]
+        environment["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):  # Without a user name, torch 2.6 cannot find its cache folder.
+        environment["USER"] = "sageserve"
+    return environment

@@ -1,0 +1,58 @@
+"""What a single-model and a multi-model endpoint have in common."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sageserve.config.settings import Settings
+from sageserve.errors import Unavailable
+from sageserve.models.requirements.installer import Installer
+from sageserve.server.endpoints.launcher import Launcher
+from sageserve.server.endpoints.memory import Memory
+from sageserve.server.endpoints.model import ServedModel
+from sageserve.system.descriptors import Descriptors
+from sageserve.system.tasks import Spawn
+
+
+@dataclass
+class BaseEndpoint(ABC):
+    _settings: Settings
+    _folder: Path
+    _installer: Installer
+    _launcher: Launcher
+    memory: Memory
+    _descriptors: Descriptors
+    _spawn: Spawn
+    models: dict[str, ServedModel] = field(default_factory=dict)
+    loads: Counter[int] = field(default_factory=Counter)  # By status.
+    unavailable: str | None = "The server is starting. Try again when /ping answers 200."
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Returns when the endpoint is ready to be healthy."""
+
+    def check_health(self) -> None:
+        """Raise `Unavailable`, with the reason, unless `/ping` should be 200."""
+        if self.unavailable:
+            raise Unavailable(self.unavailable)
+
+    def stop_admitting(self) -> None:
+        self.unavailable = "The server is stopping."
+        for model in self.models.values():
+            model.stop_admitting()
+
+    async def wait_for_stream_fns(self) -> None:
+        """At a stop their connections are closed at once, but they may have something to save."""
+        workers = [worker for model in self.models.values() for worker in model.pool.workers]
+        while any(job.is_websocket for worker in workers for job in worker.held.values()):
+            await asyncio.sleep(0.01)
+
+    async def stop_workers(self) -> None:
+        await asyncio.gather(*(model.stop_workers() for model in self.models.values()))
+
+    def _add(self, model: ServedModel) -> None:
+        self.models[model.pool.name] = model
+        self.loads[200] += 1
+        model.scaling = self._spawn(model.scale(self._settings, self.memory))

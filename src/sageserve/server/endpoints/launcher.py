@@ -1,0 +1,78 @@
+"""From a model's layout to a pool that can fork workers for it."""
+
+import asyncio
+import dataclasses
+import functools
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from sageserve.config.model import ModelConfig
+from sageserve.config.settings import Settings
+from sageserve.errors import no_room
+from sageserve.models.layout.contents import Layout
+from sageserve.server.endpoints.model import ServedModel
+from sageserve.server.endpoints.spec import worker_spec
+from sageserve.server.engines.base import Engine
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.spawner import Forks
+from sageserve.server.pool.template import Template
+from sageserve.server.pool.timer import Alarm
+from sageserve.server.pool.worker import Fork, OnExit, OnFrame, Process
+
+log = logging.getLogger(__name__)
+
+
+class WorkerSource(Protocol):
+    """Where pools get their processes: the fork server, unless the engine starts its own."""
+
+    ready: asyncio.Event
+
+    async def start(self, python: Path | None, config: ModelConfig) -> None: ...
+
+    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> Process: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Launcher:
+    settings: Settings
+    gpus: list[str]
+    resolve: Callable[[str, Path | None], ModelConfig]  # From a model's name and its yaml.
+    workers: WorkerSource
+    engine: Engine
+
+    def configure(self, name: str, layout: Layout) -> ModelConfig:
+        config = self.resolve(name, layout.config_file)
+        for warning in config.warnings:
+            log.warning("%s", warning, extra={"model": name})
+        if config.share_model is None:  # Only our own loaders are known to suit every worker.
+            has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
+            return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)
+        return config
+
+    def create(
+        self,
+        name: str,
+        url: str,
+        layout: Layout,
+        config: ModelConfig,
+        scratch: Path,
+        python: Path | None = None,
+    ) -> ServedModel:
+        """`scratch` is the model's own temp folder, and `python` its own environment, if any."""
+        spec = worker_spec(self.settings, name, layout, config, python, self.gpus)
+        file = scratch / "worker.json"
+        try:
+            file.write_text(json.dumps(dataclasses.asdict(spec)))
+        except OSError as error:
+            raise no_room(scratch.parent, error) from None
+        fork: Fork = functools.partial(self.workers.fork, file)
+        template = None
+        if config.share_model and isinstance(self.workers, Forks):
+            template = Template(name, config, file, self.workers)
+            fork = template.fork
+        pool = Pool(name, config, fork, Alarm())
+        scheduler = self.engine.schedule(pool, scratch.name, layout, python)
+        return ServedModel(url, layout, spec.handler, pool, scheduler, template)

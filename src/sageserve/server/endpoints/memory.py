@@ -1,0 +1,108 @@
+"""How much more memory our processes may take, and which load must give way when it is short."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+
+from sageserve.config.settings import MIB
+from sageserve.errors import OutOfResources
+from sageserve.system.memory import Footprint
+from sageserve.system.processes import paused
+from sageserve.system.threads import in_thread
+
+_WATCH_SECONDS = 0.02
+_FASTEST_FILL = 16 * 1024 * MIB  # Bytes a second that a load might take.
+
+
+class Claim:
+    """The room that is set aside for a load in progress."""
+
+    def __init__(self, need: int) -> None:
+        self.need = need
+        self.pids: Callable[[], list[int]] = list  # The processes that it loads.
+        self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what it had taken by then.
+
+
+class Memory:
+    """The plain methods read `/proc`, so call them in a thread."""
+
+    def __init__(self, budget_mb: int | None, limits: Callable[[], list[tuple[int, int]]]) -> None:
+        """`limits` gives the size and the headroom of each limit that the machine sets."""
+        self.footprint = Footprint()
+        self.budget = budget_mb * MIB if budget_mb else None
+        self.claims: set[Claim] = set()
+        self._limits = limits
+        self.limit = min(size for size, _ in self._limits())
+        if self.budget:
+            self.limit = min(self.limit, self.budget)
+        # Kept free for requests, and for what a load allocates between two looks.
+        self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
+
+    def machine_headroom(self) -> int:
+        return min(room for _, room in self._limits())
+
+    def headroom(self) -> int:
+        room = self.machine_headroom()
+        return min(room, self.budget - self.footprint.of_server()) if self.budget else room
+
+    async def check_room(self, need: int) -> None:
+        """Raises unless this much can be claimed."""
+        taken = await self._taken()  # The headroom lacks this already.
+        room = await in_thread(self.headroom) - self.reserve
+        room -= sum(max(0, claim.need - taken.get(claim, 0)) for claim in self.claims)
+        if need > room:
+            raise OutOfResources(
+                f"It needs about {need // MIB} MiB of memory, and {max(room, 0) // MIB} MiB of "
+                f"{self.limit // MIB} MiB can be spared."
+            )
+
+    @contextlib.contextmanager
+    def claim(self, need: int) -> Iterator[Claim]:
+        """Keep it until the load has succeeded, or its processes are gone."""
+        self.claims.add(claim := Claim(need))
+        try:
+            yield claim
+        finally:
+            self.claims.remove(claim)
+
+    async def watch(self, claim: Claim, load: Awaitable[None]) -> None:
+        """Await a load, but raise if it has to give way, meanwhile or at its end."""
+        task = asyncio.ensure_future(load)
+        pause = 0.0
+        try:
+            while not claim.given_up.done():
+                either: list[asyncio.Future[object]] = [task, claim.given_up]  # type: ignore[list-item]
+                await asyncio.wait(either, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+                if claim.given_up.done():
+                    break
+                if is_done := task.done():
+                    task.result()
+                    self.footprint.forget(claim.pids())
+                if (spare := await in_thread(self.headroom) - self.reserve) < 0:
+                    await self._give_way()
+                if is_done and not claim.given_up.done():
+                    return
+                # Look again before the load could have used up what is spare.
+                pause = min(max(spare, 0) / _FASTEST_FILL, _WATCH_SECONDS)
+        finally:
+            task.cancel()
+        raise OutOfResources(
+            f"It does not fit in what is left of {self.limit // MIB} MiB of memory."
+        )
+
+    async def _taken(self) -> dict[Claim, int]:
+        pids = {claim: claim.pids() for claim in self.claims}
+        return await in_thread(lambda: {c: self.footprint.of_workers(pids[c]) for c in pids})
+
+    async def _give_way(self) -> None:
+        """Give up loads until the rest fit, first the one that is furthest over its claim."""
+        # Measuring takes long enough for a load to use up the reserve.
+        with paused([pid for claim in self.claims for pid in claim.pids()]):
+            sizes = await self._taken()
+            spare = await in_thread(self.headroom) - self.reserve
+        # Those that are given up already come first: their memory is about to be free.
+        for claim in sorted(sizes, key=lambda c: (not c.given_up.done(), c.need - sizes[c])):
+            if spare < 0 and claim in self.claims:
+                spare += sizes[claim]
+                if not claim.given_up.done():
+                    claim.given_up.set_result(sizes[claim])

@@ -1,0 +1,78 @@
+"""An endpoint with one model, which must load before the endpoint is healthy."""
+
+import dataclasses
+import logging
+
+from sageserve.config.model import MODEL_NAME, ModelConfig
+from sageserve.errors import ModelError, Unavailable
+from sageserve.logs import events
+from sageserve.models.hub import with_download
+from sageserve.models.layout.find import find_layout
+from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.system.threads import in_thread
+
+log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
+
+
+class SingleModel(BaseEndpoint):
+    async def start(self) -> None:
+        settings, launcher = self._settings, self._launcher
+        scratch = self._folder / MODEL_NAME
+        scratch.mkdir()
+        layout = await in_thread(
+            find_layout,
+            settings.model_folder,
+            program=settings.program,
+            submit_directory=settings.submit_directory,
+            scratch=scratch,
+            may_be_empty=bool(settings.hf_model_id),
+        )
+        for note in layout.notes:
+            log.info("%s", note)
+        for warning in layout.warnings:
+            log.warning("%s", warning)
+        events.write("layout", **dataclasses.asdict(layout))
+        config = await in_thread(launcher.configure, MODEL_NAME, layout)
+        events.write("config", **dataclasses.asdict(dataclasses.replace(config, file={})))
+        python = await self._installer.install(layout)
+        events.write("requirements", python=python)
+        # The fork server itself runs in the model's environment.
+        await launcher.workers.start(python, config)
+        layout = await with_download(layout, settings, python, scratch)
+
+        model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
+        log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
+        try:
+            await model.load()
+        except ModelError as error:
+            error.args = (f"The model failed to load: {error}",)
+            raise
+        summary = model.pool.summary
+        log.info("Loaded: %s; batch mode %s.", model.describe(), summary["mode"])
+        events.write(
+            "load", hooks=summary["hooks"], mode=summary["mode"], is_shared=model.is_shared,
+            obstacle=model.template and model.template.obstacle,
+        )  # fmt: skip
+        self._add(model)
+
+    def check_health(self) -> None:
+        super().check_health()
+        if trouble := self.models[MODEL_NAME].pool.health.trouble:
+            raise Unavailable(trouble)
+
+
+def _settings_in_force(config: ModelConfig) -> str:
+    growth = f" (up to {config.max_workers})" if config.max_workers > config.min_workers else ""
+    delay = "automatic" if config.max_batch_delay is None else f"{config.max_batch_delay} ms"
+    parts = [
+        f"workers {config.min_workers}{growth}",
+        f"threads each {config.threads or 'as you set'}",
+        config.cards and f"GPUs {len(config.cards)}",
+        config.is_concurrent and f"concurrency {config.worker_concurrency}",
+        f"batch size {config.batch_size}",
+        config.batch_size > 1 and f"batch delay {delay}",
+        f"timeout {config.response_timeout} s",
+        f"queue {config.queue_size}",
+        config.max_sessions and f"sessions {config.max_sessions} of {config.session_seconds} s",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))

@@ -1,0 +1,75 @@
+"""What a model's workers are told."""
+
+from pathlib import Path
+
+from sageserve.config.model import ModelConfig
+from sageserve.config.settings import Settings
+from sageserve.models.layout.contents import Layout
+from sageserve.models.toolkit import may_load_model
+from sageserve.protocol.spec import WorkerSpec
+
+
+def worker_spec(
+    settings: Settings,
+    name: str,
+    layout: Layout,
+    config: ModelConfig,
+    python: Path | None = None,
+    gpus: list[str] | None = None,
+) -> WorkerSpec:
+    script = layout.script
+    is_native = layout.native_handler is not None
+    options = settings.handler_options(config.file) | {"batch_mode": config.batch_mode}
+    if layout.pretrained:
+        options["toolkit"] = "huggingface"
+    return WorkerSpec(
+        name=name,
+        root=str(layout.root),
+        model_dir=str(layout.pretrained or layout.root),
+        import_paths=[str(path) for path in layout.import_paths],
+        module=script.module if script else None,
+        script_file=str(script.file) if script and script.file else None,
+        handler=settings.handler_for(layout.native_handler),
+        is_service=not is_native,
+        python=str(python) if python else None,
+        config_file=str(layout.config_file) if layout.config_file else None,
+        config_keys=config.yaml_keys(),
+        options=options,
+        max_response_size=settings.max_response_size,
+        decode_input=is_native and settings.decode_input_request,
+        limit_image_pixels=settings.limit_max_image_pixels,
+        envelope=settings.service_envelope if is_native else None,
+        log_level=settings.log_level,
+        logs_json=settings.log_format == "json",
+        error_details=settings.error_details,
+        slow_request_ms=settings.slow_request_ms,
+        threads=config.threads,
+        gpus=gpus or [],
+        gpu_per_worker=_gpu_per_worker(settings, layout, len(gpus or [])),
+        hides_gpus=config.hides_gpus,
+        batch_size=config.batch_size,
+        batch_delay=config.max_batch_delay,
+        places=config.places if config.is_concurrent else 1,
+        has_sessions=settings.sessions,
+        is_direct=settings.engine == "direct",
+        warmup=list(config.warmup),
+        metrics_config=settings.metrics_config,
+        keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
+        reports_size=settings.memory_limit_mb is not None,
+    )
+
+
+def _gpu_per_worker(settings: Settings, layout: Layout, gpu_count: int) -> bool | None:
+    """Whether each worker sees only its own GPU, or None if the script's import must decide.
+
+    The default loader needs that, because tracing writes `cuda:0` into a model's code, and
+    `map_location` moves only its tensors. Code that loads a model itself may want several GPUs.
+    """
+    if "gpu_per_worker" in settings.sources:
+        return settings.gpu_per_worker
+    if gpu_count < 2 or settings.handler_for(layout.native_handler) is not None:
+        return False
+    if layout.script is None:
+        return True
+    # Reading the source spares most scripts the second import that a late decision costs.
+    return True if layout.script.file and not may_load_model(layout.script.file) else None

@@ -1,0 +1,57 @@
+"""An engine decides when a batch is due, which worker takes it, and when a worker is wanted.
+
+It carries no request or reply, unless TorchServe runs its own workers. Those are the pool's.
+"""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from sageserve.models.layout.contents import Layout
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.worker import Worker
+
+
+class Scheduler(ABC):
+    """An engine's decisions for one model."""
+
+    can_choose_card: bool
+    can_remove_workers: bool
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        pool.dispatch = self.dispatch
+
+    @abstractmethod
+    async def start(self) -> None:
+        """See to it that the first workers are started."""
+
+    @abstractmethod
+    async def resize(self, size: int) -> None:
+        """Start one more worker, or stop asking for one that has failed. Only growing raises."""
+
+    def start_successor(self, worker: Worker) -> Worker | None:
+        """Start a worker's replacement before its end. Returns None if the engine cannot."""
+        return None
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Ask for no more workers, and leave nothing behind. The pool has dismissed its own."""
+
+    @abstractmethod
+    def dispatch(self, now: float) -> float:
+        """Act on the pool's state. Returns when to be called again, should nothing happen."""
+
+
+class Engine(ABC):
+    summary: str  # For the start-up line.
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Get ready for a multi-model endpoint's loads."""
+
+    @abstractmethod
+    def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
+        """`id` is a plain stand-in for the model's name, which may be any text.
+
+        `python` is the model's own environment on a multi-model endpoint, if it has one.
+        """

@@ -1,0 +1,124 @@
+"""The one TorchServe behind an endpoint: starting it, and giving it models."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from sageserve.config.model import ModelConfig
+from sageserve.config.settings import Settings
+from sageserve.config.user import UserConfig
+from sageserve.errors import SageserveError, no_room
+from sageserve.models.layout.contents import Layout
+from sageserve.server.engines.base import Engine, Scheduler
+from sageserve.server.engines.torchserve import command
+from sageserve.server.engines.torchserve.api_keys import ApiKeys
+from sageserve.server.engines.torchserve.config import EngineConfig, Paths
+from sageserve.server.engines.torchserve.connection import Listener, meet_shim
+from sageserve.server.engines.torchserve.jvm import Jvm, grpc_ports
+from sageserve.server.engines.torchserve.management import Management
+from sageserve.server.engines.torchserve.scheduler import TorchServeScheduler
+from sageserve.server.pool.pool import Pool
+from sageserve.system.processes import descriptor_path
+from sageserve.system.tasks import Spawn
+
+log = logging.getLogger(__name__)
+
+
+class TorchServeEngine(Engine):
+    def __init__(
+        self,
+        settings: Settings,
+        user: UserConfig,
+        environ: Mapping[str, str],
+        folder: Path,
+        gpus: int,
+        spawn: Spawn,
+    ) -> None:
+        self.paths = Paths(_usable_path(folder))
+        self.summary = f"the torchserve engine, whose settings are in {Paths(folder).config}"
+        self.keys = ApiKeys(self.paths.keys)
+        self.api = Management(self.paths.management, self.keys)
+        self._settings = settings
+        self._user = user
+        self._folder = folder
+        self._gpus = gpus
+        self._spawn = spawn
+        self._java = command.find_java(environ)
+        self._jvm = Jvm(self._java, self.api.ping, spawn)
+        self._listeners: dict[str, Listener] = {}  # By the name of the staged folder.
+
+    async def start(self, model: ModelConfig | None = None) -> None:
+        settings, user = self._settings, self._user
+        ports = grpc_ports(settings.safe_ports, settings.port)
+        config = EngineConfig(self.paths, user, model, self._gpus, ports, settings)
+        for warning in config.warnings():
+            log.warning("%s", warning)
+        vmargs = [*user.properties.get("vmargs", "").split(), *settings.vmargs]
+        try:
+            argv, environment = self._prepare(config, vmargs)
+        except OSError as error:
+            raise SageserveError(f"Cannot write to {self._folder}: {error.strerror}.") from None
+        shims = await asyncio.start_unix_server(self._on_shim, self.paths.shims, backlog=1024)
+        self._spawn(shims.serve_forever())
+        self._spawn(self._jvm.run(argv, environment, self._folder))
+        await self._jvm.started.wait()
+        self.keys.read()
+
+    def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
+        return command.with_shims(self._java, config, vmargs)
+
+    def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
+        return TorchServeScheduler(pool, self, id, layout)
+
+    async def register(
+        self, id: str, layout: Layout, config: ModelConfig, listener: Listener
+    ) -> None:
+        from sageserve.server.engines.torchserve import staging
+
+        staged = self._staged(id)
+        try:
+            staging.stage(
+                staged, id, layout, config, self._settings.handler_for(layout.native_handler)
+            )
+        except OSError as error:
+            raise no_room(self._folder, error) from None
+        self._listeners[staged.name] = listener
+        await self.announce(id, config)
+
+    async def announce(self, id: str, config: ModelConfig) -> None:
+        """A single model is named in `config.properties`, so it starts the JVM."""
+        if self._settings.multi_model:
+            await self.api.register(id, self._staged(id), config.min_workers)
+            return
+        await self.start(config)
+        if not await self.api.has_models():
+            raise self._jvm.failure("TorchServe refused the model, for the reason above.")
+
+    async def unregister(self, id: str) -> None:
+        self._listeners.pop(self._staged(id).name, None)
+        with contextlib.suppress(SageserveError):
+            await self.api.unregister(id)
+        shutil.rmtree(self._staged(id), ignore_errors=True)
+
+    def _staged(self, id: str) -> Path:
+        return self.paths.store / f"{id}.mar"
+
+    def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._spawn(meet_shim(self._listeners, reader, writer))
+
+
+def _usable_path(folder: Path) -> Path:
+    """A path to the folder that suits the JVM and a socket's 107 bytes."""
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise SageserveError(
+            f"The temp folder {folder.parent} is mounted noexec, but TorchServe loads a library "
+            "from it. Mount it with exec (`--tmpfs /tmp:exec`), or name another in TMPDIR."
+        )
+    if re.fullmatch(r"[\w/-]{1,70}", str(folder), re.ASCII):
+        return folder
+    return Path(descriptor_path(os.open(folder, os.O_RDONLY)))

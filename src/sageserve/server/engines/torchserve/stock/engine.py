@@ -1,0 +1,152 @@
+"""A TorchServe that starts its own workers, and the archives that it is given."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from sageserve.config.model import ModelConfig
+from sageserve.config.settings import Settings
+from sageserve.config.user import UserConfig
+from sageserve.errors import ModelError, no_room
+from sageserve.models.layout.contents import Layout
+from sageserve.models.layout.manifest import MANIFEST, has_manifest
+from sageserve.server.engines.base import Scheduler
+from sageserve.server.engines.torchserve import command
+from sageserve.server.engines.torchserve.config import MODEL_VERSION, EngineConfig, model_keys
+from sageserve.server.engines.torchserve.engine import TorchServeEngine
+from sageserve.server.engines.torchserve.scheduler import first_worker
+from sageserve.server.engines.torchserve.stock import launch
+from sageserve.server.engines.torchserve.stock.forward import Forwarder
+from sageserve.server.engines.torchserve.stock.processes import Roster, StockProcess
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.worker import OnExit, OnFrame
+from sageserve.system import processes
+from sageserve.system.tasks import Spawn
+
+_CONFIG_FILE = "sageserve-config.yaml"
+_NOT_FOR_THE_JVM = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")  # They would beat its arguments.
+_SHOW_OUTPUT = "-Dorg.apache.logging.log4j.simplelog.MODEL_LOG.level=INFO"
+
+
+class StockWorkers:
+    """Takes the fork server's place. The JVM starts the workers, and hands on its environment."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.ready = asyncio.Event()
+        self.python = sys.executable
+        self.environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_THE_JVM}
+        self.rosters: dict[str, Roster] = {}  # By the model's id.
+
+    async def start(self, python: Path | None, config: ModelConfig) -> None:
+        self.python = str(python or self.python)
+        self.environment = processes.activated(self.environment, python) | config.thread_variables
+        self.ready.set()
+
+    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
+        return self.rosters[spec.parent.name].launch(on_frame, on_exit)
+
+    async def meet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            start = json.loads(await reader.readline() or "{}")
+            if roster := self.rosters.get(start.get("id")):
+                await roster.follow(start, reader, writer)
+
+
+class StockEngine(TorchServeEngine):
+    def __init__(
+        self,
+        settings: Settings,
+        user: UserConfig,
+        environment: Mapping[str, str],
+        folder: Path,
+        cards: list[str],
+        spawn: Spawn,
+    ) -> None:
+        super().__init__(settings, user, environment, folder, len(cards), spawn)
+        self.summary = f"TorchServe's own worker on {self.summary}"
+        self.workers = StockWorkers(environment)
+        self._cards = cards
+
+    def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
+        root, environment = self.paths.root, self.workers.environment
+        argv = command.prepare(self._java, config, [_SHOW_OUTPUT, *vmargs], self.workers.python)
+        shutil.copy(launch.__file__, self.paths.worker)
+        shutil.copy(command.torchserve_package() / "configs/metrics.yaml", root)
+        # The JVM looks for `torchrun` and `kill` there.
+        folders = [environment.get("PATH", os.defpath), Path(sys.executable).parent, root / "bin"]
+        ours = {"PATH": os.pathsep.join(map(str, folders)), "PYTHONDONTWRITEBYTECODE": "1"}
+        return argv, {"LANG": "C.UTF-8", **environment, **ours, **command.numbered_cards(config)}
+
+    def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._spawn(self.workers.meet(reader, writer))
+
+    def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
+        if not has_manifest(layout.root):
+            raise ModelError(
+                f"SAGESERVE_STOCK_WORKER serves only TorchServe archives, and {layout.root} is "
+                "none. Unset it, or make one with `sageserve package --output model.mar`."
+            )
+        on_cpu = pool.config.hides_gpus
+        plan = {
+            "socket": self.paths.shims,
+            "python": python,
+            "cards": [] if on_cpu else self._cards,
+            "visible": "" if on_cpu else self.workers.environment.get("CUDA_VISIBLE_DEVICES"),
+        }
+        try:
+            _stage(self._staged(id), layout.root, pool.config, json.dumps(plan, default=str))
+        except OSError as error:
+            raise no_room(self._folder, error) from None
+        return _StockScheduler(pool, self, id, self._spawn)
+
+
+class _StockScheduler(Scheduler):
+    can_choose_card = can_remove_workers = False
+
+    def __init__(self, pool: Pool, engine: StockEngine, id: str, spawn: Spawn) -> None:
+        super().__init__(pool)
+        self._engine = engine
+        self._id = id
+        self._forwarder = Forwarder(pool, engine.paths.inference, engine.keys, id, spawn)
+        self._roster = engine.workers.rosters[id] = Roster(pool)
+
+    async def start(self) -> None:
+        await self._engine.announce(self._id, self._pool.config)
+        await first_worker(self._roster.was_asked)
+
+    async def resize(self, size: int) -> None:
+        raise NotImplementedError("The maximum of workers is the minimum.")
+
+    async def close(self) -> None:
+        await self._engine.unregister(self._id)
+        del self._engine.workers.rosters[self._id]
+        await self._roster.close()
+        await self._forwarder.close()
+
+    def dispatch(self, now: float) -> float:
+        self._forwarder.dispatch()
+        return math.inf
+
+
+def _stage(folder: Path, root: Path, config: ModelConfig, plan: str) -> None:
+    """Links to the archive's files, beside a manifest that names the settings in force."""
+    (folder / MANIFEST).parent.mkdir(parents=True)
+    manifest = json.loads((root / MANIFEST).read_bytes())
+    ours = {"configFile": _CONFIG_FILE, "modelVersion": MODEL_VERSION}
+    # The runtime `python3` would be whichever is first on PATH.
+    manifest |= {"runtime": "python", "model": (manifest.get("model") or {}) | ours}
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    keys = {**config.file, **model_keys(config), "startupTimeout": config.startup_timeout + 60}
+    (folder / _CONFIG_FILE).write_text(yaml.safe_dump(keys))  # The pool times the load first.
+    (folder / launch.PLAN).write_text(plan)
+    for entry in root.iterdir():
+        if not os.path.lexists(folder / entry.name):
+            (folder / entry.name).symlink_to(entry)

@@ -1,0 +1,211 @@
+"""SageMaker's container contract: the only routes on the public port."""
+
+import asyncio
+import base64
+import json
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import parse_qs, unquote_to_bytes
+
+from sageserve.config.model import MODEL_NAME
+from sageserve.config.settings import Settings
+from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable, UpgradeRequired
+from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.server.endpoints.model import ServedModel
+from sageserve.server.endpoints.multi import MultiModel
+from sageserve.server.gateway import sessions
+from sageserve.server.gateway.body import BodyLimits
+from sageserve.server.gateway.exchange import Exchange
+from sageserve.server.gateway.transform import execution_parameters
+from sageserve.server.pool.pool import Pool
+
+if TYPE_CHECKING:
+    from sageserve.server.gateway.websocket import WebSocket
+
+WEBSOCKET_PATH = "/invocations-bidirectional-stream"
+
+_WEBSOCKET = WEBSOCKET_PATH.encode()
+_PAGE_SIZE = 100
+_LONGEST_NAME = 2048
+
+
+class Routes:
+    def __init__(self, settings: Settings, limits: BodyLimits, endpoint: BaseEndpoint) -> None:
+        self._settings = settings
+        self._limits = limits
+        self._endpoint = endpoint
+        self._store = endpoint if isinstance(endpoint, MultiModel) else None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._paused: set[Pool] = set()
+
+    def screen(self, exchange: Exchange, size: int) -> None:
+        pool = self._pool(exchange)
+        self._limits.check(size)
+        if pool:
+            pool.check_room()
+
+    def handle(self, exchange: Exchange) -> None:
+        if pool := self._pool(exchange):
+            if self._settings.sessions:
+                sessions.submit(pool, exchange)
+            else:
+                pool.submit(exchange)
+            return
+        path, _, query = exchange.url.partition(b"?")
+        if path == _WEBSOCKET and not self._store and _has_stream_fn(self._model(MODEL_NAME)):
+            self._connect(exchange)
+            return
+        actions = self._actions(exchange, path, query)
+        if not actions:
+            raise NotFound(f"There is no route {path.decode(errors='replace')}.")
+        action = actions.get(b"GET" if exchange.method == b"HEAD" else exchange.method)
+        if not action:
+            raise MethodNotAllowed(*actions)
+        if isinstance(work := action(), Coroutine):
+            # The work goes on if the caller hangs up, so that no load is left half done.
+            task = asyncio.create_task(_answering_failures(exchange, work))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def upgrade(self, exchange: Exchange) -> "WebSocket | None":
+        """SageMaker lets a caller aim an upgrade at any path, so all but one decline it."""
+        model = None if self._store else self._endpoint.models.get(MODEL_NAME)
+        if exchange.url.partition(b"?")[0] != _WEBSOCKET or not (model and _has_stream_fn(model)):
+            return None
+        from sageserve.server.gateway.websocket import WebSocket
+
+        return WebSocket(exchange, self._limits.each)
+
+    def pause(self, is_paused: bool) -> None:
+        self._paused |= {model.pool for model in self._endpoint.models.values()}
+        for pool in self._paused:  # One may be unloading by now, and still has to drain.
+            pool.pause(is_paused)
+        if not is_paused:
+            self._paused.clear()
+
+    def _connect(self, exchange: Exchange) -> None:
+        if exchange.method != b"GET" or not exchange.is_websocket:
+            raise UpgradeRequired("This route is a WebSocket. For plain HTTP, use /invocations.")
+        pool = self._model(MODEL_NAME).pool
+        exchange.model, exchange.on_done = pool.name, pool.stats.count_connection
+        cast("WebSocket", exchange).check_handshake()
+        pool.submit(exchange)
+
+    def _pool(self, exchange: Exchange) -> Pool | None:
+        """The pool that an invocation is for. None for any other request."""
+        path = exchange.url.partition(b"?")[0]
+        if self._store is None and path == b"/invocations":
+            name = MODEL_NAME
+        elif self._store and (parts := path.split(b"/"))[1::2] == [b"models", b"invoke"]:
+            if len(parts) != 4:
+                return None
+            name = _name(parts[2])
+        else:
+            return None
+        if exchange.method != b"POST":
+            raise MethodNotAllowed(b"POST")
+        pool = self._model(name).pool
+        exchange.model, exchange.on_done = pool.name, pool.stats.count
+        if self._limits.replies_are_backed_up:
+            raise Unavailable(
+                "Too many large replies are waiting to be read. Try again shortly.",
+                limit="memory for replies",
+            )
+        if not self._limits.descriptors.make_room():
+            exchange.keep_alive = False
+            raise Unavailable(
+                "Too many callers are connected. Try again, or raise `ulimit -n`.",
+                limit="ulimit -n",
+            )
+        return pool
+
+    def _model(self, name: str) -> ServedModel:
+        model = self._endpoint.models.get(name)
+        if model is None:
+            self._endpoint.check_health()
+            raise NotFound(f"The model {name!r} is not loaded. Load it with POST /models.")
+        return model
+
+    def _actions(
+        self, exchange: Exchange, path: bytes, query: bytes
+    ) -> dict[bytes, Callable[[], object]]:
+        reply, store = exchange.respond_json, self._store
+        match path.split(b"/")[1:]:
+            case [b"ping"]:
+                return dict.fromkeys((b"GET", b"POST"), lambda: self._ping(exchange))
+            case [b"metrics"]:
+                return {b"GET": lambda: self._metrics(exchange)}
+            case [b"execution-parameters"] if not store:
+                config = self._model(MODEL_NAME).pool.config
+                return {b"GET": lambda: reply(execution_parameters(self._settings, config))}
+            case [b"invocations"]:
+                raise NotFound("This is a multi-model endpoint. Use POST /models/<name>/invoke.")
+            case [b"models"] if store:
+                return {
+                    b"GET": lambda: reply(self._page(query)),
+                    b"POST": lambda: self._load(store, exchange),
+                }
+            case [b"models", name] if store:
+                return {
+                    b"GET": lambda: reply(self._describe(_name(name))),
+                    b"DELETE": lambda: self._unload(store, exchange, _name(name)),
+                }
+        return {}
+
+    def _ping(self, exchange: Exchange) -> None:
+        self._endpoint.check_health()
+        exchange.respond_json({"status": "Healthy"})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        from sageserve.server.gateway import metrics
+
+        exchange.respond(200, metrics.CONTENT_TYPE, await metrics.render(self._endpoint))
+
+    def _describe(self, name: str) -> dict[str, str]:
+        return {"modelName": name, "modelUrl": self._model(name).url}
+
+    def _page(self, query: bytes) -> dict[str, Any]:
+        """The token is the last name given, so loads and unloads between pages skip no model."""
+        token = parse_qs(query.decode("latin-1")).get("next_page_token", [""])[0]
+        try:
+            after = base64.b16decode(token).decode()
+        except ValueError:
+            raise BadRequest("next_page_token must be the nextPageToken of a page.") from None
+        names = sorted(name for name in self._endpoint.models if name > after)
+        page: dict[str, Any] = {"models": [self._describe(name) for name in names[:_PAGE_SIZE]]}
+        if len(names) > _PAGE_SIZE:
+            page["nextPageToken"] = base64.b16encode(names[_PAGE_SIZE - 1].encode()).decode()
+        return page
+
+    async def _load(self, store: MultiModel, exchange: Exchange) -> None:
+        try:
+            request = json.loads(exchange.body.data)
+            name, url = request["model_name"], request["url"]
+            if not 0 < len(name.encode()) <= _LONGEST_NAME or b"\0" in url.encode():
+                raise ValueError
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise BadRequest(
+                f'The body must be JSON with the texts "model_name" (1 to {_LONGEST_NAME} bytes) '
+                'and "url" (the model\'s folder).'
+            ) from None
+        await store.load(name, url)
+        exchange.respond_json({"status": f"The model {name!r} is loaded."})
+
+    async def _unload(self, store: MultiModel, exchange: Exchange, name: str) -> None:
+        await store.unload(name)
+        exchange.respond_json({"status": f"The model {name!r} is unloaded."})
+
+
+def _has_stream_fn(model: ServedModel) -> bool:
+    return "stream_fn" in model.pool.summary["hooks"]
+
+
+def _name(segment: bytes) -> str:
+    return unquote_to_bytes(segment).decode(errors="replace")
+
+
+async def _answering_failures(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+    try:
+        await work
+    except Exception as error:
+        exchange.fail(error)

@@ -1,0 +1,79 @@
+"""SageMaker's stateful sessions, as they appear in headers and bodies."""
+
+import json
+import time
+
+from sageserve.errors import BadRequest
+from sageserve.server.gateway.exchange import JSON, Exchange
+from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.sessions import Session
+
+_X = b"x-amzn-sagemaker-"
+_NEW, _CLOSE = "NEW_SESSION", "CLOSE"
+_LONGEST_COMMAND = 1024  # Bytes. Longer bodies are not parsed here.
+
+
+def submit(pool: Pool, exchange: Exchange) -> None:
+    """Open or close a session, or else pass the request on, in its session if it has one."""
+    id, command = _session_header(exchange), _command(exchange.body.data)
+    if command == _NEW:
+        session = pool.open_session()
+        body = json.dumps({"sessionId": session.id, "expires": _expiry(session)})
+        exchange.respond(200, JSON + _announcement(session), body.encode())
+    elif command == _CLOSE:
+        if id in (None, _NEW):
+            raise BadRequest("To close a session, name it in X-Amzn-SageMaker-Session-Id.")
+        pool.close_session(session := pool.find_session(id))
+        lines = b"%s%sclosed-session-id: %s\r\n" % (JSON, _X, session.id.encode())
+        exchange.respond(200, lines, json.dumps({"closedSessionId": session.id}).encode())
+    elif id == _NEW:
+        _open_with(pool, exchange)
+    else:
+        pool.submit(exchange, pool.find_session(id) if id else None)
+
+
+def _open_with(pool: Pool, exchange: Exchange) -> None:
+    """SageMaker passes on no header of a failed call, so such a session would be lost to all."""
+    session = pool.open_session()
+
+    def on_done(status: int, seconds: float) -> None:
+        pool.stats.count(status, seconds)
+        if (exchange.stream_status or status) >= 300:
+            pool.close_session(session)
+
+    exchange.on_done, exchange.success_lines = on_done, _announcement(session)
+    pool.submit(exchange, session)
+
+
+def _session_header(exchange: Exchange) -> str | None:
+    values = (value for name, value in exchange.headers if name.lower() == _X + b"session-id")
+    # Clients often send back all of X-Amzn-SageMaker-New-Session-Id.
+    return next(values, b"").partition(b";")[0].strip().decode("latin-1") or None
+
+
+def _command(body: bytes) -> str | None:
+    try:
+        order = json.loads(body) if len(body) <= _LONGEST_COMMAND else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(order, dict) or "requestType" not in order:
+        return None
+    is_known, is_alone = order["requestType"] in (_NEW, _CLOSE), len(order) == 1
+    if is_known and not is_alone:
+        raise BadRequest(
+            f'A body with "requestType": "{order["requestType"]}" can have no other key. To open '
+            f"a session and run a request in it, send {_NEW} as the session's id."
+        )
+    if is_alone and not is_known:
+        raise BadRequest(f'"requestType" must be "{_NEW}" or "{_CLOSE}".')
+    return str(order["requestType"]) if is_known else None
+
+
+def _expiry(session: Session) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(session.expires_at))
+
+
+def _announcement(session: Session) -> bytes:
+    """AWS's own containers differ in which of the two headers they send."""
+    value = f"{session.id}; Expires={_expiry(session)}".encode()
+    return b"".join(b"%s%ssession-id: %s\r\n" % (_X, new, value) for new in (b"new-", b""))

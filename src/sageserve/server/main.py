@@ -1,0 +1,111 @@
+"""A server's life: start, serve until a signal or a fatal failure, and leave nothing behind."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+
+from sageserve.config.settings import MIB, Settings
+from sageserve.config.unknown_variables import IGNORED, misspellings
+from sageserve.config.user import UserConfig
+from sageserve.logs import output
+from sageserve.server import conflicts
+from sageserve.server.assembly import assemble
+from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.server.endpoints.leaks import LeakWatch
+from sageserve.server.gateway import server
+from sageserve.server.gateway.body import BodyLimits
+from sageserve.server.gateway.connection import Site
+from sageserve.server.gateway.routes import Routes
+from sageserve.server.workspace import workspace
+from sageserve.system import processes
+from sageserve.system.descriptors import Descriptors
+from sageserve.system.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM.
+_HOOK_SECONDS = 5
+
+
+def run(environ: Mapping[str, str]) -> None:
+    """Serve until told to stop. Raises the cause of any other end, once all is cleaned up."""
+    user = UserConfig.read(environ)
+    settings = Settings.read(environ, user.properties)
+    output.set_level(settings.log_level)
+    for warning in [*misspellings(environ), *conflicts.warnings()]:
+        log.warning("%s", warning)
+    if ignored := [f"{name} ({why})" for name, why in IGNORED.items() if environ.get(name)]:
+        log.info("Ignoring %s.", ", ".join(ignored))
+    processes.adopt_orphans()
+    with workspace(environ) as folder:
+        try:
+            # The loop is left as it is: its tasks own nothing that outlives the lines below.
+            uvloop.new_event_loop().run_until_complete(_serve(settings, user, environ, folder))
+        finally:
+            processes.kill_descendants()
+
+
+async def _serve(
+    settings: Settings, user: UserConfig, environ: Mapping[str, str], folder: Path
+) -> None:
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in processes.STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+
+    tasks = Tasks()
+    descriptors = Descriptors()
+    endpoint, engine = assemble(settings, user, environ, folder, descriptors, tasks.spawn)
+    in_flight = max(2 * settings.max_request_size, min(endpoint.memory.limit // 8, 512 * MIB))
+    limits = BodyLimits(settings.max_request_size, in_flight, descriptors)
+    routes = Routes(settings, limits, endpoint)
+    site = Site(routes, limits, settings.client_timeout, settings.access_log)
+    tasks.spawn((await server.listen(site, settings.host, settings.port)).serve_forever())
+    tasks.spawn(server.drop_stalled_callers(site))
+    tasks.spawn(LeakWatch(endpoint.memory, endpoint.models).run())
+    starting = tasks.spawn(_start(endpoint, settings, engine.summary))
+
+    async def until_fatal(*work: "asyncio.Task[Any]") -> None:
+        await asyncio.wait([tasks.fatal, *work], return_when=asyncio.FIRST_COMPLETED)
+
+    stop = asyncio.create_task(signals.get())
+    await until_fatal(stop)
+    starting.cancel()
+    endpoint.stop_admitting()
+    if not tasks.fatal.done():
+        log.info("Stopping on %s.", stop.result().name)
+        drained = asyncio.create_task(_drain(site, endpoint))
+        second_signal = asyncio.create_task(signals.get())
+        await until_fatal(drained, second_signal)
+
+    cause = tasks.fatal.result() if tasks.fatal.done() else None
+    if cut_off := server.fail_unanswered(site, f"The server has stopped. {cause or ''}".strip()):
+        log.warning("Requests that the stop cut off: %d.", cut_off)
+    exits = asyncio.create_task(endpoint.stop_workers())
+    await server.wait_until_quiet(site, 1)
+    await until_fatal(exits)
+    if tasks.fatal.done():
+        await asyncio.wait([exits], timeout=1)  # A dead fork server would never report them.
+        raise tasks.fatal.result()
+
+
+async def _drain(site: Site, endpoint: BaseEndpoint) -> None:
+    hooks = asyncio.create_task(endpoint.wait_for_stream_fns())
+    await asyncio.gather(
+        server.wait_until_quiet(site, _DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
+    )
+
+
+async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> None:
+    await endpoint.start()
+    endpoint.unavailable = None
+    with open("/proc/uptime") as uptime:
+        born = psutil.Process().create_time() - psutil.boot_time()
+        seconds = float(uptime.read().split()[0]) - born
+    log.info("Ready on %s:%d after %.1f s, with %s.", settings.host, settings.port, seconds, engine)

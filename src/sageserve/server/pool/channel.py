@@ -1,0 +1,157 @@
+"""The pool's end of a worker's two sockets. See `sageserve.protocol.frames`."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from array import array
+from collections import deque
+from typing import Any
+
+from sageserve.protocol import frames
+from sageserve.server.pool.queue import Job
+from sageserve.server.pool.worker import Frame, OnFrame
+from sageserve.system.processes import memory_file
+
+_READ_SIZE = 256 * 1024
+_RETRY_SECONDS = 0.01
+# The worker's copy of the inbox would share O_NONBLOCK, so each call says it instead.
+_NOW = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+class PoolEnd:
+    """It never blocks, and never stops reading."""
+
+    _space = memoryview(bytearray(_READ_SIZE))  # For all workers: a read ends before the next.
+
+    def __init__(self, on_frame: OnFrame) -> None:
+        self.on_frame = on_frame
+        self._loop = asyncio.get_running_loop()
+        self._inbox, self.their_inbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._stream, self.their_stream = socket.socketpair()
+        self._received = bytearray()
+        self._unsent: deque[list[Job]] = deque()  # The inbox holds only about 200 kB.
+        self._orders = bytearray()
+        self._awaits_room = False  # For those orders.
+        self._retry: asyncio.TimerHandle | None = None
+        self._loop.add_reader(self._stream, self._read)
+
+    def send(self, jobs: list[Job]) -> None:
+        if self._unsent or not self._write(jobs):
+            self._unsent.append(jobs)
+            self._retry_soon()
+
+    def send_channel(self, id: int, worker: "PoolEnd") -> None:
+        """Have a template fork a worker, with the other end of this channel. Raises OSError."""
+        ends = worker.their_inbox, worker.their_stream
+        self._send_with_files(frames.NUMBER.pack(id), [end.fileno() for end in ends])
+
+    def order(self, order: int, number: int, data: bytes = b"") -> None:
+        self._orders += frames.ORDER.pack(order, number, len(data))
+        self._orders += data
+        self._send_orders()
+
+    def take_back(self) -> set[int]:
+        numbers = {jobs[0].number for jobs in self._unsent}
+        self._unsent.clear()
+        with contextlib.suppress(BlockingIOError):
+            while True:  # The kernel drops the rest of each message, and closes its descriptors.
+                numbers.add(
+                    frames.NUMBER.unpack(self.their_inbox.recv(frames.NUMBER.size, _NOW))[0]
+                )
+        return numbers
+
+    def poll(self) -> None:
+        while self._read() == _READ_SIZE:
+            pass
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._stream)
+        self._loop.remove_writer(self._stream)
+        if self._retry:
+            self._retry.cancel()
+        for each in (self._inbox, self.their_inbox, self._stream, self.their_stream):
+            each.close()
+
+    def _read(self) -> int:
+        try:
+            size = self._stream.recv_into(self._space, 0, _NOW)
+        except BlockingIOError:
+            return 0
+        except ConnectionError:
+            size = 0
+        if not size:  # The fork server will say why.
+            self._loop.remove_reader(self._stream)
+        self._received += self._space[:size]
+        for frame in self._whole_frames():
+            self.on_frame(frame)
+        if self._unsent:
+            self._flush()
+        return size
+
+    def _whole_frames(self) -> list[Frame]:
+        data: Any = self._received  # Its slices pass for bytes.
+        whole, at, unpack = [], 0, frames.FRAME.unpack_from
+        while (lines := at + frames.FRAME.size) <= len(data):
+            kind, number, status, began, sent, lines_size, size, *seconds = unpack(data, at)
+            body = lines + lines_size
+            if (end := body + size) > len(data):
+                break
+            whole.append(
+                Frame(kind, number, status, began, sent, data[lines:body], data[body:end], seconds)
+            )
+            at = end
+        del data[:at]
+        return whole
+
+    def _send_orders(self) -> None:
+        try:
+            del self._orders[: self._stream.send(self._orders, _NOW)]
+        except BlockingIOError:
+            pass
+        except OSError:  # The worker has ended, which the fork server will report.
+            self._orders.clear()
+        if self._orders and not self._awaits_room:
+            self._loop.add_writer(self._stream, self._send_orders)
+        elif self._awaits_room and not self._orders:
+            self._loop.remove_writer(self._stream)
+        self._awaits_room = bool(self._orders)
+
+    def _flush(self) -> None:
+        while self._unsent and self._write(self._unsent[0]):
+            self._unsent.popleft()
+        if self._unsent:
+            self._retry_soon()
+
+    def _retry_soon(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        self._retry = self._loop.call_later(_RETRY_SECONDS, self._flush)
+
+    def _write(self, jobs: list[Job]) -> bool:
+        """False if the inbox is full, or descriptors are short. Both pass as requests end."""
+        requests, files = [], []
+        for job in jobs:
+            request = job.caller.for_worker(job.number, job.session.id if job.session else None)
+            requests.append(request)
+            if request[-1] is None:
+                files.append(job.caller.file)
+        number, packed = frames.NUMBER.pack(jobs[0].number), frames.pack(requests)
+        try:
+            if len(number) + len(packed) > frames.LONGEST_MESSAGE:
+                with os.fdopen(memory_file("batch"), "wb") as batch:
+                    batch.write(packed)
+                    batch.flush()
+                    self._send_with_files(number, [batch.fileno(), *files])
+            elif files:
+                self._send_with_files(number + packed, files)
+            else:
+                self._inbox.send(number + packed, _NOW)
+        except OSError:
+            return False
+        return True
+
+    def _send_with_files(self, message: bytes, files: list[Any]) -> None:
+        # Not `socket.send_fds`, which ignores its flags.
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files))
+        self._inbox.sendmsg([message], [rights], _NOW)

@@ -1,0 +1,58 @@
+"""What a pool has to tell the log and the metrics, which changes nothing in it."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from sageserve.errors import SageserveError
+from sageserve.server.pool.queue import Job
+from sageserve.server.pool.stats import Histogram, ModelStats
+from sageserve.server.pool.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_COUNTED_AT_ONCE = 256  # One at a time, they would cost the gateway a tenth of its time.
+
+
+class Reports:
+    def __init__(self, model: str, stats: ModelStats) -> None:
+        self._model = model
+        self._stats = stats
+        self._warned: set[str] = set()  # Every worker finds the same.
+        self._steps: list[Histogram | None] = []  # For the hook behind each step of a request.
+        self._uncounted: list[Sequence[float]] = []
+
+    def record(self, worker: Worker, report: dict[str, Any]) -> None:
+        for warning in report.get("warnings", ()):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning, extra={"model": self._model})
+        if report["event"] == "metrics":
+            self._stats.record(report["samples"])
+        elif report["event"] == "batch":
+            self._stats.batch_size.observe(report["size"])
+        elif report["event"] == "log":
+            self.log(worker, report["level"], report["text"], **report["fields"])
+        elif report["event"] == "loaded":
+            self._steps = [hook and self._stats.hook(hook) for hook in report.get("steps", ())]
+
+    def count_steps(self, seconds: Sequence[float]) -> None:
+        self._uncounted.append(seconds)
+        if len(self._uncounted) == _COUNTED_AT_ONCE:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Call it before reading the hooks' histograms."""
+        for histogram, times in zip(self._steps, zip(*self._uncounted, strict=False), strict=False):
+            if histogram:
+                histogram.observe_all(filter(None, times))
+        self._uncounted.clear()
+
+    def log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
+        about = {"model": self._model, "worker": worker.process.pid}
+        log.log(level, "%s", text, extra=fields | about)
+
+    def log_failure(self, worker: Worker, job: Job, error: SageserveError) -> None:
+        """For a request that its worker has begun, and cannot speak for."""
+        text = f"Request {job.caller.id} failed with {error.status}: {error}"
+        self.log(worker, logging.ERROR, text, **job.caller.log_fields)

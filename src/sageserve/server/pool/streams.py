@@ -1,0 +1,44 @@
+"""A reply that has begun and goes on: an HTTP stream, or a WebSocket."""
+
+from collections.abc import Callable
+
+from sageserve.protocol import frames
+from sageserve.server.pool.queue import Job
+from sageserve.server.pool.stats import Histogram
+from sageserve.server.pool.worker import Frame, Worker
+
+
+class Stream:
+    """Carries its pieces, and its flow control both ways."""
+
+    def __init__(
+        self, job: Job, worker: Worker, now: Callable[[], float], first_chunks: Histogram
+    ) -> None:
+        self._job = job
+        self._worker = worker
+        self._now = now
+        self._first_chunks: Histogram | None = first_chunks
+        job.caller.on_backpressure = self._on_backpressure
+
+    def pass_on(self, frame: Frame) -> None:
+        caller = self._job.caller
+        if frame.kind == frames.LISTEN:
+            self._job.is_listening = True
+            self._job.websocket.next_message(self._on_message)
+        elif frame.kind != frames.CHUNK:
+            self._job.websocket.send_message(frame.body, is_text=frame.kind == frames.SAY_TEXT)
+        elif frame.body:
+            if self._first_chunks:
+                self._first_chunks.observe(self._now() - caller.arrived)
+                self._first_chunks = None
+            caller.send_chunk(frame.body)
+
+    def _on_backpressure(self, is_on: bool) -> None:
+        self._worker.order(frames.PAUSE if is_on else frames.RESUME, self._job, self._now())
+
+    def _on_message(self, message: str | bytes | None) -> None:
+        if isinstance(message, str):
+            self._worker.order(frames.TEXT, self._job, self._now(), message.encode())
+        else:
+            order = frames.NO_MORE if message is None else frames.BYTES
+            self._worker.order(order, self._job, self._now(), message or b"")

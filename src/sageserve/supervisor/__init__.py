@@ -1,1 +1,0 @@
-"""Start and stop, signals, the machine, and the temp folder."""

@@ -1,0 +1,1 @@
+"""Linux facilities: processes, memory, descriptors, threads and the watchdog."""

@@ -1,0 +1,120 @@
+"""How much memory processes take. This reads `/proc` for milliseconds, so call it in a thread."""
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import psutil
+
+from sageserve.system.processes import children, descendants, template_of
+
+_REMEASURE_BYTES = 256 * 1024
+_REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
+_MOST_REMEMBERED = 4096
+_LARGE_FILE = 16 * 2**20
+_MAPPED_DATA = re.compile(r"(?m)^(\w+)-(\w+) r.-. \S+ \S+ \d+ +(/(?!dev/|.*\.so\b).*)")
+
+
+class _Pages(NamedTuple):
+    """What only a walk through a process's pages can tell."""
+
+    private: int  # Apart from those of `files`.
+    files: dict[str, int]  # The resident bytes of each large file that it has mapped.
+
+
+class Footprint:
+    def __init__(self) -> None:
+        # For each pid: when it was measured, and its page faults, resident size and pages then.
+        self._known: dict[int, tuple[float, int, int, _Pages]] = {}
+
+    def of_server(self) -> int:
+        """Our children in full, and the forks below them by what they do not share."""
+        direct = children(os.getpid())
+        forks = [pid for child in direct for pid in descendants(child)]
+        return sum(_sizes(pid)[0] for pid in [os.getpid(), *direct]) + self._total(forks, True)
+
+    def of_workers(self, pids: Iterable[int], *, with_files: bool = True) -> int:
+        """Without mapped files, it is what one more such worker would add."""
+        return self._total([each for pid in pids for each in (pid, *descendants(pid))], with_files)
+
+    def forget(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            self._known.pop(pid, None)
+
+    def _total(self, pids: list[int], with_files: bool) -> int:
+        total, files = 0, Counter[str]()
+        for pid in pids:
+            with contextlib.suppress(psutil.Error, OSError, ValueError):  # It has ended.
+                parent, faults = _parent_and_faults(pid)
+                resident, anonymous = _sizes(pid)
+                pages = self._pages(pid, faults, resident)
+                total += _own_size(pid, parent, pages.private, anonymous)
+                files |= Counter(pages.files)  # All who map a file share its pages.
+        return total + (files.total() if with_files else 0)
+
+    def _pages(self, pid: int, faults: int, resident: int) -> _Pages:
+        """Walking a process's pages is slow, so a figure is kept until its resident size moves.
+
+        Writing to shared pages takes memory too, but shows only in the count of page faults.
+        """
+        if len(self._known) > _MOST_REMEMBERED:
+            self._known.clear()
+        now = time.monotonic()
+        if known := self._known.get(pid):
+            when, faults_then, resident_then, pages = known
+            seconds = _REMEASURE_IDLE_SECONDS if faults == faults_then else _REMEASURE_SECONDS
+            if now - when < seconds and abs(resident - resident_then) < _REMEASURE_BYTES:
+                return pages
+        pages = _walk(psutil.Process(pid))
+        self._known[pid] = now, faults, resident, pages
+        return pages
+
+
+def _walk(process: psutil.Process) -> _Pages:
+    private, files = process.memory_full_info().uss, {}
+    # transformers, for one, leaves weights in their file. Listing every mapping is slower still.
+    if paths := _large_mapped_files(process.pid):
+        for each in process.memory_maps():
+            if each.path in paths:
+                files[each.path] = each.rss - each.anonymous
+                private -= max(0, each.private_clean + each.private_dirty - each.anonymous)
+    return _Pages(max(private, 0), files)
+
+
+def _large_mapped_files(pid: int) -> set[str]:
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as file:
+        found = _MAPPED_DATA.findall(file.read())
+    return {path for start, end, path in found if int(end, 16) - int(start, 16) > _LARGE_FILE}
+
+
+def _own_size(pid: int, parent: int, private: int, anonymous: int) -> int:
+    """What it holds beyond its parent, and beyond the template that it comes from, if any."""
+    inherited, sharers = _sizes(parent)[1], 1
+    if template := template_of(pid):
+        if templates_size := _sizes(template)[1]:
+            inherited = max(inherited, templates_size)
+        else:  # It has ended, so its workers divide the weights between them.
+            sharers = sum(template_of(each) == template for each in children(parent)) or 1
+    # What it shares with its own forks is private to none of them, and is counted here.
+    return private + max(0, anonymous - inherited - private) // sharers
+
+
+def _parent_and_faults(pid: int) -> tuple[int, int]:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        _, parent, *_, faults = file.read().rpartition(b")")[2].split()[:8]
+    return int(parent), int(faults)
+
+
+def _sizes(pid: int) -> tuple[int, int]:
+    """Its resident bytes, and those of them that no file stands behind."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb") as file:
+            resident, from_files = map(int, file.read().split()[1:3])
+    except (OSError, ValueError):
+        return 0, 0
+    page = os.sysconf("SC_PAGE_SIZE")
+    return resident * page, (resident - from_files) * page

@@ -1,0 +1,1 @@
+"""What a worker shows of a script: its prints, its log, its slow requests and its profile."""

@@ -1,0 +1,65 @@
+"""A worker's `sys.stdout` and `sys.stderr`, which keep each line in one piece."""
+
+import io
+import os
+import sys
+import threading
+
+from sageserve.logs import stdout
+
+_LONGEST_HELD = 2**20  # Characters of a line that has not ended.
+
+_writing = threading.RLock()  # A signal handler may print, too.
+os.register_at_fork(after_in_child=_writing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def set_up() -> None:
+    # The second name keeps each, and so its buffer, open for a script that wraps that anew.
+    sys.stdout = sys.__stdout__ = WholeLines(1, "<stdout>")  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = WholeLines(2, "<stderr>")  # type: ignore[misc]
+
+
+def write_lines(fd: int, data: bytes) -> None:
+    with _writing, stdout.exclusive(fd):
+        stdout.write_all(fd, data)
+
+
+class WholeLines(io.TextIOWrapper):
+    """`print` writes its line's end apart, so each thread's text is held until then."""
+
+    mode = "w"
+
+    def __init__(self, fd: int, name: str) -> None:
+        file = io.FileIO(fd, "w", closefd=False)
+        file.name = name
+        buffer = file if os.getenv("PYTHONUNBUFFERED") else io.BufferedWriter(file)
+        encoding = getattr(sys.__stdout__, "encoding", None)
+        # A lone surrogate in a script's message must not turn its print into an error.
+        super().__init__(buffer, encoding, "backslashreplace", line_buffering=True)
+        self._fd = fd
+        self._unfinished: dict[threading.Thread, str] = {}
+        os.register_at_fork(after_in_child=self._unfinished.clear)  # The parent will write it.
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):  # Libraries try bytes, to tell what kind of stream this is.
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        thread = threading.current_thread()
+        held = self._unfinished.pop(thread, "") + text
+        is_due = "\r" in text or len(held) > _LONGEST_HELD
+        end = len(held) if is_due else held.rfind("\n") + 1
+        if end < len(held):
+            self._unfinished[thread] = held[end:]
+        if end:
+            self._put(held[:end])
+        return len(text)
+
+    def flush(self) -> None:
+        self._put(self._unfinished.pop(threading.current_thread(), ""))
+
+    def _put(self, text: str) -> None:
+        self.buffer.flush()  # What the script has written there comes first.
+        for ended in [thread for thread in [*self._unfinished] if not thread.is_alive()]:
+            if left := self._unfinished.pop(ended, ""):
+                text = f"{left}\n{text}"
+        if text:
+            write_lines(self._fd, text.encode(self.encoding, self.errors or "strict"))

@@ -1,0 +1,1 @@
+"""How worker processes begin and end: the fork server, templates and the orderly exit."""
