@@ -18,8 +18,8 @@ import scipy.sparse
 import torch
 from PIL import Image
 
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
 
 SLOW_SECONDS = 1.0
@@ -94,23 +94,23 @@ def mutate_member(data: bytes, rng: random.Random) -> bytes:
     return file.getvalue()
 
 
-def readers() -> list[Defaults]:
+def readers() -> list[PyTorchBackend]:
     """One for each way that a decoded body can go."""
     result = []
     for model, default_predict, options in (
-        (torch.nn.Linear(2, 2), True, Options()),
-        (torch.nn.Linear(2, 2), True, Options(input_dtype="int32", batch_transform=True)),
-        (torch.nn.Embedding(2, 2), True, Options()),
-        (lambda data: data, True, Options(max_image_pixels=10**6)),
-        (None, False, Options(max_image_pixels=10**6)),
+        (torch.nn.Linear(2, 2), True, Settings()),
+        (torch.nn.Linear(2, 2), True, Settings(input_dtype="int32", batch_transform=True)),
+        (torch.nn.Embedding(2, 2), True, Settings()),
+        (lambda data: data, True, Settings(max_image_pixels=10**6)),
+        (None, False, Settings(max_image_pixels=10**6)),
     ):
-        defaults = Defaults(options, None)
+        defaults = PyTorchBackend(options, None)
         defaults.bind(model, default_predict=default_predict, default_loader=False)
         result.append(defaults)
     return result
 
 
-def read(defaults: Defaults, kind: str, data: bytes) -> None:
+def read(defaults: PyTorchBackend, kind: str, data: bytes) -> None:
     if kind == "header":
         defaults.check_accept(data.decode("latin-1"))
         defaults.decode(b"1", data.decode("latin-1"))

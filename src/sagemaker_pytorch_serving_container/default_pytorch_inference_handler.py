@@ -9,8 +9,7 @@ from sagemaker_inference import content_types
 from sagemaker_inference.default_inference_handler import DefaultInferenceHandler
 from sagemaker_inference.errors import GenericInferenceToolkitError
 
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError, SageserveError
 
@@ -23,7 +22,9 @@ class DefaultPytorchInferenceHandler(DefaultInferenceHandler):  # type: ignore[m
     """Any hook may be overridden, so none relies on another having run, nor on `__init__`."""
 
     VALID_CONTENT_TYPES = (content_types.JSON, content_types.NPY)
-    __bound: tuple[Any, Defaults] | None = None  # The model last seen, and the hooks fitted to it.
+    __bound: tuple[Any, PyTorchBackend] | None = (
+        None  # The model last seen, and the hooks fitted to it.
+    )
 
     def default_model_fn(self, model_dir: str, context: Any = None) -> Any:
         return self.__unbound(context).load(model_dir)
@@ -34,7 +35,7 @@ class DefaultPytorchInferenceHandler(DefaultInferenceHandler):  # type: ignore[m
 
     def default_predict_fn(self, data: Any, model: Any, context: Any = None) -> Any:
         if self.__bound is None or self.__bound[0] is not model:
-            defaults = Defaults(_options(), _gpu_id(context))
+            defaults = PyTorchBackend(_options(), _gpu_id(context))
             defaults.bind(model, default_predict=True, default_loader=False)
             self.__bound = model, defaults
         with _keeping_status():
@@ -45,21 +46,21 @@ class DefaultPytorchInferenceHandler(DefaultInferenceHandler):  # type: ignore[m
             body, content_type = self.__unbound(context).encode(prediction, accept)
         return body.decode() if content_type == content_types.JSON else body
 
-    def __unbound(self, context: Any) -> Defaults:
+    def __unbound(self, context: Any) -> PyTorchBackend:
         """The hooks that need no model. They decode as they would for a script's own predict_fn.
 
         Each instance keeps its own, since a test's process may hold endpoints of other settings.
         """
-        by_gpu: dict[int | None, Defaults] = self.__dict__.setdefault("_unbound_by_gpu", {})
+        by_gpu: dict[int | None, PyTorchBackend] = self.__dict__.setdefault("_unbound_by_gpu", {})
         if (gpu_id := _gpu_id(context)) not in by_gpu:
-            defaults = Defaults(_options(), gpu_id)
+            defaults = PyTorchBackend(_options(), gpu_id)
             defaults.bind(None, default_predict=False, default_loader=True)
             by_gpu[gpu_id] = defaults
         return by_gpu[gpu_id]
 
 
-def _options() -> Options:
-    return Options(**Settings.read(os.environ).handler_options({}))
+def _options() -> Settings:
+    return Settings.read(os.environ).for_model({})
 
 
 def _gpu_id(context: Any) -> int | None:

@@ -7,11 +7,11 @@ from support import pretrained as hub
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.answering import QuestionAnswering
-from sageserve.backends.huggingface.backend import HuggingFaceDefaults
+from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import obstacle_to_joining
 from sageserve.backends.huggingface.seq2seq import Seq2Seq
 from sageserve.backends.huggingface.tasks import infer_task
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")
@@ -90,7 +90,7 @@ def test_sentence_embeddings(tmp_path, mode):
         )
         original.max_seq_length = 20
         original.save(str(folder := tmp_path), create_model_card=False)
-    defaults = HuggingFaceDefaults(Options(), None)
+    defaults = HuggingFaceBackend(Settings(), None)
     defaults.bind(model := defaults.load(folder), default_predict=True, default_loader=True)
     more = {"normalize_embeddings": True, "truncate_dim": 4, "prompt": "Find: "}
     for inputs, parameters in [([*TEXTS, " long " * 400], {}), (TEXTS[0], more)]:

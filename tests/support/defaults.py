@@ -5,8 +5,8 @@ import io
 import numpy as np
 import torch
 
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
+from sageserve.config.settings import Settings
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -16,7 +16,7 @@ NPZ = "application/x-npz"
 
 
 def bound(model, *, default_predict=True, gpu_id=None, **options):
-    defaults = Defaults(Options(**options), gpu_id)
+    defaults = PyTorchBackend(Settings(**options), gpu_id)
     defaults.bind(model, default_predict=default_predict, default_loader=False)
     return defaults
 
@@ -37,7 +37,7 @@ def run(model, body, content_type=JSON, **options):
 
 
 def encode(prediction, accept, **options):
-    return Defaults(Options(**options), None).encode(prediction, accept)[0]
+    return PyTorchBackend(Settings(**options), None).encode(prediction, accept)[0]
 
 
 def saved(save, *args, **kwargs):

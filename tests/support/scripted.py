@@ -122,7 +122,7 @@ class Process:
 
     def load(self):
         self.is_loaded = True
-        self.report("loaded", joins=self.joins, size=0, listens=self.listens)
+        self.report("loaded", joins=self.fuses_batches, size=0, listens=self.supports_cancel)
 
     def report(self, event, **facts):
         self._write(frames.REPORT, 0, json.dumps({"event": event, **facts}).encode())
@@ -200,7 +200,9 @@ class Rig:
 
     def _fork(self, gpu, on_frame, on_exit):
         process = Process(len(self.forked) + 1, gpu, self.clock, on_frame, on_exit)
-        process.joins = self._joins
-        process.listens = self.pool.config.is_concurrent or self.pool.config.max_sessions > 0
+        process.fuses_batches = self._joins
+        process.supports_cancel = (
+            self.pool.config.is_concurrent or self.pool.config.max_sessions > 0
+        )
         self.forked.append(process)
         return process

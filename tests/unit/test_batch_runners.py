@@ -12,9 +12,9 @@ import torch
 from ts.context import Context
 
 from sageserve.backends import executor
-from sageserve.backends.options import Options
 from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.request import Headers, Request
+from sageserve.config.settings import Settings
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -22,7 +22,7 @@ Pair = collections.namedtuple("Pair", "low high")
 def runner(mode="concat", toolkit=None, **hooks):
     script = types.ModuleType("script")
     vars(script).update({"model_fn": lambda model_dir: double, **hooks})
-    pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Options(toolkit=toolkit))
+    pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Settings(toolkit=toolkit))
     pipeline.load()
     return executor.choose(pipeline, mode, 8)
 

@@ -16,7 +16,7 @@ from sageserve.worker.channel import WorkerEnd, read_file
 class Caller:
     def __init__(self, body):
         self.body, self.file = body, None
-        if len(body) > frames.LARGE:
+        if len(body) > frames.INLINE_LIMIT:
             self.file = memory_file("test")
             os.write(self.file, body)
 
@@ -49,7 +49,7 @@ def channel():
 
 def test_what_the_inbox_cannot_hold_follows_in_order(channel):
     async def test(pool, worker, frames):
-        sent = [bytes([n]) * frames.LARGE for n in range(100)]
+        sent = [bytes([n]) * frames.INLINE_LIMIT for n in range(100)]
         for number, body in enumerate(sent):
             pool.send([Job(number, Caller(body))])
         assert await asyncio.to_thread(lambda: [bodies(worker)[0] for _ in sent]) == sent
@@ -59,7 +59,9 @@ def test_what_the_inbox_cannot_hold_follows_in_order(channel):
 
 def test_a_batch_of_many_small_and_large_bodies_is_one_message(channel):
     async def test(pool, worker, frames):
-        sent = [bytes([n % 256]) * (frames.LARGE + n % 2) for n in range(2 * frames.MOST_FILES)]
+        sent = [
+            bytes([n % 256]) * (frames.INLINE_LIMIT + n % 2) for n in range(2 * frames.MAX_FILES)
+        ]
         jobs = [Job(number, Caller(body)) for number, body in enumerate(sent)]
         pool.send(jobs)
         assert pool.take_back() == {0}
@@ -93,7 +95,7 @@ def test_each_message_goes_to_the_worker_or_back_but_never_both(channel):
 
 def test_frames_of_any_size_arrive_whole_and_in_order(channel):
     async def test(pool, worker, frames):
-        sent = [os.urandom(size) for size in (0, 1, frames.LARGE + 1, 3_000_000, 2)]
+        sent = [os.urandom(size) for size in (0, 1, frames.INLINE_LIMIT + 1, 3_000_000, 2)]
         for number, body in enumerate(sent):
             await asyncio.to_thread(worker.send, frames.REPLY, number, 0, 200, b"a: b\r\n", body)
         pool.poll()
@@ -103,14 +105,14 @@ def test_frames_of_any_size_arrive_whole_and_in_order(channel):
     channel(test)
 
 
-@pytest.mark.parametrize("size", [0, 100, frames.LARGE, frames.LARGE + 1])
+@pytest.mark.parametrize("size", [0, 100, frames.INLINE_LIMIT, frames.INLINE_LIMIT + 1])
 def test_frames_that_may_be_held_arrive_whole_and_in_order(channel, size):
     async def test(pool, worker, frames):
         sent = [(number, bytes([number]) * (size if number % 2 else 5)) for number in range(8)]
         for number, body in sent:
             worker.send(frames.REPLY, number, 0, 200, b"a: b\r\n", body, may_hold=number < 7)
             pool.poll()
-            assert sum(len(body) for _, body in sent[len(frames) : number]) <= frames.LARGE
+            assert sum(len(body) for _, body in sent[len(frames) : number]) <= frames.INLINE_LIMIT
         assert [(frame.number, frame.body) for frame in frames] == sent
 
     channel(test)

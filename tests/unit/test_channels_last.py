@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
+from sageserve.config.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -60,7 +60,7 @@ def test_the_layout_never_changes_an_answer(tmp_path, save, kind, wanted, own_pr
     torch.manual_seed(0)
     original, images = kind().eval(), torch.randn(2, 3, 8, 8)
     save(original).save(str(tmp_path / "model.pt"))
-    defaults = Defaults(Options(channels_last=wanted), None)
+    defaults = PyTorchBackend(Settings(channels_last=wanted), None)
     model = defaults.load(str(tmp_path))
     defaults.bind(model, default_predict=not own_predict, default_loader=True)
     for _ in range(3):

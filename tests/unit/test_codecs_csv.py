@@ -5,7 +5,7 @@ import torch
 from support.defaults import CSV, bound, for_model, for_script, random_array
 
 from sageserve.backends.codecs.csv_reader import read_csv
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
 
@@ -192,7 +192,7 @@ def test_a_table_with_one_corrupt_cell_is_refused_or_keeps_every_row(read):
         heading = [delimiter.join("abcd"[:width])] * rng.randint(0, 1)
         body = "\n".join(heading + lines)
         try:
-            table = read_csv(body, Options(), allow_missing=read is for_script)
+            table = read_csv(body, Settings(), allow_missing=read is for_script)
         except BadRequest:
             outcomes.add("refused")
         else:
@@ -241,7 +241,7 @@ def test_quoted_numbers_are_read_alike_with_and_without_a_comment():
 
     def read(text):
         try:
-            return read_csv(text, Options(), allow_missing=False).tolist()
+            return read_csv(text, Settings(), allow_missing=False).tolist()
         except BadRequest:
             return None
 

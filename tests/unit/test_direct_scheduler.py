@@ -121,9 +121,9 @@ def test_with_no_delay_nothing_waits_for_a_batch_that_costs_more_each():
 
 def test_a_new_worker_goes_to_the_card_with_the_fewest_of_all_models():
     cards = (0, 1, 2)
-    first = Rig(workers=2, cards=cards)
-    second = Rig(workers=2, cards=cards, beside=first)
+    first = Rig(workers=2, gpu_ids=cards)
+    second = Rig(workers=2, gpu_ids=cards, beside=first)
     assert [process.gpu for process in (*first.live, *second.live)] == [0, 1, 2, 0]
     asyncio.run(first.scheduler.close())
-    assert Rig(cards=cards, beside=first).live[0].gpu == 1
-    assert Rig(cards=(2,), beside=first).live[0].gpu == 2
+    assert Rig(gpu_ids=cards, beside=first).live[0].gpu == 1
+    assert Rig(gpu_ids=(2,), beside=first).live[0].gpu == 2

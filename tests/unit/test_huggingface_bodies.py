@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sageserve.backends.huggingface.backend import HuggingFaceDefaults
+from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.bodies import decode, encode
 from sageserve.backends.huggingface.grouping import by_length
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
 from sageserve.models.toolkit import HUGGINGFACE, may_load_model, needs_huggingface
 
@@ -32,7 +32,7 @@ def written(prediction, accept):
     ],
 )
 def test_csv_in_any_usual_spelling(body):
-    assert decode(body, "text/csv", Options()) == {"inputs": ["a, b", "007"]}
+    assert decode(body, "text/csv", Settings()) == {"inputs": ["a, b", "007"]}
 
 
 @pytest.mark.parametrize(
@@ -46,21 +46,21 @@ def test_csv_in_any_usual_spelling(body):
 )
 def test_a_csv_that_would_lose_text_is_refused(body, cause):
     with pytest.raises(BadRequest, match=cause):
-        decode(body, "text/csv", Options())
+        decode(body, "text/csv", Settings())
 
 
 def test_an_empty_text_in_csv_is_a_record():
-    assert decode(b'inputs\na\n""\n\nb', "text/csv", Options()) == {"inputs": ["a", "", "b"]}
+    assert decode(b'inputs\na\n""\n\nb', "text/csv", Settings()) == {"inputs": ["a", "", "b"]}
 
 
 def test_batch_transform_gets_one_line_for_each_record():
-    defaults = HuggingFaceDefaults(Options(batch_transform=True), None)
+    defaults = HuggingFaceBackend(Settings(batch_transform=True), None)
     is_one = defaults.is_one_record(b'{"inputs": "a"}', "application/json")
     for entities in ([], [{"word": "Anna"}, {"word": "Paris"}]):
         body, _ = defaults.encode(entities, "application/jsonlines", is_one)
         assert list(map(json.loads, body.splitlines())) == [entities]
     with pytest.raises(BadRequest, match="Send JSON Lines"):
-        decode(b"good\nbad\n", "text/plain", Options(batch_transform=True))
+        decode(b"good\nbad\n", "text/plain", Settings(batch_transform=True))
 
 
 @pytest.mark.parametrize(

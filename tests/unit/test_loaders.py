@@ -10,9 +10,9 @@ import torch
 from support.defaults import JSON
 from torch import nn
 
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.loader import load_model
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -31,7 +31,7 @@ def save_export(path):
 
 
 def serve(folder, body="[[1, 2]]"):
-    defaults = Defaults(Options(), None)
+    defaults = PyTorchBackend(Settings(), None)
     model = defaults.load(str(folder))
     defaults.bind(model, default_predict=True, default_loader=True)
     return defaults.predict(defaults.decode(body, JSON), model)

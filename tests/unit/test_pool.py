@@ -171,7 +171,7 @@ def test_a_joined_batch_is_split_where_one_message_cannot_carry_its_files():
         caller.file = 3
         rig.pool.submit(caller)
     rig.clock.run()
-    assert [len(message) for message in rig.live[0].inbox] == [frames.MOST_FILES, 50]
+    assert [len(message) for message in rig.live[0].inbox] == [frames.MAX_FILES, 50]
 
 
 def test_a_frozen_worker_is_passed_over_and_replaced_and_loses_no_request():

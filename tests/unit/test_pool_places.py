@@ -297,7 +297,7 @@ def test_a_successor_that_dies_is_replaced_while_its_predecessor_still_drains():
 
 @pytest.mark.parametrize(("cards", "gpus"), [((0,), [0]), ((0, 1), [0, 1])])
 def test_a_successor_starts_only_on_a_free_gpu(cards, gpus):
-    rig, worker = draining_rig(cards=cards)
+    rig, worker = draining_rig(gpu_ids=cards)
     rig.scheduler.start_successor(worker)
     rig.clock.run()
     assert [process.gpu for process in rig.live] == gpus

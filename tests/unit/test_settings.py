@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from sageserve.backends.options import Options
 from sageserve.config.model import resolve
 from sageserve.config.settings import MIB, Settings, variables
 from sageserve.config.unknown_variables import misspellings
-from sageserve.config.validators import LARGEST_INT
+from sageserve.config.validators import MAX_INT
 from sageserve.errors import ModelError, SettingError
 from sageserve.server.gateway.transform import execution_parameters
 
@@ -36,7 +35,7 @@ def test_empty_means_unset():
 
 
 def test_the_handlers_defaults_are_the_declared_ones():
-    assert Options(**Settings().handler_options({})) == Options()
+    assert Settings(hf_token="secret").for_model({}) == Settings(batch_mode="loop")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_misspellings():
     assert warning.endswith("Did you mean SAGESERVE_QUEUE_TIMEOUT?")
 
 
-@pytest.mark.parametrize(("mb", "limit"), [("6", 25 * MIB), ("100", 100 * MIB), ("0", LARGEST_INT)])
+@pytest.mark.parametrize(("mb", "limit"), [("6", 25 * MIB), ("100", 100 * MIB), ("0", MAX_INT)])
 def test_the_payload_setting_only_raises_the_limits(mb, limit):
     settings = Settings.read({"SAGEMAKER_MAX_PAYLOAD_IN_MB": mb})
     assert settings.max_request_size == settings.max_response_size == limit
@@ -146,7 +145,7 @@ def test_the_cores_are_divided_unless_the_user_has_chosen():
     ],
 )
 def test_the_cards_that_a_model_may_use(yaml, content, cards):
-    assert config(file=yaml(content), gpus=3).cards == cards
+    assert config(file=yaml(content), gpus=3).gpu_ids == cards
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -16,7 +16,7 @@ from sageserve.backends import concat, cuda
 from sageserve.backends.codecs.json_text import to_json
 from sageserve.backends.failures import failure, is_out_of_memory
 from sageserve.backends.pipeline import Pipeline
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.request import (
     DECODE,
     ENCODE,
@@ -32,8 +32,8 @@ from sageserve.backends.snapshot import Snapshot
 from sageserve.errors import SageserveError
 from sageserve.logs.loggers import log
 
-_MOST_EXPLANATIONS = 20
-_MOST_PARSED_TOGETHER = 2**20  # Bytes. Parsed numbers take several times their text.
+_MAX_EXPLANATIONS = 20
+_MAX_PARSED_TOGETHER = 2**20  # Bytes. Parsed numbers take several times their text.
 
 Answers = Iterator[tuple[Request, Reply]]
 Outcomes = Iterator[tuple[Request, Any]]  # For each, a prediction or already the `Reply`.
@@ -94,7 +94,7 @@ class Runner(ABC):
         return chain(given_up.items(), chain.from_iterable(map(self.decode_and_predict, parts)))
 
 
-def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner, list[str]]:
+def choose(pipeline: Pipeline, mode: str | None, batch_size: int) -> tuple[str, Runner, list[str]]:
     """The mode in force, its runner, and what the user should know about that choice."""
     hooks, codecs = pipeline.hooks, pipeline.plain_codecs
     loop = _LoopRunner(pipeline) if hooks or not codecs else _HooklessRunner(pipeline, codecs)
@@ -105,13 +105,17 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
     if (defaults := pipeline.huggingface) and hooks.keys().isdisjoint(
         ("predict_fn", "transform_fn")
     ):
-        if not defaults.obstacle:
+        if not defaults.unsafe_reason:
             return "list", _ListRunner(pipeline), []
-        return "loop", loop, [f"A batch's requests run one by one, because {defaults.obstacle}."]
+        return (
+            "loop",
+            loop,
+            [f"A batch's requests run one by one, because {defaults.unsafe_reason}."],
+        )
     if "transform_fn" in hooks:
-        obstacle = "the script defines transform_fn"
+        unsafe_reason = "the script defines transform_fn"
     elif "predict_fn" in hooks and hooks["predict_fn"].takes_context:
-        obstacle = "predict_fn takes the context"
+        unsafe_reason = "predict_fn takes the context"
     elif mode == "concat":
         return "concat", _JsonRunner(pipeline, codecs) if codecs else _ConcatRunner(pipeline), []
     else:
@@ -120,7 +124,7 @@ def choose(pipeline: Pipeline, mode: str, batch_size: int) -> tuple[str, Runner,
             "SAGESERVE_BATCH_MODE=concat if rows are independent, or define batch_predict_fn."
         ]  # fmt: skip
     return "loop", loop, [
-        f"A batch's requests run one by one and are never joined, because {obstacle}. "
+        f"A batch's requests run one by one and are never joined, because {unsafe_reason}. "
         "For one model call a batch, use batch_predict_fn in its place."
     ]  # fmt: skip
 
@@ -201,7 +205,7 @@ class _LoopRunner(_HookRunner):
 class _HooklessRunner(_LoopRunner):
     """A table in JSON skips the steps that only hooks need, such as setting the context."""
 
-    def __init__(self, pipeline: Pipeline, codecs: Defaults) -> None:
+    def __init__(self, pipeline: Pipeline, codecs: PyTorchBackend) -> None:
         super().__init__(pipeline)
         self._codecs = codecs
 
@@ -210,7 +214,7 @@ class _HooklessRunner(_LoopRunner):
             yield request, self._run_table(request) or self._pipeline.run_alone(request)
 
     def _run_table(self, request: Request) -> Reply | None:
-        if len(request.body) > _MOST_PARSED_TOGETHER:  # The usual way lets each form of it go.
+        if len(request.body) > _MAX_PARSED_TOGETHER:  # The usual way lets each form of it go.
             return None
         current_requests.set(alone := (request,))
         begin_all(alone, DECODE)
@@ -308,7 +312,7 @@ class _ConcatRunner(_HookRunner):
         self._explain(reason)
 
     def _explain(self, reason: Exception) -> None:
-        if str(reason) not in self._explained and len(self._explained) < _MOST_EXPLANATIONS:
+        if str(reason) not in self._explained and len(self._explained) < _MAX_EXPLANATIONS:
             self._explained.add(str(reason))
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
 
@@ -319,7 +323,7 @@ class _JsonRunner(_ConcatRunner):
     A small model costs less than making a tensor for each request does.
     """
 
-    def __init__(self, pipeline: Pipeline, codecs: Defaults) -> None:
+    def __init__(self, pipeline: Pipeline, codecs: PyTorchBackend) -> None:
         super().__init__(pipeline)
         self._codecs = codecs
 
@@ -333,7 +337,7 @@ class _JsonRunner(_ConcatRunner):
         """The input's shape, the input, each request's rows, and the replies' type."""
         first, bodies = requests[0], [request.body for request in requests]
         kinds = {(request.content_type, request.accept) for request in requests}
-        if len(kinds) > 1 or sum(map(len, bodies)) > _MOST_PARSED_TOGETHER:
+        if len(kinds) > 1 or sum(map(len, bodies)) > _MAX_PARSED_TOGETHER:
             return None
         begin_all(requests, DECODE)
         with contextlib.suppress(SageserveError):  # Alone, each gets its own refusal.

@@ -21,7 +21,7 @@ from sageserve.backends.script.hooks import SIGNATURES
 from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body, text_of
 from sageserve.logs.loggers import log
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE = 2000
 # These exceptions are written for callers. The text of any other may hold a secret.
 _FOR_CALLERS = (
     SageserveError, BaseInferenceToolkitError, PredictionException, UnsupportedFormatError,
@@ -149,7 +149,7 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     step = request.begin(WAIT)
     request.cuda_damage = cuda.damage_from(error)
     status, message = describe(error)
-    message = message[:_LONGEST_MESSAGE]
+    message = message[:_MAX_MESSAGE]
     is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _leaf_errors(error))
     details = users_traceback(error) if is_fault else ""
     fields = {**request.log_fields, "exception": details, "error": error}

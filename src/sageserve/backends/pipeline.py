@@ -8,10 +8,9 @@ from typing import Any
 
 from sageserve.backends import concat
 from sageserve.backends.failures import failure
-from sageserve.backends.huggingface.backend import HuggingFaceDefaults, is_for_huggingface
+from sageserve.backends.huggingface.backend import HuggingFaceBackend, is_for_huggingface
 from sageserve.backends.huggingface.bodies import Lines
-from sageserve.backends.options import Options
-from sageserve.backends.pytorch.backend import Defaults
+from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.predict import unwrapped
 from sageserve.backends.pytorch.shape_errors import wrong_shape
 from sageserve.backends.pytorch.training_mode import training_mode_warnings
@@ -20,6 +19,7 @@ from sageserve.backends.request import DECODE, ENCODE, PREDICT, WAIT, Reply, Req
 from sageserve.backends.script.event_loop import EventLoop
 from sageserve.backends.script.hooks import find_hooks, warnings_about
 from sageserve.backends.snapshot import Snapshot
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, SageserveError
 
 _TEXT_TYPES = ("application/json", "text/csv")
@@ -27,7 +27,7 @@ _MAX_MEMBERS = 200  # A larger dict is a lookup table, which is too slow to list
 
 
 class Pipeline:
-    def __init__(self, script: ModuleType | None, context: Any, options: Options) -> None:
+    def __init__(self, script: ModuleType | None, context: Any, options: Settings) -> None:
         self.context = context
         context.add_session_names(context, script)
         self._loop = EventLoop(context)
@@ -53,7 +53,7 @@ class Pipeline:
             self._timed("pre_model_fn", user["pre_model_fn"], model_dir)
         # Only now, since pre_model_fn may have fetched the model's files.
         is_huggingface = is_for_huggingface(Path(model_dir), self._options, self._script)
-        kind = HuggingFaceDefaults if is_huggingface else Defaults
+        kind = HuggingFaceBackend if is_huggingface else PyTorchBackend
         self._defaults = kind(self._options, self.context.system_properties["gpu_id"])
         self._model = self._timed("model_fn", user.get("model_fn", self._defaults.load), model_dir)
         self._defaults.bind(
@@ -89,14 +89,14 @@ class Pipeline:
         return ["input_fn", predict, "output_fn"]
 
     @property
-    def plain_codecs(self) -> Defaults | None:
+    def plain_codecs(self) -> PyTorchBackend | None:
         """The defaults, if they both decode and encode tensors."""
         is_plain = self._user.keys().isdisjoint(("input_fn", "output_fn", "transform_fn"))
-        return self._defaults if is_plain and isinstance(self._defaults, Defaults) else None
+        return self._defaults if is_plain and isinstance(self._defaults, PyTorchBackend) else None
 
     @property
-    def huggingface(self) -> HuggingFaceDefaults | None:
-        return self._defaults if isinstance(self._defaults, HuggingFaceDefaults) else None
+    def huggingface(self) -> HuggingFaceBackend | None:
+        return self._defaults if isinstance(self._defaults, HuggingFaceBackend) else None
 
     def run_alone(self, request: Request) -> Reply:
         try:

@@ -12,7 +12,6 @@ from ts.utils.util import get_yaml_config
 from sageserve.backends import executor
 from sageserve.backends.failures import failure, valid_status
 from sageserve.backends.guards import pickles, tracebacks
-from sageserve.backends.options import Options
 from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.request import ErrorPolicy, Headers, Reply, Request
 from sageserve.backends.script.importer import import_handler, import_script, put_first
@@ -57,7 +56,7 @@ def _load(context: Any) -> Handle:
     # The stock worker would parse JSON and text bodies first. It asks this for each request.
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
     settings = Settings.read(os.environ)
-    options = Options(**settings.handler_options(context.model_yaml_config or {}))
+    options = settings.for_model(context.model_yaml_config or {})
     pipeline = Pipeline(script, context, options)
     pipeline.load()
     _, runner, notes = executor.choose(

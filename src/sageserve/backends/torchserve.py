@@ -27,7 +27,7 @@ class NativeRunner(Runner):
     def __init__(self, spec: WorkerSpec, handler: str, gpu: int | None, metrics: Any) -> None:
         service = TsModelLoader().load(
             spec.name, spec.root, handler, gpu, spec.batch_size, spec.envelope,
-            spec.limit_image_pixels, metrics,
+            spec.settings.limit_max_image_pixels, metrics,
         )  # fmt: skip
         self.context = service.context
         self._handle = service._entry_point

@@ -17,7 +17,7 @@ from sageserve.cli.source import open_model
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 256
+_MAX_THREADS = 256
 _AHEAD = 16  # Items for each thread, so that the others go on while the oldest is slow.
 _RETRY_SECONDS = 0.1
 
@@ -29,8 +29,8 @@ class Feeder:
         self.workers: int = config["max_workers"]
         self.timeout: int = config["response_timeout"]
         # Twice what the workers hold, so that each finds its next batch waiting.
-        places = max(config["batch_size"], config["worker_concurrency"])
-        self.threads: int = min(2 * self.workers * places, _MOST_THREADS)
+        slots = max(config["batch_size"], config["worker_concurrency"])
+        self.threads: int = min(2 * self.workers * slots, _MAX_THREADS)
 
     def send(self, sample: Sample) -> Response:
         """Waits while the server has no room, since that says nothing about the request."""

@@ -11,7 +11,7 @@ from typing import cast
 
 from sageserve.cli.media import bare
 from sageserve.cli.terminal import printable
-from sageserve.config.validators import LARGEST_INT
+from sageserve.config.validators import MAX_INT
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
 
@@ -72,5 +72,5 @@ def as_bytes(text: str) -> bytes:
 
 def csv_rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
     """Cells as the default `input_fn` splits them."""
-    csv.field_size_limit(LARGEST_INT)  # The callers have limits of their own.
+    csv.field_size_limit(MAX_INT)  # The callers have limits of their own.
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)

@@ -13,22 +13,22 @@ from sageserve.config.validators import (
     CONCURRENCY,
     COUNT,
     FLAG,
+    MAX_CONCURRENCY,
     MILLISECONDS,
-    MOST_CONCURRENCY,
     SECONDS,
-    Kind,
+    Validator,
 )
 from sageserve.config.warmup import WarmupRequest
 from sageserve.errors import ModelError, SettingError, needs_direct_engine
 
 MODEL_NAME = "model"  # Of an endpoint's only model.
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
-_MOST_RUNNING = 16_384  # Each such request holds a connection, and so a descriptor.
+_MAX_RUNNING = 16_384  # Each such request holds a connection, and so a descriptor.
 
 
 class _Key(NamedTuple):
     name: str  # In model-config.yaml and the `models=` block.
-    kind: Kind
+    kind: Validator
     strong: str | None  # The field of `Settings` that beats the `models=` block.
     weak: tuple[str, ...] = ()  # The fields that it beats, strongest first.
     weakest: str | None = None  # The field that even the model's own yaml beats.
@@ -82,7 +82,7 @@ class ModelConfig:
     share_model: bool | None  # None leaves it to what the model's folder holds.
     warmup: tuple[WarmupRequest, ...]
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
-    cards: tuple[int, ...]  # The ids of the GPUs that its workers may use.
+    gpu_ids: tuple[int, ...]  # The ids of the GPUs that its workers may use.
     hides_gpus: bool  # The user has asked for the CPU.
     sources: Mapping[str, str]  # By field name.
     file: Mapping[str, Any]  # The model's own yaml.
@@ -93,13 +93,13 @@ class ModelConfig:
         return self.worker_concurrency > 1
 
     @property
-    def places(self) -> int:
+    def slots(self) -> int:
         """The requests that a worker can have begun at one time."""
         return max(self.worker_concurrency, self.batch_size)
 
     @property
     def websockets_per_worker(self) -> int:
-        return self.places if self.is_concurrent else 1
+        return self.slots if self.is_concurrent else 1
 
     @property
     def thread_variables(self) -> dict[str, str]:
@@ -169,14 +169,14 @@ def resolve(
     if settings.stock_worker:  # TorchServe itself never adds a worker.
         chosen["max_workers"] = chosen["min_workers"]
     size, least, most = chosen["batch_size"], chosen["min_workers"], chosen["max_workers"]
-    if size.value * least.value > _MOST_RUNNING:
+    if size.value * least.value > _MAX_RUNNING:
         raise SettingError(
             f"{size.source} ({size.value}) times the workers ({least.value}, from {least.source}) "
-            f"must be at most {_MOST_RUNNING}. Lower one of them."
+            f"must be at most {_MAX_RUNNING}. Lower one of them."
         )
-    if most.value > (room := _MOST_RUNNING // size.value):  # TorchServe never grows to it.
+    if most.value > (room := _MAX_RUNNING // size.value):  # TorchServe never grows to it.
         warnings.append(
-            f"{most.source} ({most.value}) is lowered to {room}, since at most {_MOST_RUNNING} "
+            f"{most.source} ({most.value}) is lowered to {room}, since at most {_MAX_RUNNING} "
             "requests may run at once."
         )
         most = chosen["max_workers"] = most._replace(value=room)
@@ -193,8 +193,8 @@ def resolve(
             f"{warmup.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
             "handler's initialize, or in model_warmup_fn."
         )
-    cards, share = model_yaml.cards(own, gpus), chosen["share_model"]
-    if cards or settings.stock_worker:
+    gpu_ids, share = model_yaml.gpu_ids(own, gpus), chosen["share_model"]
+    if gpu_ids or settings.stock_worker:
         chosen["share_model"] = share._replace(value=False)
         if share.value:
             reason = "SAGESERVE_STOCK_WORKER is set" if settings.stock_worker else _NO_FORK_ON_GPU
@@ -208,7 +208,7 @@ def resolve(
         max_sessions=settings.max_sessions if settings.sessions else 0,
         session_seconds=settings.session_seconds,
         threads=None if settings.has_thread_count else max(1, cores // most.value),
-        cards=cards,
+        gpu_ids=gpu_ids,
         hides_gpus=settings.number_of_gpu == 0 or model_yaml.asks_for_cpu(own),
         warmup=requests,
         sources={name: value.source for name, value in chosen.items()},
@@ -222,7 +222,7 @@ def _check_concurrency(concurrency: _Value, size: _Value, settings: Settings) ->
         return
     if settings.engine != "direct":
         raise ModelError(needs_direct_engine(concurrency.source, settings.stock_worker))
-    if size.value > (most := MOST_CONCURRENCY):
+    if size.value > (most := MAX_CONCURRENCY):
         raise SettingError(
             f"With {concurrency.source}, each request of a batch takes a thread, so "
             f"{size.source} ({size.value}) must be at most {most}. Lower it."

@@ -40,7 +40,7 @@ def asks_for_cpu(own: Mapping[str, Any]) -> bool:
     return str(own.get("deviceType")).lower() == "cpu"
 
 
-def cards(own: Mapping[str, Any], gpus: int) -> tuple[int, ...]:
+def gpu_ids(own: Mapping[str, Any], gpus: int) -> tuple[int, ...]:
     """As in TorchServe, a list that names a missing card counts for nothing."""
     if asks_for_cpu(own):
         return ()

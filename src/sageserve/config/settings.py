@@ -4,8 +4,8 @@
 """
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from sageserve.config.validators import (
     CONCURRENCY,
     COUNT,
     FLAG,
-    LARGEST_INT,
     LOG_FORMAT,
     LOG_LEVEL,
+    MAX_INT,
     MEDIA_TYPE,
     MILLISECONDS,
     PATH,
@@ -28,7 +28,7 @@ from sageserve.config.validators import (
     SECONDS,
     SECRET,
     TEXT,
-    Kind,
+    Validator,
     one_of,
     whole,
 )
@@ -37,10 +37,6 @@ from sageserve.errors import SettingError, needs_direct_engine
 MIB = 2**20
 # The handler service of sagemaker-pytorch-inference, which does what we do anyway.
 BUILT_IN_SERVICE = "sagemaker_pytorch_serving_container.handler_service"
-_HANDLER_OPTIONS = (
-    "default_accept", "batch_transform", "allow_pickle", "input_dtype", "max_image_pixels",
-    "max_request_size", "channels_last", "toolkit", "hf_trust_remote_code", "allow_urls",
-)  # fmt: skip
 # The fields that limit a body's size, each with the field that applies when it is unset.
 SIZE_LIMITS = {
     "max_request_size": "mms_max_request_size",
@@ -52,12 +48,12 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 @dataclass(frozen=True)
 class Variable:
     name: str
-    kind: Kind
+    kind: Validator
     help: str
     shown_default: str | None  # For the docs, where the default is worked out later.
 
 
-def _var(name: str, kind: Kind, default: Any, help: str, shown: str | None = None) -> Any:
+def _var(name: str, kind: Validator, default: Any, help: str, shown: str | None = None) -> Any:
     variable = Variable(name, kind, help, shown)
     return field(default=default, repr=kind is not SECRET, metadata={"variable": variable})
 
@@ -65,7 +61,7 @@ def _var(name: str, kind: Kind, default: Any, help: str, shown: str | None = Non
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    """The environment's values. `None` means unset: `models.config` then asks other sources."""
+    """The environment's values. `None` means unset: `config.model` then asks other sources."""
 
     engine: str = _var(
         "SAGESERVE_ENGINE", one_of("torchserve", "direct"), "torchserve",
@@ -96,7 +92,7 @@ class Settings:
         "CA_REPOSITORY_ARN", TEXT, None, "The CodeArtifact repository to install from.")
     preload: tuple[str, ...] = _var(
         "SAGESERVE_PRELOAD",
-        Kind("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
+        Validator("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
         "Modules to import once, so that all workers share them.")
     share_model: bool | None = _var(
         "SAGESERVE_SHARE_MODEL", FLAG, None,
@@ -287,6 +283,7 @@ class Settings:
     # Where each value that was given came from, by field name.
     sources: Mapping[str, str] = field(default_factory=dict)
     has_thread_count: bool = False  # The user has sized the maths libraries' thread pools.
+    csv_columns: Sequence[str] = ()  # Only a model's own yaml sets it: see `for_model`.
     # fmt: on
 
     @classmethod
@@ -307,7 +304,7 @@ class Settings:
             if limit not in values and fallback in values:
                 values[limit], sources[limit] = values[fallback], sources[fallback]
         if (payload := values.get("max_payload_mb")) is not None:
-            raised = min(payload * MIB, LARGEST_INT) or LARGEST_INT
+            raised = min(payload * MIB, MAX_INT) or MAX_INT
             for limit in SIZE_LIMITS:
                 if raised > values.get(limit, getattr(cls, limit)):
                     values[limit], sources[limit] = raised, sources["max_payload_mb"]
@@ -327,16 +324,23 @@ class Settings:
         """The model, or the folder of models on a multi-model endpoint."""
         return self.model_dir or self.base_dir / ("models" if self.multi_model else "model")
 
-    def handler_options(self, model_yaml: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of `handler.options.Options`."""
+    def for_model(self, model_yaml: Mapping[str, Any]) -> "Settings":
+        """Return the settings that one model's backend gets, with its model-config.yaml applied.
+
+        They are written to a file for its workers, so the secrets are left out.
+        """
         mode = self.batch_mode or model_yaml.get("batchMode") or "loop"
         own_task = str(model_yaml.get("hfTask") or "") or None
-        task = (own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task)
-        return {name: getattr(self, name) for name in _HANDLER_OPTIONS} | {
-            "hf_task": task,
-            "batch_mode": BATCH_MODE.parse(mode, "batchMode"),
-            "csv_columns": csv_columns(model_yaml),
+        secrets: dict[str, Any] = {
+            name: None for name, variable in variables().items() if variable.kind is SECRET
         }
+        return replace(
+            self,
+            hf_task=(own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task),
+            batch_mode=BATCH_MODE.parse(mode, "batchMode"),
+            csv_columns=csv_columns(model_yaml),
+            **secrets,
+        )
 
     def handler_for(self, archives_own: str | None) -> str | None:
         """The TorchServe handler that serves a model in place of its hooks, if any."""

@@ -10,12 +10,12 @@ from typing import Any
 
 from sageserve.errors import SettingError
 
-LARGEST_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
-MOST_CONCURRENCY = 1024  # Each such request takes a thread.
+MAX_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
+MAX_CONCURRENCY = 1024  # Each such request takes a thread.
 
 
 @dataclass(frozen=True)
-class Kind:
+class Validator:
     """The values that a setting allows. `convert` raises ValueError or KeyError for others."""
 
     allowed: str
@@ -28,19 +28,19 @@ class Kind:
             raise SettingError(f"{source} is {value!r}, but it must be {self.allowed}.") from None
 
 
-def whole(least: int, most: int = LARGEST_INT) -> Kind:
+def whole(least: int, most: int = MAX_INT) -> Validator:
     def convert(text: str) -> int:
         number = int(text.removesuffix(".0"))
         if not least <= number <= most:
             raise ValueError
         return number
 
-    return Kind(f"a whole number from {least} to {most}", convert)
+    return Validator(f"a whole number from {least} to {most}", convert)
 
 
-def one_of(*words: str) -> Kind:
+def one_of(*words: str) -> Validator:
     table = {word.lower(): word for word in words}
-    return Kind("one of " + ", ".join(words), lambda text: table[text.lower()])
+    return Validator("one of " + ", ".join(words), lambda text: table[text.lower()])
 
 
 def _flag(text: str) -> bool:
@@ -64,19 +64,19 @@ def _media_type(text: str) -> str:
     return text
 
 
-TEXT = Kind("text", str)
-SECRET = Kind("text, which is never shown", str)
-FLAG = Kind("true or false", _flag)
-PATH = Kind("a path", lambda text: Path(text).absolute())
+TEXT = Validator("text", str)
+SECRET = Validator("text, which is never shown", str)
+FLAG = Validator("true or false", _flag)
+PATH = Validator("a path", lambda text: Path(text).absolute())
 PORT = whole(1, 65535)
 COUNT = whole(1, 100_000)
-CONCURRENCY = whole(1, MOST_CONCURRENCY)
+CONCURRENCY = whole(1, MAX_CONCURRENCY)
 SECONDS = whole(1, 2_000_000)
 MILLISECONDS = whole(0)
 BYTES = whole(1)
 LOG_FORMAT = one_of("text", "json")
 BATCH_MODE = one_of("loop", "concat")
-MEDIA_TYPE = Kind("a media type", _media_type)
-ARGUMENTS = Kind("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
-LOG_LEVEL = Kind("a level such as 20 or INFO", _log_level)
-PORT_RANGE = Kind("two ports, such as 9000-9100", _port_range)
+MEDIA_TYPE = Validator("a media type", _media_type)
+ARGUMENTS = Validator("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
+LOG_LEVEL = Validator("a level such as 20 or INFO", _log_level)
+PORT_RANGE = Validator("two ports, such as 9000-9100", _port_range)

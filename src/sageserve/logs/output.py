@@ -10,7 +10,7 @@ from collections import deque
 from sageserve.logs import events, stdout
 from sageserve.logs.formats import JsonFormatter, TextFormatter
 
-_MOST_WAITING = 2**20  # Bytes.
+_MAX_WAITING = 2**20  # Bytes.
 _LAST_SECONDS = 1
 
 
@@ -32,7 +32,7 @@ class Output(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with self._changed:
-            if self._size < _MOST_WAITING:
+            if self._size < _MAX_WAITING:
                 self._put(self.format(record))
                 return
             self.dropped += 1

@@ -14,10 +14,12 @@ import signal
 import struct
 from typing import Final
 
-LARGE = 16 * 1024  # A larger request body lies in a memory file, which travels with the message.
-LONGEST_HEAD = 16 * 1024
-LONGEST_MESSAGE = 64 * 1024
-MOST_FILES = 250  # The kernel takes 253 descriptors with a message.
+INLINE_LIMIT = (
+    16 * 1024
+)  # A larger request body lies in a memory file, which travels with the message.
+MAX_HEAD = 16 * 1024
+MAX_MESSAGE = 64 * 1024
+MAX_FILES = 250  # The kernel takes 253 descriptors with a message.
 
 Headers = list[tuple[bytes, bytes]]
 # The pool's number for it, its id, its session's, whether it opens a WebSocket, the query string,

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sageserve.config.settings import Settings
 from sageserve.config.warmup import WarmupRequest
 
 
 @dataclass
 class WorkerSpec:
-    """All that a worker needs to know of its model. It is stored as JSON."""
+    """All that a worker needs to know of its model. The server pickles it into its private folder."""
 
     name: str
     root: str
@@ -21,15 +22,9 @@ class WorkerSpec:
     python: str | None  # An environment of the model's own, which needs a cold worker.
     config_file: str | None
     config_keys: dict[str, Any]  # The values in force, under that file's keys.
-    options: dict[str, Any]
-    max_response_size: int
+    settings: Settings  # As `Settings.for_model` gives them.
     decode_input: bool
-    limit_image_pixels: bool
     envelope: str | None
-    log_level: int
-    logs_json: bool
-    error_details: bool  # Callers are shown the text of any exception.
-    slow_request_ms: int | None
     threads: int | None  # None when the user has set thread variables.
     gpus: list[str]  # Each GPU's name in CUDA_VISIBLE_DEVICES, by its id.
     # Whether a worker sees only its own GPU. With None, it does if its script has no model_fn.
@@ -37,10 +32,7 @@ class WorkerSpec:
     hides_gpus: bool  # The user has asked for the CPU.
     batch_size: int
     batch_delay: int | None
-    places: int  # Above 1, so many threads run requests.
-    has_sessions: bool
-    is_direct: bool
+    slots: int  # Above 1, so many threads run requests.
     warmup: list[WarmupRequest]
-    metrics_config: str | None
     keeps_freed_memory: bool  # Not where other models could use it, or it could pass for a leak.
     reports_size: bool  # Under a memory budget, a worker's growth counts from its load.

@@ -20,7 +20,7 @@ from sageserve.server.endpoints.single import SingleModel
 from sageserve.server.engines import direct
 from sageserve.server.engines.base import Engine
 from sageserve.server.engines.torchserve.engine import TorchServeEngine
-from sageserve.server.pool.spawner import Forks
+from sageserve.server.pool.spawner import Spawner
 from sageserve.system import machine
 from sageserve.system.descriptors import Descriptors
 from sageserve.system.tasks import Spawn
@@ -47,7 +47,7 @@ def assemble(
         engine = StockEngine(settings, user, environment, folder, gpus, spawn)
         workers = engine.workers
     else:
-        workers = Forks(environment, folder, settings.preload, spawn)
+        workers = Spawner(environment, folder, settings.preload, spawn)
         if settings.engine == "direct":
             engine = direct.DirectEngine(settings.sources["engine"])
             for warning in direct.unused_settings(settings, user):

@@ -6,7 +6,7 @@ import resource
 from collections.abc import Callable
 
 _WANTED = 65536
-_LARGEST_RESERVE = 512
+_MAX_RESERVE = 512
 
 
 class Descriptors:
@@ -17,7 +17,7 @@ class Descriptors:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED)), hard))
         self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # For replacing workers, reading /proc, and the connection that brings a ping.
-        self.reserve = min(self.limit // 8, _LARGEST_RESERVE)
+        self.reserve = min(self.limit // 8, _MAX_RESERVE)
         self.for_callers = 0  # Connections, and the memory files of their bodies.
         self.close_idle: Callable[[int], None] = lambda _: None  # Up to so many connections.
         self.recount()

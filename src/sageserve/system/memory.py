@@ -14,7 +14,7 @@ from sageserve.system.processes import children, descendants, template_of
 
 _REMEASURE_BYTES = 256 * 1024
 _REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 _LARGE_FILE = 16 * 2**20
 _MAPPED_DATA = re.compile(r"(?m)^(\w+)-(\w+) r.-. \S+ \S+ \d+ +(/(?!dev/|.*\.so\b).*)")
 
@@ -61,7 +61,7 @@ class Footprint:
 
         Writing to shared pages takes memory too, but shows only in the count of page faults.
         """
-        if len(self._known) > _MOST_REMEMBERED:
+        if len(self._known) > _MAX_REMEMBERED:
             self._known.clear()
         now = time.monotonic()
         if known := self._known.get(pid):

@@ -25,7 +25,7 @@ from sageserve.server.endpoints.spec import worker_spec
 from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
 from sageserve.server.pool.pool import Pool
-from sageserve.server.pool.timer import Alarm
+from sageserve.server.pool.timer import Timer
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.testing.local_worker import LocalWorker
@@ -71,7 +71,7 @@ class LocalServer:
                     call.hang_up()
                 worker.held.clear()
                 self._worker.forget()
-            self._alarm.callback()
+            self._timer.callback()
             self._worker.run()  # So that a closed session's state goes now.
         for call in calls:
             if call.exception:
@@ -108,22 +108,22 @@ class LocalServer:
         self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)
 
     def _load(self, undo: contextlib.ExitStack) -> None:
-        spec, gpu = self._spec, next(iter(self.config.cards), None)
-        warmup, metrics = Warmup(spec), Metrics(spec.name, spec.metrics_config)
+        spec, gpu = self._spec, next(iter(self.config.gpu_ids), None)
+        warmup, metrics = Warmup(spec), Metrics(spec.name, spec.settings.metrics_config)
         loaded = loading.load(spec, loading.import_code(spec), gpu, metrics, _warn)
         if loaded.pipeline:
             undo.callback(self._isolation.running()(loaded.pipeline.close))
         loading.extend_context(spec, loaded)
-        warmup.run(loaded.runner, loaded.summary["joins"], loaded.context, lambda _: None)
+        warmup.run(loaded.runner, loaded.summary["fuses_batches"], loaded.context, lambda _: None)
 
         def fork(_: int | None, on_frame: Any, __: Any) -> LocalWorker:
-            self._worker = LocalWorker(loaded, spec.max_response_size, on_frame)
+            self._worker = LocalWorker(loaded, spec.settings.max_response_size, on_frame)
             return self._worker
 
-        self._alarm = _StoppedAlarm()
-        self._pool = Pool(spec.name, self.config, fork, cast(Alarm, self._alarm))
+        self._timer = _StoppedTimer()
+        self._pool = Pool(spec.name, self.config, fork, cast(Timer, self._timer))
         self._pool.start_worker(0, gpu)
-        self._alarm.callback()
+        self._timer.callback()
         self._worker.report_load()
 
     def _submit(self, call: LocalExchange) -> None:
@@ -138,7 +138,7 @@ class LocalServer:
             call.fail(error)
 
 
-class _StoppedAlarm:
+class _StoppedTimer:
     """Its time stands still, so that nothing times out in a debugger."""
 
     callback: Callable[[], None]

@@ -26,7 +26,7 @@ class LocalWorker:
         )
 
     def report_load(self) -> None:
-        self._end.report("loaded", size=0, listens=False, **self._loaded.summary)
+        self._end.report("loaded", size=0, supports_cancel=False, **self._loaded.summary)
 
     def run(self) -> None:
         """Run all that it has been sent."""

@@ -5,7 +5,7 @@ import ctypes
 import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT_BLOCK = 32 * 2**20
+_MAX_KEPT_BLOCK = 32 * 2**20
 _VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
 
@@ -18,5 +18,5 @@ def keep_freed_memory() -> None:
     if _VARIABLES.isdisjoint(os.environ):
         with contextlib.suppress(AttributeError):  # musl has no such function.
             mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
-            mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BLOCK)
+            mallopt(_M_MMAP_THRESHOLD, _MAX_KEPT_BLOCK)
+            mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_KEPT_BLOCK)

@@ -14,7 +14,7 @@ from typing import Any
 from sageserve.logs.formats import FIELDS
 from sageserve.protocol import frames
 
-_ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (frames.MOST_FILES + 1))
+_ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (frames.MAX_FILES + 1))
 _CLOSE_ON_EXEC, _FILES_LOST = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 
@@ -44,7 +44,7 @@ class WorkerEnd:
 
     def _receive(self) -> tuple[bytes, list[int]]:
         data, rights, flags, _ = self._inbox.recvmsg(
-            frames.LONGEST_MESSAGE, _ROOM_FOR_FILES, _CLOSE_ON_EXEC
+            frames.MAX_MESSAGE, _ROOM_FOR_FILES, _CLOSE_ON_EXEC
         )
         if not data:
             raise SystemExit
@@ -87,10 +87,10 @@ class WorkerEnd:
         try:
             with self.lock:
                 data, self._unsent = self._unsent + head + lines, b""
-                if len(body) > frames.LARGE:
+                if len(body) > frames.INLINE_LIMIT:
                     self._stream.sendall(data)
                     self._stream.sendall(body)
-                elif may_hold and len(data) < frames.LARGE:
+                elif may_hold and len(data) < frames.INLINE_LIMIT:
                     self._unsent = data + body
                 else:
                     self._stream.sendall(data + body)

@@ -18,10 +18,8 @@ def head_of(reply: Reply) -> tuple[int, bytes]:
     lines = b""
     for name, value in reply.headers.items():
         lines += _header_line(str(name), str(value))
-    if len(lines) > frames.LONGEST_HEAD:
-        raise SageserveError(
-            f"The reply's headers are over the limit of {frames.LONGEST_HEAD} bytes."
-        )
+    if len(lines) > frames.MAX_HEAD:
+        raise SageserveError(f"The reply's headers are over the limit of {frames.MAX_HEAD} bytes.")
     return 200 if reply.status == 200 else valid_status(reply.status), lines
 
 

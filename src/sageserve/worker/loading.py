@@ -12,7 +12,6 @@ from ts.context import Context
 
 from sageserve.backends import context, executor
 from sageserve.backends.guards import pickles, tracebacks
-from sageserve.backends.options import Options
 from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.request import PREDICT, ErrorPolicy
 from sageserve.backends.script import importer
@@ -55,25 +54,30 @@ def load(
         if spec.module:  # A handler service looks for the script itself, by this name.
             os.environ["SAGEMAKER_PROGRAM"] = spec.module
         native = NativeRunner(spec, code, gpu, metrics)
-        joins = not spec.is_service  # A `Transformer` mixes up a batch's headers.
-        summary = {"hooks": [], "steps": [None, "handle", None], "mode": "native", "joins": joins}
+        fuses_batches = not spec.is_service  # A `Transformer` mixes up a batch's headers.
+        summary = {
+            "hooks": [],
+            "steps": [None, "handle", None],
+            "mode": "native",
+            "fuses_batches": fuses_batches,
+        }
         return Loaded(
             native.context,
             native,
             None,
             summary,
-            ErrorPolicy(spec.error_details, {PREDICT: "handle"}),
+            ErrorPolicy(spec.settings.error_details, {PREDICT: "handle"}),
         )
 
     own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
     context = Context(
         spec.name, spec.model_dir, None, spec.batch_size, gpu, ts.__version__,
-        spec.limit_image_pixels, metrics, (own or {}) | spec.config_keys,
+        spec.settings.limit_max_image_pixels, metrics, (own or {}) | spec.config_keys,
     )  # fmt: skip
-    options = Options(**spec.options)
+    options = spec.settings
     pipeline = Pipeline(code, context, options)
     on_warnings(pipeline.warnings)
-    if "stream_fn" in pipeline.hooks and not spec.is_direct:
+    if "stream_fn" in pipeline.hooks and spec.settings.engine != "direct":
         raise ModelError(needs_direct_engine("The script's stream_fn"))
     pipeline.load()
     for hook, seconds in pipeline.load_seconds.items():
@@ -83,7 +87,7 @@ def load(
         "hooks": list(pipeline.hooks),
         "steps": pipeline.steps,
         "mode": mode,
-        "joins": mode != "loop",
+        "fuses_batches": mode != "loop",
         "task": pipeline.huggingface and pipeline.huggingface.task,
         "warnings": [*pipeline.model_warnings, *notes],
     }
@@ -92,14 +96,14 @@ def load(
         runner,
         pipeline,
         summary,
-        ErrorPolicy(spec.error_details, dict(enumerate(pipeline.steps))),
+        ErrorPolicy(spec.settings.error_details, dict(enumerate(pipeline.steps))),
     )
 
 
 def extend_context(spec: WorkerSpec, loaded: Loaded) -> None:
     context.extend(
         loaded.context,
-        is_concurrent=spec.places > 1,
-        has_sessions=spec.has_sessions,
+        is_concurrent=spec.slots > 1,
+        has_sessions=spec.settings.sessions,
         has_stream_fn="stream_fn" in loaded.summary["hooks"],
     )

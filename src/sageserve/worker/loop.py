@@ -120,7 +120,9 @@ class Loop:
             elif call.is_streaming:
                 is_whole = reply.status < 400 and self._send_chunk(call, reply, body)
             else:
-                if reply.status == 200 or len(body) > frames.LARGE:  # An error needs to be read.
+                if (
+                    reply.status == 200 or len(body) > frames.INLINE_LIMIT
+                ):  # An error needs to be read.
                     self._check_size(body)
                 self._finish(call, frames.REPLY, *head_of(reply), body)
                 return

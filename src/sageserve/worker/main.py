@@ -5,6 +5,7 @@ import faulthandler
 import json
 import logging
 import os
+import pickle
 import re
 import sys
 from pathlib import Path
@@ -47,7 +48,7 @@ class Startup:
     def __init__(self, spec_path: str, gpu: int | None, is_isolated: bool, *fds: int) -> None:
         """`fds` are the channel's two. With a third, for births, this process is a template."""
         self._spec_path = spec_path
-        self._spec = WorkerSpec(**json.loads(Path(spec_path).read_bytes()))
+        self._spec: WorkerSpec = pickle.loads(Path(spec_path).read_bytes())
         self._gpu = gpu
         self._is_isolated = is_isolated  # The other GPUs are hidden from this process.
         self._fds = fds
@@ -97,7 +98,7 @@ class Startup:
     def _load_and_serve(self, is_cold: bool) -> None:
         try:
             self._set_up_process()
-            metrics = Metrics(self._spec.name, self._spec.metrics_config)
+            metrics = Metrics(self._spec.name, self._spec.settings.metrics_config)
             warmup = Warmup(self._spec)
             profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
             if self._births is None:
@@ -107,8 +108,8 @@ class Startup:
                 template = TemplateProcess(self._channel, self._births)
                 with template.on_one_thread():
                     loaded = self._load(metrics, is_cold)
-                if obstacle := template.obstacle():
-                    self._channel.report("unshared", reason=obstacle)
+                if unsafe_reason := template.unsafe_reason():
+                    self._channel.report("unshared", reason=unsafe_reason)
                     shutdown.wait_for_request()
                 report_metrics(self._channel, metrics.pending)
                 _set_oom_score(0)  # Its end would free nothing.
@@ -118,14 +119,14 @@ class Startup:
             loading.extend_context(self._spec, loaded)
             if self._spec.keeps_freed_memory:
                 allocator.keep_freed_memory()
-            warmup.run(runner, summary["joins"], context, self._on_warmup_file)
+            warmup.run(runner, summary["fuses_batches"], context, self._on_warmup_file)
             metrics.pending.clear()
             serving = Serving(self._channel, self._spec, loaded, metrics.pending)
             if profiler:
                 serving.profile(profiler)
-            if limit := self._spec.slow_request_ms:
+            if limit := self._spec.settings.slow_request_ms:
                 serving.watch_for_slow_requests(limit, summary["steps"])
-            serving.start_threads(runner, summary["joins"])
+            serving.start_threads(runner, summary["fuses_batches"])
         except shutdown.StopRequested:
             raise
         except BaseException as error:
@@ -141,7 +142,9 @@ class Startup:
         size = 0
         if self._spec.reports_size:
             size = Footprint().of_workers([os.getpid()], with_files=False)
-        self._channel.report("loaded", size=size, listens=serving.listens, **summary)
+        self._channel.report(
+            "loaded", size=size, supports_cancel=serving.supports_cancel, **summary
+        )
         serving.run()
 
     def _set_up_process(self) -> None:
@@ -149,7 +152,9 @@ class Startup:
         self._begin_loading()
         faulthandler.enable()
         faulthandler.register(frames.SHOW_STACK)
-        log.setLevel(min(spec.log_level, logging.ERROR))  # The cause of a failure is never hidden.
+        log.setLevel(
+            min(spec.settings.log_level, logging.ERROR)
+        )  # The cause of a failure is never hidden.
         setup.set_up(spec)
 
     def _begin_loading(self) -> None:

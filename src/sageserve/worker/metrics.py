@@ -10,7 +10,7 @@ from ts.metrics.caching_metric import CachingMetric
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
 _STOCK_DECLARATIONS = os.path.join(os.path.dirname(ts.__file__), "configs", "metrics.yaml")
-_MOST_PENDING = 10_000
+_MAX_PENDING = 10_000
 _recording = threading.RLock()
 
 
@@ -54,5 +54,5 @@ class _Metric(CachingMetric):  # type: ignore[misc]
             sample = (self.metric_name, self.metric_type.value, self._labels, float(value), is_time)
         except (TypeError, ValueError):
             return  # TorchServe lets a script record anything, and drops what is not a number.
-        if len(self.pending) < _MOST_PENDING:
+        if len(self.pending) < _MAX_PENDING:
             self.pending.append(sample)

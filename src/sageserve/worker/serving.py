@@ -30,34 +30,34 @@ class Serving:
         hooks = loaded.pipeline.hooks if loaded.pipeline else {}
         has_async_hook = any(hook.is_async for hook in hooks.values())
         # Whether orders reach it at any time, so that a timeout need not end it.
-        self.listens = (
-            spec.places > 1 or spec.has_sessions or "stream_fn" in hooks or has_async_hook
+        self.supports_cancel = (
+            spec.slots > 1 or spec.settings.sessions or "stream_fn" in hooks or has_async_hook
         )
         self._channel = channel
         self._spec = spec
         self._pipeline = loaded.pipeline
         self._loop = Loop(
-            channel, spec.max_response_size, loaded.context, samples, loaded.error_policy
+            channel, spec.settings.max_response_size, loaded.context, samples, loaded.error_policy
         )
         self._main: Callable[[], object]
 
-    def start_threads(self, runner: Runner, joins: bool) -> None:
+    def start_threads(self, runner: Runner, fuses_batches: bool) -> None:
         """All at once, so that a limit on threads fails the load and not some later request."""
         spec, state = self._spec, ThreadState()
-        if self.listens:
+        if self.supports_cancel:
             self._loop.orders.has_listener = True
             self._start("orders", self._loop.orders.listen, state)
         run: Run = runner
-        if spec.places == 1:
+        if spec.slots == 1:
             self._main = functools.partial(self._serve, run)
             return
         self._loop.is_concurrent = True
         self._main = threading.Event().wait  # It still runs a script's signal handlers.
         if spec.batch_size > 1:
-            size = spec.batch_size if joins else 1
+            size = spec.batch_size if fuses_batches else 1
             run = batcher = Batcher(runner, size, spec.batch_delay, self._report_batch)
             self._main = batcher.call_the_model
-        for number in range(spec.places):
+        for number in range(spec.slots):
             self._start(f"request-{number}", functools.partial(self._serve, run), state)
 
     def watch_for_slow_requests(self, limit_ms: int, steps: list[str | None]) -> None:
@@ -95,7 +95,7 @@ class Serving:
             work()
         except cuda.CudaUnusable as error:
             # The rest of a joined batch is run again by another worker, unless it has sent chunks.
-            rest = self._loop.orders.running.values() if self._spec.places == 1 else ()
+            rest = self._loop.orders.running.values() if self._spec.slots == 1 else ()
             again = [call.number for call in rest if not call.is_streaming]
             self._channel.report("failed", status=500, message=str(error), details="", again=again)
             shutdown.wait_for_request()

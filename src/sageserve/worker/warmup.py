@@ -18,21 +18,22 @@ class Warmup:
     def __init__(self, spec: WorkerSpec) -> None:
         """Reads the files, so that a missing one need not wait for the model's load."""
         self._spec = spec
-        requests = [WarmupRequest(*fields) for fields in spec.warmup]
-        self._bodies = [(request, _read(spec.root, request.file)) for request in requests]
+        self._bodies = [(request, _read(spec.root, request.file)) for request in spec.warmup]
         self._failure: ModelError | None = None
 
     def run(
-        self, runner: Runner, joins: bool, context: Any, on_file: Callable[[str], None]
+        self, runner: Runner, fuses_batches: bool, context: Any, on_file: Callable[[str], None]
     ) -> None:
         """Raises if a request fails. `on_file` is told of each file before it runs."""
         # No reply, chunk or metric of these reaches the pool.
         policy = ErrorPolicy(shows_details=True)  # A failure here is the cause of a failed load.
-        loop = Loop(LocalEnd(self._judge), self._spec.max_response_size, context, [], policy)
+        loop = Loop(
+            LocalEnd(self._judge), self._spec.settings.max_response_size, context, [], policy
+        )
         while self._bodies:  # Each is let go once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)
-            for message in self._messages(request, body, joins):
+            for message in self._messages(request, body, fuses_batches):
                 loop.run(runner, message, [])
                 if self._failure:
                     raise self._failure
@@ -48,7 +49,7 @@ class Warmup:
         self._failure = self._failure or error
 
     def _messages(
-        self, request: WarmupRequest, body: bytes, joins: bool
+        self, request: WarmupRequest, body: bytes, fuses_batches: bool
     ) -> Iterator[list[frames.Request]]:
         """The request alone, and then a full batch of it, as the pool would hand them over."""
         named = {b"Content-Type": request.content_type, b"Accept": request.accept}
@@ -59,7 +60,7 @@ class Warmup:
         ]
         yield copies[:1]
         if size > 1:
-            yield from [copies[1:]] if joins else ([each] for each in copies[1:])
+            yield from [copies[1:]] if fuses_batches else ([each] for each in copies[1:])
 
 
 def _read(root: str, file: str) -> bytes:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NEW_TOKENS = 12
-MOST_TOKENS = 256  # The end of the text is enough to go on.
+MAX_TOKENS = 256  # The end of the text is enough to go on.
 
 
 def model_fn(model_dir):
@@ -32,7 +32,7 @@ async def stream_fn(messages, model):
 @torch.inference_mode()
 def suggest(text, tokenizer, network):
     """The suggestion so far, after each of its tokens."""
-    unread = tokenizer.encode(text)[-MOST_TOKENS:] or [tokenizer.bos_token_id]
+    unread = tokenizer.encode(text)[-MAX_TOKENS:] or [tokenizer.bos_token_id]
     cache, tokens = None, []
     while len(tokens) < NEW_TOKENS:
         step = network(torch.tensor([unread], device=network.device), past_key_values=cache)

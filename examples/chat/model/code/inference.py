@@ -8,8 +8,8 @@ import torch
 from sagemaker_inference.errors import GenericInferenceToolkitError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-MOST_NEW_TOKENS = 64
-MOST_TOKENS = 2048  # In a whole chat. This bounds the memory of a session.
+MAX_NEW_TOKENS = 64
+MAX_TOKENS = 2048  # In a whole chat. This bounds the memory of a session.
 
 
 def model_fn(model_dir):
@@ -33,7 +33,7 @@ def predict_fn(text, model, context):
     (tokenizer, network), session = model, context.session
     chat = [*session.get("chat", []), {"role": "user", "content": text}]
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    if len(tokens) + MOST_NEW_TOKENS > MOST_TOKENS:
+    if len(tokens) + MAX_NEW_TOKENS > MAX_TOKENS:
         raise GenericInferenceToolkitError(400, "The chat is too long. Open a new session.")
 
     # Taken out, so that a turn that fails cannot leave half of itself in the cache.
@@ -45,7 +45,7 @@ def predict_fn(text, model, context):
         prompt,
         attention_mask=torch.ones_like(prompt),
         past_key_values=cache,
-        max_new_tokens=MOST_NEW_TOKENS,
+        max_new_tokens=MAX_NEW_TOKENS,
         do_sample=False,
         return_dict_in_generate=True,
     )

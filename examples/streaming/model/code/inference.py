@@ -8,7 +8,7 @@ import torch
 from sagemaker_inference.errors import GenericInferenceToolkitError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-MOST_NEW_TOKENS = 256
+MAX_NEW_TOKENS = 256
 
 
 def model_fn(model_dir):
@@ -22,10 +22,10 @@ def input_fn(body, content_type):
     with contextlib.suppress(ValueError):
         match json.loads(body):
             case {"prompt": str(prompt), "max_new_tokens": int(count)}:
-                if prompt and 1 <= count <= MOST_NEW_TOKENS:
+                if prompt and 1 <= count <= MAX_NEW_TOKENS:
                     return prompt, count
     raise GenericInferenceToolkitError(
-        400, f'Send {{"prompt": "some text", "max_new_tokens": 1 to {MOST_NEW_TOKENS}}}.'
+        400, f'Send {{"prompt": "some text", "max_new_tokens": 1 to {MAX_NEW_TOKENS}}}.'
     )
 
 

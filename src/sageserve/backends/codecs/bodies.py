@@ -17,11 +17,11 @@ from sageserve.backends.codecs.npy import read_npy, to_npy
 from sageserve.backends.codecs.npz import read_npz, to_npz
 from sageserve.backends.codecs.text import Body, to_text
 from sageserve.backends.codecs.values import to_records
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
 
-def read_body(body: Body | str, media: MediaType, options: Options, *, allow_missing: bool) -> Any:
+def read_body(body: Body | str, media: MediaType, options: Settings, *, allow_missing: bool) -> Any:
     """An array at the body's full precision, a container of arrays, or a parsed value."""
     if not body:
         raise BadRequest(f"The body is empty. Send the model's input as {media.name}.")
@@ -52,7 +52,7 @@ def is_one_line(body: Body, media: MediaType) -> bool:
     return media.format in (Format.CSV, Format.JSON_LINES) and b"\n" not in body.strip()
 
 
-def write_body(prediction: Any, media: MediaType, options: Options, *, one_record: bool) -> bytes:
+def write_body(prediction: Any, media: MediaType, options: Settings, *, one_record: bool) -> bytes:
     """With `one_record`, a prediction that lost its row axis still takes just one line."""
     kind = media.format
     if one_record and kind in (Format.CSV, Format.JSON_LINES) and len(to_records(prediction)) > 1:

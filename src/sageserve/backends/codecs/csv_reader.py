@@ -12,8 +12,8 @@ from sageserve.backends.codecs.csv_cells import CellError, is_missing, parse_cel
 from sageserve.backends.codecs.csv_lines import MAX_HEADING_ROWS, find_table, holds_value, is_value
 from sageserve.backends.codecs.text import not_a_record, to_lines
 from sageserve.backends.codecs.values import Array
-from sageserve.backends.options import Options
 from sageserve.config.columns import column_key
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -50,7 +50,7 @@ class _Table:
         return BadRequest(f"{where}: {shown} {problem}.")
 
 
-def read_csv(text: str, options: Options, *, allow_missing: bool) -> Array:
+def read_csv(text: str, options: Settings, *, allow_missing: bool) -> Array:
     """Two dimensions of float64, or of int64 where floats would round whole numbers."""
     lines, wanted = to_lines(text), tuple(options.csv_columns)
     if (array := _read_plain(text, lines)) is not None:

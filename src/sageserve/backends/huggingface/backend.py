@@ -13,15 +13,15 @@ from sageserve.backends.huggingface import bodies
 from sageserve.backends.huggingface.calls import PipelineCaller
 from sageserve.backends.huggingface.grouping import Grouper, obstacle_to_joining
 from sageserve.backends.huggingface.loader import load_pipeline
-from sageserve.backends.options import Options
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.snapshot import Snapshot
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.models import toolkit
 from sageserve.models.formats import is_pretrained, loads_by_itself
 
 
-def is_for_huggingface(model_dir: Path, options: Options, script: ModuleType | None) -> bool:
+def is_for_huggingface(model_dir: Path, options: Settings, script: ModuleType | None) -> bool:
     """Unless the user says so, only a model that the other defaults could not serve."""
     if options.toolkit:
         return options.toolkit == "huggingface"
@@ -33,15 +33,15 @@ def is_for_huggingface(model_dir: Path, options: Options, script: ModuleType | N
     return not (getattr(script, "model_fn", None) or loads_by_itself(model_dir))
 
 
-class HuggingFaceDefaults:
+class HuggingFaceBackend:
     """The default model_fn, input_fn, predict_fn and output_fn of one model."""
 
-    def __init__(self, options: Options, gpu_id: int | None) -> None:
+    def __init__(self, options: Settings, gpu_id: int | None) -> None:
         self._options = options
         self._gpu_id = gpu_id
         self._grouper: Grouper | None = None
         self.task: str | None = None
-        self.obstacle: str | None = None  # Why requests cannot share model calls.
+        self.unsafe_reason: str | None = None  # Why requests cannot share model calls.
 
     def load(self, model_dir: str) -> Any:
         return load_pipeline(Path(model_dir), self._options, worker_device(self._gpu_id))
@@ -50,8 +50,10 @@ class HuggingFaceDefaults:
         self._caller = PipelineCaller(model, self._options)
         self._default_predict = default_predict
         self.task = self._caller.task
-        self.obstacle = obstacle_to_joining(model) if default_predict else "the script predicts"
-        if not self.obstacle:
+        self.unsafe_reason = (
+            obstacle_to_joining(model) if default_predict else "the script predicts"
+        )
+        if not self.unsafe_reason:
             self._grouper = Grouper(model, self._caller)
 
     def decode(self, body: bytes | bytearray | str, content_type: str | None) -> Any:

@@ -20,8 +20,8 @@ from sageserve.backends.codecs.media import (
 from sageserve.backends.codecs.npy import read_npy
 from sageserve.backends.codecs.text import Body, not_a_record, to_text
 from sageserve.backends.codecs.values import as_numbers
-from sageserve.backends.options import Options
 from sageserve.backends.replies import to_bytes
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
 
 _COLUMNS = ("inputs", "question", "context")
@@ -48,7 +48,7 @@ class Lines(list[Any]):
         return results
 
 
-def decode(body: Body | str, content_type: str | None, options: Options) -> Any:
+def decode(body: Body | str, content_type: str | None, options: Settings) -> Any:
     name, parameters = split_media_type(content_type or "")
     kind, charset = READABLE.get(name), parameters.get("charset")
     if isinstance(body, str):
@@ -148,7 +148,7 @@ def encode(
     if hasattr(prediction, "__array__") or as_numbers(prediction) is not None:
         if kind is Format.CSV and isinstance(prediction, list):
             prediction = _as_list(prediction)
-        return write_body(prediction, MediaType(name, kind), Options(), one_record=False), name
+        return write_body(prediction, MediaType(name, kind), Settings(), one_record=False), name
     raise NotAcceptable(f"This result cannot be written as {name}. Accept application/json.")
 
 

@@ -15,7 +15,7 @@ from sageserve.backends.failures import describe, is_from_libraries
 from sageserve.backends.huggingface.media import MediaReader, takes_media
 from sageserve.backends.huggingface.streams import stream_text
 from sageserve.backends.huggingface.turns import Turns
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError, SageserveError
 
 ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
@@ -43,7 +43,7 @@ def is_pipeline(model: Any) -> bool:
 
 
 class PipelineCaller:
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: Settings) -> None:
         self._model = model
         self.task = task_of(model)
         self.media = MediaReader(model, options) if takes_media(model) else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 
 _YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
@@ -18,7 +18,7 @@ _UNUSED_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training 
 _OF_TOKENS = ("feature-extraction", "sentence-embeddings")
 
 
-def load_pipeline(folder: Path, options: Options, device: torch.device) -> Any:
+def load_pipeline(folder: Path, options: Settings, device: torch.device) -> Any:
     if not (folder / "config.json").is_file():
         raise ModelError(
             f"{folder} has no config.json, so it is not a Hugging Face model. Save one there with "

@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from sageserve.backends.huggingface.bodies import decode_image
-from sageserve.backends.options import Options
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
-_MOST_IMAGES = 4  # Of the largest size.
+_MAX_IMAGES = 4  # Of the largest size.
 _SCHEMES = ("http://", "https://")
 _PROCESSORS = ("image_processor", "feature_extractor", "video_processor", "processor")
 # Where pipelines and chat templates look for media, beside the input itself.
@@ -23,7 +23,7 @@ def takes_media(model: Any) -> bool:
 class MediaReader:
     """Decodes such a string as base64, so that it is never tried as anything else."""
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: Settings) -> None:
         self.pixels = 0  # Of the images that are held at once.
         self._options = options
         self._sees_images = getattr(model, "image_processor", None) is not None
@@ -60,7 +60,7 @@ class MediaReader:
         """A small body can hold many images that are each just within the limit."""
         image = decode_image(data, self._options.max_image_pixels)
         self.pixels += image.width * image.height
-        if self.pixels > (most := _MOST_IMAGES * self._options.max_image_pixels):
+        if self.pixels > (most := _MAX_IMAGES * self._options.max_image_pixels):
             raise BadRequest(
                 f"The request's images have over {most} pixels in all. Send fewer at a time, or "
                 "raise SAGESERVE_MAX_IMAGE_PIXELS."

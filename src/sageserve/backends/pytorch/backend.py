@@ -9,19 +9,19 @@ from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables
 from sageserve.backends.codecs.media import Format, negotiate, parse_content_type
 from sageserve.backends.huggingface.calls import PipelineCaller, is_pipeline
-from sageserve.backends.options import Options
 from sageserve.backends.pytorch.channels_last import in_usual_layout, put_channels_last
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
 from sageserve.backends.pytorch.placement import CPU, input_device, prepare, worker_device
 from sageserve.backends.pytorch.predict import Predictor
 from sageserve.backends.pytorch.signature import Signature, read_signature
+from sageserve.config.settings import Settings
 
 
-class Defaults:
+class PyTorchBackend:
     """The default model_fn, input_fn, predict_fn and output_fn of one model."""
 
-    def __init__(self, options: Options, gpu_id: int | None) -> None:
+    def __init__(self, options: Settings, gpu_id: int | None) -> None:
         self._options = options
         self._gpu_id = gpu_id
         self._dtype = getattr(torch, options.input_dtype) if options.input_dtype else None

@@ -11,7 +11,7 @@ import torch
 
 from sageserve.backends.thread_state import Modes, ThreadState
 
-_MOST_THREADS = 1024  # The default of `asyncio.to_thread` would cap the concurrency.
+_MAX_THREADS = 1024  # The default of `asyncio.to_thread` would cap the concurrency.
 
 # What the present hook has handed to threads, and is not done. Its tasks share the set.
 thread_work: ContextVar[set["Future[Any]"]] = ContextVar("thread_work")
@@ -65,7 +65,7 @@ class Threads(ThreadPoolExecutor):
     """The loop's default executor."""
 
     def __init__(self, state: ThreadState) -> None:
-        super().__init__(_MOST_THREADS)
+        super().__init__(_MAX_THREADS)
         self._state = state
 
     def submit(self, function: Any, /, *arguments: Any, **options: Any) -> "Future[Any]":

@@ -14,7 +14,7 @@ from sageserve.errors import SageserveError
 def is_worth_trying(config: Mapping[str, Any], is_stock_worker: bool) -> bool:
     """Whether it is off only because the user's own code loads or runs the model."""
     is_open = config["sources"]["share_model"] == "default" and not config["share_model"]
-    return is_open and config["max_workers"] > 1 and not config["cards"] and not is_stock_worker
+    return is_open and config["max_workers"] > 1 and not config["gpu_ids"] and not is_stock_worker
 
 
 def try_sharing(
@@ -36,8 +36,8 @@ def try_sharing(
             Child(source, {**environ, **ours}) as child,
         ):
             child.wait_until_ready()
-            if obstacle := child.facts()["load"]["obstacle"]:
-                return {"obstacle": source.plain(obstacle)}
+            if unsafe_reason := child.facts()["load"]["unsafe_reason"]:
+                return {"obstacle": source.plain(unsafe_reason)}
             for reply in _replies(child, sample) if sample else ():
                 if usual and not answers.are_alike(usual, reply):
                     return {"obstacle": "the sample request then gets another answer"}

@@ -19,7 +19,7 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "https": http.client.HTTPSConnection,
 }
 _CONNECT_SECONDS = 10
-_MOST_BYTES = limits.JOB_PAYLOAD_MB * MIB
+_MAX_BYTES = limits.JOB_PAYLOAD_MB * MIB
 
 
 class OtherServer:
@@ -79,10 +79,10 @@ def read_inputs(
 def _case(file: Path, headers: dict[str, str]) -> Case:
     try:
         with file.open("rb") as raw:
-            body = unpacked(raw, headers["Content-Type"]).read(_MOST_BYTES + 1)
+            body = unpacked(raw, headers["Content-Type"]).read(_MAX_BYTES + 1)
     except (OSError, *DAMAGE) as error:
         raise unreadable(file, error) from None
-    if len(body) > _MOST_BYTES:
+    if len(body) > _MAX_BYTES:
         raise InputError(
             f"{printable(str(file))} is over {limits.JOB_PAYLOAD_MB} MiB, the most that SageMaker "
             "sends in one request. Split it."

@@ -26,7 +26,7 @@ from sageserve.config.settings import MIB
 
 Opener = Callable[[], io.BufferedReader]
 
-LONGEST_LINE = 128 * MIB  # The largest request and reply take 67 MiB in base64.
+MAX_LINE = 128 * MIB  # The largest request and reply take 67 MiB in base64.
 
 _MANIFEST = re.compile(rb'\s*\[\s*\{\s*"prefix"\s*:')
 _SIDES = {"endpointInput": "request", "endpointOutput": "reply"}
@@ -74,11 +74,11 @@ def read_lines(
                 "`sageserve transform`, or send it to the old image with --against."
             )
         text = as_text(content)
-        while line := text.readline(LONGEST_LINE):
+        while line := text.readline(MAX_LINE):
             number += 1
             source = f"{name}:{number}"
-            if len(line) == LONGEST_LINE and not line.endswith("\n"):
-                yield _unreadable(line, source, f"it is over {LONGEST_LINE // MIB} MiB long")
+            if len(line) == MAX_LINE and not line.endswith("\n"):
+                yield _unreadable(line, source, f"it is over {MAX_LINE // MIB} MiB long")
                 while line and not line.endswith("\n"):
                     line = text.readline(MIB)
             elif line := line.lstrip("\ufeff").strip():  # Joining files leaves a BOM before each.

@@ -16,7 +16,7 @@ from sageserve.models.files import is_weights
 Files = dict[Path, tuple[int, int]]
 
 _LOOK_SECONDS = 0.25
-_MOST_LOOKS_AT_A_WRITE = 40
+_MAX_LOOKS_AT_A_WRITE = 40
 _SOON_SECONDS = 1  # After a start.
 _SOURCE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
 
@@ -52,7 +52,7 @@ class Watcher:
                 before |= {path: now[path] for path in own & now.keys()}
             looks = looks + 1 if changed else 0
             is_settled = all(now.get(path) == last.get(path) for path in changed)
-            if changed and (is_settled or looks > _MOST_LOOKS_AT_A_WRITE):
+            if changed and (is_settled or looks > _MAX_LOOKS_AT_A_WRITE):
                 return min(changed)
             last = now
 

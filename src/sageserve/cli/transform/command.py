@@ -21,7 +21,7 @@ from sageserve.cli.transform.plan import FilePlan, plan_files
 from sageserve.cli.transform.processing import Processing
 from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
 from sageserve.config.settings import MIB
-from sageserve.config.validators import LARGEST_INT
+from sageserve.config.validators import MAX_INT
 
 _WORTH_SHARING_SECONDS = 5
 _STRATEGIES = {"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}
@@ -150,7 +150,7 @@ def _batching(feeder: Feeder, payload_mb: float | None, assemble_with: str | Non
     offered = json.loads(feeder.child.request("GET", "/execution-parameters").body)
     payload_mb = offered["MaxPayloadInMB"] if payload_mb is None else payload_mb
     single = offered.get("BatchStrategy") in ("SINGLE_RECORD", "SingleRecord")
-    return Batching(math.ceil(payload_mb * MIB) or LARGEST_INT, single, assemble_with)
+    return Batching(math.ceil(payload_mb * MIB) or MAX_INT, single, assemble_with)
 
 
 def _advice_on_sharing(run: report.Run, workers: int) -> Iterator[str]:

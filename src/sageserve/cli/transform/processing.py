@@ -16,7 +16,7 @@ from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.records import BLANK, Batch, RecordError, text_lines
-from sageserve.config.validators import LARGEST_INT
+from sageserve.config.validators import MAX_INT
 
 _INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
 _OTHER_DELIMITERS = {
@@ -157,7 +157,9 @@ class Processing:
             return got.write(got.select(self.output_filter, value) if self.output_filter else value)
 
         if is_paired:
-            return _each(finished, batch.numbers, answers, *([batch.records] if self.joins else []))
+            return _each(
+                finished, batch.numbers, answers, *([batch.records] if self.joins else [])
+            )
         try:
             return b"".join(map(finished, answers))
         except ValueError as error:
@@ -185,7 +187,7 @@ def answers_in(reply: Response, batch: Batch) -> list[bytes]:
         return [reply.body]
     delimiter = delimiter_of(reply.content_type)
     try:
-        lines = text_lines(text_of(reply.body), delimiter, LARGEST_INT)
+        lines = text_lines(text_of(reply.body), delimiter, MAX_INT)
         return [line for _, line in lines if line != BLANK]
     except (RecordError, UnicodeError) as error:
         raise batch.error(f"The reply cannot be read as {reply.content_type}. {error}") from None

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from sageserve.cli.tune.trials import Bench, Choice, Trial
 from sageserve.errors import SageserveError, SettingError
 
-_LARGEST_BATCH = 256
-_MOST_CONCURRENCY = 256
-_MOST_WORKERS_A_CORE = 16  # For a model that waits.
+_MAX_BATCH = 256
+_MAX_CONCURRENCY = 256
+_MAX_WORKERS_A_CORE = 16  # For a model that waits.
 _DELAYS_MS = (1, 5, 20, 100)
 _LEADERS = 2  # The runner-up's neighbours are tried too, since noise may have put it second.
 _TRIALS_BEFORE_REPEATS = 4
@@ -58,7 +58,7 @@ class Space:
             )
         changes = [
             *self._on_other_engine(of),
-            replace(base, batch_size=min(larger, _LARGEST_BATCH)),
+            replace(base, batch_size=min(larger, _MAX_BATCH)),
             *(replace(of, workers=n, threads=self._share(n)) for n in (fewer, more)),
             replace(base, batch_size=smaller),
             *(replace(of, mode=mode) for mode in self.modes),
@@ -79,7 +79,7 @@ class Space:
 
     def _with_concurrency(self, of: Choice) -> Iterator[Choice]:
         if self.allows_concurrency:
-            yield replace(of, concurrency=min(max(of.concurrency * 4, 16), _MOST_CONCURRENCY))
+            yield replace(of, concurrency=min(max(of.concurrency * 4, 16), _MAX_CONCURRENCY))
             if of.concurrency > 2:
                 yield replace(of, concurrency=max(of.concurrency // 2, 2))
 
@@ -141,13 +141,13 @@ def search(
 def _space(default: Trial, cores: int, allowed: Allowed) -> Space:
     # A model's own yaml can allow either too. A handler or batch_predict_fn has no use for concat.
     concat = allowed.concat or default.choice.mode == "concat"
-    workers_a_core = 1 / max(1 - default.waiting_share, 1 / _MOST_WORKERS_A_CORE)
-    joins = concat and default.mode_in_force not in ("native", "list")
+    workers_a_core = 1 / max(1 - default.waiting_share, 1 / _MAX_WORKERS_A_CORE)
+    fuses_batches = concat and default.mode_in_force not in ("native", "list")
     return Space(
         cores=cores,
         most_workers=max(round(cores * workers_a_core), default.choice.workers),
         longest_delay_ms=(default.target_ms - default.points[0].p50_ms) / 2,
-        modes=("concat", "loop") if joins else ("loop",),
+        modes=("concat", "loop") if fuses_batches else ("loop",),
         has_given_delay=default.has_given_delay,
         allows_other_engine=allowed.other_engine,
         allows_concurrency=allowed.concurrency or default.choice.concurrency > 1,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sageserve.config.model import ModelConfig
 
-_MOST_FOLDERS = 10_000
+_MAX_FOLDERS = 10_000
 _THRASHING_SECONDS = 300
 _WARN_EVERY_SECONDS = 60
 
@@ -38,7 +38,7 @@ class History:
     def note_size(self, url: str, fingerprint: Hashable, size: int) -> None:
         self._sizes.pop(url, None)
         self._sizes[url] = fingerprint, size
-        if len(self._sizes) > _MOST_FOLDERS:
+        if len(self._sizes) > _MAX_FOLDERS:
             oldest = next(iter(self._sizes))
             del self._sizes[oldest]
             self._unloaded_at.pop(oldest, None)

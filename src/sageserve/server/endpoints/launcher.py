@@ -3,8 +3,8 @@
 import asyncio
 import dataclasses
 import functools
-import json
 import logging
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -17,9 +17,9 @@ from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.endpoints.spec import worker_spec
 from sageserve.server.engines.base import Engine
 from sageserve.server.pool.pool import Pool
-from sageserve.server.pool.spawner import Forks
+from sageserve.server.pool.spawner import Spawner
 from sageserve.server.pool.template import Template
-from sageserve.server.pool.timer import Alarm
+from sageserve.server.pool.timer import Timer
 from sageserve.server.pool.worker import Fork, OnExit, OnFrame, Process
 
 log = logging.getLogger(__name__)
@@ -63,16 +63,16 @@ class Launcher:
     ) -> ServedModel:
         """`scratch` is the model's own temp folder, and `python` its own environment, if any."""
         spec = worker_spec(self.settings, name, layout, config, python, self.gpus)
-        file = scratch / "worker.json"
+        file = scratch / "worker.pickle"
         try:
-            file.write_text(json.dumps(dataclasses.asdict(spec)))
+            file.write_bytes(pickle.dumps(spec))
         except OSError as error:
             raise no_room(scratch.parent, error) from None
         fork: Fork = functools.partial(self.workers.fork, file)
         template = None
-        if config.share_model and isinstance(self.workers, Forks):
+        if config.share_model and isinstance(self.workers, Spawner):
             template = Template(name, config, file, self.workers)
             fork = template.fork
-        pool = Pool(name, config, fork, Alarm())
+        pool = Pool(name, config, fork, Timer())
         scheduler = self.engine.schedule(pool, scratch.name, layout, python)
         return ServedModel(url, layout, spec.handler, pool, scheduler, template)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2
 _LEAST_GROWTH = 32 * MIB  # Any worker grows a little with its first requests.
-_SHORTEST_PAUSE = 10
+_MIN_PAUSE = 10
 _PAUSE_IN_LOADS = 5  # So a model spends at most a fifth of its time on such replacements.
 _WARN_EVERY_SECONDS = 300
 
@@ -72,7 +72,7 @@ class LeakWatch:
                 extra={"model": pool.name, "worker": worker.process.pid},
             )  # fmt: skip
             pool.retire(worker, SageserveError("It took too much memory."))
-            pause = max(_SHORTEST_PAUSE, _PAUSE_IN_LOADS * pool.health.load_seconds)
+            pause = max(_MIN_PAUSE, _PAUSE_IN_LOADS * pool.health.load_seconds)
             self._next_replacement = time.monotonic() + pause
 
     def _growth(self, worker: Worker) -> int:

@@ -48,7 +48,7 @@ class ServedModel:
 
     @property
     def is_shared(self) -> bool:
-        return self.template is not None and not self.template.obstacle
+        return self.template is not None and not self.template.unsafe_reason
 
     @property
     def pids(self) -> list[int]:
@@ -120,8 +120,8 @@ class ServedModel:
 
     async def _autoscale(self, settings: Settings, memory: Memory) -> None:
         config, scheduler = self.pool.config, self._scheduler
-        most = min(config.max_workers, len(config.cards) or config.max_workers)
-        if config.cards and settings.multi_model and not scheduler.can_choose_card:
+        most = min(config.max_workers, len(config.gpu_ids) or config.max_workers)
+        if config.gpu_ids and settings.multi_model and not scheduler.can_choose_gpu:
             return
         idle_seconds = settings.worker_idle_seconds if scheduler.can_remove_workers else math.inf
         add_worker = functools.partial(self._add_worker, memory, most)

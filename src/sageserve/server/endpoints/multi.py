@@ -18,7 +18,7 @@ from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.history import History, fingerprint
 from sageserve.server.endpoints.model import ServedModel
-from sageserve.server.endpoints.reservation import Slot
+from sageserve.server.endpoints.reservation import Reservation
 from sageserve.system.threads import check_room_for_threads, in_thread, to_the_end
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class MultiModel(BaseEndpoint):
         self._history = History()
         self._shared: Layout | None = None
         self._shared_python: Path | None = None
-        self._slots: dict[str, Slot] = {}  # Every name that is loading, loaded or unloading.
+        self._slots: dict[str, Reservation] = {}  # Every name that is loading, loaded or unloading.
 
     async def start(self) -> None:
         settings, launcher = self._settings, self._launcher
@@ -68,7 +68,7 @@ class MultiModel(BaseEndpoint):
                 f"The model {name!r} is {'loaded' if name in self.models else 'loading'}."
             )
         began = time.monotonic()
-        slot = self._slots[name] = Slot(self._slots.values())
+        slot = self._slots[name] = Reservation(self._slots.values())
         try:
             model, size = await self._load_in_turn(name, url, slot)
             self.check_health()
@@ -139,7 +139,9 @@ class MultiModel(BaseEndpoint):
         finally:
             await self._take_down(model.pool.name)
 
-    async def _load_in_turn(self, name: str, url: str, slot: Slot) -> tuple[ServedModel, int]:
+    async def _load_in_turn(
+        self, name: str, url: str, slot: Reservation
+    ) -> tuple[ServedModel, int]:
         """Loads run side by side. One that lacks room that way gets a second attempt, alone."""
         slot.begin_attempt()
         try:
@@ -154,7 +156,7 @@ class MultiModel(BaseEndpoint):
         await slot.run(slot.wait_for_turn())
         return await slot.run(self._load(name, url, slot))
 
-    async def _load(self, name: str, url: str, slot: Slot) -> tuple[ServedModel, int]:
+    async def _load(self, name: str, url: str, slot: Reservation) -> tuple[ServedModel, int]:
         launcher, memory, undo = self._launcher, self.memory, slot.undo
         scratch = self._folder / f"model-{next(self._numbers)}"
         self._check_room(1)
@@ -164,7 +166,7 @@ class MultiModel(BaseEndpoint):
         undo.callback(self._installer.release, python)
         is_shared = bool(config.share_model)
         if (count := config.min_workers + 2 * is_shared) > 1 or config.is_concurrent:
-            self._check_room(count, config.min_workers * config.places * config.is_concurrent)
+            self._check_room(count, config.min_workers * config.slots * config.is_concurrent)
 
         # Only a measured size can refuse a load, since a folder may hold files that are never read.
         # With nothing that SageMaker could evict, the model is tried in any case.
@@ -200,7 +202,7 @@ class MultiModel(BaseEndpoint):
             )
         check_room_for_threads(workers * _THREADS_EACH + more_threads + _THREAD_RESERVE)
 
-    async def _find(self, url: str, scratch: Path, slot: Slot) -> Layout:
+    async def _find(self, url: str, scratch: Path, slot: Reservation) -> Layout:
         folder = await in_thread(self._folder_at, url)
         try:
             scratch.mkdir()

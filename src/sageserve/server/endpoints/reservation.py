@@ -11,11 +11,11 @@ from sageserve.errors import Unavailable, shortage
 T = TypeVar("T")
 
 _YOUNG_SECONDS = 30  # An older load may be hanging, so nothing waits for it.
-_LONGEST_WAIT = 60
+_MAX_WAIT = 60
 
 
-class Slot:
-    def __init__(self, all_slots: Collection["Slot"]) -> None:
+class Reservation:
+    def __init__(self, all_slots: Collection["Reservation"]) -> None:
         self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
         self.gone = asyncio.Event()
         self.is_leaving = False
@@ -26,7 +26,7 @@ class Slot:
         self._step: asyncio.Task[Any] | None = None
 
     @property
-    def other_attempts(self) -> list["Slot"]:
+    def other_attempts(self) -> list["Reservation"]:
         return [s for s in self._all_slots if s.attempt_began is not None and s is not self]
 
     def begin_attempt(self) -> None:
@@ -36,7 +36,7 @@ class Slot:
 
     async def wait_for_turn(self) -> None:
         """Begin another attempt, once the other loads have ended."""
-        self.attempt_began, deadline = None, time.monotonic() + _LONGEST_WAIT
+        self.attempt_began, deadline = None, time.monotonic() + _MAX_WAIT
         while (now := time.monotonic()) < deadline and any(
             now - (other.attempt_began or 0) < _YOUNG_SECONDS for other in self.other_attempts
         ):

@@ -51,7 +51,7 @@ class SingleModel(BaseEndpoint):
         log.info("Loaded: %s; batch mode %s.", model.describe(), summary["mode"])
         events.write(
             "load", hooks=summary["hooks"], mode=summary["mode"], is_shared=model.is_shared,
-            obstacle=model.template and model.template.obstacle,
+            unsafe_reason=model.template and model.template.unsafe_reason,
         )  # fmt: skip
         self._add(model)
 
@@ -67,7 +67,7 @@ def _settings_in_force(config: ModelConfig) -> str:
     parts = [
         f"workers {config.min_workers}{growth}",
         f"threads each {config.threads or 'as you set'}",
-        config.cards and f"GPUs {len(config.cards)}",
+        config.gpu_ids and f"GPUs {len(config.gpu_ids)}",
         config.is_concurrent and f"concurrency {config.worker_concurrency}",
         f"batch size {config.batch_size}",
         config.batch_size > 1 and f"batch delay {delay}",

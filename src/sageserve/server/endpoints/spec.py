@@ -1,5 +1,6 @@
 """What a model's workers are told."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from sageserve.config.model import ModelConfig
@@ -19,9 +20,9 @@ def worker_spec(
 ) -> WorkerSpec:
     script = layout.script
     is_native = layout.native_handler is not None
-    options = settings.handler_options(config.file) | {"batch_mode": config.batch_mode}
+    options = replace(settings.for_model(config.file), batch_mode=config.batch_mode)
     if layout.pretrained:
-        options["toolkit"] = "huggingface"
+        options = replace(options, toolkit="huggingface")
     return WorkerSpec(
         name=name,
         root=str(layout.root),
@@ -34,26 +35,17 @@ def worker_spec(
         python=str(python) if python else None,
         config_file=str(layout.config_file) if layout.config_file else None,
         config_keys=config.yaml_keys(),
-        options=options,
-        max_response_size=settings.max_response_size,
+        settings=options,
         decode_input=is_native and settings.decode_input_request,
-        limit_image_pixels=settings.limit_max_image_pixels,
         envelope=settings.service_envelope if is_native else None,
-        log_level=settings.log_level,
-        logs_json=settings.log_format == "json",
-        error_details=settings.error_details,
-        slow_request_ms=settings.slow_request_ms,
         threads=config.threads,
         gpus=gpus or [],
         gpu_per_worker=_gpu_per_worker(settings, layout, len(gpus or [])),
         hides_gpus=config.hides_gpus,
         batch_size=config.batch_size,
         batch_delay=config.max_batch_delay,
-        places=config.places if config.is_concurrent else 1,
-        has_sessions=settings.sessions,
-        is_direct=settings.engine == "direct",
+        slots=config.slots if config.is_concurrent else 1,
         warmup=list(config.warmup),
-        metrics_config=settings.metrics_config,
         keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )

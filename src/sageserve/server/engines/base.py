@@ -14,7 +14,7 @@ from sageserve.server.pool.worker import Worker
 class Scheduler(ABC):
     """An engine's decisions for one model."""
 
-    can_choose_card: bool
+    can_choose_gpu: bool
     can_remove_workers: bool
 
     def __init__(self, pool: Pool) -> None:

@@ -15,8 +15,8 @@ from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.worker import State, Worker
 
 _STEADY_SECONDS = 10  # A worker that has lasted this long did not die of starting.
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 30
-_LONGEST_AFTER_A_LOAD = 4  # Or requests that crash workers could make a sound model unhealthy.
+_FIRST_BACK_OFF, _MAX_BACK_OFF = 0.5, 30
+_MAX_AFTER_A_LOAD = 4  # Or requests that crash workers could make a sound model unhealthy.
 
 
 class DirectEngine(Engine):
@@ -33,7 +33,7 @@ class DirectEngine(Engine):
 
 
 class DirectScheduler(Scheduler):
-    can_choose_card = can_remove_workers = True
+    can_choose_gpu = can_remove_workers = True
 
     def __init__(self, pool: Pool, all_pools: set[Pool]) -> None:
         super().__init__(pool)
@@ -53,7 +53,7 @@ class DirectScheduler(Scheduler):
         self._pool.wake()
 
     def start_successor(self, worker: Worker) -> Worker | None:
-        cards, in_use = self._pool.config.cards, self._workers_by_gpu()
+        cards, in_use = self._pool.config.gpu_ids, self._workers_by_gpu()
         if cards and all(in_use[card] for card in cards):  # A GPU may not hold two copies.
             return None
         return self._start(worker.index, worker.retired_at, 0)
@@ -80,14 +80,16 @@ class DirectScheduler(Scheduler):
         if pool.handshakes:
             # Prefer a worker with no sessions, since a WebSocket would block their requests.
             workers.sort(key=lambda w: (len(w.held), len(w.sessions)))
-        if pool.config.batch_size > 1 and (pool.joins or pool.config.max_batch_delay is not None):
+        if pool.config.batch_size > 1 and (
+            pool.fuses_batches or pool.config.max_batch_delay is not None
+        ):
             return min(when, self._form_batches(workers, now))
         for place, worker in enumerate(workers):
             share = math.ceil(len(pool.queue) / (len(workers) - place))
             if pool.is_selective:
                 share += len(pool.sessions.waiting_for(worker))
             pool.hand_over(
-                worker, min(share, 1 + pool.pace.handful - len(worker.held)), as_batch=False
+                worker, min(share, 1 + pool.latency.prefetch - len(worker.held)), as_batch=False
             )
         return when
 
@@ -97,7 +99,7 @@ class DirectScheduler(Scheduler):
         workers = [worker for worker in pool.ready if not worker.timed_out]
         while workers and (pool.queue or pool.sessions.waiting):
             worker = min(workers, key=lambda w: (len(w.held), w.ignored_seconds, -w.since))
-            is_full = len(worker.held) >= pool.config.places
+            is_full = len(worker.held) >= pool.config.slots
             if is_full or not pool.hand_over(worker, 1, as_batch=False):
                 workers.remove(worker)
 
@@ -129,14 +131,14 @@ class DirectScheduler(Scheduler):
         share = min(self._callers // len(pool.workers), pool.config.batch_size)
         if len(pool.queue) >= share or self._gains_nothing(len(pool.queue), share):
             return now
-        due = max(idle_since) + automatic_delay(pool.pace.seconds_each)
+        due = max(idle_since) + automatic_delay(pool.latency.seconds_each)
         if now >= due:
             self._callers = len(pool.jobs)
         return due
 
     def _gains_nothing(self, size: int, larger: int) -> bool:
         """Matrix kernels work in steps, so a larger batch can cost more for each request."""
-        seconds = self._pool.pace.seconds_by_size
+        seconds = self._pool.latency.seconds_by_size
         if larger not in seconds or seconds.get(size, math.inf) / size > seconds[larger] / larger:
             return False
         seconds[larger] *= 0.99  # So that it is tried again, in case it was slow by chance.
@@ -157,7 +159,7 @@ class DirectScheduler(Scheduler):
                 worker.has_loaded and worker.since - started > _STEADY_SECONDS
             ):
                 deaths = 0
-            longest = _LONGEST_AFTER_A_LOAD if worker.has_loaded else _LONGEST_BACK_OFF
+            longest = _MAX_AFTER_A_LOAD if worker.has_loaded else _MAX_BACK_OFF
             back_off = min(_FIRST_BACK_OFF * 2 ** (deaths - 1), longest) if deaths else 0
             if now < worker.since + back_off and not worker.is_dismissed:
                 when = min(when, worker.since + back_off)
@@ -183,7 +185,7 @@ class DirectScheduler(Scheduler):
     def _start(self, index: int, now: float, deaths: int) -> Worker | None:
         everyone = self._workers_by_gpu()
         ours = Counter(worker.gpu for worker in self._pool.workers)
-        card = min(self._pool.config.cards, key=lambda id: (everyone[id], ours[id]), default=None)
+        card = min(self._pool.config.gpu_ids, key=lambda id: (everyone[id], ours[id]), default=None)
         if worker := self._pool.start_worker(index, card):
             self._workers[worker] = now, deaths
         return worker

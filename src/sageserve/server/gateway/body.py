@@ -27,7 +27,7 @@ class BodyLimits:
         """Refuse a body of this size, of which `held` bytes are already counted."""
         if size > self.each:
             raise too_large(self.each)
-        if size > frames.LARGE and size - held > self.free:
+        if size > frames.INLINE_LIMIT and size - held > self.free:
             raise Unavailable(
                 f"Too many large requests are waiting: they may take {self.total} bytes together. "
                 "Try again shortly, or add workers or instances.",
@@ -48,7 +48,7 @@ class Body:
 
     def append(self, chunk: bytes) -> None:
         size = self.size + len(chunk)
-        if size <= frames.LARGE and size <= self._limits.each:
+        if size <= frames.INLINE_LIMIT and size <= self._limits.each:
             self.data += chunk
             self.size = size
             return

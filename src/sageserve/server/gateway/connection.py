@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LONGEST_HEAD = 8192
-_HEAD_TOO_LARGE = f"The request's URL and headers are over {_LONGEST_HEAD} bytes."
-_MOST_UNPARSED = 2**20  # The parser keeps an unfinished header to itself, however long it grows.
+_MAX_HEAD = 8192
+_HEAD_TOO_LARGE = f"The request's URL and headers are over {_MAX_HEAD} bytes."
+_MAX_UNPARSED = 2**20  # The parser keeps an unfinished header to itself, however long it grows.
 _SLICE = 16 * 1024  # Bytes that are parsed in one step, at worst 900 requests or 2,700 chunks.
 _NOTHING = memoryview(b"")
 _IDLE_SECONDS = 3600  # Long, so that SageMaker's side is the one to close an idle connection.
@@ -156,7 +156,7 @@ class Connection(asyncio.Protocol):
         self.active_at = time.monotonic()
         try:
             self._parser.feed_data(data)
-            if self._unparsed > _MOST_UNPARSED:
+            if self._unparsed > _MAX_UNPARSED:
                 raise HeadTooLarge(_HEAD_TOO_LARGE)
         except httptools.HttpParserUpgrade as upgrade:
             rest, self._input = b"".join((data[upgrade.args[0] :], self._input)), _NOTHING
@@ -180,14 +180,14 @@ class Connection(asyncio.Protocol):
     def on_url(self, part: bytes) -> None:
         assert self._incoming
         self._head_size += len(part)
-        if self._head_size > _LONGEST_HEAD:
+        if self._head_size > _MAX_HEAD:
             raise HeadTooLarge(_HEAD_TOO_LARGE)
         self._incoming.url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
         assert self._incoming
         self._head_size += len(name) + len(value) + 4
-        if self._head_size > _LONGEST_HEAD:
+        if self._head_size > _MAX_HEAD:
             raise HeadTooLarge(_HEAD_TOO_LARGE)
         if self._in_body:  # A trailer.
             return
@@ -211,7 +211,7 @@ class Connection(asyncio.Protocol):
         exchange.old_http = parser.get_http_version() == "1.0"
         # A small body is read even if the request is then refused, which saves the connection.
         if (
-            self._declared_size > min(frames.LARGE, self._site.limits.each)
+            self._declared_size > min(frames.INLINE_LIMIT, self._site.limits.each)
             or self._expects_continue
         ):
             self._site.app.screen(exchange, self._declared_size)
@@ -248,7 +248,7 @@ class Connection(asyncio.Protocol):
             log.info("%s", line, extra=exchange.log_fields)
         if not self._requests:  # The caller has left.
             return
-        if (unsent := self.transport.get_write_buffer_size()) > frames.LARGE:
+        if (unsent := self.transport.get_write_buffer_size()) > frames.INLINE_LIMIT:
             self._site.count_unsent(unsent)
         self._requests.popleft()
         self.active_at = time.monotonic()

@@ -82,7 +82,7 @@ class Exchange:
         head = self._head(status, b"%scontent-length: %d\r\n" % (lines, len(body)))
         if status in _NO_BODY or self.method == b"HEAD":
             self.peer.transport.write(self._head(status, lines))
-        elif len(body) > frames.LARGE:
+        elif len(body) > frames.INLINE_LIMIT:
             self.peer.transport.writelines((head, body))
         else:
             self.peer.transport.write(head + body)

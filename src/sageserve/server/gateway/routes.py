@@ -26,7 +26,7 @@ WEBSOCKET_PATH = "/invocations-bidirectional-stream"
 
 _WEBSOCKET = WEBSOCKET_PATH.encode()
 _PAGE_SIZE = 100
-_LONGEST_NAME = 2048
+_MAX_NAME = 2048
 
 
 class Routes:
@@ -181,11 +181,11 @@ class Routes:
         try:
             request = json.loads(exchange.body.data)
             name, url = request["model_name"], request["url"]
-            if not 0 < len(name.encode()) <= _LONGEST_NAME or b"\0" in url.encode():
+            if not 0 < len(name.encode()) <= _MAX_NAME or b"\0" in url.encode():
                 raise ValueError
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise BadRequest(
-                f'The body must be JSON with the texts "model_name" (1 to {_LONGEST_NAME} bytes) '
+                f'The body must be JSON with the texts "model_name" (1 to {_MAX_NAME} bytes) '
                 'and "url" (the model\'s folder).'
             ) from None
         await store.load(name, url)

@@ -10,7 +10,7 @@ from sageserve.server.pool.sessions import Session
 
 _X = b"x-amzn-sagemaker-"
 _NEW, _CLOSE = "NEW_SESSION", "CLOSE"
-_LONGEST_COMMAND = 1024  # Bytes. Longer bodies are not parsed here.
+_MAX_COMMAND = 1024  # Bytes. Longer bodies are not parsed here.
 
 
 def submit(pool: Pool, exchange: Exchange) -> None:
@@ -53,7 +53,7 @@ def _session_header(exchange: Exchange) -> str | None:
 
 def _command(body: bytes) -> str | None:
     try:
-        order = json.loads(body) if len(body) <= _LONGEST_COMMAND else None
+        order = json.loads(body) if len(body) <= _MAX_COMMAND else None
     except (ValueError, RecursionError):
         return None
     if not isinstance(order, dict) or "requestType" not in order:

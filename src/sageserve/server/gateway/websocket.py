@@ -17,7 +17,7 @@ from sageserve.server.gateway.refusals import log_refusal
 
 OPEN = 101  # Also what the metrics say of a connection that has ended well.
 
-_MOST_UNREAD = 2**20  # Bytes of messages that wait for the hook. Past this, the caller must wait.
+_MAX_UNREAD = 2**20  # Bytes of messages that wait for the hook. Past this, the caller must wait.
 _OVERHEAD = 100  # Of each, so that empty ones count too.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 
@@ -116,7 +116,7 @@ class WebSocket(Exchange):
             listener(message)
         if not self.done:
             # While the caller reads nothing, even the answers to its pings would pile up.
-            if self._is_backed_up or self._unread_size + len(self._early) > _MOST_UNREAD:
+            if self._is_backed_up or self._unread_size + len(self._early) > _MAX_UNREAD:
                 self.peer.intake.pause()
             else:
                 self.peer.intake.resume()

@@ -138,7 +138,7 @@ class PoolEnd:
                 files.append(job.caller.file)
         number, packed = frames.NUMBER.pack(jobs[0].number), frames.pack(requests)
         try:
-            if len(number) + len(packed) > frames.LONGEST_MESSAGE:
+            if len(number) + len(packed) > frames.MAX_MESSAGE:
                 with os.fdopen(memory_file("batch"), "wb") as batch:
                     batch.write(packed)
                     batch.flush()

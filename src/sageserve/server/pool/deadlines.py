@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import ModelError, SageserveError, TimedOut, Unavailable
-from sageserve.server.pool.pace import HANDFUL_SECONDS
+from sageserve.server.pool.latency import PREFETCH_SECONDS
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.worker import SLOW_SECONDS, State, Worker
 
@@ -24,7 +24,11 @@ def overrun(worker: Worker, config: ModelConfig, now: float) -> SageserveError |
     quiet = now - worker.since
     if worker.state is State.LOADING and quiet > config.startup_timeout:
         return still_loading(config)
-    if quiet > config.response_timeout and not worker.listens and overdue(worker, config, now):
+    if (
+        quiet > config.response_timeout
+        and not worker.supports_cancel
+        and overdue(worker, config, now)
+    ):
         return timed_out(config, "its worker was replaced")
     return None
 
@@ -56,7 +60,7 @@ def is_drained(worker: Worker, is_last: bool, config: ModelConfig, now: float) -
     """
     rest = [job for job in worker.held.values() if job.number not in worker.timed_out]
     is_late = now - worker.retired_at > max(config.response_timeout, _DRAIN_SECONDS)
-    return all(is_last and job.is_websocket for job in rest) or (is_late and worker.listens)
+    return all(is_last and job.is_websocket for job in rest) or (is_late and worker.supports_cancel)
 
 
 def is_stalled(worker: Worker, max_load_seconds: float, now: float) -> bool:
@@ -85,9 +89,9 @@ def take_back_time(
     when = min(when, worker.running.caller.arrived + config.queue_timeout)
     if len(workers) > 1:
         has_helper = not others_wait and any(other.is_idle for other in workers)
-        when = min(when, worker.busy_since + (HANDFUL_SECONDS if has_helper else SLOW_SECONDS))
+        when = min(when, worker.busy_since + (PREFETCH_SECONDS if has_helper else SLOW_SECONDS))
     # A backlog can outlast a take-back: the worker may have read it just before.
-    return max(when, worker.taken_back_at + HANDFUL_SECONDS)
+    return max(when, worker.taken_back_at + PREFETCH_SECONDS)
 
 
 def still_loading(config: ModelConfig) -> ModelError:

@@ -17,13 +17,13 @@ from sageserve.errors import ModelError, OutOfResources, SageserveError, Unavail
 from sageserve.protocol import frames
 from sageserve.server.pool import deadlines, timekeeping
 from sageserve.server.pool.health import Health
-from sageserve.server.pool.pace import LARGEST_HANDFUL, Pace
+from sageserve.server.pool.latency import MAX_PREFETCH, LatencyEstimate
 from sageserve.server.pool.queue import Caller, Job, Queue, as_messages
 from sageserve.server.pool.reports import Reports
 from sageserve.server.pool.sessions import Session, Sessions
 from sageserve.server.pool.stats import ModelStats
 from sageserve.server.pool.streams import Stream
-from sageserve.server.pool.timer import Alarm
+from sageserve.server.pool.timer import Timer
 from sageserve.server.pool.worker import Fork, Frame, State, Worker
 from sageserve.system.tasks import report_fatal
 
@@ -31,7 +31,7 @@ _ENDS = (frames.REPLY, frames.END, frames.BREAK)
 
 
 class Pool:
-    def __init__(self, name: str, config: ModelConfig, fork: Fork, alarm: Alarm) -> None:
+    def __init__(self, name: str, config: ModelConfig, fork: Fork, alarm: Timer) -> None:
         self.name = name
         self.config = config
         self.queue = Queue()  # The requests that wait, apart from those of sessions.
@@ -43,8 +43,8 @@ class Pool:
         self.stats = ModelStats()
         self.reports = Reports(name, self.stats)
         self.summary: dict[str, Any] = {}  # What a worker has found as it loaded.
-        self.joins = False  # A batch is one call of the model, not one for each request.
-        self.pace = Pace()
+        self.fuses_batches = False  # A batch is one call of the model, not one for each request.
+        self.latency = LatencyEstimate()
         self.is_selective = False  # Since the first request that not any worker could take.
         self.is_closing = False  # No more callers will come.
         self.is_paused = False  # Waiting requests stay in the queue for now.
@@ -54,14 +54,14 @@ class Pool:
         alarm.callback = self._advance
         self.wake = alarm.soon  # Called after every event.
         self._fork = fork
-        self._alarm = alarm
+        self._timer = alarm
         self._numbers = itertools.count(1)
         # While every worker holds more than this, the engine's turn can wait and then do more.
-        self._low_water = max(config.places, LARGEST_HANDFUL // 4)
-        self._is_stocked = False
+        self._low_watermark = max(config.slots, MAX_PREFETCH // 4)
+        self._above_low_watermark = False
         self._grow_until = -math.inf  # Set when a new session has found no worker with room.
         # Workers begin on so many requests, in whole batches, while the rest of a burst is read.
-        self._head_start = math.ceil(LARGEST_HANDFUL / 2 / config.batch_size) * config.batch_size
+        self._head_start = math.ceil(MAX_PREFETCH / 2 / config.batch_size) * config.batch_size
 
     @property
     def ready(self) -> list[Worker]:
@@ -75,14 +75,14 @@ class Pool:
     def backlog(self) -> int:
         """The requests beyond those that the workers can run at once."""
         workers = max(len(self.health.loaded), self.config.min_workers)
-        return max(0, len(self.jobs) - workers * self.config.places)
+        return max(0, len(self.jobs) - workers * self.config.slots)
 
     @property
     def needs_worker(self) -> bool:
         """Whether requests are waiting that another worker could relieve."""
         if self.is_paused:
             return False
-        if self._alarm.now() < self._grow_until and self._are_all_full_of_websockets:
+        if self._timer.now() < self._grow_until and self._are_all_full_of_websockets:
             return True
         return self.is_shut_out or self.backlog > self.sessions.blocked
 
@@ -138,11 +138,11 @@ class Pool:
                 self.handshakes.add(job)
         self.jobs[number] = job
         caller.on_hangup = functools.partial(self._cancel, job)
-        if not self._is_stocked:
+        if not self._above_low_watermark:
             self.wake()
             if len(self.queue) == self._head_start:
                 try:
-                    self.dispatch(self._alarm.now())
+                    self.dispatch(self._timer.now())
                 except Exception as error:  # The gateway would fail only this one request.
                     report_fatal(error)
 
@@ -170,7 +170,7 @@ class Pool:
             for worker in self.workers:
                 if job.number in worker.held:
                     self.take_back(worker)
-                    worker.order(frames.CANCEL, job, self._alarm.now())
+                    worker.order(frames.CANCEL, job, self._timer.now())
         self._dequeue(job)
         self.handshakes.discard(job)
         self.wake()
@@ -198,12 +198,12 @@ class Pool:
         self.check_room()
         self.wake()
         if self._are_all_full_of_websockets:
-            self._grow_until = self._alarm.now() + deadlines.GROWTH_SECONDS  # For its next try.
+            self._grow_until = self._timer.now() + deadlines.GROWTH_SECONDS  # For its next try.
             raise deadlines.full_of_websockets()
-        return self.sessions.open(self.workers, self._alarm.now())
+        return self.sessions.open(self.workers, self._timer.now())
 
     def find_session(self, id: str) -> Session:
-        return self.sessions.find(id, self._alarm.now())
+        return self.sessions.find(id, self._timer.now())
 
     def close_session(self, session: Session) -> None:
         self.sessions.close(session)
@@ -215,14 +215,14 @@ class Pool:
         """None if that worker is no longer wanted."""
         if not self.health.wants(index, {w.index for w in self.workers if not w.is_dismissed}):
             return None
-        worker = Worker(index, gpu, self._alarm.now())
+        worker = Worker(index, gpu, self._timer.now())
         self.workers.append(worker)
         self.wake()
         return worker
 
     def hand_over(self, worker: Worker, count: int, *, as_batch: bool) -> int:
         """Give a worker the oldest requests that it may run, and return how many there were."""
-        config, now = self.config, self._alarm.now()
+        config, now = self.config, self._timer.now()
         if self.is_paused:
             return 0
         if self.is_selective:
@@ -239,7 +239,7 @@ class Pool:
             self.stats.batch_size.observe(size, times=new // size)
         if jobs and not worker.held:
             worker.since = worker.busy_since = now
-        for message in as_messages(jobs, as_batch and self.joins):
+        for message in as_messages(jobs, as_batch and self.fuses_batches):
             for job in message:
                 job.message, job.batch, job.since = message[0].number, 0, now
                 worker.held[job.number] = job
@@ -250,7 +250,7 @@ class Pool:
     def retire(self, worker: Worker, why: SageserveError) -> None:
         """Have a ready worker replaced, once it has finished what it has begun."""
         worker.state = State.DRAINING  # Not `_move`, which would give its request more time.
-        worker.failure, worker.retired_at = why, self._alarm.now()
+        worker.failure, worker.retired_at = why, self._timer.now()
         self.take_back(worker)
         self.on_retire()
         self.wake()
@@ -289,7 +289,7 @@ class Pool:
         if frame.kind == frames.REPORT:
             self._on_report(worker, json.loads(frame.body))
         elif job := worker.held.get(frame.number):  # Or we have given up on this worker.
-            worker.since = job.since = self._alarm.now()
+            worker.since = job.since = self._timer.now()
             worker.ignored_seconds = 0
             if frame.kind in _ENDS:
                 self._on_end(worker, job, frame)
@@ -299,9 +299,9 @@ class Pool:
     def _begin_stream(self, worker: Worker, job: Job, frame: Frame) -> Stream:
         job.is_stream = True
         self.handshakes.discard(job)
-        job.stream = Stream(job, worker, self._alarm.now, self.stats.first_chunk)
+        job.stream = Stream(job, worker, self._timer.now, self.stats.first_chunk)
         if job.number not in self.jobs:  # The first order to cancel may have overtaken it.
-            worker.order(frames.CANCEL, job, self._alarm.now())
+            worker.order(frames.CANCEL, job, self._timer.now())
         job.caller.begin_stream(frame.status, frame.lines)
         return job.stream
 
@@ -312,12 +312,12 @@ class Pool:
         worker.timed_out.pop(job.number, None)
         worker.has_answered, worker.busy_since = True, worker.since
         if not job.is_websocket:
-            self.pace.observe(frame.sent - frame.began, self.joins and job.batch)
+            self.latency.observe(frame.sent - frame.began, self.fuses_batches and job.batch)
             self.reports.count_steps(frame.seconds)
         else:
             self.handshakes.discard(job)
         self.stats.queue_wait.observe(frame.began - caller.arrived)
-        if len(worker.held) <= self._low_water:
+        if len(worker.held) <= self._low_watermark:
             self.wake()
         if frame.kind == frames.REPLY:
             caller.respond(frame.status, frame.lines, frame.body)
@@ -336,16 +336,16 @@ class Pool:
             self.stop_worker(worker, worker.failure)
         elif report["event"] == "batch":  # A wait for the model is not the hook's time.
             for number in worker.held.keys() & report["numbers"]:
-                worker.held[number].since = self._alarm.now()
+                worker.held[number].since = self._timer.now()
         elif report["event"] == "warming":
             worker.warmup_file = report["file"]
         elif report["event"] == "unshared" and worker.state is State.LOADING:
             self._move(worker, State.LOADING)  # Its own load begins only now.
         elif report["event"] == "loaded" and worker.state is State.LOADING:
-            self.summary, self.joins = report, report["joins"]
+            self.summary, self.fuses_batches = report, report["fuses_batches"]
             worker.has_loaded, worker.size_at_load = True, report["size"]
-            worker.listens = report["listens"]
-            self.health.on_load(worker.index, self._alarm.now() - worker.since)
+            worker.supports_cancel = report["supports_cancel"]
+            self.health.on_load(worker.index, self._timer.now() - worker.since)
             self._move(worker, State.READY)
 
     def _run_again(self, worker: Worker, numbers: Iterable[int]) -> None:
@@ -355,29 +355,35 @@ class Pool:
                 job.is_retry = True
             self._put_back(jobs)
 
-    def on_exit(self, worker: Worker, code: int | None, fate: str) -> None:
+    def on_exit(self, worker: Worker, code: int | None, exit_reason: str) -> None:
         if worker.state is State.ENDED:
             return
         self.take_back(worker)  # So what it still holds is exactly what it had begun.
         self._remove(worker)
-        error = worker.failure or SageserveError(f"The worker that was running the request {fate}.")
+        error = worker.failure or SageserveError(
+            f"The worker that was running the request {exit_reason}."
+        )
         begun, worker.held = worker.held, {}
         if worker.has_loaded and not worker.is_dismissed:
             self.stats.restarts += 1
-            cause = f"was stopped: {error}" if worker.failure else f"{fate}. It will be replaced."
+            cause = (
+                f"was stopped: {error}"
+                if worker.failure
+                else f"{exit_reason}. It will be replaced."
+            )
             text = f"Worker {worker.process.pid} of {self.name!r} {cause}"
             self.reports.log(worker, logging.ERROR, text)
             for job in self.queue.values():  # TorchServe drops the batch that it was gathering.
                 job.is_due = True
         elif not worker.is_dismissed:
-            self.health.on_failed_load(worker.index, worker.load_failure(code, fate))
+            self.health.on_failed_load(worker.index, worker.load_failure(code, exit_reason))
         for job in begun.values():
             if job.number in self.jobs:
                 self.reports.log_failure(worker, job, error)
             self.fail(job, error)
 
     def _move(self, worker: Worker, state: State) -> None:
-        worker.state, worker.since = state, self._alarm.now()
+        worker.state, worker.since = state, self._timer.now()
         self.wake()
 
     def _remove(self, worker: Worker) -> None:
@@ -385,7 +391,7 @@ class Pool:
         self._move(worker, State.ENDED)
 
     def take_back(self, worker: Worker) -> None:
-        worker.taken_back_at = self._alarm.now()
+        worker.taken_back_at = self._timer.now()
         if worker.held and (messages := worker.process.take_back()):
             jobs = [job for job in worker.held.values() if job.message in messages]
             for job in jobs:
@@ -397,7 +403,7 @@ class Pool:
     # Time.
 
     def _advance(self) -> None:
-        now = self._alarm.now()
+        now = self._timer.now()
         for worker in list(self.workers):
             if worker.state is not State.WAITING:
                 timekeeping.check_worker(self, worker, now)
@@ -409,5 +415,7 @@ class Pool:
             when = min(when, self.sessions.expire(now))
             self.sessions.free_ended()
         when = min(when, self.dispatch(now))
-        self._is_stocked = min([len(w.held) for w in self.workers] or [0]) > self._low_water
-        self._alarm.by(min(when, timekeeping.next_look(self, now)))
+        self._above_low_watermark = (
+            min([len(w.held) for w in self.workers] or [0]) > self._low_watermark
+        )
+        self._timer.by(min(when, timekeeping.next_look(self, now)))

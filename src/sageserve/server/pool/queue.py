@@ -101,12 +101,17 @@ class Queue(OrderedDict[int, Job]):
             self.move_to_end(job.number, last=False)
 
 
-def as_messages(jobs: list[Job], joins: bool) -> list[list[Job]]:
+def as_messages(jobs: list[Job], fuses_batches: bool) -> list[list[Job]]:
     """A joined batch is one message, unless it has more large bodies than one can carry."""
     messages: list[list[Job]] = []
-    files = frames.MOST_FILES
+    files = frames.MAX_FILES
     for job in jobs:
-        if not joins or files == frames.MOST_FILES or job.runs_alone or messages[-1][0].runs_alone:
+        if (
+            not fuses_batches
+            or files == frames.MAX_FILES
+            or job.runs_alone
+            or messages[-1][0].runs_alone
+        ):
             messages.append([])
             files = 0
         messages[-1].append(job)

@@ -65,15 +65,15 @@ class WorkerProcess(PoolEnd):
         if self.is_ending:
             self._order_kill()
 
-    def on_exit(self, code: int | None, fate: str) -> None:
+    def on_exit(self, code: int | None, exit_reason: str) -> None:
         self.born.set()
         self.ended.set()
         with contextlib.closing(self):
             self.poll()  # What it said last.
-            self._on_exit(code, fate)
+            self._on_exit(code, exit_reason)
 
 
-class Forks:
+class Spawner:
     def __init__(
         self, environment: Mapping[str, str], folder: Path, preload: Sequence[str], spawn: Spawn
     ) -> None:
@@ -113,10 +113,10 @@ class Forks:
         order = {"id": process.id, "spec": str(spec), "gpu": gpu, "as_template": as_template}
         self._orders.put_nowait((order, process))
 
-    def give_up(self, process: WorkerProcess, code: int | None, fate: str) -> None:
+    def give_up(self, process: WorkerProcess, code: int | None, exit_reason: str) -> None:
         """End one that has not been forked. Should a template fork it after all, it is killed."""
         if self._processes.pop(process.id, None):
-            process.on_exit(code, fate)
+            process.on_exit(code, exit_reason)
 
     def _order_kill(self, id: int) -> None:
         self._orders.put_nowait(({"id": id}, None))
@@ -179,5 +179,5 @@ class Forks:
             case "exited" if message["id"] in self._processes:
                 code = message["code"]
                 unborn = f"could not be forked: {message.get('reason')}"
-                fate = unborn if code is None else processes.describe_exit(code)
-                self._processes.pop(message["id"]).on_exit(code, fate)
+                exit_reason = unborn if code is None else processes.describe_exit(code)
+                self._processes.pop(message["id"]).on_exit(code, exit_reason)

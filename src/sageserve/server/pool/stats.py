@@ -11,9 +11,9 @@ from itertools import pairwise
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
-MOST_CUSTOM_SERIES = 200  # For each model.
-_LONGEST_TEXT = 100
-_MOST_LABELS = 10
+MAX_CUSTOM_SERIES = 200  # For each model.
+_MAX_TEXT = 100
+_MAX_LABELS = 10
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -69,7 +69,7 @@ class ModelStats:
                 self.hook(name).observe(value)
                 continue
             key = (kind, _identifier(name), _labels(dimensions))
-            is_full = key not in self.custom and len(self.custom) >= MOST_CUSTOM_SERIES
+            is_full = key not in self.custom and len(self.custom) >= MAX_CUSTOM_SERIES
             if is_full or not math.isfinite(value):
                 self.custom_dropped += 1
                 continue
@@ -90,13 +90,13 @@ def _wide_histogram() -> Histogram:
 
 
 def _identifier(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", text[:_LONGEST_TEXT]).strip("_") or "unnamed"
+    return re.sub(r"[^A-Za-z0-9]+", "_", text[:_MAX_TEXT]).strip("_") or "unnamed"
 
 
 def _labels(dimensions: Mapping[str, str]) -> Labels:
     labels = {}
-    for name, value in list(dimensions.items())[:_MOST_LABELS]:
+    for name, value in list(dimensions.items())[:_MAX_LABELS]:
         if name not in ("ModelName", "Level"):  # TorchServe adds these to every sample.
             label = re.sub(r"^(?=\d|(model|le|quantile)$)", "custom_", _identifier(name))
-            labels[label] = value[:_LONGEST_TEXT].encode(errors="replace").decode()
+            labels[label] = value[:_MAX_TEXT].encode(errors="replace").decode()
     return tuple(sorted(labels.items()))

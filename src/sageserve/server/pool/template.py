@@ -14,7 +14,7 @@ from sageserve.config.model import ModelConfig
 from sageserve.errors import SageserveError
 from sageserve.protocol import frames
 from sageserve.server.pool import deadlines
-from sageserve.server.pool.spawner import Forks, WorkerProcess
+from sageserve.server.pool.spawner import Spawner, WorkerProcess
 from sageserve.server.pool.worker import Frame, OnExit, OnFrame
 from sageserve.system import watchdog
 
@@ -24,9 +24,11 @@ _FROZEN_SECONDS = 5  # A fork takes milliseconds.
 
 
 class Template:
-    def __init__(self, name: str, config: ModelConfig, spec: Path, forks: Forks) -> None:
+    def __init__(self, name: str, config: ModelConfig, spec: Path, forks: Spawner) -> None:
         self.is_loaded = False
-        self.obstacle: str | None = None  # Why each worker loads the model for itself after all.
+        self.unsafe_reason: str | None = (
+            None  # Why each worker loads the model for itself after all.
+        )
         self._name = name
         self._log = logging.LoggerAdapter(log, {"model": name})
         self._config = config
@@ -64,7 +66,9 @@ class Template:
         process = self._process
         if not self._waiting or self._is_closed:
             return
-        if process is None and self.obstacle:  # Not before its end: it may hold a port or a lock.
+        if (
+            process is None and self.unsafe_reason
+        ):  # Not before its end: it may hold a port or a lock.
             while self._waiting:
                 self._forks.order(self._take(self._waiting[0]), self._spec, None)
         elif process is None:
@@ -111,19 +115,19 @@ class Template:
             worker.on_frame(frame)
 
     def _stop_sharing(self, reason: str) -> None:
-        self.obstacle = reason
+        self.unsafe_reason = reason
         is_asked_for = self._config.sources["share_model"] != "default"
         self._log.log(
             logging.WARNING if is_asked_for else logging.INFO,
             "Each worker of %r loads the model for itself, because %s.", self._name, reason,
         )  # fmt: skip
 
-    def _on_exit(self, code: int | None, fate: str) -> None:
-        is_expected = bool(self.obstacle or (self._process and self._process.is_ending))
+    def _on_exit(self, code: int | None, exit_reason: str) -> None:
+        is_expected = bool(self.unsafe_reason or (self._process and self._process.is_ending))
         if self.is_loaded and not is_expected:
             self._log.warning(
                 "The template of %r %s. Its workers go on, and the next new one loads the model "
-                "again.", self._name, fate,
+                "again.", self._name, exit_reason,
             )  # fmt: skip
         has_failed = not (self.is_loaded or is_expected)
         self._process, self.is_loaded = None, False
@@ -132,9 +136,13 @@ class Template:
             self._forking.cancel()
         if worker and not worker.born.is_set():
             self._wait(worker)
-            if not (self._has_forked or self.obstacle or self._is_closed):  # Nor would the next.
+            if not (
+                self._has_forked or self.unsafe_reason or self._is_closed
+            ):  # Nor would the next.
                 self._stop_sharing("its template ended or froze before its first fork")
-        self._end([each for each in self._waiting if has_failed or each.is_ending], code, fate)
+        self._end(
+            [each for each in self._waiting if has_failed or each.is_ending], code, exit_reason
+        )
         self._advance()
 
     def _cancel(self, worker: WorkerProcess, is_overdue: bool) -> None:
@@ -162,8 +170,8 @@ class Template:
         worker.on_kill = None
         return worker
 
-    def _end(self, workers: list[WorkerProcess], code: int | None, fate: str) -> None:
+    def _end(self, workers: list[WorkerProcess], code: int | None, exit_reason: str) -> None:
         for worker in list(workers):  # Later, since the pool may be in the middle of its call.
             asyncio.get_running_loop().call_soon(
-                self._forks.give_up, self._take(worker), code, fate
+                self._forks.give_up, self._take(worker), code, exit_reason
             )

@@ -50,7 +50,7 @@ def check_worker(pool: "Pool", worker: Worker, now: float) -> None:
     elif worker.held:
         if now >= _take_back_time(pool, worker):
             pool.take_back(worker)
-        if worker.listens and now - worker.scanned_at > _SCAN_SECONDS:
+        if worker.supports_cancel and now - worker.scanned_at > _SCAN_SECONDS:
             worker.scanned_at = now
             _check_requests(pool, worker, now)
     if worker.ignored_seconds and (error := deadlines.freeze(worker, config)):

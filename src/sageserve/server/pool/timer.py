@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 
-class Alarm:
+class Timer:
     callback: Callable[[], None]
 
     def __init__(self) -> None:

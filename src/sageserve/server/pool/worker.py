@@ -78,7 +78,7 @@ class Worker:
         self.busy_since = now  # The start of what it runs. A stream's chunks do not move this.
         self.held: dict[int, Job] = {}  # What it runs, and then what lies in its inbox.
         self.sessions: set[Session] = set()
-        self.listens = False  # It reads orders at any time, so a request can be cancelled.
+        self.supports_cancel = False  # It reads orders at any time, so a request can be cancelled.
         self.timed_out: dict[int, float] = {}  # When, for such requests that it still holds.
         self.taken_back_at = self.scanned_at = self.retired_at = now
         self.ignored_seconds = 0.0  # How long it has held requests without beginning any.
@@ -140,10 +140,10 @@ class Worker:
             job.since = self.since = now
         self.process.order(order, job.number, data)
 
-    def load_failure(self, code: int | None, fate: str) -> SageserveError:
+    def load_failure(self, code: int | None, exit_reason: str) -> SageserveError:
         """Why it has ended before it had loaded."""
         kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
-        error = self.failure or kind(f"Its worker {fate}.")
+        error = self.failure or kind(f"Its worker {exit_reason}.")
         if self.warmup_file:
             error.args = (f"The warm-up request {self.warmup_file} failed. {error}",)
         return error

@@ -7,7 +7,7 @@ import threading
 
 from sageserve.logs import stdout
 
-_LONGEST_HELD = 2**20  # Characters of a line that has not ended.
+_MAX_HELD = 2**20  # Characters of a line that has not ended.
 
 _writing = threading.RLock()  # A signal handler may print, too.
 os.register_at_fork(after_in_child=_writing._at_fork_reinit)  # type: ignore[attr-defined]
@@ -45,7 +45,7 @@ class WholeLines(io.TextIOWrapper):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         thread = threading.current_thread()
         held = self._unfinished.pop(thread, "") + text
-        is_due = "\r" in text or len(held) > _LONGEST_HELD
+        is_due = "\r" in text or len(held) > _MAX_HELD
         end = len(held) if is_due else held.rfind("\n") + 1
         if end < len(held):
             self._unfinished[thread] = held[end:]

@@ -24,8 +24,8 @@ def set_up(spec: WorkerSpec) -> None:
     configure(stream=sys.stdout, force=True)
     (output,) = root.handlers
     output.setFormatter(_ScriptText())
-    _set_root_level(spec.log_level)
-    if spec.logs_json:
+    _set_root_level(spec.settings.log_level)
+    if spec.settings.log_format == "json":
         _make_all_json(_ScriptJson(spec.name))
 
     @functools.wraps(configure)

@@ -15,8 +15,8 @@ from sageserve.backends.failures import is_plumbing
 from sageserve.logs.loggers import log
 from sageserve.worker.invocation import Invocation
 
-_MOST_A_MINUTE = 10
-_MOST_FRAMES, _OUR_FRAMES = 20, 5
+_MAX_A_MINUTE = 10
+_MAX_FRAMES, _OUR_FRAMES = 20, 5
 
 
 class SlowRequests:
@@ -46,18 +46,18 @@ class SlowRequests:
         if now - self._minute_began > 60:
             self._minute_began, self._count = now, 0
         self._count += 1
-        if self._count <= _MOST_A_MINUTE:
+        if self._count <= _MAX_A_MINUTE:
             log.warning("%s", self._describe(call, now - call.began), extra=call.log_fields)
 
     def _has_room(self, now: float) -> bool:
-        return self._count < _MOST_A_MINUTE or now - self._minute_began > 60
+        return self._count < _MAX_A_MINUTE or now - self._minute_began > 60
 
     def _describe(self, call: Invocation, seconds: float) -> str:
         times = {hook: call.seconds[step] for step, hook in enumerate(self._steps) if hook}
         times["waiting"] = max(seconds - sum(times.values()), 0)
         parts = ", ".join(f"{name} {1000 * taken:.1f} ms" for name, taken in times.items())
         text = f"Request {call.id} was slow: {1000 * seconds:.1f} ms ({parts})."
-        if self._count == _MOST_A_MINUTE:
+        if self._count == _MAX_A_MINUTE:
             text += " This worker logs no more such requests in this minute."
         return text + (call.place or "")
 
@@ -67,7 +67,7 @@ def _place_of(call: Invocation, now: float) -> str:
     # An async hook's thread only waits for the event loop.
     frames = _of_task(task, stacks.values()) if task else _below(stacks.get(call.thread))
     # From the user's first frame on. With the default hooks, our own frames may be all there is.
-    shown = list(itertools.dropwhile(is_plumbing, frames))[-_MOST_FRAMES:] or frames[-_OUR_FRAMES:]
+    shown = list(itertools.dropwhile(is_plumbing, frames))[-_MAX_FRAMES:] or frames[-_OUR_FRAMES:]
     stack = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in shown)
     # A call that keeps the GIL keeps this thread waiting, so the moment may be well past the limit.
     heading = f" After {1000 * (now - call.began):.0f} ms it was at:\n"

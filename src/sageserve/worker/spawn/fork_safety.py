@@ -24,7 +24,7 @@ _COMPRESSED_FILES = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
 _LASTING_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
 
 
-class Holdings:
+class ForkSafety:
     """Make it before the load: what the process holds by then is the same in any worker."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Holdings:
         self._threads = forking.thread_ids()
         self._offsets: dict[int, int] = {}  # Of the files that each fork must open for itself.
 
-    def obstacle(self, threads: int) -> str | None:
+    def unsafe_reason(self, threads: int) -> str | None:
         """Why workers of so many threads cannot be forked from this process, if they cannot."""
         try:
             return next(self._obstacles(threads), None)

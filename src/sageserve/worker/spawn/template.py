@@ -20,7 +20,7 @@ import torch
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
-from sageserve.worker.spawn.fork_safety import Holdings
+from sageserve.worker.spawn.fork_safety import ForkSafety
 
 _NAME = Path("/proc/self/comm")  # What `ps` and `top` show.
 
@@ -34,7 +34,7 @@ class TemplateProcess:
         self._threads = torch.get_num_threads()  # For each worker.
         # The first call sizes the pool of QNNPACK and XNNPACK for good. A fork makes it anew.
         torch.set_num_threads(self._threads)
-        self._holdings = Holdings()
+        self._holdings = ForkSafety()
         self._is_loading = False
         self._name = _rename("template")
         processes.mark_as_template()
@@ -63,10 +63,10 @@ class TemplateProcess:
             self._is_loading = False  # For a script that has imported those two by name.
             torch.get_num_threads, torch.set_num_threads = get_threads, set_threads
 
-    def obstacle(self) -> str | None:
+    def unsafe_reason(self) -> str | None:
         """Why no worker can be forked from what the load has left, if none can."""
         gc.collect()  # What the load has dropped may hold sockets, or a second copy of the weights.
-        return self._holdings.obstacle(self._threads)
+        return self._holdings.unsafe_reason(self._threads)
 
     def fork_workers(self) -> WorkerEnd:
         """Returns only in a new worker, with that worker's channel."""

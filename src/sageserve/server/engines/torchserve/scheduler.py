@@ -34,7 +34,7 @@ class TorchServeScheduler(Scheduler):
     command stays unanswered, so it gets no batches, until the model grows again.
     """
 
-    can_choose_card = False  # The JVM deals them out in turn, from one counter for all models.
+    can_choose_gpu = False  # The JVM deals them out in turn, from one counter for all models.
     can_remove_workers = False  # It would drop its newest worker, even a busy one.
 
     def __init__(self, pool: Pool, engine: "TorchServeEngine", id: str, layout: Layout) -> None:
@@ -76,7 +76,7 @@ class TorchServeScheduler(Scheduler):
             self._starved_since = math.inf
             if worker and worker.state is State.READY:
                 as_batch = pool.config.batch_size > 1
-                share = min(pool.pace.handful, math.ceil(len(pool.queue) / max(self._idle, 1)))
+                share = min(pool.latency.prefetch, math.ceil(len(pool.queue) / max(self._idle, 1)))
                 pool.hand_over(worker, number if as_batch else share, as_batch=as_batch)
         elif command == otf.LOAD:
             self._was_asked.set()
@@ -120,7 +120,7 @@ class TorchServeScheduler(Scheduler):
         else:
             self._starved_since = min(self._starved_since, now)
         if size == 1:  # A passage through the JVM costs more than a small model does.
-            wanted = max(math.ceil(waiting / pool.pace.handful), min(waiting, idle))
+            wanted = max(math.ceil(waiting / pool.latency.prefetch), min(waiting, idle))
         else:  # TorchServe ends a batch early only when it is full.
             wanted = math.ceil(waiting / size) * size if pool.is_due else waiting
         self._tokens.top_up(min(wanted, 2 * workers * size))

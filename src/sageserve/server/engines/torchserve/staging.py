@@ -12,14 +12,14 @@ from model_archiver.manifest_components.manifest import Manifest
 from model_archiver.manifest_components.model import Model
 
 from sageserve.config.model import ModelConfig
-from sageserve.config.validators import LARGEST_INT
+from sageserve.config.validators import MAX_INT
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
 from sageserve.server.engines.torchserve.config import MODEL_VERSION, model_keys
 
 _CONFIG_FILE = "model-config.yaml"
 _LINK = "model"
-_NEVER = LARGEST_INT // 1000  # Seconds, which TorchServe may turn into milliseconds.
+_NEVER = MAX_INT // 1000  # Seconds, which TorchServe may turn into milliseconds.
 
 
 def stage(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sageserve.server.engines.torchserve.api_keys import ApiKeys
 
-_MOST_ON_A_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
+_MAX_ON_A_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
 
 
 class Tokens:
@@ -42,7 +42,7 @@ class Tokens:
                 sent = self._connection.send(token * count) // len(token)
         self.posted += sent
         self._sent += sent
-        if sent < count or self._sent > _MOST_ON_A_CONNECTION:
+        if sent < count or self._sent > _MAX_ON_A_CONNECTION:
             self.connect()
 
     def redeem(self, count: int) -> None:

@@ -5,15 +5,14 @@ import os
 from typing import Any
 
 from sageserve.backends.huggingface import bodies
-from sageserve.backends.options import Options
 from sageserve.config.settings import Settings
 
 from .content_types import CSV, JSON, PNG, UTF8_TYPES, X_AUDIO, X_IMAGE
 
 
 @functools.cache
-def _options() -> Options:
-    return Options(**Settings.read(os.environ).handler_options({}))
+def _options() -> Settings:
+    return Settings.read(os.environ).for_model({})
 
 
 def decode(content: Any, content_type: str = JSON) -> Any:

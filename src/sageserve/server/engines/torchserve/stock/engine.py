@@ -109,7 +109,7 @@ class StockEngine(TorchServeEngine):
 
 
 class _StockScheduler(Scheduler):
-    can_choose_card = can_remove_workers = False
+    can_choose_gpu = can_remove_workers = False
 
     def __init__(self, pool: Pool, engine: StockEngine, id: str, spawn: Spawn) -> None:
         super().__init__(pool)

@@ -41,7 +41,14 @@ class StockProcess:
         else:
             self.unloaded -= 1
             if not self.unloaded:
-                self._report("loaded", hooks=[], mode="native", joins=False, size=0, listens=False)
+                self._report(
+                    "loaded",
+                    hooks=[],
+                    mode="native",
+                    fuses_batches=False,
+                    size=0,
+                    supports_cancel=False,
+                )
 
     def _fail(self, status: int, message: str, details: str) -> None:
         if self.worker.state is State.LOADING:  # The first is the cause.

@@ -1,19 +1,19 @@
 """How long a model's requests have been taking."""
 
 # A round trip costs more than a small model does, so a worker is handed this much work at once.
-HANDFUL_SECONDS = 0.008
-LARGEST_HANDFUL = 16
+PREFETCH_SECONDS = 0.008
+MAX_PREFETCH = 16
 
 
-class Pace:
+class LatencyEstimate:
     def __init__(self) -> None:
-        self.seconds_each = HANDFUL_SECONDS  # A running mean of what a message takes.
+        self.seconds_each = PREFETCH_SECONDS  # A running mean of what a message takes.
         self.seconds_by_size: dict[int, float] = {}  # The same, for each size of a joined batch.
 
     @property
-    def handful(self) -> int:
+    def prefetch(self) -> int:
         """How many requests are quick enough to hand over together when batching is off."""
-        return max(1, min(int(HANDFUL_SECONDS / (self.seconds_each + 1e-9)), LARGEST_HANDFUL))
+        return max(1, min(int(PREFETCH_SECONDS / (self.seconds_each + 1e-9)), MAX_PREFETCH))
 
     def observe(self, seconds: float, joined: int) -> None:
         self.seconds_each += (seconds - self.seconds_each) / 8
