@@ -2,16 +2,15 @@
 
 import asyncio
 import dataclasses
-import json
 import math
 from collections import deque
 
 from sageserve.config.model import resolve
 from sageserve.config.settings import Settings
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
+from sageserve.protocol.frames import Frame
 from sageserve.server.engines.direct import DirectScheduler
 from sageserve.server.pool.pool import Pool
-from sageserve.server.pool.worker import Frame
 
 DEFAULTS = resolve(Settings.read({"SAGESERVE_ENGINE": "direct"}), {}, None, cores=1, gpus=0)
 
@@ -89,12 +88,12 @@ class Caller:
 
 
 class Process:
-    def __init__(self, pid, gpu, clock, on_frame, on_exit):
+    def __init__(self, pid, gpu, clock, on_message, on_exit):
         self.pid, self.gpu = pid, gpu
         self.inbox, self.running, self.orders = deque(), [], []
         self.unread = []  # Frames that it has written, and the pool has yet to read.
         self.is_loaded = self.is_killed = self.is_dead = False
-        self._clock, self._on_frame, self._on_exit = clock, on_frame, on_exit
+        self._clock, self._on_frame, self._on_exit = clock, on_message, on_exit
 
     # The pool's side.
 
@@ -105,7 +104,7 @@ class Process:
     def take_back(self):
         return {self.inbox.popleft()[0].number for _ in range(len(self.inbox))}
 
-    def order(self, order, number, data=b""):
+    def send_control(self, order, number, data=b""):
         self.orders.append(order)
 
     def poll(self):
@@ -122,10 +121,14 @@ class Process:
 
     def load(self):
         self.is_loaded = True
-        self.report("loaded", joins=self.fuses_batches, size=0, listens=self.supports_cancel)
+        capabilities = messages.Capabilities(
+            fuses_batches=self.fuses_batches, supports_cancel=self.supports_cancel
+        )
+        self.report(messages.Loaded(capabilities))
 
-    def report(self, event, **facts):
-        self._write(frames.REPORT, 0, json.dumps({"event": event, **facts}).encode())
+    def report(self, report):
+        self.unread.append(report)
+        self.poll()
 
     def begin(self):
         """Take the next message, and return its callers."""
@@ -138,7 +141,7 @@ class Process:
     def accept(self):
         """Begin a WebSocket, whose hook then waits for a message."""
         self.begin()
-        for kind in (frames.CHUNK, frames.LISTEN):
+        for kind in (frames.CHUNK, frames.RECEIVE):
             self._write(kind, self.running[-1].number, b"", self._began)
 
     def chunk(self):
@@ -198,8 +201,8 @@ class Rig:
         self.clock.run()
         return callers
 
-    def _fork(self, gpu, on_frame, on_exit):
-        process = Process(len(self.forked) + 1, gpu, self.clock, on_frame, on_exit)
+    def _fork(self, gpu, on_message, on_exit):
+        process = Process(len(self.forked) + 1, gpu, self.clock, on_message, on_exit)
         process.fuses_batches = self._joins
         process.supports_cancel = (
             self.pool.config.is_concurrent or self.pool.config.max_sessions > 0

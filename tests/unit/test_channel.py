@@ -21,7 +21,15 @@ class Caller:
             os.write(self.file, body)
 
     def for_worker(self, number, session):
-        return number, "id", session, False, b"", [], self.body if self.file is None else None
+        return (
+            number,
+            "id",
+            session,
+            frames.INVOCATIONS,
+            b"",
+            [],
+            self.body if self.file is None else None,
+        )
 
 
 def bodies(worker):
@@ -31,14 +39,14 @@ def bodies(worker):
 
 @pytest.fixture
 def channel():
-    """Runs `test(pool's end, worker's end, frames)`, and sees that no descriptor is left open."""
+    """Runs `test(pool's end, worker's end, received)`, and sees that no descriptor is left open."""
 
     async def main(test):
-        before, frames = len(os.listdir("/proc/self/fd")), []
-        pool = PoolEnd(frames.append)
+        before, received = len(os.listdir("/proc/self/fd")), []
+        pool = PoolEnd(received.append)
         fds = os.dup(pool.their_inbox.fileno()), os.dup(pool.their_stream.fileno())
         worker = WorkerEnd(*fds)
-        await asyncio.wait_for(test(pool, worker, frames), 60)
+        await asyncio.wait_for(test(pool, worker, received), 60)
         pool.close()
         worker._inbox.close()
         worker._stream.close()
@@ -48,7 +56,7 @@ def channel():
 
 
 def test_what_the_inbox_cannot_hold_follows_in_order(channel):
-    async def test(pool, worker, frames):
+    async def test(pool, worker, received):
         sent = [bytes([n]) * frames.INLINE_LIMIT for n in range(100)]
         for number, body in enumerate(sent):
             pool.send([Job(number, Caller(body))])
@@ -58,7 +66,7 @@ def test_what_the_inbox_cannot_hold_follows_in_order(channel):
 
 
 def test_a_batch_of_many_small_and_large_bodies_is_one_message(channel):
-    async def test(pool, worker, frames):
+    async def test(pool, worker, received):
         sent = [
             bytes([n % 256]) * (frames.INLINE_LIMIT + n % 2) for n in range(2 * frames.MAX_FILES)
         ]
@@ -74,7 +82,7 @@ def test_a_batch_of_many_small_and_large_bodies_is_one_message(channel):
 
 
 def test_each_message_goes_to_the_worker_or_back_but_never_both(channel):
-    async def test(pool, worker, frames):
+    async def test(pool, worker, received):
         ran, taken_back = [], []
 
         def work():
@@ -94,25 +102,25 @@ def test_each_message_goes_to_the_worker_or_back_but_never_both(channel):
 
 
 def test_frames_of_any_size_arrive_whole_and_in_order(channel):
-    async def test(pool, worker, frames):
+    async def test(pool, worker, received):
         sent = [os.urandom(size) for size in (0, 1, frames.INLINE_LIMIT + 1, 3_000_000, 2)]
         for number, body in enumerate(sent):
             await asyncio.to_thread(worker.send, frames.REPLY, number, 0, 200, b"a: b\r\n", body)
         pool.poll()
-        assert [(frame.number, frame.body) for frame in frames] == list(enumerate(sent))
-        assert all(frame.lines == b"a: b\r\n" for frame in frames)
+        assert [(frame.number, frame.body) for frame in received] == list(enumerate(sent))
+        assert all(frame.lines == b"a: b\r\n" for frame in received)
 
     channel(test)
 
 
 @pytest.mark.parametrize("size", [0, 100, frames.INLINE_LIMIT, frames.INLINE_LIMIT + 1])
 def test_frames_that_may_be_held_arrive_whole_and_in_order(channel, size):
-    async def test(pool, worker, frames):
+    async def test(pool, worker, received):
         sent = [(number, bytes([number]) * (size if number % 2 else 5)) for number in range(8)]
         for number, body in sent:
             worker.send(frames.REPLY, number, 0, 200, b"a: b\r\n", body, may_hold=number < 7)
             pool.poll()
-            assert sum(len(body) for _, body in sent[len(frames) : number]) <= frames.INLINE_LIMIT
-        assert [(frame.number, frame.body) for frame in frames] == sent
+            assert sum(len(body) for _, body in sent[len(received) : number]) <= frames.INLINE_LIMIT
+        assert [(frame.number, frame.body) for frame in received] == sent
 
     channel(test)

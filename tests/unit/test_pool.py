@@ -7,7 +7,8 @@ import pytest
 from support.scripted import Caller, Rig
 
 from sageserve.errors import SageserveError, Unavailable
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
+from sageserve.protocol.frames import Control
 
 
 def test_a_caller_who_leaves_is_taken_out_of_the_inbox():
@@ -91,7 +92,7 @@ def test_a_stream_is_timed_between_pieces_and_not_while_it_waits_for_its_reader(
     rig.clock.run(60)
     caller.on_backpressure(False)
     rig.clock.run(1.9)
-    assert worker.orders == [frames.PAUSE, frames.RESUME] and not worker.is_killed
+    assert worker.orders == [Control.PAUSE, Control.RESUME] and not worker.is_killed
     rig.clock.run(0.2)
     assert worker.is_killed
 
@@ -273,7 +274,7 @@ def test_the_rest_of_a_batch_that_broke_its_worker_runs_singly_on_the_next():
     broken.begin()
     gone.hang_up()
     again = [job.number for job in broken.running]
-    broken.report("failed", status=500, message="CUDA", details="", again=again)
+    broken.report(messages.Failed("CUDA", retry=again))
     broken.die()
     newer = rig.submit(1)
     rig.live[0].load()

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from sageserve.backends import concat
+from sageserve.backends import context as scope
 from sageserve.backends.failures import failure
 from sageserve.backends.huggingface.backend import HuggingFaceBackend, is_for_huggingface
 from sageserve.backends.huggingface.bodies import Lines
@@ -29,7 +30,7 @@ _MAX_MEMBERS = 200  # A larger dict is a lookup table, which is too slow to list
 class Pipeline:
     def __init__(self, script: ModuleType | None, context: Any, options: Settings) -> None:
         self.context = context
-        context.add_session_names(context, script)
+        scope.add_session_names(context, script)
         self._loop = EventLoop(context)
         self.hooks = find_hooks(script, context, self._loop)
         self.warnings = list(warnings_about(script)) if script else []

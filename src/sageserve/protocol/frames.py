@@ -1,61 +1,92 @@
-"""What a pool and a worker say to each other, over the two sockets of their channel.
+"""The packed formats on the two sockets of the channel between a pool and a worker.
 
-The *inbox* takes requests to the worker, as one message for each request or joined batch. The pool
+The *inbox* takes requests to the worker, as one message for each request or fused batch. The pool
 keeps a copy of the worker's end, so it can take back a message by reading it. The kernel gives a
 message to one reader only: what the pool gets back has not begun, and never will.
 
-The *stream* brings frames to the pool, and takes orders to the requests that are running.
+The *stream* brings frames to the pool, and takes control messages to the running requests.
 
 A model's template has a channel too. Its inbox brings the channels of the workers to fork.
 """
 
+import enum
 import marshal
 import signal
 import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Final
 
-INLINE_LIMIT = (
-    16 * 1024
-)  # A larger request body lies in a memory file, which travels with the message.
+# A larger request body lies in a memory file, whose descriptor travels with the message.
+INLINE_LIMIT = 16 * 1024
 MAX_HEAD = 16 * 1024
 MAX_MESSAGE = 64 * 1024
 MAX_FILES = 250  # The kernel takes 253 descriptors with a message.
 
+# The routes that reach a worker. A multi-model endpoint's invocations have the first one too.
+INVOCATIONS = "/invocations"
+WEBSOCKET = "/invocations-bidirectional-stream"
+
 Headers = list[tuple[bytes, bytes]]
-# The pool's number for it, its id, its session's, whether it opens a WebSocket, the query string,
-# the headers, and the body unless it is large.
-Request = tuple[int, str, str | None, bool, bytes, Headers, bytes | None]
-IS_WEBSOCKET: Final = 3  # Its place in that tuple. marshal takes no named one.
+# A request is the pool's number for it, its id, its session's id, its route, the query string, the
+# headers, and the body unless that is in a memory file. marshal takes no named tuple.
+Request = tuple[int, str, str | None, str, bytes, Headers, bytes | None]
+ROUTE: Final = 3  # The index of the route in that tuple.
 # A message is its first request's number, and then the packed list of its requests. If that list
-# is too long, it lies in a memory file too, ahead of those of the bodies.
+# is too long, it lies in a memory file too, ahead of the bodies' files.
 NUMBER = struct.Struct("<Q")
 # Both ends are this package on one interpreter version, so marshal is safe, and it is quick.
 pack = marshal.dumps
 unpack = marshal.loads
 
-# A frame is this prefix, some header lines and a body. The prefix has the frame's kind, a request's
-# number, the status, the monotonic times of the request's start and of the frame, and both lengths.
-# A request's last frame then has the seconds that each of its three steps took, or 0.
-FRAME = struct.Struct("<BQHddIIfff")
+# The kinds of frame. A request ends with exactly one REPLY, END or BREAK.
 REPLY = 0  # A whole reply.
-CHUNK = 1  # A piece of a streamed one. The first has the status and the header lines.
+CHUNK = 1  # A piece of a streamed reply. The first piece has the status and the header lines.
 END = 2  # The stream is whole.
-BREAK = 3  # The stream has failed, or was cancelled. A request ends with one REPLY, END or BREAK.
-REPORT = 4  # The body is JSON about the worker itself: its load, a failure, logs or metrics.
-# A WebSocket begins as a stream of status 101, and a BREAK has the reason for its close.
-SAY_TEXT, SAY_BYTES = 5, 6  # A message for the caller.
-LISTEN = 7  # The hook waits for one message, so none ever piles up in a worker.
+BREAK = 3  # The stream has failed, or was cancelled.
+REPORT = 4  # The body is one of the reports in `messages`, and the frame belongs to no request.
+# A WebSocket begins as a stream of status 101, and its BREAK holds the reason for the close.
+SEND_TEXT, SEND_BYTES = 5, 6  # A WebSocket message for the caller.
+RECEIVE = 7  # The hook waits for the caller's next message, so messages never pile up in a worker.
 
-ORDER = struct.Struct("<BQI")  # One of these, a request's number, and the length of what follows.
-PAUSE = 0  # The caller has more to read than we will hold for it.
-RESUME = 1
-CANCEL = 2  # Nothing more can reach the caller.
-ABORT = 3  # Its time is up.
-TEXT, BYTES, NO_MORE = 4, 5, 6  # The answer to a LISTEN.
-FORGET = 7  # The id of a session that has ended follows.
 
-# Makes a worker print where its threads are, before it is killed for taking too long.
+@dataclass(slots=True)
+class Frame:
+    """A reply, or a piece of one, as the pool reads it from a worker's stream."""
+
+    kind: int
+    number: int  # The pool's number for the request.
+    status: int
+    began: float  # The monotonic time at which the worker began the request.
+    sent: float  # The monotonic time at which it sent this frame.
+    lines: bytes  # The reply's header lines.
+    body: bytes
+    seconds: Sequence[float] = ()  # In a request's last frame, the time in each of its three steps.
+
+
+# On the socket, a frame is this prefix, its header lines and its body. The prefix holds the fields
+# of `Frame` in their order, with the lengths in place of `lines` and `body`.
+FRAME = struct.Struct("<BQHddIIfff")
+
+
+class Control(enum.IntEnum):
+    """What the pool can tell a worker about a running request, or about a session."""
+
+    PAUSE = 0  # The caller has more to read than the server will hold for it.
+    RESUME = 1
+    CANCEL = 2  # Nothing more can reach the caller.
+    ABORT = 3  # The request's time is up.
+    TEXT = 4  # This and the next two answer a RECEIVE frame.
+    BYTES = 5
+    NO_MORE = 6
+    END_SESSION = 7  # The data is the id of a session whose state can be dropped.
+
+
+# A control message is its `Control`, a request's number and a length, followed by so much data.
+CONTROL = struct.Struct("<BQI")
+
+# This signal makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
-# Asks a worker to exit. SIGTERM would not do, since scripts and their libraries take that over.
+# This one asks a worker to exit. SIGTERM would not do, since scripts and libraries take it over.
 STOP = signal.SIGRTMIN + 2
 EXIT_SECONDS = 4  # After this long, a worker that was asked to exit is killed.

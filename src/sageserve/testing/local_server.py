@@ -116,8 +116,8 @@ class LocalServer:
         loading.extend_context(spec, loaded)
         warmup.run(loaded.runner, loaded.summary["fuses_batches"], loaded.context, lambda _: None)
 
-        def fork(_: int | None, on_frame: Any, __: Any) -> LocalWorker:
-            self._worker = LocalWorker(loaded, spec.settings.max_response_size, on_frame)
+        def fork(_: int | None, on_message: Any, __: Any) -> LocalWorker:
+            self._worker = LocalWorker(loaded, spec.settings.max_response_size, on_message)
             return self._worker
 
         self._timer = _StoppedTimer()

@@ -2,8 +2,10 @@
 
 from collections import deque
 
+from sageserve.protocol import frames, messages
+from sageserve.protocol.frames import Control, Frame
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.worker import Frame, OnFrame
+from sageserve.server.pool.worker import OnMessage
 from sageserve.worker.loading import Loaded
 from sageserve.worker.local_end import LocalEnd
 from sageserve.worker.loop import Loop
@@ -14,9 +16,12 @@ class LocalWorker:
 
     pid: int | None = None
 
-    def __init__(self, loaded: Loaded, limit: int, on_frame: OnFrame) -> None:
+    def __init__(self, loaded: Loaded, limit: int, on_message: OnMessage) -> None:
         def on_send(kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
-            on_frame(Frame(kind, number, status, 0, 0, lines, body))
+            if kind == frames.REPORT:
+                on_message(messages.decode(body))
+            else:
+                on_message(Frame(kind, number, status, 0, 0, lines, body))
 
         self._loaded = loaded
         self._inbox: deque[list[Job]] = deque()
@@ -26,7 +31,7 @@ class LocalWorker:
         )
 
     def report_load(self) -> None:
-        self._end.report("loaded", size=0, supports_cancel=False, **self._loaded.summary)
+        self._end.report(messages.Loaded(self._loaded.capabilities(False)))
 
     def run(self) -> None:
         """Run all that it has been sent."""
@@ -50,7 +55,7 @@ class LocalWorker:
     def take_back(self) -> tuple[()]:
         return ()
 
-    def order(self, order: int, number: int, data: bytes = b"") -> None:
+    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
         self._end.orders.append((order, number, data))
 
     def poll(self) -> None:

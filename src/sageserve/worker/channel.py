@@ -1,6 +1,5 @@
 """A worker's end of its two sockets. See `sageserve.protocol.frames`."""
 
-import json
 import logging
 import os
 import select
@@ -9,10 +8,9 @@ import threading
 import time
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 from sageserve.logs.formats import FIELDS
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 
 _ROOM_FOR_FILES = socket.CMSG_SPACE(4 * (frames.MAX_FILES + 1))
 _CLOSE_ON_EXEC, _FILES_LOST = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
@@ -50,14 +48,14 @@ class WorkerEnd:
             raise SystemExit
         if flags & _FILES_LOST:
             message = "The worker has too many open files to take a request. Close what hooks open."
-            self.report("failed", status=500, message=message, details="")
+            self.report(messages.Failed(message))
             raise SystemExit(1)
         return data, list(array("i", rights[0][2])) if rights else []
 
     def next_order(self, wait: bool) -> tuple[int, int, bytes] | None:
         if not self._orders.poll(None if wait else 0):
             return None
-        order, number, size = frames.ORDER.unpack(self._read(frames.ORDER.size))
+        order, number, size = frames.CONTROL.unpack(self._read(frames.CONTROL.size))
         return order, number, self._read(size)
 
     def _read(self, size: int) -> bytes:
@@ -97,8 +95,8 @@ class WorkerEnd:
         except Exception as error:  # A script's signal handler may raise, too.
             raise SystemExit(1) from error  # No frame may follow half of one.
 
-    def report(self, event: str, **facts: Any) -> None:
-        self.send(frames.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
+    def report(self, report: messages.Report) -> None:
+        self.send(frames.REPORT, 0, 0, body=messages.encode(report))
 
 
 class LogReports(logging.Handler):
@@ -110,7 +108,7 @@ class LogReports(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = {name: getattr(record, name, None) for name in FIELDS}
-        self._channel.report("log", level=record.levelno, text=record.getMessage(), fields=fields)
+        self._channel.report(messages.LogLine(record.levelno, record.getMessage(), fields))
 
 
 def read_file(fd: int, and_empty: bool = False) -> bytes:

@@ -17,7 +17,8 @@ class Invocation(Request):
     messages: Messages | None = None  # Those that come in, on a WebSocket.
 
     def __init__(self, request: frames.Request, began: float) -> None:
-        self.number, self.id, self.session_id, self.is_websocket, self.query, pairs, body = request
+        self.number, self.id, self.session_id, route, self.query, pairs, body = request
+        self.is_websocket = route == frames.WEBSOCKET
         self.body, self.has_file = body or b"", body is None
         self.began, self.seconds = began, [0.0, 0.0, 0.0, 0.0]
         self.content_type = self.accept = None

@@ -17,6 +17,7 @@ from sageserve.backends.request import PREDICT, ErrorPolicy
 from sageserve.backends.script import importer
 from sageserve.backends.torchserve import NativeRunner
 from sageserve.errors import ModelError, needs_direct_engine
+from sageserve.protocol import frames, messages
 from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.metrics import Metrics
 
@@ -29,6 +30,22 @@ class Loaded(NamedTuple):
     pipeline: Pipeline | None  # Unless a handler takes its place.
     summary: dict[str, Any]  # For the pool.
     error_policy: ErrorPolicy
+
+    def capabilities(self, supports_cancel: bool) -> messages.Capabilities:
+        found = self.summary
+        routes = [
+            frames.INVOCATIONS,
+            *([frames.WEBSOCKET] if "stream_fn" in found["hooks"] else []),
+        ]
+        return messages.Capabilities(
+            found["mode"],
+            found["fuses_batches"],
+            supports_cancel,
+            routes,
+            found["steps"],
+            found["hooks"],
+            found.get("task"),
+        )
 
 
 def import_code(spec: WorkerSpec) -> Code:

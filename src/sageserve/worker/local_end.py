@@ -1,12 +1,10 @@
 """Takes the channel's place for a loop whose requests come from its own process."""
 
-import json
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 
 OnSend = Callable[[int, int, int, bytes, bytes], None]  # Kind, number, status, header lines, body.
 
@@ -20,8 +18,8 @@ class LocalEnd:
     def next_order(self, wait: bool) -> tuple[int, int, bytes] | None:
         return self.orders.popleft() if self.orders else None
 
-    def report(self, event: str, **facts: Any) -> None:
-        self.send(frames.REPORT, 0, 0, body=json.dumps({"event": event, **facts}).encode())
+    def report(self, report: messages.Report) -> None:
+        self.send(frames.REPORT, 0, 0, body=messages.encode(report))
 
     def send(
         self,

@@ -19,7 +19,7 @@ from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.replies import to_bytes
 from sageserve.backends.request import BYTES, WAIT, ErrorPolicy, Reply, Request
 from sageserve.errors import CallerGone, SageserveError
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 from sageserve.worker.channel import read_file
 from sageserve.worker.headers import head_of
 from sageserve.worker.intermediate import read_chunks
@@ -75,7 +75,7 @@ class Loop:
     def converse(self, pipeline: Pipeline, request: frames.Request) -> None:
         """Serve a WebSocket to its end."""
         call = self._admit(request, time.monotonic())
-        ask = functools.partial(self._channel.send, frames.LISTEN, call.number, call.began)
+        ask = functools.partial(self._channel.send, frames.RECEIVE, call.number, call.began)
         call.error_policy = replace(call.error_policy, hooks={WAIT: "stream_fn"})
         call.messages, call.is_streaming = Messages(ask), True
         self._channel.send(frames.CHUNK, call.number, call.began, 101)
@@ -176,7 +176,7 @@ class Loop:
     def _say(self, call: Invocation, message: Any) -> bool:
         is_binary = isinstance(message, bytes | bytearray | memoryview | torch.Tensor)
         report_metrics(self._channel, self._samples)  # A connection may last half an hour.
-        kind = frames.SAY_BYTES if is_binary else frames.SAY_TEXT
+        kind = frames.SEND_BYTES if is_binary else frames.SEND_TEXT
         return self._send_chunk(call, None, to_bytes(message), kind)
 
     def sendall(self, frame: Bytes) -> None:
@@ -226,5 +226,5 @@ def _timed(chunks: Iterator[Bytes], call: Invocation, step: int) -> Iterator[Byt
 def report_metrics(channel: Outlet, samples: list[Any]) -> None:
     if samples:
         with channel.lock:
-            channel.report("metrics", samples=(taken := samples[:]))
+            channel.report(messages.Samples(taken := samples[:]))
             del samples[: len(taken)]  # Other threads may have added more.

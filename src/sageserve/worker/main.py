@@ -19,7 +19,7 @@ from sageserve.backends.script import importer
 from sageserve.errors import OutOfResources, shortage
 from sageserve.logs import events
 from sageserve.logs.loggers import log
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 from sageserve.protocol.spec import WorkerSpec
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import activated, python_command
@@ -109,7 +109,7 @@ class Startup:
                 with template.on_one_thread():
                     loaded = self._load(metrics, is_cold)
                 if unsafe_reason := template.unsafe_reason():
-                    self._channel.report("unshared", reason=unsafe_reason)
+                    self._channel.report(messages.Unshared(unsafe_reason))
                     shutdown.wait_for_request()
                 report_metrics(self._channel, metrics.pending)
                 _set_oom_score(0)  # Its end would free nothing.
@@ -133,18 +133,17 @@ class Startup:
             sys.stdout.flush()
             status, message = describe(_shortage_behind(error) or error)
             message, details = " ".join([message, *self._warnings]), users_traceback(error)
-            self._channel.report("failed", status=status, message=message, details=details)
+            self._channel.report(messages.Failed(message, details, status))
             return
         # Not before the load: this starts CUDA, and a script may first choose its cards.
         if self._gpu is not None and (warning := cuda.warning_if_unusable()):
-            self._channel.report("checked", warnings=[warning])
+            self._channel.report(messages.Warnings([warning]))
         _set_oom_score(500)
         size = 0
         if self._spec.reports_size:
             size = Footprint().of_workers([os.getpid()], with_files=False)
-        self._channel.report(
-            "loaded", size=size, supports_cancel=serving.supports_cancel, **summary
-        )
+        self._channel.report(messages.Warnings(summary.get("warnings", [])))
+        self._channel.report(messages.Loaded(loaded.capabilities(serving.supports_cancel), size))
         serving.run()
 
     def _set_up_process(self) -> None:
@@ -163,7 +162,7 @@ class Startup:
 
     def _on_warmup_file(self, file: str) -> None:
         """The pool names it if the load fails, since a crash leaves us no last word."""
-        self._channel.report("warming", file=file)
+        self._channel.report(messages.WarmupStarted(file))
 
     def _load(self, metrics: Metrics, is_cold: bool) -> loading.Loaded:
         before = _import_time_variables()
@@ -186,7 +185,7 @@ class Startup:
 
     def _on_warnings(self, warnings: list[str]) -> None:
         self._warnings = warnings
-        self._channel.report("imported", warnings=warnings)
+        self._channel.report(messages.Warnings(warnings))
 
 
 def _import_time_variables() -> set[tuple[str, str]]:

@@ -4,7 +4,8 @@ import threading
 from typing import Any, NoReturn, Protocol
 
 from sageserve.errors import CallerGone, TimedOut
-from sageserve.protocol import frames
+from sageserve.protocol import messages
+from sageserve.protocol.frames import Control
 from sageserve.worker.invocation import Invocation
 
 
@@ -15,7 +16,7 @@ class Outlet(Protocol):
 
     def send(self, kind: int, number: int, began: float, *reply: Any) -> None: ...
 
-    def report(self, event: str, **facts: Any) -> None: ...
+    def report(self, report: messages.Report) -> None: ...
 
     def next_order(self, wait: bool) -> tuple[int, int, bytes] | None: ...
 
@@ -45,20 +46,20 @@ class Orders:
                 self._obey(*order)
 
     def _obey(self, order: int, number: int, data: bytes) -> None:
-        if order == frames.FORGET:
+        if order == Control.END_SESSION:
             self.sessions.pop(data.decode(), {}).clear()  # The context may still point at it.
         elif not (call := self.running.get(number)):
             return
-        elif order in (frames.TEXT, frames.BYTES, frames.NO_MORE):
+        elif order in (Control.TEXT, Control.BYTES, Control.NO_MORE):
             assert call.messages
-            message = data.decode() if order == frames.TEXT else data
-            call.messages.put(None if order == frames.NO_MORE else message)
+            message = data.decode() if order == Control.TEXT else data
+            call.messages.put(None if order == Control.NO_MORE else message)
         else:
             with self._changed:
-                call.is_paused = order == frames.PAUSE
-                call.is_over |= order in (frames.CANCEL, frames.ABORT)
+                call.is_paused = order == Control.PAUSE
+                call.is_over |= order in (Control.CANCEL, Control.ABORT)
                 self._changed.notify_all()
-            if order == frames.ABORT:
+            if order == Control.ABORT:
                 call.cancel(TimedOut("Its time was up, so its hook was cancelled."))
-            elif order == frames.CANCEL and call.is_streaming and not call.is_websocket:
+            elif order == Control.CANCEL and call.is_streaming and not call.is_websocket:
                 call.cancel(CallerGone("The caller has hung up."))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from sageserve.backends import cuda
 from sageserve.backends.executor import Runner
 from sageserve.backends.thread_state import ThreadState
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.batcher import Batcher
 from sageserve.worker.channel import WorkerEnd
@@ -77,13 +77,13 @@ class Serving:
         threading.Thread(target=exit_after, args=[run], name=name, daemon=True).start()
 
     def _report_batch(self, size: int, calls: list[Any]) -> None:
-        self._channel.report("batch", size=size, numbers=[call.number for call in calls])
+        self._channel.report(messages.BatchStarted(size, [call.number for call in calls]))
 
     def _serve(self, run: Run) -> None:
         loop, receive = self._loop, self._channel.receive
         while True:
             requests, files = receive()
-            if requests[0][frames.IS_WEBSOCKET]:
+            if requests[0][frames.ROUTE] == frames.WEBSOCKET:
                 assert self._pipeline
                 loop.converse(self._pipeline, requests[0])
             else:
@@ -97,6 +97,6 @@ class Serving:
             # The rest of a joined batch is run again by another worker, unless it has sent chunks.
             rest = self._loop.orders.running.values() if self._spec.slots == 1 else ()
             again = [call.number for call in rest if not call.is_streaming]
-            self._channel.report("failed", status=500, message=str(error), details="", again=again)
+            self._channel.report(messages.Failed(str(error), retry=again))
             shutdown.wait_for_request()
         raise SystemExit(1)

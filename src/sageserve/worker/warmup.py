@@ -56,7 +56,8 @@ class Warmup:
         headers = [(name, value.encode()) for name, value in named.items() if value]
         size = self._spec.batch_size
         copies: list[frames.Request] = [
-            (n, f"warmup-{n}", None, False, b"", headers, body) for n in range(size + 1)
+            (n, f"warmup-{n}", None, frames.INVOCATIONS, b"", headers, body)
+            for n in range(size + 1)
         ]
         yield copies[:1]
         if size > 1:

@@ -157,9 +157,7 @@ class Processing:
             return got.write(got.select(self.output_filter, value) if self.output_filter else value)
 
         if is_paired:
-            return _each(
-                finished, batch.numbers, answers, *([batch.records] if self.joins else [])
-            )
+            return _each(finished, batch.numbers, answers, *([batch.records] if self.joins else []))
         try:
             return b"".join(map(finished, answers))
         except ValueError as error:

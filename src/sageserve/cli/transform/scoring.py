@@ -142,9 +142,7 @@ class Scorer:
         if plan.split == "Line" and any(row.count(b"\n") > 1 for row in batch.records):
             file.has_broken_rows = True
         structure = structure_of(reply.content_type)
-        may_differ = (
-            plan.split == "Line" and structure in BY_LINE and not self._processing.joins
-        )
+        may_differ = plan.split == "Line" and structure in BY_LINE and not self._processing.joins
         if may_differ and not _is_paired(reply, batch):
             file.is_unpaired = True
         is_text = structure not in (None, Structure.NPY) or reply.content_type.startswith("text/")

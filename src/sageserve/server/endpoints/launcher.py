@@ -20,7 +20,7 @@ from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.spawner import Spawner
 from sageserve.server.pool.template import Template
 from sageserve.server.pool.timer import Timer
-from sageserve.server.pool.worker import Fork, OnExit, OnFrame, Process
+from sageserve.server.pool.worker import Fork, OnExit, OnMessage, Process
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ class WorkerSource(Protocol):
 
     async def start(self, python: Path | None, config: ModelConfig) -> None: ...
 
-    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> Process: ...
+    def fork(
+        self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
+    ) -> Process: ...
 
 
 @dataclasses.dataclass(frozen=True)

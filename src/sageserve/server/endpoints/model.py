@@ -63,10 +63,10 @@ class ServedModel:
         return self._describe_code() + ("; one copy for all workers" if self.is_shared else "")
 
     def _describe_code(self) -> str:
-        script, hooks = self.layout.script, ", ".join(self.pool.summary["hooks"])
+        script, hooks = self.layout.script, ", ".join(self.pool.capabilities.hooks)
         if self._handler is not None:
             return f"handler {self._handler}"
-        task = self.pool.summary.get("task")
+        task = self.pool.capabilities.task
         if script is None:
             return f"no script, so the default hooks{f' for {task}' if task else ''}"
         return f"script {script.file or script.module} ({hooks or 'no hooks'})"

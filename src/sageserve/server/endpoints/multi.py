@@ -90,7 +90,7 @@ class MultiModel(BaseEndpoint):
             name, seconds, size // MIB, model.describe(),
             " ".join([*model.layout.notes, *model.layout.warnings]), extra={"model": name},
         )  # fmt: skip
-        if "stream_fn" in model.pool.summary["hooks"]:
+        if frames.WEBSOCKET in model.pool.capabilities.routes:
             note = "SageMaker has no way to call the stream_fn of %r among many models."
             log.warning(note, name, extra={"model": name})
         if warning := self._history.note_load(name, url):

@@ -47,10 +47,11 @@ class SingleModel(BaseEndpoint):
         except ModelError as error:
             error.args = (f"The model failed to load: {error}",)
             raise
-        summary = model.pool.summary
-        log.info("Loaded: %s; batch mode %s.", model.describe(), summary["mode"])
+        capabilities = model.pool.capabilities
+        log.info("Loaded: %s; batch mode %s.", model.describe(), capabilities.batch_mode)
         events.write(
-            "load", hooks=summary["hooks"], mode=summary["mode"], is_shared=model.is_shared,
+            "load", hooks=capabilities.hooks, mode=capabilities.batch_mode,
+            is_shared=model.is_shared,
             unsafe_reason=model.template and model.template.unsafe_reason,
         )  # fmt: skip
         self._add(model)

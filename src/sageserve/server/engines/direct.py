@@ -81,7 +81,7 @@ class DirectScheduler(Scheduler):
             # Prefer a worker with no sessions, since a WebSocket would block their requests.
             workers.sort(key=lambda w: (len(w.held), len(w.sessions)))
         if pool.config.batch_size > 1 and (
-            pool.fuses_batches or pool.config.max_batch_delay is not None
+            pool.capabilities.fuses_batches or pool.config.max_batch_delay is not None
         ):
             return min(when, self._form_batches(workers, now))
         for place, worker in enumerate(workers):

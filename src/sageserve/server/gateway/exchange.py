@@ -74,7 +74,8 @@ class Exchange:
     def for_worker(self, number: int, session: str | None) -> frames.Request:
         body = self.body.data if self.body.file is None else None
         query = self.url.partition(b"?")[2]
-        return number, self.id, session, self.is_websocket, query, self.headers, body
+        route = frames.WEBSOCKET if self.is_websocket else frames.INVOCATIONS
+        return number, self.id, session, route, query, self.headers, body
 
     def respond(self, status: int, lines: bytes = b"", body: bytes = b"") -> None:
         if self.done:

@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, unquote_to_bytes
 from sageserve.config.model import MODEL_NAME
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable, UpgradeRequired
+from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.endpoints.multi import MultiModel
@@ -22,7 +23,7 @@ from sageserve.server.pool.pool import Pool
 if TYPE_CHECKING:
     from sageserve.server.gateway.websocket import WebSocket
 
-WEBSOCKET_PATH = "/invocations-bidirectional-stream"
+WEBSOCKET_PATH = frames.WEBSOCKET
 
 _WEBSOCKET = WEBSOCKET_PATH.encode()
 _PAGE_SIZE = 100
@@ -197,7 +198,7 @@ class Routes:
 
 
 def _has_stream_fn(model: ServedModel) -> bool:
-    return "stream_fn" in model.pool.summary["hooks"]
+    return frames.WEBSOCKET in model.pool.capabilities.routes
 
 
 def _name(segment: bytes) -> str:

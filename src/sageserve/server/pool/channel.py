@@ -8,9 +8,10 @@ from array import array
 from collections import deque
 from typing import Any
 
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
+from sageserve.protocol.frames import Control, Frame
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.worker import Frame, OnFrame
+from sageserve.server.pool.worker import OnMessage
 from sageserve.system.processes import memory_file
 
 _READ_SIZE = 256 * 1024
@@ -24,8 +25,8 @@ class PoolEnd:
 
     _space = memoryview(bytearray(_READ_SIZE))  # For all workers: a read ends before the next.
 
-    def __init__(self, on_frame: OnFrame) -> None:
-        self.on_frame = on_frame
+    def __init__(self, on_message: OnMessage) -> None:
+        self.on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._inbox, self.their_inbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._stream, self.their_stream = socket.socketpair()
@@ -46,8 +47,8 @@ class PoolEnd:
         ends = worker.their_inbox, worker.their_stream
         self._send_with_files(frames.NUMBER.pack(id), [end.fileno() for end in ends])
 
-    def order(self, order: int, number: int, data: bytes = b"") -> None:
-        self._orders += frames.ORDER.pack(order, number, len(data))
+    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
+        self._orders += frames.CONTROL.pack(order, number, len(data))
         self._orders += data
         self._send_orders()
 
@@ -84,7 +85,7 @@ class PoolEnd:
             self._loop.remove_reader(self._stream)
         self._received += self._space[:size]
         for frame in self._whole_frames():
-            self.on_frame(frame)
+            self.on_message(messages.decode(frame.body) if frame.kind == frames.REPORT else frame)
         if self._unsent:
             self._flush()
         return size

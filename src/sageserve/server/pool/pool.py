@@ -6,15 +6,14 @@ The pool does no I/O of its own. An engine decides which worker gets requests, a
 import functools
 import heapq
 import itertools
-import json
 import logging
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import ModelError, OutOfResources, SageserveError, Unavailable
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
+from sageserve.protocol.frames import Control, Frame
 from sageserve.server.pool import deadlines, timekeeping
 from sageserve.server.pool.health import Health
 from sageserve.server.pool.latency import MAX_PREFETCH, LatencyEstimate
@@ -24,7 +23,7 @@ from sageserve.server.pool.sessions import Session, Sessions
 from sageserve.server.pool.stats import ModelStats
 from sageserve.server.pool.streams import Stream
 from sageserve.server.pool.timer import Timer
-from sageserve.server.pool.worker import Fork, Frame, State, Worker
+from sageserve.server.pool.worker import Fork, State, Worker
 from sageserve.system.tasks import report_fatal
 
 _ENDS = (frames.REPLY, frames.END, frames.BREAK)
@@ -42,8 +41,7 @@ class Pool:
         self.health = Health(name, config.min_workers)
         self.stats = ModelStats()
         self.reports = Reports(name, self.stats)
-        self.summary: dict[str, Any] = {}  # What a worker has found as it loaded.
-        self.fuses_batches = False  # A batch is one call of the model, not one for each request.
+        self.capabilities = messages.Capabilities()  # As the latest worker has reported them.
         self.latency = LatencyEstimate()
         self.is_selective = False  # Since the first request that not any worker could take.
         self.is_closing = False  # No more callers will come.
@@ -170,7 +168,7 @@ class Pool:
             for worker in self.workers:
                 if job.number in worker.held:
                     self.take_back(worker)
-                    worker.order(frames.CANCEL, job, self._timer.now())
+                    worker.send_control(Control.CANCEL, job, self._timer.now())
         self._dequeue(job)
         self.handshakes.discard(job)
         self.wake()
@@ -239,7 +237,7 @@ class Pool:
             self.stats.batch_size.observe(size, times=new // size)
         if jobs and not worker.held:
             worker.since = worker.busy_since = now
-        for message in as_messages(jobs, as_batch and self.fuses_batches):
+        for message in as_messages(jobs, as_batch and self.capabilities.fuses_batches):
             for job in message:
                 job.message, job.batch, job.since = message[0].number, 0, now
                 worker.held[job.number] = job
@@ -278,16 +276,16 @@ class Pool:
 
     def _launch(self, worker: Worker) -> None:
         self._move(worker, State.LOADING)
-        on_frame = functools.partial(self._on_frame, worker)
+        on_message = functools.partial(self._on_frame, worker)
         on_exit = functools.partial(self.on_exit, worker)
         try:
-            worker.process = self._fork(worker.gpu, on_frame, on_exit)
+            worker.process = self._fork(worker.gpu, on_message, on_exit)
         except OSError as error:
             on_exit(None, f"could not be forked: {error}")
 
-    def _on_frame(self, worker: Worker, frame: Frame) -> None:
-        if frame.kind == frames.REPORT:
-            self._on_report(worker, json.loads(frame.body))
+    def _on_frame(self, worker: Worker, frame: Frame | messages.Report) -> None:
+        if not isinstance(frame, Frame):
+            self._on_report(worker, frame)
         elif job := worker.held.get(frame.number):  # Or we have given up on this worker.
             worker.since = job.since = self._timer.now()
             worker.ignored_seconds = 0
@@ -301,7 +299,7 @@ class Pool:
         self.handshakes.discard(job)
         job.stream = Stream(job, worker, self._timer.now, self.stats.first_chunk)
         if job.number not in self.jobs:  # The first order to cancel may have overtaken it.
-            worker.order(frames.CANCEL, job, self._timer.now())
+            worker.send_control(Control.CANCEL, job, self._timer.now())
         job.caller.begin_stream(frame.status, frame.lines)
         return job.stream
 
@@ -312,7 +310,9 @@ class Pool:
         worker.timed_out.pop(job.number, None)
         worker.has_answered, worker.busy_since = True, worker.since
         if not job.is_websocket:
-            self.latency.observe(frame.sent - frame.began, self.fuses_batches and job.batch)
+            self.latency.observe(
+                frame.sent - frame.began, self.capabilities.fuses_batches and job.batch
+            )
             self.reports.count_steps(frame.seconds)
         else:
             self.handshakes.discard(job)
@@ -326,27 +326,28 @@ class Pool:
         else:
             caller.fail(SageserveError(frame.body.decode() or "The stream has failed."))
 
-    def _on_report(self, worker: Worker, report: dict[str, Any]) -> None:
+    def _on_report(self, worker: Worker, report: messages.Report) -> None:
         self.reports.record(worker, report)
-        if report["event"] == "failed":
-            kind = OutOfResources if report["status"] == 507 else ModelError
-            worker.failure = kind(report["message"][:4000])
-            worker.failure.details = report["details"]
-            self._run_again(worker, report.get("again", ()))
-            self.stop_worker(worker, worker.failure)
-        elif report["event"] == "batch":  # A wait for the model is not the hook's time.
-            for number in worker.held.keys() & report["numbers"]:
-                worker.held[number].since = self._timer.now()
-        elif report["event"] == "warming":
-            worker.warmup_file = report["file"]
-        elif report["event"] == "unshared" and worker.state is State.LOADING:
-            self._move(worker, State.LOADING)  # Its own load begins only now.
-        elif report["event"] == "loaded" and worker.state is State.LOADING:
-            self.summary, self.fuses_batches = report, report["fuses_batches"]
-            worker.has_loaded, worker.size_at_load = True, report["size"]
-            worker.supports_cancel = report["supports_cancel"]
-            self.health.on_load(worker.index, self._timer.now() - worker.since)
-            self._move(worker, State.READY)
+        match report:
+            case messages.Failed():
+                kind = OutOfResources if report.status == 507 else ModelError
+                worker.failure = kind(report.message[:4000])
+                worker.failure.details = report.details
+                self._run_again(worker, report.retry)
+                self.stop_worker(worker, worker.failure)
+            case messages.BatchStarted():  # A wait for the model is not the hook's time.
+                for number in worker.held.keys() & report.numbers:
+                    worker.held[number].since = self._timer.now()
+            case messages.WarmupStarted():
+                worker.warmup_file = report.file
+            case messages.Unshared() if worker.state is State.LOADING:
+                self._move(worker, State.LOADING)  # Its own load begins only now.
+            case messages.Loaded() if worker.state is State.LOADING:
+                self.capabilities = report.capabilities
+                worker.has_loaded, worker.size_at_load = True, report.size
+                worker.supports_cancel = report.capabilities.supports_cancel
+                self.health.on_load(worker.index, self._timer.now() - worker.since)
+                self._move(worker, State.READY)
 
     def _run_again(self, worker: Worker, numbers: Iterable[int]) -> None:
         begun = [worker.held.pop(number) for number in numbers if number in worker.held]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sageserve.errors import SageserveError
+from sageserve.protocol import messages
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.stats import Histogram, ModelStats
 from sageserve.server.pool.worker import Worker
@@ -22,19 +23,25 @@ class Reports:
         self._steps: list[Histogram | None] = []  # For the hook behind each step of a request.
         self._uncounted: list[Sequence[float]] = []
 
-    def record(self, worker: Worker, report: dict[str, Any]) -> None:
-        for warning in report.get("warnings", ()):
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning, extra={"model": self._model})
-        if report["event"] == "metrics":
-            self._stats.record(report["samples"])
-        elif report["event"] == "batch":
-            self._stats.batch_size.observe(report["size"])
-        elif report["event"] == "log":
-            self.log(worker, report["level"], report["text"], **report["fields"])
-        elif report["event"] == "loaded":
-            self._steps = [hook and self._stats.hook(hook) for hook in report.get("steps", ())]
+    def record(self, worker: Worker, report: messages.Report) -> None:
+        match report:
+            case messages.Warnings():
+                for warning in report.lines:
+                    if warning not in self._warned:
+                        self._warned.add(warning)
+                        log.warning("%s", warning, extra={"model": self._model})
+            case messages.Samples():
+                self._stats.record(report.samples)
+            case messages.LoadTimes():
+                for hook, seconds in report.seconds.items():
+                    self._stats.hook(hook).observe(seconds)
+            case messages.BatchStarted():
+                self._stats.batch_size.observe(report.size)
+            case messages.LogLine():
+                self.log(worker, report.level, report.text, **report.fields)
+            case messages.Loaded():
+                steps = report.capabilities.steps
+                self._steps = [self._stats.hook(hook) if hook else None for hook in steps]
 
     def count_steps(self, seconds: Sequence[float]) -> None:
         self._uncounted.append(seconds)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import BadRequest, Unavailable
-from sageserve.protocol import frames
+from sageserve.protocol.frames import Control
 from sageserve.server.pool.queue import Job, Queue
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Sessions:
             if not session.queue:  # Otherwise `remove` brings it back here.
                 session.worker.sessions.remove(session)
                 if session.worker.is_loaded:
-                    session.worker.process.order(frames.FORGET, 0, session.id.encode())
+                    session.worker.process.send_control(Control.END_SESSION, 0, session.id.encode())
 
     # Waiting requests.
 

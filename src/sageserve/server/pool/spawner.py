@@ -18,7 +18,7 @@ from sageserve.errors import SageserveError
 from sageserve.protocol import frames
 from sageserve.server.pool.channel import PoolEnd
 from sageserve.server.pool.stopping import ask_to_exit
-from sageserve.server.pool.worker import OnExit, OnFrame
+from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes, watchdog
 from sageserve.system.tasks import Spawn
 
@@ -29,9 +29,9 @@ _STACK_SECONDS = 0.05  # For a worker to print where it is.
 
 class WorkerProcess(PoolEnd):
     def __init__(
-        self, id: int, on_frame: OnFrame, on_exit: OnExit, order_kill: Callable[[], None]
+        self, id: int, on_message: OnMessage, on_exit: OnExit, order_kill: Callable[[], None]
     ) -> None:
-        super().__init__(on_frame)
+        super().__init__(on_message)
         self.id = id
         self.pid: int | None = None
         self.born = asyncio.Event()  # It has a pid, or will never get one.
@@ -96,15 +96,15 @@ class Spawner:
         await asyncio.sleep(0)  # Importing torch takes longest, so it begins before all else.
 
     def fork(
-        self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit
+        self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
     ) -> WorkerProcess:
-        self.order(process := self.prepare(on_frame, on_exit), spec, gpu)
+        self.order(process := self.prepare(on_message, on_exit), spec, gpu)
         return process
 
-    def prepare(self, on_frame: OnFrame, on_exit: OnExit) -> WorkerProcess:
+    def prepare(self, on_message: OnMessage, on_exit: OnExit) -> WorkerProcess:
         """The channel for a process. Raises OSError if there are no descriptors for it."""
         id = next(self._ids)
-        self._processes[id] = WorkerProcess(id, on_frame, on_exit, lambda: self._order_kill(id))
+        self._processes[id] = WorkerProcess(id, on_message, on_exit, lambda: self._order_kill(id))
         return self._processes[id]
 
     def order(

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from sageserve.protocol import frames
+from sageserve.protocol.frames import Control, Frame
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.stats import Histogram
-from sageserve.server.pool.worker import Frame, Worker
+from sageserve.server.pool.worker import Worker
 
 
 class Stream:
@@ -22,11 +23,11 @@ class Stream:
 
     def pass_on(self, frame: Frame) -> None:
         caller = self._job.caller
-        if frame.kind == frames.LISTEN:
+        if frame.kind == frames.RECEIVE:
             self._job.is_listening = True
             self._job.websocket.next_message(self._on_message)
         elif frame.kind != frames.CHUNK:
-            self._job.websocket.send_message(frame.body, is_text=frame.kind == frames.SAY_TEXT)
+            self._job.websocket.send_message(frame.body, is_text=frame.kind == frames.SEND_TEXT)
         elif frame.body:
             if self._first_chunks:
                 self._first_chunks.observe(self._now() - caller.arrived)
@@ -34,11 +35,13 @@ class Stream:
             caller.send_chunk(frame.body)
 
     def _on_backpressure(self, is_on: bool) -> None:
-        self._worker.order(frames.PAUSE if is_on else frames.RESUME, self._job, self._now())
+        self._worker.send_control(
+            Control.PAUSE if is_on else Control.RESUME, self._job, self._now()
+        )
 
     def _on_message(self, message: str | bytes | None) -> None:
         if isinstance(message, str):
-            self._worker.order(frames.TEXT, self._job, self._now(), message.encode())
+            self._worker.send_control(Control.TEXT, self._job, self._now(), message.encode())
         else:
-            order = frames.NO_MORE if message is None else frames.BYTES
-            self._worker.order(order, self._job, self._now(), message or b"")
+            order = Control.NO_MORE if message is None else Control.BYTES
+            self._worker.send_control(order, self._job, self._now(), message or b"")

@@ -6,16 +6,16 @@ and whatever happens to that load happens to each of them.
 
 import asyncio
 import functools
-import json
 import logging
 from pathlib import Path
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import SageserveError
-from sageserve.protocol import frames
+from sageserve.protocol import messages
+from sageserve.protocol.frames import Frame
 from sageserve.server.pool import deadlines
 from sageserve.server.pool.spawner import Spawner, WorkerProcess
-from sageserve.server.pool.worker import Frame, OnExit, OnFrame
+from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import watchdog
 
 log = logging.getLogger(__name__)
@@ -44,9 +44,9 @@ class Template:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def fork(self, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> WorkerProcess:
+    def fork(self, gpu: int | None, on_message: OnMessage, on_exit: OnExit) -> WorkerProcess:
         """Raises OSError if there are no descriptors for its channel."""
-        worker = self._forks.prepare(on_frame, on_exit)
+        worker = self._forks.prepare(on_message, on_exit)
         self._wait(worker)
         self._advance()
         return worker
@@ -99,20 +99,19 @@ class Template:
         self._has_forked, self._ordered = True, None
         self._advance()
 
-    def _on_frame(self, frame: Frame) -> None:
-        report = json.loads(frame.body)
-        if report["event"] == "shared":
+    def _on_frame(self, report: Frame | messages.Report) -> None:
+        if isinstance(report, messages.Shared):
             self.is_loaded, self._has_forked = True, False
             self._advance()
             return
-        if report["event"] == "unshared":
-            self._stop_sharing(report["reason"])
+        if isinstance(report, messages.Unshared):
+            self._stop_sharing(report.reason)
             assert self._process
             self._process.stop()
         # Log lines, warnings and metrics must count once.
-        concerns_all = report["event"] in ("failed", "unshared")
+        concerns_all = isinstance(report, messages.Failed | messages.Unshared)
         for worker in list(self._waiting) if concerns_all else self._waiting[:1]:
-            worker.on_frame(frame)
+            worker.on_message(report)
 
     def _stop_sharing(self, reason: str) -> None:
         self.unsafe_reason = reason
@@ -152,12 +151,9 @@ class Template:
             if is_overdue or all(each.is_ending for each in self._waiting):
                 process.kill(show_stack=is_overdue)
             if is_overdue:
-                message = str(deadlines.still_loading(self._config))
-                failure = {"event": "failed", "status": 500, "message": message, "details": ""}
+                failure = messages.Failed(str(deadlines.still_loading(self._config)))
                 for other in [each for each in self._waiting if not each.is_ending]:
-                    other.on_frame(
-                        Frame(frames.REPORT, 0, 0, 0, 0, b"", json.dumps(failure).encode())
-                    )
+                    other.on_message(failure)
         if not (process and process.is_ending):  # Or it ends with the load, and its memory.
             self._end([worker], None, "was not wanted any more")
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from sageserve.errors import BadRequest, SageserveError, Unavailable
-from sageserve.protocol import frames
+from sageserve.protocol.frames import Control
 from sageserve.server.pool import deadlines, sessions
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.worker import State, Worker
@@ -71,7 +71,9 @@ def _check_requests(pool: "Pool", worker: Worker, now: float) -> None:
     for job in worker.held.values():
         has_left = job.is_websocket and job.number not in pool.jobs
         if job.number in worker.timed_out or (has_left and deadlines.has_lingered(job, now)):
-            worker.order(frames.ABORT, job, now)  # Each time, as one may overtake its request.
+            worker.send_control(
+                Control.ABORT, job, now
+            )  # Each time, as one may overtake its request.
     if worker.state is State.READY and deadlines.is_stuck(worker, now):
         pool.retire(worker, SageserveError(_STUCK))
 

@@ -2,12 +2,12 @@
 
 import enum
 import signal
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
 from typing import Protocol
 
 from sageserve.errors import ModelError, OutOfResources, SageserveError
-from sageserve.protocol import frames
+from sageserve.protocol.frames import Control, Frame
+from sageserve.protocol.messages import Report
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.sessions import Session
 
@@ -26,20 +26,6 @@ class State(enum.Enum):
     ENDED = enum.auto()
 
 
-@dataclass(slots=True)
-class Frame:
-    """See `wire.FRAME`."""
-
-    kind: int
-    number: int
-    status: int
-    began: float
-    sent: float
-    lines: bytes
-    body: bytes
-    seconds: Sequence[float] = ()
-
-
 class Process(Protocol):
     """A worker's process, and the pool's end of its channel."""
 
@@ -51,7 +37,7 @@ class Process(Protocol):
     def take_back(self) -> Container[int]:
         """Empty the inbox, and return the numbers of the messages that were in it."""
 
-    def order(self, order: int, number: int, data: bytes = b"") -> None: ...
+    def send_control(self, order: Control, number: int, data: bytes = b"") -> None: ...
 
     def poll(self) -> None:
         """Deliver the frames that have arrived."""
@@ -62,9 +48,9 @@ class Process(Protocol):
     def kill(self, show_stack: bool) -> None: ...
 
 
-OnFrame = Callable[[Frame], None]
+OnMessage = Callable[[Frame | Report], None]
 OnExit = Callable[[int | None, str], None]  # The exit code, None if the fork failed, and in words.
-Fork = Callable[[int | None, OnFrame, OnExit], Process]  # Starts a process on a card.
+Fork = Callable[[int | None, OnMessage, OnExit], Process]  # Starts a process on a card.
 
 
 class Worker:
@@ -127,18 +113,18 @@ class Worker:
                 jobs.append(job)
         return jobs[held:]
 
-    def order(self, order: int, job: Job, now: float, data: bytes = b"") -> None:
+    def send_control(self, order: Control, job: Job, now: float, data: bytes = b"") -> None:
         """Speak to a request that it holds."""
         if job.number not in self.held:
             return
         had_waited = job.waits_for_caller
-        if order in (frames.TEXT, frames.BYTES, frames.NO_MORE):
+        if order in (Control.TEXT, Control.BYTES, Control.NO_MORE):
             job.is_listening = False
         else:  # A cancellation ends a pause, too.
-            job.is_paused = order == frames.PAUSE
+            job.is_paused = order == Control.PAUSE
         if had_waited:  # A wait for the caller is not the hook's time.
             job.since = self.since = now
-        self.process.order(order, job.number, data)
+        self.process.send_control(order, job.number, data)
 
     def load_failure(self, code: int | None, exit_reason: str) -> SageserveError:
         """Why it has ended before it had loaded."""

@@ -16,6 +16,7 @@ import sys
 from typing import Any
 
 from sageserve.errors import SageserveError, shortage
+from sageserve.protocol import messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, preload, shutdown
@@ -81,7 +82,7 @@ class ForkServer:
         if order["as_template"] and not self._adopts_orphans:
             # A template's workers would not become our children, so their deaths would go unseen.
             reason = "the system refuses prctl(PR_SET_CHILD_SUBREAPER), which sharing needs"
-            WorkerEnd(*fds[:2]).report("unshared", reason=reason)
+            WorkerEnd(*fds[:2]).report(messages.Unshared(reason))
             return
         Startup(order["spec"], order["gpu"], False, *fds).run_warm()
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from sageserve.protocol import messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
@@ -71,7 +72,7 @@ class TemplateProcess:
     def fork_workers(self) -> WorkerEnd:
         """Returns only in a new worker, with that worker's channel."""
         shutdown.freeze_for_forks()
-        self._channel.report("shared")
+        self._channel.report(messages.Shared())
         while True:
             try:
                 id, fds = self._channel.receive_channel()
@@ -100,7 +101,7 @@ class TemplateProcess:
                         raise OSError(os.strerror(code) if code > 0 else "a fork was killed")
                 return False
         except OSError as error:  # Workers that load for themselves need two processes fewer.
-            self._channel.report("unshared", reason=f"its template cannot fork ({error})")
+            self._channel.report(messages.Unshared(f"its template cannot fork ({error})"))
             shutdown.wait_for_request()
         middle = os.getpid()
         shutdown.disown_exit_hooks()  # A script's fork handlers can add their own in the next fork.

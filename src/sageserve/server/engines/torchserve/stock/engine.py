@@ -27,7 +27,7 @@ from sageserve.server.engines.torchserve.stock import launch
 from sageserve.server.engines.torchserve.stock.forward import Forwarder
 from sageserve.server.engines.torchserve.stock.processes import Roster, StockProcess
 from sageserve.server.pool.pool import Pool
-from sageserve.server.pool.worker import OnExit, OnFrame
+from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes
 from sageserve.system.tasks import Spawn
 
@@ -50,8 +50,10 @@ class StockWorkers:
         self.environment = processes.activated(self.environment, python) | config.thread_variables
         self.ready.set()
 
-    def fork(self, spec: Path, gpu: int | None, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
-        return self.rosters[spec.parent.name].launch(on_frame, on_exit)
+    def fork(
+        self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
+    ) -> StockProcess:
+        return self.rosters[spec.parent.name].launch(on_message, on_exit)
 
     async def meet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):

@@ -7,11 +7,12 @@ import os
 import signal
 from typing import Any
 
-from sageserve.protocol import frames
+from sageserve.protocol import messages
+from sageserve.protocol.frames import Control
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.stopping import ask_to_exit
-from sageserve.server.pool.worker import Frame, OnExit, OnFrame, State, Worker
+from sageserve.server.pool.worker import OnExit, OnMessage, State, Worker
 from sageserve.system import processes
 from sageserve.system.threads import in_thread
 
@@ -25,7 +26,7 @@ class StockProcess:
         self.worker = worker
         self.ranks: dict[int, asyncio.StreamWriter] = {}  # The living, by pid.
         self.unloaded = size
-        self.on_frame: OnFrame = lambda _: None
+        self.on_message: OnMessage = lambda _: None
         self.on_exit: OnExit = lambda *_: None
 
     def join(self, pid: int, connection: asyncio.StreamWriter) -> None:
@@ -41,22 +42,11 @@ class StockProcess:
         else:
             self.unloaded -= 1
             if not self.unloaded:
-                self._report(
-                    "loaded",
-                    hooks=[],
-                    mode="native",
-                    fuses_batches=False,
-                    size=0,
-                    supports_cancel=False,
-                )
+                self.on_message(messages.Loaded(messages.Capabilities("native", steps=())))
 
     def _fail(self, status: int, message: str, details: str) -> None:
         if self.worker.state is State.LOADING:  # The first is the cause.
-            self._report("failed", status=status, message=message, details=details)
-
-    def _report(self, event: str, **facts: Any) -> None:
-        body = json.dumps({"event": event, **facts}).encode()
-        self.on_frame(Frame(frames.REPORT, 0, 0, 0, 0, b"", body))
+            self.on_message(messages.Failed(message, details, status))
 
     def stop(self) -> None:
         ask_to_exit(self.ranks.keys, lambda: self.kill(show_stack=False))
@@ -72,7 +62,7 @@ class StockProcess:
     def take_back(self) -> tuple[()]:
         return ()
 
-    def order(self, order: int, number: int, data: bytes = b"") -> None:
+    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
         pass
 
     def poll(self) -> None:
@@ -88,11 +78,11 @@ class Roster:
         self._processes: dict[int, StockProcess] = {}
         self._last_pids: dict[int, list[int]] = {}
 
-    def launch(self, on_frame: OnFrame, on_exit: OnExit) -> StockProcess:
+    def launch(self, on_message: OnMessage, on_exit: OnExit) -> StockProcess:
         """Let the worker go on that the pool has just moved to LOADING."""
         loading = (p for p in self._processes.values() if p.worker.state is State.LOADING)
         process = next(each for each in loading if not hasattr(each.worker, "process"))
-        process.on_frame, process.on_exit = on_frame, on_exit
+        process.on_message, process.on_exit = on_message, on_exit
         for connection in process.ranks.values():
             connection.write(b"1")
         return process

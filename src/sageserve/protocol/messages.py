@@ -1,0 +1,137 @@
+"""The reports in which a worker tells its pool about itself.
+
+A report travels as JSON in the body of a REPORT frame. Requests and replies, which are far more
+frequent, have the packed formats of `frames`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+from sageserve.protocol.frames import INVOCATIONS
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a loaded backend can do, as data that both the executor and the pool act on."""
+
+    # How a batch runs, as the log names it. In "loop" mode, its requests run one by one.
+    batch_mode: str = "loop"
+    # Whether one call of the model takes a whole batch, which the pool then sends as one message.
+    fuses_batches: bool = False
+    # Whether a running request can be cancelled, so that a timeout need not cost the worker.
+    supports_cancel: bool = False
+    routes: Sequence[str] = (INVOCATIONS,)
+    # The names of decode, predict and encode in metrics and errors. None is a step that it lacks.
+    steps: Sequence[str | None] = ("input_fn", "predict_fn", "output_fn")
+    hooks: Sequence[str] = ()  # The hooks that the user's script defines.
+    task: str | None = None  # A Hugging Face model's task.
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The worker has loaded and warmed up its model, and takes requests from now on."""
+
+    capabilities: Capabilities
+    size: int = 0  # The worker's own memory in bytes, if the spec asks for it.
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The worker could not load its model, or can serve no further request."""
+
+    message: str
+    details: str = ""  # A traceback, for the log.
+    status: int = 500  # 507 means that a resource has run out.
+    # The numbers of requests that the worker had begun, and that another worker may run again.
+    retry: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Warnings:
+    """Warnings about the model. Every worker finds the same, so the pool logs each only once."""
+
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class LogLine:
+    """One of our own log records. The server writes it, so a full output holds up no reply."""
+
+    level: int
+    text: str
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class LoadTimes:
+    """The seconds that each hook of the load has taken, by the hook's name."""
+
+    seconds: Mapping[str, float]
+
+
+# A metric's name, its kind, its labels, the value, and whether that value is a time.
+Sample = tuple[str, str, Mapping[str, str], float, bool]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The values that a script has recorded through `context.metrics`."""
+
+    samples: Sequence[Sample]
+
+
+@dataclass(frozen=True)
+class WarmupStarted:
+    """The worker begins a warm-up request. If it now crashes, the pool can name the file."""
+
+    file: str
+
+
+@dataclass(frozen=True)
+class BatchStarted:
+    """A worker that forms its own batches calls the model."""
+
+    size: int
+    numbers: Sequence[int]  # The requests that are in the batch, or that wait behind it.
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A template has loaded the model, and can now fork workers."""
+
+
+@dataclass(frozen=True)
+class Unshared:
+    """No worker can be forked from this template, so each must load the model for itself."""
+
+    reason: str  # It completes "because ...".
+
+
+Report = (
+    Loaded
+    | Failed
+    | Warnings
+    | LogLine
+    | LoadTimes
+    | Samples
+    | WarmupStarted
+    | BatchStarted
+    | Shared
+    | Unshared
+)
+_REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in get_args(Report)}
+
+
+def encode(report: Report) -> bytes:
+    """Write a report as one line of JSON, without the line's end."""
+    return json.dumps([type(report).__name__, vars(report)], default=asdict).encode()
+
+
+def decode(data: bytes) -> Report:
+    """Read what `encode` has written."""
+    name, fields = json.loads(data)
+    if name == Loaded.__name__:
+        fields["capabilities"] = Capabilities(**fields["capabilities"])
+    return _REPORTS[name](**fields)
