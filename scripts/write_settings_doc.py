@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from sageserve.config.settings import Settings, variables
-from sageserve.config.unknown_variables import IGNORED
+from sageserve.config.settings import IGNORED, Settings, variables
 from sageserve.config.validators import TEXT
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"

@@ -23,7 +23,7 @@ from support.models import assert_predicts, base_with, write_files, write_model
 from support.server import Answer, Server, free_port, together, until
 from support.trees import write_tree
 
-from sageserve.backends.codecs.media import WRITABLE
+from sageserve.config.media_types import WRITABLE
 from sageserve.models.packaging import package_mar
 
 pytestmark = pytest.mark.only_on("torchserve")

@@ -3,7 +3,7 @@ import random
 import pytest
 from support.defaults import CSV, JSON, NPY, bound, for_script
 
-from sageserve.backends.codecs.media import READABLE, WRITABLE, negotiate
+from sageserve.config.media_types import READABLE, WRITABLE, negotiate
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
 
 

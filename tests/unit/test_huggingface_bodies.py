@@ -14,7 +14,7 @@ from sageserve.backends.huggingface.bodies import decode, encode
 from sageserve.backends.huggingface.grouping import by_length
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
-from sageserve.models.toolkit import HUGGINGFACE, may_load_model, needs_huggingface
+from sageserve.models.source import HUGGINGFACE, may_load_model, needs_huggingface
 
 
 def written(prediction, accept):

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from sageserve.config.model import resolve
-from sageserve.config.settings import MIB, Settings, variables
-from sageserve.config.unknown_variables import misspellings
+from sageserve.config.settings import MIB, Settings, misspellings, variables
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import ModelError, SettingError
 from sageserve.server.gateway.transform import execution_parameters

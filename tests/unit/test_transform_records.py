@@ -7,7 +7,6 @@ import threading
 import pytest
 from support.framing import MAGIC, recordio, tfrecord
 
-from sageserve.backends.codecs.media import READABLE
 from sageserve.cli.feeder import in_order
 from sageserve.cli.inputs import text_of
 from sageserve.cli.media import structure_of
@@ -16,6 +15,7 @@ from sageserve.cli.transform import records
 from sageserve.cli.transform.filters import RecordFilter
 from sageserve.cli.transform.processing import Processing
 from sageserve.cli.transform.records import RecordError
+from sageserve.config.media_types import READABLE
 
 LINES = "application/jsonlines"
 RECORD = {"id": 7, "a": {"b": [1, 2, 3], "c": "x", "d.[e": 0}, "rows": [{"v": 1}, {"v": 2}]}

@@ -13,8 +13,7 @@ from rich.table import Column
 from sageserve.cli import options, terminal
 from sageserve.cli.source import open_model, temp_folder
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
-from sageserve.config.settings import Settings, variables
-from sageserve.config.unknown_variables import IGNORED, misspellings
+from sageserve.config.settings import IGNORED, Settings, misspellings, variables
 from sageserve.config.user import UserConfig
 from sageserve.config.validators import SECRET
 from sageserve.models.layout.find import find_layout

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sageserve.config import model_yaml, warmup
+from sageserve.config import model_yaml
+from sageserve.config.model_yaml import WarmupRequest
 from sageserve.config.settings import SIZE_LIMITS, Settings
 from sageserve.config.user import UserConfig
 from sageserve.config.validators import (
@@ -18,7 +19,6 @@ from sageserve.config.validators import (
     SECONDS,
     Validator,
 )
-from sageserve.config.warmup import WarmupRequest
 from sageserve.errors import ModelError, SettingError, needs_direct_engine
 
 MODEL_NAME = "model"  # Of an endpoint's only model.
@@ -187,10 +187,10 @@ def resolve(
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
         )
     warnings += _check_concurrency(chosen["worker_concurrency"], size, settings)
-    requests = warmup.read_requests(own, file.name) if file else ()
+    requests = model_yaml.read_requests(own, file.name) if file else ()
     if requests and settings.stock_worker:
         warnings.append(
-            f"{warmup.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
+            f"{model_yaml.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
             "handler's initialize, or in model_warmup_fn."
         )
     gpu_ids, share = model_yaml.gpu_ids(own, gpus), chosen["share_model"]
@@ -265,3 +265,11 @@ def _field(settings: Settings, name: str, rank: int = 0) -> _Value:
 
 def _overruled(loser: _Value, winner: _Value) -> str:
     return f"{loser.source} ({loser.value}) is overruled by {winner.source} ({winner.value})."
+
+
+_SHORTEST, _LONGEST = 0.002, 0.1
+
+
+def automatic_delay(batch_seconds: float) -> float:
+    """To go without the latecomers costs one more call of the model, so half of one is worth it."""
+    return min(max(batch_seconds / 2, _SHORTEST), _LONGEST)

@@ -3,13 +3,13 @@
 `docs/settings.md` is generated from these declarations by `scripts/write_settings_doc.py`.
 """
 
+import difflib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from sageserve.config.columns import csv_columns
 from sageserve.config.validators import (
     ARGUMENTS,
     BATCH_MODE,
@@ -29,6 +29,7 @@ from sageserve.config.validators import (
     SECRET,
     TEXT,
     Validator,
+    csv_columns,
     one_of,
     whole,
 )
@@ -364,3 +365,26 @@ def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
 def variables() -> dict[str, Variable]:
     """The declarations, by field name."""
     return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
+
+
+
+IGNORED = {
+    "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": "Elastic Inference is not supported",
+    "SM_TELEMETRY_LOG_REV_2022_12": "no telemetry is kept",
+    "LOG_LOCATION": "logs go to standard output",
+    "METRICS_LOCATION": "metrics are at /metrics",
+}
+
+
+def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
+    """A warning for each name that looks like one of ours and is not."""
+    known = [variable.name for variable in variables().values()]
+    for name in sorted(environ):
+        if name in known:
+            continue
+        if name.upper().startswith("MMS_"):
+            followed = ", ".join(each for each in known if each.startswith("MMS_"))
+            yield f"{name} has no effect. Of Multi Model Server's variables, {followed} work here."
+        elif name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")):
+            nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+            yield f"{name} is not a setting, so it has no effect. Did you mean {nearest}?"

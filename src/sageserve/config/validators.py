@@ -3,7 +3,7 @@
 import logging
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,3 +80,22 @@ MEDIA_TYPE = Validator("a media type", _media_type)
 ARGUMENTS = Validator("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
 LOG_LEVEL = Validator("a level such as 20 or INFO", _log_level)
 PORT_RANGE = Validator("two ports, such as 9000-9100", _port_range)
+
+
+def column_key(name: str) -> str:
+    """Names that differ only in letter case and spacing are the same."""
+    return "".join(name.casefold().split())
+
+
+def csv_columns(model_yaml: Mapping[str, Any]) -> tuple[str, ...]:
+    names = model_yaml.get("csvColumns")
+    if names is None:
+        return ()
+    is_list = isinstance(names, list) and all(type(name) in (str, int) for name in names)
+    keys = {column_key(str(name)) for name in names} - {""} if is_list else set()
+    if not keys or len(keys) != len(names):
+        raise SettingError(
+            f"csvColumns is {names!r:.200}, but it must be a list of different names, such as "
+            "[age, income]. Quote a name that YAML reads as something else, such as 'no' or '1.5'."
+        )
+    return tuple(map(str, names))

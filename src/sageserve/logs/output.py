@@ -1,13 +1,16 @@
 """Our own log. All of it is written by the `serve` process, which must never wait for a reader."""
 
 import contextlib
+import fcntl
 import logging
 import os
+import select
 import stat
 import threading
 from collections import deque
+from collections.abc import Iterator
 
-from sageserve.logs import events, stdout
+from sageserve.logs import events, output
 from sageserve.logs.formats import JsonFormatter, TextFormatter
 
 _MAX_WAITING = 2**20  # Bytes.
@@ -79,8 +82,8 @@ class Output(logging.Handler):
     def _write(self, data: bytes) -> None:
         try:
             # A file takes any write in one piece, and the event loop must not wait for a lock.
-            with stdout.exclusive(self._fd) if self._writer else contextlib.nullcontext():
-                stdout.write_all(self._fd, data)
+            with output.exclusive(self._fd) if self._writer else contextlib.nullcontext():
+                output.write_all(self._fd, data)
         except OSError:
             self.dropped += 1
 
@@ -125,3 +128,27 @@ def finish_with_failure(output: Output, details: str, cause: str) -> None:
 
 def _record(level: int, message: str) -> logging.LogRecord:
     return logging.LogRecord("sageserve", level, "", 0, message, None, None)
+
+
+@contextlib.contextmanager
+def exclusive(fd: int) -> Iterator[None]:
+    """Keep other processes out, since a pipe takes only 4 KB in one piece.
+
+    The kernel lets go of this lock when its holder dies. It does not keep out other threads.
+    """
+    with contextlib.suppress(OSError):  # Not every kind of file can be locked.
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:  # Any process that shares the descriptor can set O_NONBLOCK.
+            select.select([], [fd], [])

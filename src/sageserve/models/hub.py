@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
-from sageserve.models import toolkit
+from sageserve.models import source
 from sageserve.models.formats import loads_by_itself
 from sageserve.models.layout.contents import Layout
 from sageserve.system import processes
@@ -29,9 +29,9 @@ def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
     if settings.toolkit:
         return None if settings.toolkit == "huggingface" else "SAGESERVE_TOOLKIT is pytorch"
     file = script.file if script else None
-    if file and toolkit.needs_huggingface(file) and not find_spec(toolkit.HUGGINGFACE):
+    if file and source.needs_huggingface(file) and not find_spec(source.HUGGINGFACE):
         return None
-    if script and (file is None or toolkit.may_load_model(file)):
+    if script and (file is None or source.may_load_model(file)):
         return "the script loads the model. SAGESERVE_TOOLKIT=huggingface would download it"
     if loads_by_itself(layout.root):
         return "the folder has a model file. SAGESERVE_TOOLKIT=huggingface would download it"

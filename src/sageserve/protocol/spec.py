@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sageserve.config.model_yaml import WarmupRequest
 from sageserve.config.settings import Settings
-from sageserve.config.warmup import WarmupRequest
 
 
 @dataclass

@@ -10,8 +10,7 @@ from typing import Any
 import psutil
 import uvloop
 
-from sageserve.config.settings import MIB, Settings
-from sageserve.config.unknown_variables import IGNORED, misspellings
+from sageserve.config.settings import IGNORED, MIB, Settings, misspellings
 from sageserve.config.user import UserConfig
 from sageserve.logs import output
 from sageserve.server import conflicts

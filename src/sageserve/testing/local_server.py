@@ -14,8 +14,7 @@ from typing import Any, cast
 import torch
 
 from sageserve.config.model import MODEL_NAME, resolve_for
-from sageserve.config.settings import Settings
-from sageserve.config.unknown_variables import misspellings
+from sageserve.config.settings import Settings, misspellings
 from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, SageserveError, SettingError
 from sageserve.logs.loggers import log

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 from sageserve.backends.executor import Answers, Runner
 from sageserve.backends.failures import failure
 from sageserve.backends.request import Reply, Request
-from sageserve.config.batch_delay import automatic_delay
+from sageserve.config.model import automatic_delay
 
 _CANCELLED = object()  # In the place of an outcome.
 

@@ -23,7 +23,7 @@ from sageserve.protocol import frames, messages
 from sageserve.protocol.spec import WorkerSpec
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import activated, python_command
-from sageserve.system.threads import check_room_for_threads
+from sageserve.system.tasks import check_room_for_threads
 from sageserve.worker import allocator, loading, setup
 from sageserve.worker.channel import LogReports, WorkerEnd
 from sageserve.worker.diagnostics.profiler import Profiler

@@ -6,7 +6,7 @@ from typing import Any
 
 from sageserve.backends.executor import Runner
 from sageserve.backends.request import ErrorPolicy
-from sageserve.config.warmup import WarmupRequest
+from sageserve.config.model_yaml import WarmupRequest
 from sageserve.errors import ModelError, OutOfResources, message_in
 from sageserve.protocol import frames
 from sageserve.protocol.spec import WorkerSpec

@@ -11,12 +11,12 @@ from sageserve.backends.codecs.json_text import (
     to_json,
     to_json_lines,
 )
-from sageserve.backends.codecs.media import Format, MediaType
 from sageserve.backends.codecs.named import from_records
 from sageserve.backends.codecs.npy import read_npy, to_npy
 from sageserve.backends.codecs.npz import read_npz, to_npz
 from sageserve.backends.codecs.text import Body, to_text
 from sageserve.backends.codecs.values import to_records
+from sageserve.config.media_types import Format, MediaType
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 

@@ -12,8 +12,8 @@ from sageserve.backends.codecs.csv_cells import CellError, is_missing, parse_cel
 from sageserve.backends.codecs.csv_lines import MAX_HEADING_ROWS, find_table, holds_value, is_value
 from sageserve.backends.codecs.text import not_a_record, to_lines
 from sageserve.backends.codecs.values import Array
-from sageserve.config.columns import column_key
 from sageserve.config.settings import Settings
+from sageserve.config.validators import column_key
 from sageserve.errors import BadRequest
 
 Rows = Iterator[tuple[int, list[str]]]

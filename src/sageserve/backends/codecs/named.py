@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sageserve.backends.codecs.values import Array, as_numbers
-from sageserve.config.columns import column_key
+from sageserve.config.validators import column_key
 from sageserve.errors import BadRequest
 
 MISSING_VALUE = "is a missing value. Fill it in, or define predict_fn, which gets it as NaN"

@@ -8,16 +8,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sageserve.backends.codecs.media import READABLE, Format, best_offer, split_media_type
 from sageserve.backends.huggingface import bodies
 from sageserve.backends.huggingface.calls import PipelineCaller
 from sageserve.backends.huggingface.grouping import Grouper, obstacle_to_joining
 from sageserve.backends.huggingface.loader import load_pipeline
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.snapshot import Snapshot
+from sageserve.config.media_types import READABLE, Format, best_offer, split_media_type
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
-from sageserve.models import toolkit
+from sageserve.models import source
 from sageserve.models.formats import is_pretrained, loads_by_itself
 
 
@@ -27,8 +27,8 @@ def is_for_huggingface(model_dir: Path, options: Settings, script: ModuleType | 
         return options.toolkit == "huggingface"
     if not is_pretrained(model_dir):
         return False
-    has_our_alias = hasattr(sys.modules.get(toolkit.HUGGINGFACE), "IS_SAGESERVE")
-    if has_our_alias and toolkit.needs_huggingface(Path(getattr(script, "__file__", None) or "")):
+    has_our_alias = hasattr(sys.modules.get(source.HUGGINGFACE), "IS_SAGESERVE")
+    if has_our_alias and source.needs_huggingface(Path(getattr(script, "__file__", None) or "")):
         return True
     return not (getattr(script, "model_fn", None) or loads_by_itself(model_dir))
 

@@ -7,7 +7,6 @@ import torch
 
 from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables
-from sageserve.backends.codecs.media import Format, negotiate, parse_content_type
 from sageserve.backends.huggingface.calls import PipelineCaller, is_pipeline
 from sageserve.backends.pytorch.channels_last import in_usual_layout, put_channels_last
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
@@ -15,6 +14,7 @@ from sageserve.backends.pytorch.loader import load_model
 from sageserve.backends.pytorch.placement import CPU, input_device, prepare, worker_device
 from sageserve.backends.pytorch.predict import Predictor
 from sageserve.backends.pytorch.signature import Signature, read_signature
+from sageserve.config.media_types import Format, negotiate, parse_content_type
 from sageserve.config.settings import Settings
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from sageserve.backends.codecs.media import Format
 from sageserve.backends.codecs.values import MAX_DIMENSIONS, Array, as_numbers
 from sageserve.backends.pytorch.signature import Input, Signature
+from sageserve.config.media_types import Format
 from sageserve.errors import BadRequest
 
 # These formats have no dtype of their own.

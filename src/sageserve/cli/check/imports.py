@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from sageserve.models.requirements.reader import read_requirements
 from sageserve.models.requirements.satisfied import with_dependencies
-from sageserve.models.toolkit import HUGGINGFACE
+from sageserve.models.source import HUGGINGFACE
 
 _OURS = {"sageserve", HUGGINGFACE, "sagemaker_pytorch_serving_container", "pip", "setuptools"}
 _NEVER_SERVED = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")

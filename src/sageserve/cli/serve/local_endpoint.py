@@ -20,7 +20,7 @@ from sageserve.cli.serve.watcher import Watcher
 from sageserve.cli.source import Source, open_model, temp_folder
 from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 _TRIAL_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
 _WATCH_SECONDS = 0.25

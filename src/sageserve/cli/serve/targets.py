@@ -15,7 +15,7 @@ from sageserve.cli.serve.upstream import Upstream
 from sageserve.cli.source import place_archive
 from sageserve.errors import SageserveError
 from sageserve.models.files import by_name, file_error, mirror
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 
 class Targets:

@@ -16,7 +16,7 @@ from sageserve.errors import ModelError
 from sageserve.models.files import file_error
 from sageserve.models.requirements.codeartifact import sign_in
 from sageserve.models.requirements.pip import Pip
-from sageserve.system.threads import in_thread, to_the_end
+from sageserve.system.tasks import in_thread, to_the_end
 
 if TYPE_CHECKING:  # Most models have no requirements, so `packaging` is imported on demand.
     from sageserve.models.requirements.reader import RequirementsFile

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from sageserve.errors import ModelError
 from sageserve.models.requirements.pip import Pip
 from sageserve.models.requirements.satisfied import versions_in
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 logger = logging.getLogger(__name__)
 

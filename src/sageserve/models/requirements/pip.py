@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from sageserve.errors import ModelError, OutOfResources
 from sageserve.models.requirements.codeartifact import Index
 from sageserve.system.processes import describe_exit, die_with_parent, kill_group
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 logger = logging.getLogger(__name__)
 

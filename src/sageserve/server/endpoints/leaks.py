@@ -12,7 +12,7 @@ from sageserve.errors import SageserveError
 from sageserve.server.endpoints.memory import Memory
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.pool.worker import State, Worker
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

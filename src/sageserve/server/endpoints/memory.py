@@ -8,7 +8,7 @@ from sageserve.config.settings import MIB
 from sageserve.errors import OutOfResources
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import paused
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 _WATCH_SECONDS = 0.02
 _FASTEST_FILL = 16 * 1024 * MIB  # Bytes a second that a load might take.

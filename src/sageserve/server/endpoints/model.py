@@ -18,7 +18,7 @@ from sageserve.server.pool.autoscale import autoscale
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.template import Template
 from sageserve.server.pool.worker import State
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

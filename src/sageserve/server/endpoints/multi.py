@@ -19,7 +19,7 @@ from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.history import History, fingerprint
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.endpoints.reservation import Reservation
-from sageserve.system.threads import check_room_for_threads, in_thread, to_the_end
+from sageserve.system.tasks import check_room_for_threads, in_thread, to_the_end
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from sageserve.logs import events
 from sageserve.models.hub import with_download
 from sageserve.models.layout.find import find_layout
 from sageserve.server.endpoints.base import BaseEndpoint
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import Settings
 from sageserve.models.layout.contents import Layout
-from sageserve.models.toolkit import may_load_model
+from sageserve.models.source import may_load_model
 from sageserve.protocol.spec import WorkerSpec
 
 

@@ -9,7 +9,7 @@ from sageserve.server.endpoints.memory import Memory
 from sageserve.server.engines.base import Scheduler
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.worker import State, Worker
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1  # Memory may come free during a drain.

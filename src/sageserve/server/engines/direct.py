@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sageserve.config.batch_delay import automatic_delay
+from sageserve.config.model import automatic_delay
 from sageserve.config.settings import Settings
 from sageserve.config.user import FOR_WORKERS, UserConfig
 from sageserve.models.layout.contents import Layout

@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from sageserve.logs import output
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.pool.stats import Histogram
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from sageserve.config.model import ModelConfig
 from sageserve.errors import SageserveError
 from sageserve.protocol import frames
 from sageserve.server.pool.channel import PoolEnd
-from sageserve.server.pool.stopping import ask_to_exit
 from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes, watchdog
 from sageserve.system.tasks import Spawn
@@ -181,3 +180,32 @@ class Spawner:
                 unborn = f"could not be forked: {message.get('reason')}"
                 exit_reason = unborn if code is None else processes.describe_exit(code)
                 self._processes.pop(message["id"]).on_exit(code, exit_reason)
+
+
+log = logging.getLogger(__name__)
+
+# Python misses a signal that arrives just before a blocking call, so the signal is repeated.
+_REPEAT_SECONDS = 0.1
+
+
+def ask_to_exit(live_pids: Callable[[], Collection[int]], kill: Callable[[], None]) -> None:
+    """Signal these processes until they have ended, and call `kill` if their time runs out."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + frames.EXIT_SECONDS
+
+    def ask() -> None:
+        if not (pids := live_pids()):
+            return
+        if loop.time() > deadline:
+            log.warning(
+                "Process %d has not exited within %d s, so it is killed. Its exit hooks may not "
+                "have finished.", min(pids), frames.EXIT_SECONDS,
+            )  # fmt: skip
+            kill()
+            return
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, frames.STOP)
+        loop.call_later(_REPEAT_SECONDS, ask)
+
+    ask()

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 
-from sageserve.logs import stdout
+from sageserve.logs import output
 
 _MAX_HELD = 2**20  # Characters of a line that has not ended.
 
@@ -20,8 +20,8 @@ def set_up() -> None:
 
 
 def write_lines(fd: int, data: bytes) -> None:
-    with _writing, stdout.exclusive(fd):
-        stdout.write_all(fd, data)
+    with _writing, output.exclusive(fd):
+        output.write_all(fd, data)
 
 
 class WholeLines(io.TextIOWrapper):

@@ -12,8 +12,7 @@ from pathlib import Path
 from sageserve.errors import SageserveError
 from sageserve.server.engines.torchserve.command import STARTED_LINE, check_version
 from sageserve.system import processes, watchdog
-from sageserve.system.tasks import Spawn
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import Spawn, in_thread
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from sageserve.protocol import messages
 from sageserve.protocol.frames import Control
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.stopping import ask_to_exit
+from sageserve.server.pool.spawner import ask_to_exit
 from sageserve.server.pool.worker import OnExit, OnMessage, State, Worker
 from sageserve.system import processes
-from sageserve.system.threads import in_thread
+from sageserve.system.tasks import in_thread
 
 
 class StockProcess:
