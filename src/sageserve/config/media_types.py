@@ -22,10 +22,11 @@ _QUALITY = re.compile(r"[01]|[01]?\.[0-9]+|[01]\.")
 class _Row:
     """The media types of one format."""
 
+    label: str  # What messages call the format.
     names: tuple[str, ...] = ()  # The default hooks read and write these.
+    suffixes: dict[str, str] = field(default_factory=dict)  # The type that a file is sent as.
     read_only: tuple[str, ...] = ()
     huggingface_replies: tuple[str, ...] = ()  # Only the Hugging Face backend writes these.
-    suffixes: dict[str, str] = field(default_factory=dict)  # The type that a file is sent as.
     is_text: bool = False  # Text has no dtype of its own.
 
 
@@ -36,23 +37,27 @@ class Format(enum.Enum):
     type here that it does match.
     """
 
-    JSON = _Row(("application/json",), suffixes={".json": "application/json"}, is_text=True)
-    CSV = _Row(("text/csv",), (_TSV,), suffixes={".csv": "text/csv", ".tsv": _TSV}, is_text=True)
-    NPY = _Row(("application/x-npy", "tensor/pt"), suffixes={".npy": "application/x-npy"})
-    NPZ = _Row(("application/x-npz",), suffixes={".npz": "application/x-npz"})
+    JSON = _Row("JSON", ("application/json",), {".json": "application/json"}, is_text=True)
+    CSV = _Row(
+        "CSV", ("text/csv",), {".csv": "text/csv", ".tsv": _TSV}, read_only=(_TSV,), is_text=True
+    )
+    NPY = _Row("NPY", ("application/x-npy", "tensor/pt"), {".npy": "application/x-npy"})
+    NPZ = _Row("NPZ", ("application/x-npz",), {".npz": "application/x-npz"})
     JSON_LINES = _Row(
+        "JSON Lines",
         tuple(f"application/{name}" for name in ("jsonlines", "jsonl", "x-jsonlines", "x-ndjson")),
-        suffixes={".jsonl": "application/jsonlines", ".ndjson": "application/jsonlines"},
+        {".jsonl": "application/jsonlines", ".ndjson": "application/jsonlines"},
         is_text=True,
     )
     IMAGE = _Row(
+        "image",
         read_only=("image/png", "image/jpeg", "image/jpg", "application/x-image"),
         huggingface_replies=tuple(
             f"image/{name}" for name in ("png", "jpeg", "tiff", "bmp", "gif", "webp", "x-image")
         ),
     )
-    EVENT_STREAM = _Row(huggingface_replies=("text/event-stream",))
-    PLAIN_TEXT = _Row(huggingface_replies=("text/plain",))
+    EVENT_STREAM = _Row("event stream", huggingface_replies=("text/event-stream",))
+    PLAIN_TEXT = _Row("plain text", huggingface_replies=("text/plain",))
 
 
 WRITABLE = {name: kind for kind in Format for name in kind.value.names}
