@@ -1,42 +1,86 @@
-"""What a Python file's source says about its hooks, without running any of it."""
+"""The hooks that a script may define, and what its source says about them without being run."""
 
 import ast
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_HOOK_NAME = (
-    r"(?:pre_model|model|model_warmup|input|predict|batch_predict|output|transform|stream)_fn"
-)
-_MENTION = re.compile(rf"\b{_HOOK_NAME}\b".encode())
-_DEFINITION = re.compile(rf"^(?:async +)?def +({_HOOK_NAME})\b", re.MULTILINE)
+# Each hook's name and standard parameters.
+HOOKS = {
+    "pre_model_fn": ("model_dir",),
+    "model_fn": ("model_dir",),
+    "model_warmup_fn": ("model_dir", "model"),
+    "input_fn": ("body", "content_type"),
+    "predict_fn": ("data", "model"),
+    "batch_predict_fn": ("inputs", "model"),
+    "output_fn": ("prediction", "accept"),
+    "transform_fn": ("model", "body", "content_type", "accept"),
+    "stream_fn": ("messages", "model"),
+}
+HUGGINGFACE = "sagemaker_huggingface_inference_toolkit"
+
+_MENTION = re.compile(rf"\b(?:{'|'.join(HOOKS)})\b".encode())
+_DEFINITION = re.compile(r"^(?:async +)?def +(\w+)", re.MULTILINE)
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
+def parse(file: Path) -> ast.Module | None:
+    """Return a file's syntax tree, or None if the file is unreadable, compiled or broken."""
+    try:
+        return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+
+
 def mentions_hook(file: Path) -> bool:
+    """Return whether a hook's name appears anywhere in a file, even in a comment."""
     return file.is_file() and _MENTION.search(file.read_bytes()) is not None
 
 
 def defined_hooks(file: Path) -> list[str]:
-    """The hooks that a file defines or imports at its top level."""
+    """List the hooks that a file defines or imports at its top level."""
     if not mentions_hook(file):
         return []
-    source = file.read_bytes()
-    try:
-        names = list(_function_names(ast.parse(source).body))
-    except (SyntaxError, ValueError, RecursionError):  # A broken script was still meant as one.
-        names = _DEFINITION.findall(source.decode("utf-8-sig", errors="replace"))
-    return [name for name in dict.fromkeys(names) if re.fullmatch(_HOOK_NAME, name)]
+    if module := parse(file):
+        names = list(_function_names(module.body))
+    else:  # A script with a syntax error was still meant as the script.
+        names = _DEFINITION.findall(_text(file))
+    return [name for name in dict.fromkeys(names) if name in HOOKS]
 
 
 def is_blank(file: Path) -> bool:
-    """Whether a file holds nothing but comments."""
-    lines = file.read_text("utf-8-sig", errors="replace").splitlines()
-    return all(line.lstrip()[:1] in ("", "#") for line in lines)
+    """Return whether a file holds nothing but comments."""
+    return all(line.lstrip()[:1] in ("", "#") for line in _text(file).splitlines())
+
+
+def needs_huggingface(script: Path) -> bool:
+    """Return whether a script imports AWS's Hugging Face toolkit unconditionally."""
+    module = parse(script)
+    imported = []
+    for node in module.body if module else []:
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imported.append(node.module or "")
+    return any(name.partition(".")[0] == HUGGINGFACE for name in imported)
+
+
+def may_load_model(script: Path) -> bool:
+    """Return whether a script defines or imports model_fn or pre_model_fn, or imports `*`."""
+    module = parse(script)
+    if module is None:  # A compiled module, for one, may define anything.
+        return True
+    nodes = ast.walk(module)
+    names = {getattr(node, key, None) for node in nodes for key in ("name", "asname", "id")}
+    return not names.isdisjoint(("model_fn", "pre_model_fn", "*"))
+
+
+def _text(file: Path) -> str:
+    return file.read_text("utf-8-sig", errors="replace")
 
 
 def _function_names(statements: Iterable[ast.AST]) -> Iterator[str]:
-    """The names that these statements may bind to a function when their module is imported."""
+    """Yield the names that these statements may bind to a function on import."""
     for node in statements:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
@@ -50,31 +94,3 @@ def _function_names(statements: Iterable[ast.AST]) -> Iterator[str]:
                 yield from _function_names(node.orelse)
             case ast.If() | ast.Try() | ast.ExceptHandler() | ast.With():
                 yield from _function_names(ast.iter_child_nodes(node))
-
-
-HUGGINGFACE = "sagemaker_huggingface_inference_toolkit"
-
-
-def needs_huggingface(script: Path) -> bool:
-    """Whether it imports AWS's Hugging Face toolkit, and cannot do without."""
-    for node in _parse(script).body:
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            names = [node.module or ""]
-        if any(name.partition(".")[0] == HUGGINGFACE for name in names):
-            return True
-    return False
-
-
-def may_load_model(script: Path) -> bool:
-    """Whether it defines or imports model_fn or pre_model_fn, or imports all of a module."""
-    nodes = ast.walk(_parse(script))
-    names = {getattr(node, key, None) for node in nodes for key in ("name", "asname", "id")}
-    return not names.isdisjoint(("model_fn", "pre_model_fn", "*"))
-
-
-def _parse(script: Path) -> ast.Module:
-    try:
-        return ast.parse(script.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # Such as a compiled module, which may do anything.
-        return ast.parse("from anything import *")
