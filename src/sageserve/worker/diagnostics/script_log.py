@@ -12,7 +12,7 @@ from sageserve.logs.formats import JsonFormatter
 from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.diagnostics.prints import write_lines
 
-# At DEBUG these print whole requests, with the role's session token or another secret in them.
+# At DEBUG these libraries log whole requests, including the role's session token or other secrets.
 _NETWORK_LIBRARIES = (
     "boto3", "botocore", "aiobotocore", "s3transfer", "s3fs", "urllib3", "requests_oauthlib",
     "httpx", "httpcore", "hpack", "aiohttp", "websockets",
@@ -20,6 +20,7 @@ _NETWORK_LIBRARIES = (
 
 
 def set_up(spec: WorkerSpec) -> None:
+    """Send the root logger to stdout, and let a script's `basicConfig` still adjust it."""
     configure, root = logging.basicConfig, logging.getLogger()
     configure(stream=sys.stdout, force=True)
     (output,) = root.handlers
@@ -30,7 +31,10 @@ def set_up(spec: WorkerSpec) -> None:
 
     @functools.wraps(configure)
     def configure_again(**options: Any) -> None:
-        """It would do nothing now. Files stay ignored, since the model's folder is read-only."""
+        """Apply a format and a level, which the real `basicConfig` ignores on a second call.
+
+        A log file is still ignored, since the model's folder is read-only.
+        """
         if options.get("force") or output not in root.handlers:
             configure(**options)
             _set_root_level(root.level)
@@ -45,6 +49,7 @@ def set_up(spec: WorkerSpec) -> None:
 
 
 def _set_root_level(level: int) -> None:
+    """Set the root logger's level, but keep the network libraries from inheriting DEBUG."""
     logging.getLogger().setLevel(level)
     if level < logging.INFO:
         for library in map(logging.getLogger, _NETWORK_LIBRARIES):
@@ -52,13 +57,17 @@ def _set_root_level(level: int) -> None:
 
 
 class _ScriptText(logging.Formatter):
+    """Formats a script's record as text, with the ids of the requests that it is working on."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = ", ".join(request.id for request in current_requests.get())
-        words = [self.formatTime(record), record.levelname, *[f"[{ids}]"] * bool(ids)]
-        return " ".join([*words, record.message])
+        prefix = f"{self.formatTime(record)} {record.levelname}"
+        return f"{prefix} [{ids}] {record.message}" if ids else f"{prefix} {record.message}"
 
 
 class _ScriptJson(JsonFormatter):
+    """Formats a script's record as JSON, with its model, worker and requests."""
+
     def __init__(self, model: str) -> None:
         super().__init__()
         self._model = model
@@ -71,11 +80,15 @@ class _ScriptJson(JsonFormatter):
 
 
 def _make_all_json(formatter: JsonFormatter) -> None:
-    """Scripts and libraries add handlers of their own, which would repeat each record as text."""
+    """Write each record that is bound for stdout or stderr once, as JSON.
+
+    Scripts and libraries add stream handlers at any time, and each would repeat the record as text.
+    `logging` has no hook for a new handler, so the method is replaced on the class.
+    """
     emit = logging.StreamHandler.emit
 
     def emit_once(handler: "logging.StreamHandler[Any]", record: logging.LogRecord) -> None:
-        if not _is_standard(handler.stream):
+        if not _is_stdout_or_stderr(handler.stream):
             emit(handler, record)
         elif not hasattr(record, "_is_written"):
             record._is_written = True
@@ -88,7 +101,7 @@ def _make_all_json(formatter: JsonFormatter) -> None:
     logging.captureWarnings(True)
 
 
-def _is_standard(stream: Any) -> bool:
+def _is_stdout_or_stderr(stream: Any) -> bool:
     try:
         return stream.fileno() in (1, 2)
     except (AttributeError, OSError, ValueError):
