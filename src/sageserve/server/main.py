@@ -1,9 +1,18 @@
 """A server's life: start, serve until a signal or a fatal failure, and leave nothing behind."""
 
 import asyncio
+import contextlib
+import fcntl
 import logging
+import os
+import re
+import shutil
 import signal
-from collections.abc import Mapping
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +21,8 @@ import uvloop
 
 from sageserve.config.settings import IGNORED, MIB, Settings, misspellings
 from sageserve.config.user import UserConfig
+from sageserve.errors import SageserveError
 from sageserve.logs import output
-from sageserve.server import conflicts
 from sageserve.server.assembly import assemble
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.leaks import LeakWatch
@@ -21,7 +30,6 @@ from sageserve.server.gateway import server
 from sageserve.server.gateway.body import BodyLimits
 from sageserve.server.gateway.connection import Site
 from sageserve.server.gateway.routes import Routes
-from sageserve.server.workspace import workspace
 from sageserve.system import processes
 from sageserve.system.descriptors import Descriptors
 from sageserve.system.tasks import Tasks
@@ -37,7 +45,7 @@ def run(environ: Mapping[str, str]) -> None:
     user = UserConfig.read(environ)
     settings = Settings.read(environ, user.properties)
     output.set_level(settings.log_level)
-    for warning in [*misspellings(environ), *conflicts.warnings()]:
+    for warning in [*misspellings(environ), *_conflict_warnings()]:
         log.warning("%s", warning)
     if ignored := [f"{name} ({why})" for name, why in IGNORED.items() if environ.get(name)]:
         log.info("Ignoring %s.", ", ".join(ignored))
@@ -108,3 +116,66 @@ async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> Non
         born = psutil.Process().create_time() - psutil.boot_time()
         seconds = float(uptime.read().split()[0]) - born
     log.info("Ready on %s:%d after %.1f s, with %s.", settings.host, settings.port, seconds, engine)
+
+
+_PREFIX = "sageserve-run-"
+
+
+@contextlib.contextmanager
+def workspace(environ: Mapping[str, str]) -> Iterator[Path]:
+    chosen = (environ.get(name, "").strip() for name in ("TMPDIR", "TEMP", "TMP"))
+    temp = Path(next(filter(None, chosen), "/tmp")).absolute()
+    try:
+        _remove_leftovers(temp)
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=temp))
+    except OSError as error:
+        raise SageserveError(
+            f"Cannot write to the temp folder {temp}: {error.strerror}. "
+            "Mount a writable folder there, or name one in TMPDIR."
+        ) from None
+    # The lock tells a live server's folder from a leftover, even from inside another container.
+    fd = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    try:
+        yield folder
+    finally:
+        for _ in range(3):  # A thread may still be writing.
+            shutil.rmtree(folder, ignore_errors=True)
+        os.close(fd)
+
+
+def _remove_leftovers(temp: Path) -> None:
+    for folder in temp.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            status = folder.lstat()
+            # A folder made a moment ago may not have its lock yet.
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > 1:
+                fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+                finally:
+                    os.close(fd)
+
+
+def _conflict_warnings() -> Iterator[str]:
+    for folder in sys.path:  # Listing folders spares the import of `importlib.metadata`.
+        with contextlib.suppress(OSError):
+            if any(name.startswith("sagemaker_pytorch_inference-") for name in os.listdir(folder)):
+                yield (
+                    f"sagemaker-pytorch-inference is installed in {folder}. It owns some of the "
+                    "same files as sageserve, so a change to either breaks the other. Run "
+                    "`pip uninstall -y sagemaker-pytorch-inference sagemaker-inference sageserve`, "
+                    "then `pip install PATH`, where PATH is sageserve's wheel or checkout."
+                )
+                return
+    command = Path(sysconfig.get_path("scripts"), "serve")
+    with contextlib.suppress(OSError):
+        text = command.read_text(errors="replace")
+        runs = re.search(r"^from (\w+)[\w.]* import ", text, re.MULTILINE)
+        if runs and not re.search("sageserve|sagemaker_pytorch_serving_container", text):
+            yield (
+                f"{command} has been overwritten, and starts {runs[1]} in place of sageserve. "
+                "Start the container with `python -m sageserve`, or install sageserve last."
+            )

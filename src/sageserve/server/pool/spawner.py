@@ -125,7 +125,7 @@ class Spawner:
         fd = self._their_end.fileno()
         server = await asyncio.create_subprocess_exec(
             *processes.python_command(
-                python, "sageserve.worker.spawn.server", str(fd), *self._arguments
+                python, "sageserve.worker.spawn.forkserver", str(fd), *self._arguments
             ),
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,

@@ -5,23 +5,25 @@ is reported in the same way, and it outlives a template that is killed or frozen
 """
 
 import contextlib
+import fcntl
 import gc
 import json
 import os
 import socket
+import stat
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
 from sageserve.protocol import messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
-from sageserve.worker.spawn.fork_safety import ForkSafety
 
 _NAME = Path("/proc/self/comm")  # What `ps` and `top` show.
 
@@ -129,3 +131,109 @@ def _rename(name: str) -> str:
         _NAME.write_text(name)
         return earlier
     return name
+
+
+_PROBE_SECONDS = 10
+_ENDING_SECONDS = 0.5  # For threads that have been told to end.
+_STATELESS_DEVICES = 1  # The major number of /dev/null, /dev/urandom and the like.
+_COMPRESSED_FILES = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
+# Of a file's flags, those that mean the same when it is opened again.
+_LASTING_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
+
+
+class ForkSafety:
+    """Make it before the load: what the process holds by then is the same in any worker."""
+
+    def __init__(self) -> None:
+        self._files = _open_files()
+        self._mappings = _shared_mappings()
+        self._threads = forking.thread_ids()
+        self._offsets: dict[int, int] = {}  # Of the files that each fork must open for itself.
+
+    def unsafe_reason(self, threads: int) -> str | None:
+        """Why workers of so many threads cannot be forked from this process, if they cannot."""
+        try:
+            return next(self._obstacles(threads), None)
+        except OSError as error:
+            return f"it could not be tried in a fork: {error}"
+
+    def reopen_files(self) -> None:
+        """In a fork, which would otherwise share each file's offset with all the others."""
+        for fd, offset in self._offsets.items():
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _LASTING_FLAGS
+            own = os.open(f"/proc/self/fd/{fd}", flags)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+            os.close(own)
+
+    def _obstacles(self, threads: int) -> Iterator[str]:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            yield "its load has started CUDA"
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    yield f"its load has left a child process running ({child.name()})"
+        yield from self._files_in_the_way()
+        if _has_open_compressor():
+            yield "its load has left a compressed file open for writing"
+        for _, name in _shared_mappings() - self._mappings:
+            yield f"its load has left writable shared memory ({name})"
+        if names := self._new_threads():
+            yield f"its load has left threads running ({', '.join(names[:5])})"
+
+        def work_as_a_worker() -> None:
+            self.reopen_files()
+            torch.set_num_threads(threads)
+            forking.run_parallel_operation()
+
+        began = time.monotonic()
+        if code := forking.probe(work_as_a_worker, _PROBE_SECONDS):
+            hung = time.monotonic() - began > _PROBE_SECONDS
+            yield f"a trial fork after its load {'hung' if hung else processes.describe_exit(code)}"
+
+    def _new_threads(self) -> list[str]:
+        if forking.thread_ids() - self._threads:
+            forking.probe(lambda: None, _PROBE_SECONDS)  # OpenBLAS, for one, ends its own for this.
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while (new := forking.thread_ids() - self._threads) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        known = {thread.native_id: thread.name for thread in threading.enumerate()}
+        return sorted({known.get(id, "a library's own") for id in new})
+
+    def _files_in_the_way(self) -> Iterator[str]:
+        for fd, file in _open_files().items():
+            is_device = stat.S_ISCHR(file.st_mode) and os.major(file.st_rdev) == _STATELESS_DEVICES
+            earlier = [self._files[each] for each in (fd, 1, 2) if each in self._files]
+            if is_device or any(os.path.samestat(file, each) for each in earlier):
+                continue
+            name, flags = os.readlink(f"/proc/self/fd/{fd}"), fcntl.fcntl(fd, fcntl.F_GETFL)
+            if not name.startswith("/"):  # Such as socket:[7] or anon_inode:[eventpoll].
+                kind = name.removeprefix("anon_inode:").strip("[]").partition(":")[0]
+                yield f"its load has left an open {kind.replace('eventpoll', 'event loop')}"
+            elif not (stat.S_ISREG(file.st_mode) or stat.S_ISDIR(file.st_mode)):
+                yield f"its load has left {name} open"
+            elif flags & os.O_ACCMODE != os.O_RDONLY and not flags & os.O_APPEND:
+                yield f"its load has left {name} open for writing"
+            else:
+                self._offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+
+
+def _open_files() -> dict[int, os.stat_result]:
+    files = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # The listing's own.
+            files[fd] = os.fstat(fd)
+    return files
+
+
+def _has_open_compressor() -> bool:
+    """Forks would each continue the one compressed stream, and so corrupt it."""
+    files = (each for each in gc.get_objects() if type(each).__name__ in _COMPRESSED_FILES)
+    return any(not file.closed and file.writable() for file in files)
+
+
+def _shared_mappings() -> set[tuple[str, str]]:
+    """By address and name. A write to one of these would reach every fork."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    rows = (line.split(maxsplit=5) for line in lines)
+    return {(row[0], row[-1].removesuffix(" (deleted)")) for row in rows if row[1][1::2] == "ws"}

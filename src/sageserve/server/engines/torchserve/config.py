@@ -10,11 +10,12 @@ from sageserve.config import properties
 from sageserve.config.model import MODEL_NAME, ModelConfig
 from sageserve.config.settings import Settings
 from sageserve.config.user import UserConfig
-from sageserve.server.engines.torchserve import api_keys
 
 MODEL_VERSION = "1.0"
 MODEL_ARCHIVE = f"{MODEL_NAME}.mar"
 
+# By default the API keys expire after an hour, and the JVM would then refuse us too.
+_KEY_LIFETIME_MINUTES = 100 * 365 * 24 * 60
 _MODEL_KEYS = (
     "batchSize", "maxBatchDelay", "minWorkers", "maxWorkers", "responseTimeout", "startupTimeout",
 )  # fmt: skip
@@ -93,7 +94,7 @@ class EngineConfig:
             "grpc_inference_port": self.grpc_ports[0],
             "grpc_management_port": self.grpc_ports[1],
             "disable_token_authorization": "false",
-            "token_expiration_min": api_keys.LIFETIME_MINUTES,
+            "token_expiration_min": _KEY_LIFETIME_MINUTES,
             "enable_model_api": "true" if self.model is None else "false",
             "allowed_urls": "(?!)",  # Matches nothing, so nothing is ever fetched.
             "install_py_dep_per_model": "false",

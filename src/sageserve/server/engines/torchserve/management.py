@@ -1,5 +1,7 @@
 """TorchServe's private management API."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import http.client
@@ -11,7 +13,6 @@ from typing import Any
 from urllib.parse import urlencode
 
 from sageserve.errors import SageserveError, shortage
-from sageserve.server.engines.torchserve.api_keys import ApiKeys
 
 
 class Management:
@@ -68,3 +69,20 @@ class Management:
         if response.status >= 400:
             raise SageserveError(f"TorchServe refused {method} {target}: {answer.get('message')}")
         return answer
+
+
+class ApiKeys:
+    """The value of the `Authorization` header for each API. Both are empty until `read`."""
+
+    def __init__(self, file: Path) -> None:
+        self.inference = self.management = ""
+        self._file = file
+
+    def read(self) -> None:
+        """Read the keys, which the JVM has written by the time that it reports its start."""
+        try:
+            keys = json.loads(self._file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SageserveError(f"TorchServe's API keys cannot be read: {error}.") from None
+        self.inference = f"Bearer {keys['inference']['key']}"
+        self.management = f"Bearer {keys['management']['key']}"
