@@ -10,19 +10,32 @@ _MAX_RESERVE = 512
 
 
 class Descriptors:
+    """Counts the descriptors that callers hold: connections, and the memory files of bodies."""
+
     def __init__(self) -> None:
-        """Raises the soft limit, which is usually 1024. Children inherit that."""
+        """Raise the soft limit, which is usually 1024. Children inherit the new one."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED)), hard))
         self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        # For replacing workers, reading /proc, and the connection that brings a ping.
+        # Kept free for replacing workers, reading /proc, and the connection that brings a ping.
         self.reserve = min(self.limit // 8, _MAX_RESERVE)
-        self.for_callers = 0  # Connections, and the memory files of their bodies.
-        self.close_idle: Callable[[int], None] = lambda _: None  # Up to so many connections.
+        self.for_callers = 0
+        self.close_idle: Callable[[int], None] = lambda _: None
         self.recount()
 
+    def reclaim_with(self, close_idle: Callable[[int], None]) -> None:
+        """Name the function that closes up to a given number of idle connections."""
+        self.close_idle = close_idle
+
+    def take(self) -> None:
+        self.for_callers += 1
+
+    def release(self) -> None:
+        self.for_callers -= 1
+
     def recount(self) -> None:
+        """Count the server's own descriptors, and so find how many are left for callers."""
         try:
             ours = len(os.listdir("/proc/self/fd")) - self.for_callers
         except OSError:
@@ -30,8 +43,8 @@ class Descriptors:
         self._callers_share = max(self.limit - self.reserve - ours, self.reserve // 2)
 
     def make_room(self, count: int = 0) -> bool:
-        """Whether so many can be spared, if need be by closing idle connections."""
+        """Return whether `count` more can be spared, after closing idle connections if need be."""
         if (lack := self.for_callers + count - self._callers_share) <= 0:
             return True
-        self.close_idle(lack + self.reserve // 8)  # Finding them is slow, so a few more go.
+        self.close_idle(lack + self.reserve // 8)  # Finding them is slow, so close a few more.
         return self.for_callers + count <= self._callers_share

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import psutil
@@ -27,7 +27,8 @@ class _Pages(NamedTuple):
 
 
 class Footprint:
-    def __init__(self) -> None:
+    def __init__(self, templates: Mapping[int, int | None] | None = None) -> None:
+        self._templates = templates
         # For each pid: when it was measured, and its page faults, resident size and pages then.
         self._known: dict[int, tuple[float, int, int, _Pages]] = {}
 

@@ -31,6 +31,7 @@ _NAME = Path("/proc/self/comm")  # What `ps` and `top` show.
 class TemplateProcess:
     def __init__(self, channel: WorkerEnd, births: int) -> None:
         """On `births`, the fork server hears of each new worker."""
+        self.pid = os.getpid()
         self._channel = channel
         self._births = socket.socket(fileno=births)
         self._births.set_inheritable(False)
