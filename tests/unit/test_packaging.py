@@ -81,7 +81,10 @@ def test_weights_are_stored_and_text_is_compressed(model, tmp_path, package):
     write_tree(model, {"mon modèle.pt": weights, "vocabulary.txt": b"word\n" * 60_000})
     assert weights[1_500_000:1_500_100] in package(model, tmp_path / "out").path.read_bytes()
     write_tree(model, {"mon modèle.pt": weights[:1000]})
-    assert package(model, tmp_path / "out").size < 150_000
+    size = package(model, tmp_path / "out").size
+    # A .mar also holds the handler's source, whose size is not the point here.
+    write_tree(model, {"vocabulary.txt": b""})
+    assert size - package(model, tmp_path / "out").size < 30_000
 
 
 @either

@@ -24,8 +24,9 @@ from sageserve.models.writers import DATE, Contents, Progress, write_tarball, wr
 
 _WORK_PREFIX = ".sageserve-package-"
 _BUNDLE = "_sageserve"
-# These are the backends and the layers below them, which import-linter keeps self-contained.
-_BUNDLED_PACKAGES = ("backends", "config", "logs", "models", "protocol", "system")
+# The backends, and the layers below them that they import.
+_BUNDLED_PACKAGES = ("backends", "config", "logs", "models", "protocol")
+_BUNDLED_MODULES = ("__init__.py", "errors.py", "text.py")
 _ENTRY_NAME = "_sageserve_entry.py"
 _ENTRY = f'''"""Where stock TorchServe enters this archive. Written by `sageserve package`."""
 
@@ -181,7 +182,7 @@ def _inspect(
 def _bundled_handler() -> dict[str, Path]:
     """Our handler's source, taken by path: importing it would import torch."""
     package = Path(__file__).parents[1]
-    files = [package / "__init__.py", package / "errors.py"]
+    files = [package / name for name in _BUNDLED_MODULES]
     for name in _BUNDLED_PACKAGES:
         files += [path for path in walk(package / name) if path.is_file()]
     return {f"{_BUNDLE}/{path.relative_to(package.parent).as_posix()}": path for path in files}
