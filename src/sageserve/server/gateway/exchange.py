@@ -71,6 +71,12 @@ class Exchange:
         ids = {"request_id": self.id, "inference_id": inference_id(self.headers)}
         return {"model": self.model, **ids}
 
+    def call_on_hangup(self, callback: Callable[[], None]) -> None:
+        self.on_hangup = callback
+
+    def call_on_backpressure(self, callback: Callable[[bool], None]) -> None:
+        self.on_backpressure = callback
+
     def for_worker(self, number: int, session: str | None) -> frames.Request:
         body = self.body.data if self.body.file is None else None
         query = self.url.partition(b"?")[2]

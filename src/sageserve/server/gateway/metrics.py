@@ -75,7 +75,7 @@ async def render(endpoint: BaseEndpoint) -> bytes:
     page = _Page()
     for name, model in endpoint.models.items():
         stats, labels = model.pool.stats, {"model": name}
-        model.pool.reports.catch_up()
+        stats.flush_steps()
         for status, count in stats.requests.items():
             page.add("requests", count, {**labels, "status": str(status)})
         page.add("request_seconds", stats.latency, labels)

@@ -313,7 +313,7 @@ class Pool:
             self.latency.observe(
                 frame.sent - frame.began, self.capabilities.fuses_batches and job.batch
             )
-            self.reports.count_steps(frame.seconds)
+            self.stats.count_steps(frame.seconds)
         else:
             self.handshakes.discard(job)
         self.stats.queue_wait.observe(frame.began - caller.arrived)

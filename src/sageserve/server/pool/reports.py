@@ -1,18 +1,15 @@
 """What a pool has to tell the log and the metrics, which changes nothing in it."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from sageserve.errors import SageserveError
 from sageserve.protocol import messages
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.stats import Histogram, ModelStats
+from sageserve.server.pool.stats import ModelStats
 from sageserve.server.pool.worker import Worker
 
 log = logging.getLogger(__name__)
-
-_COUNTED_AT_ONCE = 256  # One at a time, they would cost the gateway a tenth of its time.
 
 
 class Reports:
@@ -20,8 +17,6 @@ class Reports:
         self._model = model
         self._stats = stats
         self._warned: set[str] = set()  # Every worker finds the same.
-        self._steps: list[Histogram | None] = []  # For the hook behind each step of a request.
-        self._uncounted: list[Sequence[float]] = []
 
     def record(self, worker: Worker, report: messages.Report) -> None:
         match report:
@@ -40,20 +35,7 @@ class Reports:
             case messages.LogLine():
                 self.log(worker, report.level, report.text, **report.fields)
             case messages.Loaded():
-                steps = report.capabilities.steps
-                self._steps = [self._stats.hook(hook) if hook else None for hook in steps]
-
-    def count_steps(self, seconds: Sequence[float]) -> None:
-        self._uncounted.append(seconds)
-        if len(self._uncounted) == _COUNTED_AT_ONCE:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        """Call it before reading the hooks' histograms."""
-        for histogram, times in zip(self._steps, zip(*self._uncounted, strict=False), strict=False):
-            if histogram:
-                histogram.observe_all(filter(None, times))
-        self._uncounted.clear()
+                self._stats.set_steps(report.capabilities.steps)
 
     def log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
         about = {"model": self._model, "worker": worker.process.pid}
