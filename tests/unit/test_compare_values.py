@@ -204,7 +204,7 @@ def test_ignoring_every_value_is_no_match():
     ids=range(9),
 )
 def test_a_damaged_line_costs_only_itself(line, words, monkeypatch):
-    monkeypatch.setattr(capture, "LONGEST_LINE", 10_000)
+    monkeypatch.setattr(capture, "MAX_LINE", 10_000)
     before, damaged, after = read(f"{GOOD}{line.rstrip()}\n{GOOD}".encode())
     assert (before.source, damaged.source, after.source) == ("f:1", "f:2", "f:3")
     assert (damaged.reason, words in damaged.detail) == ("damaged", True)

@@ -148,7 +148,7 @@ class _Rehearsal:
                 "batch_size": config["batch_size"],
                 "batch_mode": loaded["mode"],
                 "is_shared": loaded["is_shared"],
-                "obstacle": loaded["obstacle"] and self._source.plain(loaded["obstacle"]),
+                "obstacle": loaded["unsafe_reason"] and self._source.plain(loaded["unsafe_reason"]),
             }
 
     def _judge_imports(self, facts: dict[str, dict[str, Any]]) -> None:
