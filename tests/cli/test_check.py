@@ -7,7 +7,7 @@ import pytest
 from support.cli import run
 from support.models import assert_predicts, write_files, write_model
 
-from sageserve.cli.check.imports import undeclared
+from sageserve.cli.check.dependencies import undeclared
 
 QUICK = ("--workers", 1, "--engine", "direct")
 CARELESS = """

@@ -10,7 +10,7 @@ from support.mock_server import mock_server, point_aws_at
 from support.models import base_with, expected, write_files, write_model
 from support.server import Server, free_port
 
-from sageserve.cli.compare import s3
+from sageserve.cli.compare import capture
 from sageserve.cli.compare.capture import read_capture
 from sageserve.cli.inputs import InputError
 
@@ -207,7 +207,7 @@ def test_a_capture_is_read_from_s3(model):
 
 def test_s3_is_read_only_as_far_as_needed_and_its_refusals_explained(monkeypatch):
     asked = []
-    monkeypatch.setattr(s3, "_RANGE_BYTES", len(GOOD) + 10)
+    monkeypatch.setattr(capture, "_RANGE_BYTES", len(GOOD) + 10)
     with bucket(OBJECTS, asked) as url:
         point_aws_at(url, monkeypatch)
         assert (

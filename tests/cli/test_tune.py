@@ -10,12 +10,11 @@ from support.models import write_model
 from support.server import clean_environment
 
 from sageserve.cli.child import Child
+from sageserve.cli.model_folder import Source
 from sageserve.cli.sample import Sample
-from sageserve.cli.source import Source
-from sageserve.cli.tune.load import Point
-from sageserve.cli.tune.search import Allowed, search
+from sageserve.cli.tune.load_generator import Point
+from sageserve.cli.tune.search import Allowed, Verdict, search
 from sageserve.cli.tune.trials import Bench, Choice, Trial
-from sageserve.cli.tune.verdict import Verdict
 
 ANY_P99 = ("--max-p99-ms", 10**6)
 DEFAULT = Choice(workers=2, threads=2, batch_size=1, delay_ms=100, mode="loop")

@@ -10,11 +10,10 @@ import torch
 from support.capture import CSV, JSON, NPY, event, npy
 
 from sageserve.cli.compare import capture
-from sageserve.cli.compare.bodies import Ignored
-from sageserve.cli.compare.cases import REASONS, Case, Skipped
-from sageserve.cli.compare.differences import AllIgnored, Comparer
+from sageserve.cli.compare.capture import REASONS, Case, Skipped
 from sageserve.cli.compare.hints import Evidence, hint_for
 from sageserve.cli.compare.tally import Tally
+from sageserve.cli.comparer import AllIgnored, Comparer, Ignored
 from sageserve.cli.inputs import InputError
 from sageserve.cli.sample import Response, Sample
 

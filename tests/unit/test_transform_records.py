@@ -12,8 +12,7 @@ from sageserve.cli.inputs import text_of
 from sageserve.cli.media import structure_of
 from sageserve.cli.sample import Response
 from sageserve.cli.transform import records
-from sageserve.cli.transform.filters import RecordFilter
-from sageserve.cli.transform.processing import Processing
+from sageserve.cli.transform.data_processing import Processing, RecordFilter
 from sageserve.cli.transform.records import RecordError
 from sageserve.config.media_types import READABLE
 

@@ -20,8 +20,8 @@ from prometheus_client import samples
 from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve.cli import limits
+from sageserve.cli.model_folder import Source
 from sageserve.cli.sample import Response, Sample, SampleFailed, exchange
-from sageserve.cli.source import Source
 from sageserve.errors import SageserveError
 from sageserve.logs import events
 from sageserve.models.container_path import container_path_advice

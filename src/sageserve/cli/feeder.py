@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from sageserve.cli import terminal
 from sageserve.cli.child import Child
+from sageserve.cli.model_folder import open_model
 from sageserve.cli.sample import Response, Sample
-from sageserve.cli.source import open_model
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,8 +9,8 @@ import click
 from sageserve.cli import terminal
 from sageserve.cli.check.command import check
 from sageserve.cli.compare.command import compare
-from sageserve.cli.config import config
-from sageserve.cli.package import package
+from sageserve.cli.config_command import config
+from sageserve.cli.package_command import package
 from sageserve.cli.serve.command import serve
 from sageserve.cli.transform.command import transform
 from sageserve.cli.tune.command import tune

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from sageserve.cli import limits
-from sageserve.cli.compare.cases import Case
+from sageserve.cli.compare.capture import Case
 from sageserve.cli.inputs import DAMAGE, InputError, files_in, unpacked, unpacked_name, unreadable
 from sageserve.cli.sample import Response, Sample, exchange, fits_header, headers_for
 from sageserve.cli.terminal import printable

@@ -6,16 +6,17 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sageserve.cli.compare.cases import Case, Skipped
 from sageserve.cli.inputs import (
     DAMAGE,
     InputError,
     as_bytes,
     as_text,
     files_in,
+    is_data,
     unpacked,
     unreadable,
 )
@@ -23,6 +24,7 @@ from sageserve.cli.media import bare
 from sageserve.cli.sample import Response, Sample, fits_header
 from sageserve.cli.terminal import printable
 from sageserve.config.settings import MIB
+from sageserve.errors import ModelError
 
 Opener = Callable[[], io.BufferedReader]
 
@@ -36,6 +38,21 @@ _METADATA_HEADERS = {
 }
 
 
+@dataclass(frozen=True)
+class Case:
+    source: str  # The file, and the line in it.
+    event_id: str | None
+    sample: Sample
+    recorded: Response | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    source: str
+    reason: str  # A key of REASONS.
+    detail: str
+
+
 def read_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:
     for name, opener in _files(location):
         try:
@@ -47,8 +64,6 @@ def read_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:
 
 def _files(location: str) -> Iterator[tuple[str, Opener]]:
     if location.lower().startswith("s3://"):
-        from sageserve.cli.compare.s3 import objects_at  # boto3 is slow to import.
-
         yield from objects_at(location)
         return
     if not (files := files_in(Path(location))):
@@ -141,3 +156,84 @@ def _header(name: str, value: Any) -> str:
     if not all(isinstance(part, str) and fits_header(part) for part in parts):
         raise ValueError(f"{name} is not text that a header can hold")
     return ",".join(parts)
+
+
+REASONS = {
+    "damaged": "damaged",
+    "cut_short": "cut short",  # One such entry stands for an unknown number of requests.
+    "one_sided": "one-sided",
+    "both_failed": "failed on both sides",
+    "all_ignored": "with every value ignored",
+}
+
+
+_RANGE_BYTES = 4 * MIB
+_ADVICE = "Check the address and the region, and that you may use s3:ListBucket and s3:GetObject."
+
+
+def objects_at(url: str) -> Iterator[tuple[str, Callable[[], io.BufferedReader]]]:
+    name, _, prefix = url[len("s3://") :].partition("/")
+    bucket = _Bucket(name)
+    # A folder comes first, or the capture of `shop` would take in that of `shop-test`.
+    for start in dict.fromkeys([prefix and prefix.removesuffix("/") + "/", prefix]):
+        is_found = False
+        for entry in bucket.entries(start):
+            below = entry["Key"][start.rfind("/") + 1 :]
+            if entry["Size"] and is_data(below.split("/")):
+                is_found = True
+                yield f"s3://{name}/{entry['Key']}", functools.partial(bucket.open, entry)
+            if entry["Key"] == prefix and is_found:  # It names one object, which sorts first.
+                return
+        if is_found:
+            return
+    raise InputError(f"There are no files under {url}. Check the prefix.")
+
+
+class _Bucket:
+    def __init__(self, name: str) -> None:
+        from sageserve.models.aws import AwsService  # boto3 is slow to import.
+
+        self._name = name
+        self._s3 = AwsService("s3")
+
+    def entries(self, prefix: str) -> Iterator[dict[str, Any]]:
+        where = {"Bucket": self._name, "Prefix": prefix}
+        while True:
+            page = self._call(lambda s3: s3.list_objects_v2(**where), "list", prefix)
+            yield from page.get("Contents", ())
+            if not page.get("IsTruncated"):
+                return
+            where["ContinuationToken"] = page["NextContinuationToken"]
+
+    def open(self, entry: dict[str, Any]) -> io.BufferedReader:
+        def fetch(start: int, stop: int) -> Any:
+            where = {"Bucket": self._name, "Key": entry["Key"], "IfMatch": entry["ETag"]}
+            where["Range"] = f"bytes={start}-{stop - 1}"
+            return self._call(
+                lambda s3: s3.get_object(**where)["Body"].read(), "read", entry["Key"]
+            )
+
+        return io.BufferedReader(_Ranges(fetch, entry["Size"]), _RANGE_BYTES)
+
+    def _call(self, work: Callable[[Any], Any], verb: str, key: str) -> Any:
+        try:
+            return self._s3.call(work, doing=f"{verb} s3://{self._name}/{key}", advice=_ADVICE)
+        except ModelError as error:  # The exit code must not blame the model.
+            raise InputError(str(error)) from None
+
+
+class _Ranges(io.RawIOBase):
+    """One download would go stale while a slow model works, and could not be retried half way."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._at = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._at + len(buffer), self._size)
+        data = self._fetch(self._at, stop) if stop > self._at else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)

@@ -12,12 +12,10 @@ from rich import progress
 
 from sageserve.cli import limits, options, terminal
 from sageserve.cli.compare.against import OtherServer, read_inputs
-from sageserve.cli.compare.bodies import Ignored
-from sageserve.cli.compare.capture import read_capture
-from sageserve.cli.compare.cases import Case, Skipped
-from sageserve.cli.compare.differences import AllIgnored, Comparer, status_of
+from sageserve.cli.compare.capture import Case, Skipped, read_capture
 from sageserve.cli.compare.hints import Evidence, hint_for
 from sageserve.cli.compare.tally import Tally
+from sageserve.cli.comparer import AllIgnored, Comparer, Ignored, status_of
 from sageserve.cli.feeder import Feeder, feeding, in_order
 from sageserve.cli.sample import Response, media_headers
 from sageserve.cli.terminal import printable

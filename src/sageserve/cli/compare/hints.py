@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from sageserve.cli.compare.bodies import parse
-from sageserve.cli.compare.differences import Difference, leaves
+from sageserve.cli.comparer import Difference, leaves, parse
 from sageserve.cli.media import Structure, bare, structure_of
 from sageserve.cli.sample import Response, Sample
 

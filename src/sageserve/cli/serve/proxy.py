@@ -1,5 +1,6 @@
 """The routes on the user's port: boto3's, and the container's passed through."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -7,9 +8,8 @@ import uuid
 from collections.abc import Mapping
 
 import aiohttp
-from aiohttp import web
+from aiohttp import WSCloseCode, WSMsgType, web
 
-from sageserve.cli.serve import websocket
 from sageserve.cli.serve.runtime_api import RuntimeApi
 from sageserve.cli.serve.targets import Targets
 from sageserve.cli.serve.upstream import Upstream
@@ -33,8 +33,8 @@ async def _pass_on(
     try:
         if request.path == "/ping" and upstream.is_starting:
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
-        if request.path == WEBSOCKET_PATH and websocket.is_handshake(request):
-            return await websocket.relay(upstream, request)
+        if request.path == WEBSOCKET_PATH and is_handshake(request):
+            return await relay(upstream, request)
         body = await _read(request)
         if targets and (request.method, request.path) == ("POST", "/models"):
             body = await _with_staged_url(targets, body)
@@ -79,3 +79,35 @@ async def _with_staged_url(targets: Targets, body: bytes) -> bytes:
 
 def _end_to_end(headers: Mapping[str, str], *dropped: str) -> list[tuple[str, str]]:
     return [pair for pair in headers.items() if pair[0].lower() not in {*_HOP_HEADERS, *dropped}]
+
+
+_End = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+def is_handshake(request: web.Request) -> bool:
+    return web.WebSocketResponse().can_prepare(request).ok
+
+
+async def relay(upstream: Upstream, request: web.Request) -> web.StreamResponse:
+    try:
+        server = await upstream.open_websocket(request.rel_url.raw_path_qs)
+    except aiohttp.WSServerHandshakeError as refusal:
+        return web.Response(status=refusal.status)
+    # The server enforces the limit on a message.
+    caller = web.WebSocketResponse(max_msg_size=0, compress=False)
+    async with server:
+        await caller.prepare(request)
+        await asyncio.gather(_copy(caller, server), _copy(server, caller))
+    return caller
+
+
+async def _copy(source: _End, target: _End) -> None:
+    while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+        with contextlib.suppress(ConnectionError):  # The other direction will see that too.
+            send = target.send_str if message.type is WSMsgType.TEXT else target.send_bytes
+            await send(message.data)
+    if message.type is WSMsgType.CLOSE:
+        reason = (message.extra or "").encode()
+        await target.close(code=message.data or WSCloseCode.OK, message=reason)
+    else:
+        await target.close(code=WSCloseCode.GOING_AWAY)

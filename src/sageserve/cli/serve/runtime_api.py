@@ -9,8 +9,8 @@ import aiohttp
 from aiohttp import web
 
 from sageserve.cli import limits
-from sageserve.cli.serve import event_stream
-from sageserve.cli.serve.aws_errors import ServiceError, invalid, model_error
+from sageserve.cli.serve import aws_formats
+from sageserve.cli.serve.aws_formats import ServiceError, invalid, model_error
 from sageserve.cli.serve.targets import Targets
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import Unavailable
@@ -56,7 +56,7 @@ class RuntimeApi:
             if "Content-Type" in headers:
                 headers[f"{_X}Content-Type"] = headers["Content-Type"]
             response = web.StreamResponse(
-                headers=headers | {"Content-Type": event_stream.CONTENT_TYPE}
+                headers=headers | {"Content-Type": aws_formats.CONTENT_TYPE}
             )
             with contextlib.suppress(ConnectionError):  # The caller may leave at any time.
                 await response.prepare(request)
@@ -131,12 +131,12 @@ async def _as_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     try:
         async for piece, _ in reply.content.iter_chunks():
             if piece:
-                yield event_stream.payload_part(piece)
+                yield aws_formats.payload_part(piece)
     except asyncio.TimeoutError:
         message = f"The model did not finish its response in {limits.STREAM_SECONDS} s."
-        yield event_stream.stream_error("ModelInvocationTimeExceeded", message)
+        yield aws_formats.stream_error("ModelInvocationTimeExceeded", message)
     except aiohttp.ClientError:
-        yield event_stream.stream_error(
+        yield aws_formats.stream_error(
             "StreamBroken", "The model's response broke off before its end."
         )
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from sageserve.cli import limits
-from sageserve.cli.serve.aws_errors import ServiceError, invalid, model_error
+from sageserve.cli.model_folder import place_archive
+from sageserve.cli.serve.aws_formats import ServiceError, invalid, model_error
 from sageserve.cli.serve.upstream import Upstream
-from sageserve.cli.source import place_archive
 from sageserve.errors import SageserveError
 from sageserve.models.files import by_name, file_error, mirror
 from sageserve.system.tasks import in_thread

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from sageserve.cli import limits, options, terminal
 from sageserve.cli.feeder import Feeder, feeding
 from sageserve.cli.inputs import InputError
 from sageserve.cli.terminal import counted, printable
-from sageserve.cli.transform import report, results
-from sageserve.cli.transform.filters import RecordFilter
-from sageserve.cli.transform.plan import FilePlan, plan_files
-from sageserve.cli.transform.processing import Processing
+from sageserve.cli.transform import job_files
+from sageserve.cli.transform.data_processing import Processing, RecordFilter
+from sageserve.cli.transform.job_files import FilePlan, plan_files, previous_of
+from sageserve.cli.transform.records import RecordError
 from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
 from sageserve.config.settings import MIB
 from sageserve.config.validators import MAX_INT
@@ -112,7 +114,7 @@ def transform(
     """
     processing = Processing(input_filter, join_source == "Input", output_filter)
     plans = plan_files(data, output, content_type, accept, split_type, processing)
-    with results.explained(output):
+    with job_files.explained(output):
         output.mkdir(parents=True, exist_ok=True)
     # As on SageMaker, the container learns the job's values, and is asked for the others.
     environ = options.environment(given) | {"SAGEMAKER_BATCH": "true"}
@@ -121,17 +123,17 @@ def transform(
     if strategy:
         environ["SAGEMAKER_BATCH_STRATEGY"] = _STRATEGIES[strategy]
 
-    run = report.Run([FileOutcome(plan) for plan in plans])
+    run = Run([FileOutcome(plan) for plan in plans])
     run.warnings += [
         text for path in (input_filter, output_filter) if path for text in path.warnings
     ]
     targets = [plan.target for plan in plans]
-    if data.is_dir() and (others := results.other_outputs(output, targets)):
+    if data.is_dir() and (others := job_files.other_outputs(output, targets)):
         run.warnings.append(
-            f"{report.name_files(others)}: not written by this run, since {printable(str(data))} "
+            f"{name_files(others)}: not written by this run, since {printable(str(data))} "
             "has no such input."
         )
-    results.set_aside(targets)
+    job_files.set_aside(targets)
     try:
         with feeding(model, environ, verbose) as feeder, _progress(plans) as progress:
             scorer = Scorer(feeder, _batching(feeder, payload_mb, assemble_with), processing)
@@ -140,9 +142,9 @@ def transform(
         run.warnings += _advice_on_sharing(run, feeder.workers)
     finally:  # After Ctrl-C or a crash, too, the user must learn which outputs exist.
         if as_json:
-            terminal.show_json(report.as_json(run))
+            terminal.show_json(_as_json(run))
         else:
-            report.show(run)
+            show(run)
     sys.exit(0 if run.ok else InputError.exit_code)
 
 
@@ -153,7 +155,7 @@ def _batching(feeder: Feeder, payload_mb: float | None, assemble_with: str | Non
     return Batching(math.ceil(payload_mb * MIB) or MAX_INT, single, assemble_with)
 
 
-def _advice_on_sharing(run: report.Run, workers: int) -> Iterator[str]:
+def _advice_on_sharing(run: Run, workers: int) -> Iterator[str]:
     requests = sum(file.requests for file in run.files)
     records = sum(file.records for file in run.files)
     if requests < min(workers, records) and run.seconds > _WORTH_SHARING_SECONDS:
@@ -168,3 +170,128 @@ def _progress(plans: list[FilePlan]) -> Iterator[Callable[[int], None]]:
     total = sum(plan.source.stat().st_size for plan in plans if os.path.isfile(plan.source))
     with terminal.byte_bar(f"Scoring {counted(len(plans), 'file')}") as show:
         yield lambda done: show(done, total or None)
+
+
+_LISTED = 20
+
+
+@dataclass
+class Run:
+    """How far a run has come, which can be reported whenever it ends."""
+
+    files: list[FileOutcome]
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0
+
+    @property
+    def ok(self) -> bool:
+        return all(file.is_written for file in self.files)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds = time.monotonic() - began
+
+
+def _as_json(run: Run) -> dict[str, Any]:
+    files = [_file_as_json(file) for file in run.files]
+    return {"ok": run.ok, "seconds": run.seconds, "files": files, "warnings": _warnings(run)}
+
+
+def show(run: Run) -> None:
+    written, failed, unfinished = (
+        [file for file in run.files if _status(file) == status]
+        for status in ("written", "failed", "unfinished")
+    )
+    for file in written[:_LISTED]:
+        counts = f"{counted(file.records, 'record')} in {counted(file.requests, 'request')}"
+        terminal.out.print(f"  {printable(str(file.plan.target))}: {counts}")
+    _show_remainder(written)
+    for file in unfinished[:_LISTED]:
+        terminal.out.print(f"  {printable(str(file.plan.source))}: not finished.{_kept(file)}")
+    _show_remainder(unfinished)
+    for warning in _warnings(run):
+        terminal.show_warning(warning)
+    for file in failed[:_LISTED]:
+        assert file.error
+        cause, newline, advice = str(file.error).partition("\n")
+        details = "\n".join(map(printable, file.error.details.split("\n")))
+        terminal.show_error(f"{cause}{_kept(file)}{newline}{advice}", details)
+
+    records = counted(sum(file.records for file in written), "record")
+    summary = [
+        f"Wrote {counted(len(written), 'file')}: {records} in {terminal.duration(run.seconds)}."
+    ]
+    if failed:
+        summary.append(f"{counted(len(failed), 'file')} failed, with no output.")
+    if unfinished:
+        summary.append(
+            f"The run ended early, and left {counted(len(unfinished), 'file')} unscored."
+        )
+    if failed[_LISTED:] or unfinished[_LISTED:]:
+        summary.append("--json lists them all.")
+    terminal.out.print(" ".join(summary), style="bold red" if failed or unfinished else "bold")
+
+
+def name_files(files: list[Path]) -> str:
+    """The first file's name, and the number of the others."""
+    others = f" and {counted(len(files) - 1, 'other file')}" if files[1:] else ""
+    return f"{printable(str(files[0]))}{others}"
+
+
+def _status(file: FileOutcome) -> str:
+    if file.is_written:
+        return "written"
+    return "failed" if file.error else "unfinished"
+
+
+def _warnings(run: Run) -> list[str]:
+    findings: dict[str, Callable[[FileOutcome], object]] = {
+        "no records, so the output is empty.": lambda file: not file.records,
+        "rows with a line break in a cell were kept whole. A real job cuts them at the break.":
+            lambda file: file.has_broken_rows,
+        "the model did not answer one line for each record, so the output's lines do not pair "
+        "with the input's.": lambda file: file.is_unpaired,
+        "the output is several replies with nothing between them, and a reader may see only the "
+        "first. Accept CSV or JSON Lines.": lambda file: file.is_glued and file.requests > 1,
+    }  # fmt: skip
+    warnings = list(run.warnings)
+    for finding, applies in findings.items():
+        if sources := [file.plan.source for file in run.files if applies(file) and file.is_written]:
+            warnings.append(f"{name_files(sources)}: {finding}")
+    return warnings
+
+
+def _file_as_json(file: FileOutcome) -> dict[str, Any]:
+    plan, error, is_written = file.plan, file.error, file.is_written
+    placed = error if isinstance(error, RecordError) and plan.split != "None" else None
+    return {
+        "input": plan.source,
+        "status": _status(file),
+        "output": plan.target if is_written else None,
+        "previous_output": previous_of(plan.target),
+        "content_type": plan.content_type,
+        "accept": plan.accept,
+        "split_type": plan.split,
+        "records": file.records if is_written else None,
+        "requests": file.requests if is_written else None,
+        "error": error and {
+            "message": str(error),
+            "first": placed and placed.first,
+            "last": placed and placed.last,
+            "details": error.details,
+        },
+    }  # fmt: skip
+
+
+def _kept(file: FileOutcome) -> str:
+    previous = previous_of(file.plan.target)
+    return f" An earlier run's output is now {printable(str(previous))}." if previous else ""
+
+
+def _show_remainder(files: list[FileOutcome]) -> None:
+    if files[_LISTED:]:
+        terminal.out.print(f"  and {len(files) - _LISTED:,} more", style="dim")

@@ -12,9 +12,9 @@ from sageserve.cli.inputs import DAMAGE, InputError, as_text, unpacked, unreadab
 from sageserve.cli.media import Structure, delimiter_of, structure_of
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import printable
-from sageserve.cli.transform import records, results
-from sageserve.cli.transform.plan import BY_LINE, FilePlan
-from sageserve.cli.transform.processing import Processing, answers_in
+from sageserve.cli.transform import job_files, records
+from sageserve.cli.transform.data_processing import Processing, answers_in
+from sageserve.cli.transform.job_files import BY_LINE, FilePlan
 from sageserve.cli.transform.records import Batch, Record, RecordError
 
 _PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
@@ -77,7 +77,7 @@ class Scorer:
         )
         for file in files:
             try:
-                with results.writing(file.plan.target) as write:
+                with job_files.writing(file.plan.target) as write:
                     for piece, result in scored:
                         progress(piece.position)
                         if piece.file is not file:  # It was read before its file failed.

@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from sageserve.cli.tune.search import Verdict
 from sageserve.cli.tune.trials import Trial
-from sageserve.cli.tune.verdict import Verdict
 
 
 def draw(trials: list[Trial], verdict: Verdict, title: str, file: Path) -> None:

@@ -1,16 +1,20 @@
 """One choice of settings, measured on a real server."""
 
+import contextlib
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
 
 from sageserve.cli.child import Child
+from sageserve.cli.model_folder import Source
 from sageserve.cli.sample import Sample
-from sageserve.cli.source import Source
 from sageserve.cli.terminal import counted
-from sageserve.cli.tune import load
-from sageserve.cli.tune.load import Point
-from sageserve.cli.tune.usage import Usage
+from sageserve.cli.tune import load_generator
+from sageserve.cli.tune.load_generator import Point
 from sageserve.errors import SageserveError
 
 # What `tune` chooses. The user's own values for these are set aside.
@@ -59,6 +63,37 @@ class Choice:
             values["SAGEMAKER_TS_MAX_BATCH_DELAY"] = self.delay_ms
             values["SAGESERVE_BATCH_MODE"] = self.mode
         return {name: str(value) for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The kernel's counters at one moment. Only the difference between two has a meaning."""
+
+    cpu_seconds: float  # Without the JVM, which computes while it is idle.
+    run_queue_seconds: dict[str, float]  # By thread, since a thread's count ends with it.
+    steal_seconds: float  # What a virtual machine's host has given to its other guests.
+
+    @classmethod
+    def read(cls, server: Iterable[psutil.Process]) -> "Usage":
+        """This process is the server's caller, so its waits for a core count too."""
+        cpu_seconds, run_queue = 0.0, dict(_run_queue_seconds(os.getpid()))
+        for process in server:
+            run_queue.update(_run_queue_seconds(process.pid))
+            with contextlib.suppress(psutil.Error):
+                # These four include the programs that a hook has run to their end.
+                cpu_seconds += sum(process.cpu_times()[:4]) if process.name() != "java" else 0
+        return cls(cpu_seconds, run_queue, psutil.cpu_times().steal)
+
+    def computed_since(self, earlier: "Usage") -> float:
+        return self.cpu_seconds - earlier.cpu_seconds
+
+    def starved_since(self, earlier: "Usage") -> float:
+        """The seconds for which threads were ready to run, and had no core."""
+        queued = sum(
+            seconds - earlier.run_queue_seconds.get(thread, 0)
+            for thread, seconds in self.run_queue_seconds.items()
+        )
+        return queued + self.steal_seconds - earlier.steal_seconds
 
 
 @dataclass
@@ -154,12 +189,14 @@ class Bench:
         choice, port = trial.choice, child.port
         capacity = choice.workers * max(choice.batch_size, choice.concurrency)
         # This warms up the engine and every worker.
-        load.measure(port, self.sample, capacity, self.window, self.deadline)
+        load_generator.measure(port, self.sample, capacity, self.window, self.deadline)
         crowds = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
         for callers in sorted({min(crowd, capacity + queue_size) for crowd in crowds}):
             before = Usage.read(child.process_tree())
             try:
-                point = load.measure(port, self.sample, callers, self.window, self.deadline)
+                point = load_generator.measure(
+                    port, self.sample, callers, self.window, self.deadline
+                )
             except TimeoutError:
                 if not trial.points:
                     raise
@@ -170,3 +207,17 @@ class Bench:
                 trial.split_time(point, before, Usage.read(child.process_tree()))
             if not trial.allows(point):
                 return
+
+
+# The JVM compiles in the background, so no request waits for these threads.
+_JIT_THREADS = ("C1 Compiler", "C2 Compiler")
+
+
+def _run_queue_seconds(pid: int) -> Iterator[tuple[str, float]]:
+    threads = []
+    with contextlib.suppress(OSError):  # The process may just have ended.
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            if not (thread / "comm").read_text(errors="replace").startswith(_JIT_THREADS):
+                yield thread.name, int((thread / "schedstat").read_text().split()[1]) / 1e9

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from sageserve.cli import options, terminal
-from sageserve.cli.source import open_model
+from sageserve.cli.model_folder import open_model
 from sageserve.errors import SageserveError
 from sageserve.models.packaging import package_mar, package_tarball
 

@@ -11,7 +11,7 @@ import click
 from rich.table import Column
 
 from sageserve.cli import options, terminal
-from sageserve.cli.source import open_model, temp_folder
+from sageserve.cli.model_folder import open_model, temp_folder
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.config.settings import IGNORED, Settings, misspellings, variables
 from sageserve.config.user import UserConfig
