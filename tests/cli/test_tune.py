@@ -10,10 +10,10 @@ from support.models import write_model
 from support.server import clean_environment
 
 from sageserve.cli.child import Child
-from sageserve.cli.model_folder import Source
+from sageserve.cli.model_folder import ModelFolder
 from sageserve.cli.sample import Sample
 from sageserve.cli.tune.load_generator import Point
-from sageserve.cli.tune.search import Allowed, Verdict, search
+from sageserve.cli.tune.search import Permissions, Verdict, search
 from sageserve.cli.tune.trials import Bench, Choice, Trial
 
 ANY_P99 = ("--max-p99-ms", 10**6)
@@ -90,7 +90,7 @@ def test_a_wrong_plot_is_refused_before_measuring(model, sample):
 
 
 def test_the_search_climbs_to_the_peak_and_measures_it_again():
-    verdict = Verdict.of(search(Landscape(), 4, Allowed(concat=True), print))
+    verdict = Verdict.of(search(Landscape(), 4, Permissions(concat=True), print))
     choice = verdict.best.choice
     assert (choice.workers, choice.batch_size, choice.mode) == (4, 16, "concat")
     assert verdict.gain == 32
@@ -98,21 +98,21 @@ def test_the_search_climbs_to_the_peak_and_measures_it_again():
 
 
 def test_concat_needs_leave_and_a_delay_must_fit_the_target():
-    choices = [each.choice for each in search(Landscape(), 4, Allowed(), print)]
+    choices = [each.choice for each in search(Landscape(), 4, Permissions(), print)]
     assert {choice.mode for choice in choices} == {"loop"}
     assert max(choice.delay_ms for choice in choices if choice.batch_size > 1) < 25
 
 
 def test_only_a_model_that_waits_gets_more_workers_than_cores():
-    assert max(each.choice.workers for each in search(Landscape(), 4, Allowed(), print)) == 4
-    trials = search(WaitingLandscape(), 4, Allowed(), print)
+    assert max(each.choice.workers for each in search(Landscape(), 4, Permissions(), print)) == 4
+    trials = search(WaitingLandscape(), 4, Permissions(), print)
     verdict = Verdict.of(trials)
     assert (verdict.best.choice.workers, verdict.best.choice.concurrency) == (64, 1)
     assert "--allow-concurrency" in " ".join(verdict.caveats(trials, cores=4, busy=0))
 
 
 def test_with_leave_it_gets_concurrency_in_their_place():
-    trials = search(WaitingLandscape(), 4, Allowed(concurrency=True), print)
+    trials = search(WaitingLandscape(), 4, Permissions(concurrency=True), print)
     assert [each.choice.concurrency for each in trials[:3]] == [1, 16, 64]
     assert Verdict.of(trials).best.choice.workers <= 2
 
@@ -174,7 +174,7 @@ def test_a_busy_machine_is_told_from_a_model_that_waits(
     environ = clean_environment() | {"SAGESERVE_ENGINE": engine}
     # A target that nothing meets ends the trial after the lone caller.
     request, deadline = Sample.read(sample, None, None), time.monotonic() + 120
-    measured = Bench(Source(model, model), environ, engine, request, 0, 1, deadline).run(None)
+    measured = Bench(ModelFolder(model, model), environ, engine, request, 0, 1, deadline).run(None)
 
     assert measured.points[0].mean_ms > 2 * measured.cpu_ms
     assert (measured.waiting_share > 0) == (script == WAITING)
@@ -186,12 +186,12 @@ def test_the_other_engine_is_tried_first_unless_one_was_chosen():
             choice = choice or DEFAULT
             return trial(choice, 100 * choice.workers * (2 if choice.engine == "direct" else 1))
 
-    trials = search(FasterDirect(), 4, Allowed(other_engine=True), print)
+    trials = search(FasterDirect(), 4, Permissions(other_engine=True), print)
     assert [each.choice.engine for each in trials[:2]] == ["torchserve", "direct"]
     assert trials[2].choice.delay == "automatic"
     verdict = Verdict.of(trials)
     assert (verdict.best.choice.variables()["SAGESERVE_ENGINE"], verdict.gain) == ("direct", 4)
-    trials = search(FasterDirect(), 4, Allowed(), print)
+    trials = search(FasterDirect(), 4, Permissions(), print)
     assert {each.choice.engine for each in trials} == {"torchserve"}
 
 

@@ -13,7 +13,7 @@ from sageserve.cli.compare import capture
 from sageserve.cli.compare.capture import REASONS, Case, Skipped
 from sageserve.cli.compare.hints import Evidence, hint_for
 from sageserve.cli.compare.tally import Tally
-from sageserve.cli.comparer import AllIgnored, Comparer, Ignored
+from sageserve.cli.comparer import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.inputs import InputError
 from sageserve.cli.sample import Response, Sample
 
@@ -26,7 +26,7 @@ def reply(body, media_type=JSON, status=200):
 
 
 def compare(old, new, media_type=JSON, ignore=()):
-    comparer = Comparer(1e-5, 1e-6, Ignored(ignore))
+    comparer = Comparer(1e-5, 1e-6, IgnoredFields(ignore))
     return comparer.compare(reply(old, media_type), reply(new, media_type)).difference
 
 
@@ -105,7 +105,9 @@ def test_the_tolerance_is_that_of_torch(seed):
 def test_the_largest_gaps_are_found_within_the_tolerance_too(seed):
     old = np.random.default_rng(seed).normal(size=(5, 7))
     new = old + np.random.default_rng(seed + 99).normal(0, 1e-4, old.shape)
-    comparison = Comparer(0, 1, Ignored([])).compare(reply(npy(old), NPY), reply(npy(new), NPY))
+    comparison = Comparer(0, 1, IgnoredFields([])).compare(
+        reply(npy(old), NPY), reply(npy(new), NPY)
+    )
     assert comparison.difference is None
     for measure, sizes in {"absolute": abs(new - old), "relative": abs((new - old) / old)}.items():
         row, column = np.unravel_index(sizes.argmax(), sizes.shape)
@@ -116,7 +118,7 @@ def test_the_largest_gaps_are_found_within_the_tolerance_too(seed):
 def test_a_gap_counts_only_where_a_tolerance_could_cover_it():
     old = f'{{"a": [0.0, 10, NaN, 1.0, {10**400}, 8.0], "at": 1.0}}'
     new = '{"a": [0.5, 13, 1.0, Infinity, 1, 9.0], "at": 99.0}'
-    gaps = Comparer(0, 0, Ignored(["at"])).compare(reply(old), reply(new)).gaps
+    gaps = Comparer(0, 0, IgnoredFields(["at"])).compare(reply(old), reply(new)).gaps
     found = {measure: (gap.size, gap.place) for measure, gap in gaps.items()}
     assert found == {"absolute": (3, "$.a[1]"), "relative": (0.125, "$.a[5]")}
 
@@ -140,7 +142,7 @@ def test_a_batch_transform_jobs_capture_is_named_for_what_it_is(indent):
 
 
 def test_whole_numbers_get_only_the_absolute_tolerance():
-    comparer = Comparer(0.5, 1, Ignored([]))
+    comparer = Comparer(0.5, 1, IgnoredFields([]))
     old, new = (reply(npy(pixels, "u1"), NPY) for pixels in ([0, 200, 200], [1, 199, 202]))
     found = comparer.compare(old, new).difference
     assert (found.place, found.places) == ("$[2]", 1)
@@ -262,6 +264,6 @@ def test_an_archive_that_is_cut_short_gives_what_it_has():
     ],
 )
 def test_a_hint_comes_only_where_the_move_explains_it(sent, old, new, hooks, words):
-    found = Comparer(1e-5, 1e-6, Ignored([])).compare(old, new).difference
+    found = Comparer(1e-5, 1e-6, IgnoredFields([])).compare(old, new).difference
     hint = hint_for(Evidence(found, Sample(b"1,2\n", {"Content-Type": sent}), old, new, hooks))
     assert words in hint if words else hint is None

@@ -12,7 +12,7 @@ from sageserve.cli.inputs import text_of
 from sageserve.cli.media import structure_of
 from sageserve.cli.sample import Response
 from sageserve.cli.transform import records
-from sageserve.cli.transform.data_processing import Processing, RecordFilter
+from sageserve.cli.transform.data_processing import DataProcessing, RecordFilter
 from sageserve.cli.transform.records import RecordError
 from sageserve.config.media_types import READABLE
 
@@ -84,12 +84,14 @@ def test_only_the_empty_rows_at_the_end_are_dropped(delimiter, kept, padding):
 def test_a_reply_of_empty_cells_is_still_an_answer():
     reply = Response(200, "text/csv", b"1,2\n,\n")
     given = batch_of(b"a\n", b"b\n")
-    assert Processing(joins=True).result(given, "text/csv", reply, "text/csv") == b"a,1,2\nb,,\n"
+    assert (
+        DataProcessing(joins=True).result(given, "text/csv", reply, "text/csv") == b"a,1,2\nb,,\n"
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_text_is_filtered_and_joined_or_refused_by_its_line(seed):
-    draw, processing = random.Random(seed), Processing(RecordFilter("$[0:]", "--f"), joins=True)
+    draw, processing = random.Random(seed), DataProcessing(RecordFilter("$[0:]", "--f"), joins=True)
     for _ in range(300):
         body = bytes(draw.choices(b'1a,,;\t""\n\r \0\xe9', k=draw.randrange(1, 14)))
         try:
@@ -217,7 +219,7 @@ def test_a_path_that_the_service_has_refused_gets_a_warning(path, words):
 
 def test_json_that_is_no_object_goes_beside_its_result_as_it_was_written():
     given = batch_of(b"[1e400, 0.10, 12345678901234567890123, NaN]\n", '"{é"\n'.encode())
-    joined = Processing(joins=True).result(given, LINES, Response(200, LINES, b"1\n[2]"), LINES)
+    joined = DataProcessing(joins=True).result(given, LINES, Response(200, LINES, b"1\n[2]"), LINES)
     assert joined.decode().splitlines() == [
         '{"SageMakerInput":[1e400,0.10,12345678901234567890123,NaN],"SageMakerOutput":1}',
         '{"SageMakerInput":"{é","SageMakerOutput":[2]}',
@@ -238,7 +240,7 @@ def test_json_that_is_no_object_goes_beside_its_result_as_it_was_written():
 def test_a_record_that_cannot_be_joined_is_named(record, answer, words):
     reply = Response(200, LINES, b"1\n" + answer)
     with pytest.raises(RecordError, match=words) as caught:
-        Processing(joins=True).result(batch_of(b"1", record), LINES, reply, LINES)
+        DataProcessing(joins=True).result(batch_of(b"1", record), LINES, reply, LINES)
     assert (caught.value.first, caught.value.last) == (2, 2)
 
 
@@ -260,8 +262,8 @@ def test_a_record_that_cannot_be_joined_is_named(record, answer, words):
 )
 def test_a_row_is_cut_at_commas_only_if_they_separate_its_cells(row, words):
     given = batch_of(f"{row}\n".encode())
-    assert Processing().request(given, "text/csv") == given.records[0]
-    for processing in (Processing(joins=True), Processing(RecordFilter("$[0:]", "--f"))):
+    assert DataProcessing().request(given, "text/csv") == given.records[0]
+    for processing in (DataProcessing(joins=True), DataProcessing(RecordFilter("$[0:]", "--f"))):
         if words:
             with pytest.raises(RecordError, match=f"separated by {words}"):
                 processing.request(given, "text/csv")
@@ -271,7 +273,7 @@ def test_a_row_is_cut_at_commas_only_if_they_separate_its_cells(row, words):
 
 
 def test_an_output_filter_needs_no_join():
-    processing = Processing(output_filter=RecordFilter("$[-1]", "--f"))
+    processing = DataProcessing(output_filter=RecordFilter("$[-1]", "--f"))
     reply = Response(200, "text/csv", b'1,"a,b"\r\n2,c\r\n3,d')
     assert processing.result(batch_of(b"x"), "image/png", reply, "text/csv") == b'"a,b"\nc\nd\n'
 

@@ -20,8 +20,8 @@ from prometheus_client import samples
 from prometheus_client.parser import text_string_to_metric_families
 
 from sageserve.cli import limits
-from sageserve.cli.model_folder import Source
-from sageserve.cli.sample import Response, Sample, SampleFailed, exchange
+from sageserve.cli.model_folder import ModelFolder
+from sageserve.cli.sample import Response, Sample, SampleFailed, send_request
 from sageserve.errors import SageserveError
 from sageserve.logs import events
 from sageserve.models.container_path import container_path_advice
@@ -30,19 +30,22 @@ from sageserve.system import processes
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.02
 
-_KEPT_LINES = 200
+_MAX_KEPT_LINES = 200
 
 
 class Child:
     """Starts at once. Make it on the main thread, since it dies with the thread that made it."""
 
     def __init__(
-        self, source: Source, environ: Mapping[str, str], echo: Callable[[str], None] | None = None
+        self,
+        source: ModelFolder,
+        environ: Mapping[str, str],
+        echo: Callable[[str], None] | None = None,
     ) -> None:
         self.port = _free_port()
-        self.born = time.monotonic()
+        self.started_at = time.monotonic()
         self._source = source
-        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._lines: deque[str] = deque(maxlen=_MAX_KEPT_LINES)
         self._events = tempfile.TemporaryFile()  # noqa: SIM115
         ours = {
             "SAGESERVE_MODEL_DIR": str(source.folder),
@@ -104,7 +107,10 @@ class Child:
     def warnings(self) -> list[str]:
         """Those that the server has logged, apart from refused requests."""
         warned = [r for r in self._records() if r["level"] == logging.WARNING and not r["request"]]
-        return [self._source.plain(r["message"]).partition("\n")[0] for r in warned[:_KEPT_LINES]]
+        return [
+            self._source.with_user_paths(r["message"]).partition("\n")[0]
+            for r in warned[:_MAX_KEPT_LINES]
+        ]
 
     def is_ready(self) -> bool:
         """Raises the cause if the server has ended."""
@@ -123,7 +129,9 @@ class Child:
     def request(
         self, method: str, path: str, sample: Sample | None = None, timeout: float | None = 10
     ) -> Response:
-        return exchange(http.client.HTTPConnection(HOST, self.port, timeout), method, path, sample)
+        return send_request(
+            http.client.HTTPConnection(HOST, self.port, timeout), method, path, sample
+        )
 
     def invoke(self, sample: Sample, timeout: float | None = None) -> Response:
         try:
@@ -145,7 +153,7 @@ class Child:
         code = self.wait()
         unexplained = {"message": f"The server {processes.describe_exit(code)}."}
         error = SageserveError(
-            self._source.plain(self.facts().get("failure", unexplained)["message"])
+            self._source.with_user_paths(self.facts().get("failure", unexplained)["message"])
         )
         error.exit_code = code if code > 0 else 1
         error.details = self.output()
@@ -172,7 +180,9 @@ class Child:
 
     def output(self) -> str:
         """The latest prints and tracebacks, without the server's own log lines."""
-        logged = {self._source.plain(r["text"]).partition("\n")[0] for r in self._records()}
+        logged = {
+            self._source.with_user_paths(r["text"]).partition("\n")[0] for r in self._records()
+        }
         lines = [line for line in list(self._lines) if line.removesuffix("\n") not in logged]
         return "".join(lines[-80:]).strip("\n")
 
@@ -180,7 +190,7 @@ class Child:
         """What the log has on a failed request, beyond the message in its reply."""
         request = reply.request_id
         logged = [r["exception"] for r in self._records() if request and r["request"] == request]
-        return self._source.plain(next(filter(None, logged), ""))
+        return self._source.with_user_paths(next(filter(None, logged), ""))
 
     def _records(self) -> list[dict[str, Any]]:
         return [facts for event, facts in self._read_events() if event == "log"]
@@ -193,7 +203,7 @@ class Child:
         assert self._process.stdout
         with self._process.stdout as log:
             for raw in log:
-                line = self._source.plain(raw.decode(errors="replace"))
+                line = self._source.with_user_paths(raw.decode(errors="replace"))
                 self._lines.append(line)
                 if echo:
                     with contextlib.suppress(OSError):  # Read on, or the server would block.

@@ -88,7 +88,7 @@ def _plain(array: Any) -> Any:
     return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
 
 
-class Ignored:
+class IgnoredFields:
     """Each is a JSONPath, or the name of a key at any depth or of a column in a CSV header."""
 
     def __init__(self, texts: Sequence[str]) -> None:
@@ -169,8 +169,8 @@ def _sizes(old: Any, new: Any) -> Iterator[tuple[str, float]]:
 
 KINDS = ("status", "type", "shape", "value")  # The gravest first.
 
-_SHOWN = 80
-_SHOWN_MESSAGE = 400
+_MAX_SHOWN = 80
+_MAX_SHOWN_MESSAGE = 400
 _ABSENT = object()
 
 
@@ -198,7 +198,7 @@ class Comparison:
 class Comparer:
     rtol: float
     atol: float
-    ignored: Ignored
+    ignored: IgnoredFields
 
     def compare(self, old: Response, new: Response) -> Comparison:
         # A capture records no status, and any success is the same to SageMaker's callers.
@@ -218,7 +218,7 @@ class Comparer:
             after = parse(new.body, media_type)
         except ValueError as error:
             name = before.structure.value
-            problem = f"not readable as {name}: {error!s:.{_SHOWN}}"
+            problem = f"not readable as {name}: {error!s:.{_MAX_SHOWN}}"
             return Comparison(Difference("type", "body", name, problem))
         largest = LargestGaps()
         try:
@@ -295,7 +295,7 @@ def status_of(reply: Response) -> str:
     if reply.ok:
         return str(reply.status)
     message = reply.message.partition("\nTraceback")[0].strip()  # The old toolkit sends one.
-    return f"{reply.status or 'none'}: {_cut(message, _SHOWN_MESSAGE)}"
+    return f"{reply.status or 'none'}: {_cut(message, _MAX_SHOWN_MESSAGE)}"
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -331,8 +331,10 @@ def _by_bytes(old: bytes, new: bytes) -> Difference | None:
     if old == new:
         return None
     at = _first_unequal(old, new)
-    start = max(at - _SHOWN // 4, 0)
-    sides = (f"{body[start : start + _SHOWN // 2]!r} of {len(body):,} bytes" for body in (old, new))
+    start = max(at - _MAX_SHOWN // 4, 0)
+    sides = (
+        f"{body[start : start + _MAX_SHOWN // 2]!r} of {len(body):,} bytes" for body in (old, new)
+    )
     return Difference("value", f"byte {at}", next(sides), next(sides))
 
 
@@ -355,8 +357,8 @@ def _both_shown(old: Any, new: Any) -> list[str]:
     if isinstance(old, list) and isinstance(new, list):
         return [f"{counted(len(side), 'item')}, {_shown(side)}" for side in (old, new)]
     are_texts = isinstance(old, str) and isinstance(new, str)
-    if are_texts and (at := _first_unequal(old, new)) > _SHOWN // 2:
-        return [f"...{_shown(side[at - _SHOWN // 4 :])[1:]}" for side in (old, new)]
+    if are_texts and (at := _first_unequal(old, new)) > _MAX_SHOWN // 2:
+        return [f"...{_shown(side[at - _MAX_SHOWN // 4 :])[1:]}" for side in (old, new)]
     return [_shown(old), _shown(new)]
 
 
@@ -366,7 +368,7 @@ def _shown(value: Any) -> str:
     text = json.dumps(
         value, ensure_ascii=False, default=lambda odd: "ignored" if odd is IGNORED else str(odd)
     )
-    return _cut(text, _SHOWN)
+    return _cut(text, _MAX_SHOWN)
 
 
 def _cut(text: str, most: int) -> str:

@@ -59,7 +59,7 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
     table = terminal.table(names, Column("Value", overflow="fold"), "Source")
     for row in rows:
         style = "dim" if row["source"] == "default" else "bold"
-        table.add_row(row["variable"], _spelt(row["value"]), row["source"], style=style)
+        table.add_row(row["variable"], _format_value(row["value"]), row["source"], style=style)
     terminal.show_table(table)
     if properties:
         terminal.out.print("\n# config.properties", style="bold")
@@ -107,7 +107,7 @@ def _without_effect(environ: Mapping[str, str]) -> Iterator[str]:
     yield from (f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name))
 
 
-def _spelt(value: object) -> str:
+def _format_value(value: object) -> str:
     if value is None or value == ():
         return "-"
     if isinstance(value, tuple):

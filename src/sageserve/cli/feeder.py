@@ -18,7 +18,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_THREADS = 256
-_AHEAD = 16  # Items for each thread, so that the others go on while the oldest is slow.
+_PREFETCH_PER_THREAD = (
+    16  # Items for each thread, so that the others go on while the oldest is slow.
+)
 _RETRY_SECONDS = 0.1
 
 
@@ -55,7 +57,7 @@ class _ServerGone(Exception):
 
 
 @contextlib.contextmanager
-def feeding(model: Path, environ: Mapping[str, str], verbose: bool) -> Iterator[Feeder]:
+def start_feeder(model: Path, environ: Mapping[str, str], verbose: bool) -> Iterator[Feeder]:
     """Serve the model for as long as the block runs."""
     environ = {**environ, "SAGEMAKER_MULTI_MODEL": "false"}
     echo = terminal.show_log_line if verbose else None
@@ -80,7 +82,9 @@ def in_order(
             pending.append((item, pool.apply_async(work, [item])))
             held += size(item)
             while pending and (
-                held >= room or len(pending) >= _AHEAD * threads or pending[0][1].ready()
+                held >= room
+                or len(pending) >= _PREFETCH_PER_THREAD * threads
+                or pending[0][1].ready()
             ):
                 oldest, result = pending.popleft()
                 held -= size(oldest)

@@ -15,7 +15,12 @@ from sageserve.config.validators import MAX_INT
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
 
-DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError, UnicodeError)  # What a file's content can raise.
+CORRUPTION_ERRORS = (
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    UnicodeError,
+)  # What a file's content can raise.
 
 
 class InputError(SageserveError):
@@ -23,7 +28,7 @@ class InputError(SageserveError):
 
 
 def unreadable(name: object, error: Exception) -> InputError:
-    if isinstance(error, DAMAGE):
+    if isinstance(error, CORRUPTION_ERRORS):
         cause = f"it is cut short or damaged ({error}). Copy it again"
     else:
         cause = f"{getattr(error, 'strerror', None) or error}. Check the path and its permissions"
@@ -66,7 +71,7 @@ def text_of(body: bytes) -> io.TextIOWrapper:
     return as_text(io.BufferedReader(io.BytesIO(body)))
 
 
-def as_bytes(text: str) -> bytes:
+def encode_text(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 

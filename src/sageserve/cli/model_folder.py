@@ -13,24 +13,24 @@ from sageserve.models.files import file_error, walk
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFolder:
     folder: Path
     origin: Path  # What the user knows that folder as.
 
-    def plain(self, text: str) -> str:
+    def with_user_paths(self, text: str) -> str:
         """Put the user's own path in place of a temp folder's."""
         return text.replace(str(self.folder), str(self.origin))
 
 
 @contextlib.contextmanager
-def open_model(model: Path) -> Iterator[Source]:
+def open_model(model: Path) -> Iterator[ModelFolder]:
     if model.is_dir():
-        yield Source(model.resolve(), model.resolve())
+        yield ModelFolder(model.resolve(), model.resolve())
         return
     with temp_folder() as temp:
         with terminal.byte_bar(f"Unpacking {model.name}") as show:
             place_archive(model, temp / "model", lambda done: show(done, None))
-        yield Source(temp / "model", model.parent if _is_mar(model) else model)
+        yield ModelFolder(temp / "model", model.parent if _is_mar(model) else model)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def place_archive(
         unpack(archive, folder, on_piece)
 
 
-def snapshot(model: Path) -> dict[Path, tuple[int, int]]:
+def file_states(model: Path) -> dict[Path, tuple[int, int]]:
     """The size and the time of each file, to tell later what has changed."""
     try:
         paths = list(walk(model)) if model.is_dir() else [model]

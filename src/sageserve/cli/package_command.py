@@ -12,7 +12,7 @@ from sageserve.cli.model_folder import open_model
 from sageserve.errors import SageserveError
 from sageserve.models.packaging import package_mar, package_tarball
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
 @click.command(short_help="Write a model.tar.gz or a self-contained .mar.")
@@ -60,18 +60,20 @@ def package(
         try:
             result = write(source.folder, output, code=code, program=program, progress=show)
         except SageserveError as error:
-            error.args = (source.plain(str(error)),)
+            error.args = (source.with_user_paths(str(error)),)
             raise
-    result = dataclasses.replace(result, warnings=tuple(map(source.plain, result.warnings)))
+    result = dataclasses.replace(
+        result, warnings=tuple(map(source.with_user_paths, result.warnings))
+    )
     if as_json:
         terminal.show_json(dataclasses.asdict(result))
         return
 
     own = [file for file in result.files if not file.startswith(("_sageserve", "MAR-INF/"))]
-    for file in own[:_LISTED]:
+    for file in own[:_MAX_LISTED]:
         terminal.out.print(f"  {file}")
-    if others := len(result.files) - len(own[:_LISTED]):
-        what = "more" if len(own) > _LISTED else "for the manifest and the handler"
+    if others := len(result.files) - len(own[:_MAX_LISTED]):
+        what = "more" if len(own) > _MAX_LISTED else "for the manifest and the handler"
         terminal.out.print(f"  and {others:,} {what}", style="dim")
     terminal.out.print(
         f"Wrote {output}: {terminal.counted(len(result.files), 'file')}, "

@@ -100,7 +100,7 @@ class Response:
         raise SampleFailed(f"The sample request got status {self.status}: {message}")
 
 
-def exchange(
+def send_request(
     connection: http.client.HTTPConnection, method: str, path: str, sample: Sample | None
 ) -> Response:
     """Make one request, and close the connection."""

@@ -80,7 +80,7 @@ def _names(given: tuple[str, ...]) -> list[str]:
 
 
 Facts = dict[str, Any]
-_SHOWN_CHARACTERS = 300
+_MAX_SHOWN_CHARACTERS = 300
 _USUAL_HOOKS = ("model_fn", "input_fn", "predict_fn", "output_fn")
 _REPLACED_BY = {"transform_fn": _USUAL_HOOKS[1:], "batch_predict_fn": ("predict_fn",)}
 
@@ -186,9 +186,9 @@ def _request(facts: Facts) -> Iterator[str]:
     )
     if text := (facts["reply"] or "").strip():
         shown = "".join(
-            c if c.isprintable() or c == "\n" else " " for c in text[:_SHOWN_CHARACTERS]
+            c if c.isprintable() or c == "\n" else " " for c in text[:_MAX_SHOWN_CHARACTERS]
         )
-        yield shown + (" ..." if len(text) > _SHOWN_CHARACTERS else "")
+        yield shown + (" ..." if len(text) > _MAX_SHOWN_CHARACTERS else "")
 
 
 def _stop(facts: Facts) -> Iterator[str]:

@@ -15,7 +15,7 @@ from typing import Any
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import dependencies
 from sageserve.cli.child import Child
-from sageserve.cli.model_folder import Source, open_model, snapshot, temp_folder
+from sageserve.cli.model_folder import ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import counted, duration, size
 from sageserve.config.settings import Settings
@@ -49,7 +49,7 @@ def examine(
     report = Report()
     try:
         with open_model(model) as source:
-            before = snapshot(source.folder)
+            before = file_states(source.folder)
             with Child(source, environ, echo) as child:
                 rehearsal = _Rehearsal(report, source, child, in_image, settings.batch_transform)
                 rehearsal.run(sample)
@@ -76,7 +76,7 @@ class _Rehearsal:
     def __init__(
         self,
         report: Report,
-        source: Source,
+        source: ModelFolder,
         child: Child,
         in_image: Sequence[str],
         is_batch_job: bool,
@@ -110,7 +110,7 @@ class _Rehearsal:
                 self._child.wait_until_ready()
         finally:
             self._note_start(self._child.facts())
-        seconds = self._steps["load"]["ready_seconds"] = time.monotonic() - self._child.born
+        seconds = self._steps["load"]["ready_seconds"] = time.monotonic() - self._child.started_at
         if seconds > limits.START_SECONDS:
             self._warnings.append(
                 f"The start took {duration(seconds)}, and SageMaker waits "
@@ -128,14 +128,14 @@ class _Rehearsal:
             return
         layout, config = facts["layout"], facts["config"]
         root, script = Path(layout["root"]), layout["script"] or {}
-        files = snapshot(root if root.is_dir() else self._source.folder)
+        files = file_states(root if root.is_dir() else self._source.folder)
         self._steps["layout"] = {
             "script": _within(script.get("file"), root) or script.get("module"),
             "handler": layout["native_handler"],
             "config_file": _within(layout["config_file"], root),
             "files": len(files),
             "bytes": sum(size for size, _ in files.values()),
-            "notes": [self._source.plain(note) for note in layout["notes"]],
+            "notes": [self._source.with_user_paths(note) for note in layout["notes"]],
         }
         if installed := facts.get("requirements"):
             self._steps["requirements"] = {
@@ -153,7 +153,8 @@ class _Rehearsal:
                 "batch_size": config["batch_size"],
                 "batch_mode": loaded["mode"],
                 "is_shared": loaded["is_shared"],
-                "obstacle": loaded["unsafe_reason"] and self._source.plain(loaded["unsafe_reason"]),
+                "obstacle": loaded["unsafe_reason"]
+                and self._source.with_user_paths(loaded["unsafe_reason"]),
             }
 
     def _judge_imports(self, facts: dict[str, dict[str, Any]]) -> None:
@@ -255,10 +256,12 @@ class _Rehearsal:
         self._steps["stop"] = {"exit_code": code, "seconds": time.monotonic() - began}
 
 
-def _judge_files(report: Report, source: Source, before: dict[Path, tuple[int, int]]) -> None:
+def _judge_files(report: Report, source: ModelFolder, before: dict[Path, tuple[int, int]]) -> None:
     """Two things that work on a laptop and not on SageMaker."""
     folder = source.folder
-    if written := [path for path, state in snapshot(folder).items() if before.get(path) != state]:
+    if written := [
+        path for path, state in file_states(folder).items() if before.get(path) != state
+    ]:
         report.warnings.append(
             f"The model wrote {name_some(written, folder)} in its own folder, which is read-only "
             "on SageMaker. Write to the temp folder instead."
@@ -366,7 +369,7 @@ def is_worth_trying(config: Mapping[str, Any], is_stock_worker: bool) -> bool:
 
 
 def try_sharing(
-    source: Source,
+    source: ModelFolder,
     environ: Mapping[str, str],
     load: Mapping[str, Any],
     sample: Sample | None,
@@ -385,7 +388,7 @@ def try_sharing(
         ):
             child.wait_until_ready()
             if unsafe_reason := child.facts()["load"]["unsafe_reason"]:
-                return {"obstacle": source.plain(unsafe_reason)}
+                return {"obstacle": source.with_user_paths(unsafe_reason)}
             for reply in _replies(child, sample) if sample else ():
                 if usual and not are_alike(usual, reply):
                     return {"obstacle": "the sample request then gets another answer"}
@@ -409,7 +412,9 @@ def hook_totals(child: Child) -> dict[str, float]:
     return {sample.labels["hook"]: sample.value for sample in samples}
 
 
-def write_profile(source: Source, environ: Mapping[str, str], sample: Sample, file: Path) -> None:
+def write_profile(
+    source: ModelFolder, environ: Mapping[str, str], sample: Sample, file: Path
+) -> None:
     """On a server of its own, since profiling would spoil the other figures."""
     with temp_folder() as temp, terminal.spinner("Profiling the sample request"):
         ours = {

@@ -9,8 +9,15 @@ import click
 
 from sageserve.cli import limits
 from sageserve.cli.compare.capture import Case
-from sageserve.cli.inputs import DAMAGE, InputError, files_in, unpacked, unpacked_name, unreadable
-from sageserve.cli.sample import Response, Sample, exchange, fits_header, headers_for
+from sageserve.cli.inputs import (
+    CORRUPTION_ERRORS,
+    InputError,
+    files_in,
+    unpacked,
+    unpacked_name,
+    unreadable,
+)
+from sageserve.cli.sample import Response, Sample, fits_header, headers_for, send_request
 from sageserve.cli.terminal import printable
 from sageserve.config.settings import MIB
 
@@ -47,7 +54,7 @@ class OtherServer:
         connection = self._connect()
         connection.sock.settimeout(timeout)
         try:
-            return exchange(connection, "POST", self._path, sample)
+            return send_request(connection, "POST", self._path, sample)
         except (OSError, http.client.HTTPException) as error:
             return Response.broken(error)
 
@@ -80,7 +87,7 @@ def _case(file: Path, headers: dict[str, str]) -> Case:
     try:
         with file.open("rb") as raw:
             body = unpacked(raw, headers["Content-Type"]).read(_MAX_BYTES + 1)
-    except (OSError, *DAMAGE) as error:
+    except (OSError, *CORRUPTION_ERRORS) as error:
         raise unreadable(file, error) from None
     if len(body) > _MAX_BYTES:
         raise InputError(

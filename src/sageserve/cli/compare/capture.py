@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sageserve.cli.inputs import (
-    DAMAGE,
+    CORRUPTION_ERRORS,
     InputError,
-    as_bytes,
     as_text,
+    encode_text,
     files_in,
     is_data,
     unpacked,
@@ -98,7 +98,7 @@ def read_lines(
                     line = text.readline(MIB)
             elif line := line.lstrip("\ufeff").strip():  # Joining files leaves a BOM before each.
                 yield _parse(line, source, accept)
-    except DAMAGE as error:
+    except CORRUPTION_ERRORS as error:
         yield Skipped(
             f"{name}:{number + 1}", "cut_short", f"the rest of the file is lost ({error})"
         )
@@ -144,7 +144,7 @@ def _side(name: str, side: Any) -> tuple[str, bytes]:
     if encoding not in ("BASE64", "CSV", "JSON"):
         raise ValueError(f"{name} has the encoding {encoding:.40}, not BASE64, CSV or JSON")
     try:
-        body = base64.b64decode(data, validate=True) if encoding == "BASE64" else as_bytes(data)
+        body = base64.b64decode(data, validate=True) if encoding == "BASE64" else encode_text(data)
     except ValueError as error:
         raise ValueError(f"the data of {name} cannot be decoded ({error})") from None
     return _header(f"{name}.observedContentType", side.get("observedContentType")), body
@@ -213,7 +213,7 @@ class _Bucket:
                 lambda s3: s3.get_object(**where)["Body"].read(), "read", entry["Key"]
             )
 
-        return io.BufferedReader(_Ranges(fetch, entry["Size"]), _RANGE_BYTES)
+        return io.BufferedReader(_RangeReader(fetch, entry["Size"]), _RANGE_BYTES)
 
     def _call(self, work: Callable[[Any], Any], verb: str, key: str) -> Any:
         try:
@@ -222,7 +222,7 @@ class _Bucket:
             raise InputError(str(error)) from None
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     """One download would go stale while a slow model works, and could not be retried half way."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:

@@ -15,8 +15,8 @@ from sageserve.cli.compare.against import OtherServer, read_inputs
 from sageserve.cli.compare.capture import Case, Skipped, read_capture
 from sageserve.cli.compare.hints import Evidence, hint_for
 from sageserve.cli.compare.tally import Tally
-from sageserve.cli.comparer import AllIgnored, Comparer, Ignored, status_of
-from sageserve.cli.feeder import Feeder, feeding, in_order
+from sageserve.cli.comparer import AllIgnored, Comparer, IgnoredFields, status_of
+from sageserve.cli.feeder import Feeder, in_order, start_feeder
 from sageserve.cli.sample import Response, media_headers
 from sageserve.cli.terminal import printable
 
@@ -75,7 +75,7 @@ def compare(
       sageserve compare my-model --capture s3://bucket/capture/my-endpoint --limit 1000
       sageserve compare my-model --against http://127.0.0.1:8080 --input samples/*.json
     """
-    comparer = Comparer(rtol, atol, Ignored(ignore))
+    comparer = Comparer(rtol, atol, IgnoredFields(ignore))
     other = None
     items: Iterator[Case | Skipped]
     if capture and not (against or inputs or more_inputs or content_type):
@@ -98,7 +98,10 @@ def compare(
     with terminal.spinner("Looking for the first request"):
         first = next(cases, None)  # Without one, the model's load would be for nothing.
     if first:
-        with feeding(model, options.environment(given), verbose) as feeder, tally.keeping_counts():
+        with (
+            start_feeder(model, options.environment(given), verbose) as feeder,
+            tally.keeping_counts(),
+        ):
             _replay(itertools.chain([first], cases), feeder, other, comparer, tally, limit)
     if tally.compared:
         tally.warnings += [

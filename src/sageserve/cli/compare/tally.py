@@ -22,7 +22,7 @@ _ROUNDING = decimal.Context(prec=3, rounding=decimal.ROUND_UP)
 
 
 @dataclass
-class _Group:
+class _Examples:
     count: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
     hints: Counter[str] = field(default_factory=Counter)
@@ -34,8 +34,8 @@ class Tally:
         self.warnings: list[str] = []
         self.error: str | None = None  # Why the run has ended early.
         self._examples = examples
-        self._differences = {kind: _Group() for kind in KINDS}
-        self._skipped = {reason: _Group() for reason in REASONS}
+        self._differences = {kind: _Examples() for kind in KINDS}
+        self._skipped = {reason: _Examples() for reason in REASONS}
         self._largest: dict[str, dict[str, Any]] = {}  # The largest gap of each measure.
 
     @property
@@ -54,7 +54,7 @@ class Tally:
     def exit_code(self) -> int:
         if self.different:
             return DIFFERENT
-        return InputError.exit_code if self._doubt() else 0
+        return InputError.exit_code if self._inconclusive_reason() else 0
 
     @contextlib.contextmanager
     def keeping_counts(self) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Tally:
     def add_skipped(self, skipped: Skipped) -> None:
         self._add(self._skipped[skipped.reason], source=skipped.source, detail=skipped.detail)
 
-    def _add(self, group: _Group, **example: Any) -> None:
+    def _add(self, group: _Examples, **example: Any) -> None:
         group.count += 1
         if len(group.examples) < self._examples:
             group.examples.append(example)
@@ -153,11 +153,11 @@ class Tally:
             sentences.append(f"{self.matched:,} of {total} got the same reply.")
             if self.not_compared:
                 sentences.append(f"{self.not_compared:,} more could not be compared.")
-        if doubt := self._doubt():
-            sentences.append(doubt)
+        if reason := self._inconclusive_reason():
+            sentences.append(reason)
         return " ".join(sentences)
 
-    def _doubt(self) -> str | None:
+    def _inconclusive_reason(self) -> str | None:
         """Why too little was compared for a pass, if that is so."""
         if not self.compared:
             return "Nothing could be compared, so nothing is proved."

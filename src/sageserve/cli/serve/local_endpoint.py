@@ -17,16 +17,16 @@ from aiohttp import web
 
 from sageserve.cli import terminal
 from sageserve.cli.child import HOST, POLL_SECONDS, Child
-from sageserve.cli.model_folder import Source, open_model, snapshot, temp_folder
+from sageserve.cli.model_folder import ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.serve.proxy import make_app
-from sageserve.cli.serve.targets import Targets
+from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_weights
 from sageserve.system.tasks import in_thread
 
-_TRIAL_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
+_EXAMPLE_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
 _WATCH_SECONDS = 0.25
 
 
@@ -38,7 +38,7 @@ class LocalEndpoint:
         self._environ = environ
         self._settings = settings
         self._reload = reload
-        self._watcher = Watcher(model if reload else None)
+        self._watcher = FileWatcher(model if reload else None)
         self._address = ""
         self._has_greeted = False
         self._has_advised = False
@@ -46,7 +46,7 @@ class LocalEndpoint:
 
     async def run(self, port: int) -> None:
         upstream = Upstream()
-        targets = Targets(self._model, upstream) if self._settings.multi_model else None
+        targets = TargetModels(self._model, upstream) if self._settings.multi_model else None
         app = make_app(upstream, targets, self._settings.max_request_size)
         # Cancelling a handler hangs up on the server, which then drops the request.
         proxy = web.AppRunner(
@@ -74,7 +74,7 @@ class LocalEndpoint:
             ) from None
         self._address = f"{HOST}:{proxy.addresses[0][1]}"
 
-    async def _keep_serving(self, upstream: Upstream, targets: Targets | None) -> None:
+    async def _keep_serving(self, upstream: Upstream, targets: TargetModels | None) -> None:
         while True:
             change = asyncio.create_task(self._watcher.next_change())
             try:
@@ -91,7 +91,7 @@ class LocalEndpoint:
             terminal.err.print(f"{change.result()} changed. Restarting.", style="bold")
 
     async def _serve_until(
-        self, change: "asyncio.Task[Path]", upstream: Upstream, targets: Targets | None
+        self, change: "asyncio.Task[Path]", upstream: Upstream, targets: TargetModels | None
     ) -> None:
         with contextlib.ExitStack() as stack:
             source = await in_thread(stack.enter_context, self._open(targets))
@@ -117,14 +117,14 @@ class LocalEndpoint:
                     await asyncio.sleep(POLL_SECONDS)
 
     @contextlib.contextmanager
-    def _open(self, targets: Targets | None) -> Iterator[Source]:
+    def _open(self, targets: TargetModels | None) -> Iterator[ModelFolder]:
         if targets is None:
             with open_model(self._model) as source:
                 yield source
         else:
             with temp_folder() as store:
-                targets.start_over(store)
-                yield Source(store, self._model.resolve())
+                targets.reset(store)
+                yield ModelFolder(store, self._model.resolve())
 
     def _echo(self, line: str) -> None:
         if self._child:  # Its own port is of no use to the user.
@@ -149,20 +149,20 @@ class LocalEndpoint:
         terminal.out.print(f"\nServing {self._model} on {url} until Ctrl-C.", style="bold green")
         click.echo(
             "Try it, with your model's input as the body:\n"
-            f"  curl {url}{route}{target} {_TRIAL_BODY}\n"
+            f"  curl {url}{route}{target} {_EXAMPLE_BODY}\n"
             f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n'
         )
 
 
 Files = dict[Path, tuple[int, int]]
 
-_LOOK_SECONDS = 0.25
-_MAX_LOOKS_AT_A_WRITE = 40
-_SOON_SECONDS = 1  # After a start.
-_SOURCE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
+_POLL_FILES_SECONDS = 0.25
+_MAX_POLLS_PER_WRITE = 40
+_STARTUP_GRACE_SECONDS = 1  # After a start.
+_SOURCE_FILE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
 
 
-class Watcher:
+class FileWatcher:
     def __init__(self, model: Path | None) -> None:
         self._model = model
         self._ready_at = math.inf
@@ -174,33 +174,33 @@ class Watcher:
     def next_change(self) -> Coroutine[Any, Any, Path]:
         """A file that differs from now, once the writing has stopped."""
         self._ready_at = math.inf
-        return self._wait(self._look())
+        return self._wait(self._poll())
 
     async def _wait(self, before: Files) -> Path:
         """A model that writes files as it loads must not restart the server for ever."""
         earlier, self._changed_by_start = self._changed_by_start, set()
-        last, looks = before, 0
+        last, polls = before, 0
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            now = await asyncio.to_thread(self._look)
+            await asyncio.sleep(_POLL_FILES_SECONDS)
+            now = await asyncio.to_thread(self._poll)
             changed = {path for path, _ in now.items() ^ before.items()}
-            if time.monotonic() < self._ready_at + _SOON_SECONDS:
-                data = {p for p in changed if not (is_weights(p) or _SOURCE.fullmatch(p.name))}
+            if time.monotonic() < self._ready_at + _STARTUP_GRACE_SECONDS:
+                data = {p for p in changed if not (is_weights(p) or _SOURCE_FILE.fullmatch(p.name))}
                 self._changed_by_start |= data
                 own = {path for path in data if path in earlier or path not in before}
                 earlier, changed = earlier | own, changed - own
                 before = {path: state for path, state in before.items() if path not in own}
                 before |= {path: now[path] for path in own & now.keys()}
-            looks = looks + 1 if changed else 0
+            polls = polls + 1 if changed else 0
             is_settled = all(now.get(path) == last.get(path) for path in changed)
-            if changed and (is_settled or looks > _MAX_LOOKS_AT_A_WRITE):
+            if changed and (is_settled or polls > _MAX_POLLS_PER_WRITE):
                 return min(changed)
             last = now
 
-    def _look(self) -> Files:
+    def _poll(self) -> Files:
         """Without logs, and without what editors keep beside a file."""
         files: Files = {}
         with contextlib.suppress(SageserveError):  # A folder may vanish as it is read.
-            files = snapshot(self._model) if self._model else {}
+            files = file_states(self._model) if self._model else {}
         endings = (".log", ".swp", ".swx", "~")
         return {path: state for path, state in files.items() if not path.name.endswith(endings)}

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from sageserve.cli.serve.runtime_api import RuntimeApi
-from sageserve.cli.serve.targets import Targets
+from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
 from sageserve.server.gateway.routes import WEBSOCKET_PATH
@@ -20,7 +20,9 @@ from sageserve.server.gateway.routes import WEBSOCKET_PATH
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
 
 
-def make_app(upstream: Upstream, targets: Targets | None, max_request_size: int) -> web.Application:
+def make_app(
+    upstream: Upstream, targets: TargetModels | None, max_request_size: int
+) -> web.Application:
     app = web.Application(client_max_size=max_request_size)
     app.add_routes(RuntimeApi(upstream, targets).routes())
     app.router.add_route("*", "/{path:.*}", functools.partial(_pass_on, upstream, targets))
@@ -28,7 +30,7 @@ def make_app(upstream: Upstream, targets: Targets | None, max_request_size: int)
 
 
 async def _pass_on(
-    upstream: Upstream, targets: Targets | None, request: web.Request
+    upstream: Upstream, targets: TargetModels | None, request: web.Request
 ) -> web.StreamResponse:
     try:
         if request.path == "/ping" and upstream.is_starting:
@@ -68,7 +70,7 @@ async def _read(request: web.Request) -> bytes:
         ) from None
 
 
-async def _with_staged_url(targets: Targets, body: bytes) -> bytes:
+async def _with_staged_url(targets: TargetModels, body: bytes) -> bytes:
     """The server loads only from its own store. It is left to explain any other kind of body."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         order = json.loads(body)

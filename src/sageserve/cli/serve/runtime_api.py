@@ -11,27 +11,27 @@ from aiohttp import web
 from sageserve.cli import limits
 from sageserve.cli.serve import aws_formats
 from sageserve.cli.serve.aws_formats import ServiceError, invalid, model_error
-from sageserve.cli.serve.targets import Targets
+from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import Unavailable
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_X = "X-Amzn-SageMaker-"
-_TARGET = f"{_X}Target-Model"
+_PREFIX = "X-Amzn-SageMaker-"
+_TARGET = f"{_PREFIX}Target-Model"
 # The service drops every header that its API does not define.
-_TO_MODEL = (
-    "Content-Type", "Accept", _TARGET, f"{_X}Custom-Attributes", f"{_X}Inference-Id",
-    f"{_X}Session-Id",
+_REQUEST_HEADERS = (
+    "Content-Type", "Accept", _TARGET, f"{_PREFIX}Custom-Attributes", f"{_PREFIX}Inference-Id",
+    f"{_PREFIX}Session-Id",
 )  # fmt: skip
-_TO_CALLER = (
-    "Content-Type", f"{_X}Custom-Attributes", f"{_X}New-Session-Id", f"{_X}Closed-Session-Id",
+_REPLY_HEADERS = (
+    "Content-Type", f"{_PREFIX}Custom-Attributes", f"{_PREFIX}New-Session-Id", f"{_PREFIX}Closed-Session-Id",
 )  # fmt: skip
 _TIMED_OUT = b"Your invocation timed out while waiting for a response from container primary."
 
 
 class RuntimeApi:
-    def __init__(self, upstream: Upstream, targets: Targets | None) -> None:
+    def __init__(self, upstream: Upstream, targets: TargetModels | None) -> None:
         self._upstream = upstream
         self._targets = targets
 
@@ -41,7 +41,10 @@ class RuntimeApi:
             "invocations-response-stream": self._invoke_with_stream,
             "async-invocations": _refuse_asynchronous,
         }
-        return [web.post(f"/endpoints/{{name}}/{end}", _shaped(f)) for end, f in handlers.items()]
+        return [
+            web.post(f"/endpoints/{{name}}/{end}", _with_aws_errors(f))
+            for end, f in handlers.items()
+        ]
 
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
         async with self._call(request, limits.INVOCATION_SECONDS) as reply:
@@ -54,7 +57,7 @@ class RuntimeApi:
         async with self._call(request, limits.STREAM_SECONDS) as reply:
             headers = _caller_headers(reply)
             if "Content-Type" in headers:
-                headers[f"{_X}Content-Type"] = headers["Content-Type"]
+                headers[f"{_PREFIX}Content-Type"] = headers["Content-Type"]
             response = web.StreamResponse(
                 headers=headers | {"Content-Type": aws_formats.CONTENT_TYPE}
             )
@@ -70,8 +73,8 @@ class RuntimeApi:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The model's reply, if it is a success."""
         body = await _read(request)
-        headers = _only(_TO_MODEL, request.headers)
-        if accept := request.headers.get(f"{_X}Accept"):  # The streaming call's name for it.
+        headers = _only(_REQUEST_HEADERS, request.headers)
+        if accept := request.headers.get(f"{_PREFIX}Accept"):  # The streaming call's name for it.
             headers["Accept"] = accept
         timeout = aiohttp.ClientTimeout(total=seconds)
         try:
@@ -106,7 +109,7 @@ async def _refuse_asynchronous(_: web.Request) -> web.StreamResponse:
     raise invalid("This endpoint does not support asynchronous inference. Use invoke_endpoint.")
 
 
-def _shaped(handler: Handler) -> Handler:
+def _with_aws_errors(handler: Handler) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
@@ -142,7 +145,7 @@ async def _as_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 def _caller_headers(reply: aiohttp.ClientResponse) -> dict[str, str]:
-    return _only(_TO_CALLER, reply.headers) | {
+    return _only(_REPLY_HEADERS, reply.headers) | {
         "x-amzn-RequestId": reply.headers.get("x-request-id", ""),
         "x-Amzn-Invoked-Production-Variant": "AllTraffic",
     }

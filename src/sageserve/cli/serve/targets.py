@@ -18,7 +18,7 @@ from sageserve.models.files import by_name, file_error, mirror
 from sageserve.system.tasks import in_thread
 
 
-class Targets:
+class TargetModels:
     def __init__(self, folder: Path, upstream: Upstream) -> None:
         self._folder = Path(os.path.abspath(folder))  # It stands for the S3 prefix.
         self._upstream = upstream
@@ -27,10 +27,10 @@ class Targets:
         self._loaded: dict[str, None] = {}  # In order of use, the latest last.
         self._callers: Counter[str] = Counter()
         self._loads: dict[str, asyncio.Task[None]] = {}
-        self._one_load = asyncio.Lock()
-        self._one_staging = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
+        self._staging_lock = asyncio.Lock()
 
-    def start_over(self, store: Path) -> None:
+    def reset(self, store: Path) -> None:
         """A new server has nothing loaded. `store` is the folder that it loads from."""
         self._store = store
         self._staged.clear()
@@ -44,7 +44,7 @@ class Targets:
         """Put a model in the store, as SageMaker's download would."""
         await self._upstream.wait()
         folder = self._store / quote(str(model.relative_to(self._folder)), safe="")
-        async with self._one_staging:
+        async with self._staging_lock:
             if folder not in self._staged:
                 await in_thread(_place, model, folder)
                 self._staged.add(folder)
@@ -91,7 +91,7 @@ class Targets:
             order = {"model_name": name, "url": str(await self.stage(model))}
         except SageserveError as error:
             raise invalid(f"Failed to extract the model data archive: {error}") from None
-        async with self._one_load:
+        async with self._load_lock:
             status, body = await self._upstream.ask("POST", "/models", json=order)
             while status == 507 and await self._evict():
                 status, body = await self._upstream.ask("POST", "/models", json=order)

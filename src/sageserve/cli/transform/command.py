@@ -14,11 +14,11 @@ from typing import Any
 import click
 
 from sageserve.cli import limits, options, terminal
-from sageserve.cli.feeder import Feeder, feeding
+from sageserve.cli.feeder import Feeder, start_feeder
 from sageserve.cli.inputs import InputError
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform import job_files
-from sageserve.cli.transform.data_processing import Processing, RecordFilter
+from sageserve.cli.transform.data_processing import DataProcessing, RecordFilter
 from sageserve.cli.transform.job_files import FilePlan, plan_files, previous_of
 from sageserve.cli.transform.records import RecordError
 from sageserve.cli.transform.scoring import Batching, FileOutcome, Scorer
@@ -29,7 +29,28 @@ _WORTH_SHARING_SECONDS = 5
 _STRATEGIES = {"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}
 
 
-class _Word(click.Choice[str]):
+@dataclass
+class Run:
+    """How far a run has come, which can be reported whenever it ends."""
+
+    files: list[FileOutcome]
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0
+
+    @property
+    def ok(self) -> bool:
+        return all(file.is_written for file in self.files)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds = time.monotonic() - began
+
+
+class _ApiChoice(click.Choice[str]):
     """One of the API's words, in any letter case, and shown as the API spells it."""
 
     def __init__(self, *words: str) -> None:
@@ -66,11 +87,11 @@ def _payload(_: click.Context, __: click.Parameter, value: float | None) -> floa
 @click.option("--content-type", metavar="TYPE", help="[default: by each file's extension]")
 @click.option("--accept", metavar="TYPE", help="[default: the same, for CSV and JSON Lines]")
 @click.option(
-    "--split-type", type=_Word("None", "Line", "RecordIO", "TFRecord"),
+    "--split-type", type=_ApiChoice("None", "Line", "RecordIO", "TFRecord"),
     help="What a record is. [default: Line for CSV and JSON Lines, else the whole file]",
 )  # fmt: skip
 @click.option(
-    "--strategy", type=_Word(*_STRATEGIES),
+    "--strategy", type=_ApiChoice(*_STRATEGIES),
     help="As many records in a request as fit, or one. [default: MultiRecord]",
 )  # fmt: skip
 @click.option(
@@ -78,7 +99,7 @@ def _payload(_: click.Context, __: click.Parameter, value: float | None) -> floa
     help="The most MiB of records in a request. 0 means no limit. [default: 6]",
 )  # fmt: skip
 @click.option(
-    "--assemble-with", type=_Word("None", "Line"),
+    "--assemble-with", type=_ApiChoice("None", "Line"),
     help="Line ends each reply with a line break. [default: Line for text from a split file]",
 )  # fmt: skip
 @click.option(
@@ -86,7 +107,7 @@ def _payload(_: click.Context, __: click.Parameter, value: float | None) -> floa
     help="The part of each record that the model gets.",
 )  # fmt: skip
 @click.option(
-    "--join-source", type=_Word("None", "Input"), default="None",
+    "--join-source", type=_ApiChoice("None", "Input"), default="None",
     help="Input puts each whole record beside its result.",
 )  # fmt: skip
 @click.option(
@@ -112,7 +133,7 @@ def transform(
       sageserve transform my-model rows.csv --output scored \\
         --input-filter '$[1:]' --join-source Input --output-filter '$[0,-1]'
     """
-    processing = Processing(input_filter, join_source == "Input", output_filter)
+    processing = DataProcessing(input_filter, join_source == "Input", output_filter)
     plans = plan_files(data, output, content_type, accept, split_type, processing)
     with job_files.explained(output):
         output.mkdir(parents=True, exist_ok=True)
@@ -133,9 +154,9 @@ def transform(
             f"{name_files(others)}: not written by this run, since {printable(str(data))} "
             "has no such input."
         )
-    job_files.set_aside(targets)
+    job_files.hide_previous(targets)
     try:
-        with feeding(model, environ, verbose) as feeder, _progress(plans) as progress:
+        with start_feeder(model, environ, verbose) as feeder, _progress(plans) as progress:
             scorer = Scorer(feeder, _batching(feeder, payload_mb, assemble_with), processing)
             with run.timed():
                 scorer.run(run.files, progress)
@@ -172,28 +193,7 @@ def _progress(plans: list[FilePlan]) -> Iterator[Callable[[int], None]]:
         yield lambda done: show(done, total or None)
 
 
-_LISTED = 20
-
-
-@dataclass
-class Run:
-    """How far a run has come, which can be reported whenever it ends."""
-
-    files: list[FileOutcome]
-    warnings: list[str] = field(default_factory=list)
-    seconds: float = 0
-
-    @property
-    def ok(self) -> bool:
-        return all(file.is_written for file in self.files)
-
-    @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self.seconds = time.monotonic() - began
+_MAX_LISTED = 20
 
 
 def _as_json(run: Run) -> dict[str, Any]:
@@ -206,16 +206,16 @@ def show(run: Run) -> None:
         [file for file in run.files if _status(file) == status]
         for status in ("written", "failed", "unfinished")
     )
-    for file in written[:_LISTED]:
+    for file in written[:_MAX_LISTED]:
         counts = f"{counted(file.records, 'record')} in {counted(file.requests, 'request')}"
         terminal.out.print(f"  {printable(str(file.plan.target))}: {counts}")
     _show_remainder(written)
-    for file in unfinished[:_LISTED]:
+    for file in unfinished[:_MAX_LISTED]:
         terminal.out.print(f"  {printable(str(file.plan.source))}: not finished.{_kept(file)}")
     _show_remainder(unfinished)
     for warning in _warnings(run):
         terminal.show_warning(warning)
-    for file in failed[:_LISTED]:
+    for file in failed[:_MAX_LISTED]:
         assert file.error
         cause, newline, advice = str(file.error).partition("\n")
         details = "\n".join(map(printable, file.error.details.split("\n")))
@@ -231,7 +231,7 @@ def show(run: Run) -> None:
         summary.append(
             f"The run ended early, and left {counted(len(unfinished), 'file')} unscored."
         )
-    if failed[_LISTED:] or unfinished[_LISTED:]:
+    if failed[_MAX_LISTED:] or unfinished[_MAX_LISTED:]:
         summary.append("--json lists them all.")
     terminal.out.print(" ".join(summary), style="bold red" if failed or unfinished else "bold")
 
@@ -293,5 +293,5 @@ def _kept(file: FileOutcome) -> str:
 
 
 def _show_remainder(files: list[FileOutcome]) -> None:
-    if files[_LISTED:]:
-        terminal.out.print(f"  and {len(files) - _LISTED:,} more", style="dim")
+    if files[_MAX_LISTED:]:
+        terminal.out.print(f"  and {len(files) - _MAX_LISTED:,} more", style="dim")

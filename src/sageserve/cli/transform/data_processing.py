@@ -14,11 +14,11 @@ import orjson
 from jsonpath.segments import JSONPathChildSegment
 from jsonpath.selectors import IndexSelector, NameSelector, SliceSelector, WildcardSelector
 
-from sageserve.cli.inputs import as_bytes, csv_rows, text_of
+from sageserve.cli.inputs import csv_rows, encode_text, text_of
 from sageserve.cli.media import Structure, delimiter_of, structure_of
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
-from sageserve.cli.transform.records import BLANK, Batch, RecordError, text_lines
+from sageserve.cli.transform.records import BLANK, MiniBatch, RecordError, text_lines
 from sageserve.config.validators import MAX_INT
 
 _MAX_LENGTH = 63  # What the service's API takes.
@@ -160,7 +160,7 @@ class _CsvRecords:
     def write(self, row: list[str]) -> bytes:
         text = io.StringIO()
         csv.writer(text, delimiter=self._delimiter, lineterminator="\n").writerow(row)
-        return as_bytes(text.getvalue())
+        return encode_text(text.getvalue())
 
     def select(self, path: RecordFilter, row: list[str]) -> list[str]:
         return path.cells(row)
@@ -210,7 +210,7 @@ def _records_of(media_type: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Processing:
+class DataProcessing:
     input_filter: RecordFilter | None = None
     joins: bool = False
     output_filter: RecordFilter | None = None
@@ -239,7 +239,7 @@ class Processing:
         if (self.input_filter or self.joins) and split != "Line" and not is_whole_json:
             raise ValueError(f"Filtering or joining {content_type} needs --split-type Line")
 
-    def request(self, batch: Batch, content_type: str) -> bytes:
+    def request(self, batch: MiniBatch, content_type: str) -> bytes:
         cuts_rows = (self.input_filter or self.joins) and delimiter_of(content_type) == ","
         if cuts_rows and batch.numbers[0] == 1:
             _require_commas(batch.records[0])
@@ -252,7 +252,7 @@ class Processing:
 
         return _each(filtered, batch.numbers, batch.records)
 
-    def result(self, batch: Batch, content_type: str, reply: Response, accept: str) -> bytes:
+    def result(self, batch: MiniBatch, content_type: str, reply: Response, accept: str) -> bytes:
         if not (self.joins or self.output_filter):
             return reply.body
         sent, got = _records_of(content_type), _records_of(reply.content_type)
@@ -299,7 +299,7 @@ def _require_commas(first_row: bytes) -> None:
             )  # fmt: skip
 
 
-def answers_in(reply: Response, batch: Batch) -> list[bytes]:
+def answers_in(reply: Response, batch: MiniBatch) -> list[bytes]:
     """A reply's records. One record's JSON may take several lines."""
     if len(batch.records) == 1 and structure_of(reply.content_type) is Structure.JSON:
         return [reply.body]

@@ -14,7 +14,7 @@ from sageserve.cli.inputs import files_in, is_data, unpacked_name
 from sageserve.cli.media import Structure, bare, structure_of
 from sageserve.cli.sample import headers_for, media_headers
 from sageserve.cli.terminal import printable
-from sageserve.cli.transform.data_processing import Processing
+from sageserve.cli.transform.data_processing import DataProcessing
 from sageserve.errors import SageserveError
 
 BY_LINE = (Structure.CSV, Structure.JSON_LINES)
@@ -43,7 +43,7 @@ class FilePlan:
 
 def plan_files(
     given: Path, output: Path, content_type: str | None, accept: str | None, split: str | None,
-    processing: Processing,
+    processing: DataProcessing,
 ) -> list[FilePlan]:  # fmt: skip
     plans = []
     for file in _sources(given, output):
@@ -77,7 +77,7 @@ def _sources(given: Path, output: Path) -> list[Path]:
     return files
 
 
-def _usual_accept(content_type: str, processing: Processing) -> str | None:
+def _usual_accept(content_type: str, processing: DataProcessing) -> str | None:
     """The same type back, where a reply can be paired with the records."""
     structure = structure_of(content_type)
     if structure is Structure.CSV:
@@ -112,7 +112,7 @@ def writing(target: Path) -> Iterator[Callable[[bytes], None]]:
         partial.unlink(missing_ok=True)
 
 
-def set_aside(targets: Collection[Path]) -> None:
+def hide_previous(targets: Collection[Path]) -> None:
     """Hide an earlier run's outputs, each of which is kept until its replacement is whole.
 
     Doing this first is what makes a run safe to end in any way, SIGKILL included.

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sageserve.cli.inputs import InputError, as_bytes, csv_rows
+from sageserve.cli.inputs import InputError, csv_rows, encode_text
 
 Record = tuple[int, bytes]  # Its line or its position, from 1, and its bytes as they are sent.
 
@@ -30,27 +30,29 @@ class RecordError(InputError):
 
 
 @dataclass
-class Batch:
+class MiniBatch:
     numbers: "array[int]" = field(default_factory=lambda: array("Q"))
     records: list[bytes] = field(default_factory=list)
     size: int = 0
 
-    def halves(self) -> Iterator["Batch"]:
+    def halves(self) -> Iterator["MiniBatch"]:
         middle = len(self.records) // 2
         for part in (slice(middle), slice(middle, None)):
-            yield Batch(self.numbers[part], self.records[part], sum(map(len, self.records[part])))
+            yield MiniBatch(
+                self.numbers[part], self.records[part], sum(map(len, self.records[part]))
+            )
 
     def error(self, message: str) -> RecordError:
         return RecordError(message, self.numbers[0], self.numbers[-1])
 
 
-def batches(records: Iterable[Record], limit: int, single: bool) -> Iterator[Batch]:
+def batches(records: Iterable[Record], limit: int, single: bool) -> Iterator[MiniBatch]:
     """As many records as fit in `limit` bytes, or one at a time."""
-    batch = Batch()
+    batch = MiniBatch()
     for number, record in records:
         if batch.records and (single or batch.size + len(record) > limit):
             yield batch
-            batch = Batch()
+            batch = MiniBatch()
         batch.numbers.append(number)
         batch.records.append(record)
         batch.size += len(record)
@@ -87,7 +89,7 @@ def text_lines(text: io.TextIOWrapper, delimiter: str | None, limit: int) -> Ite
         if delimiter and '"' in line:
             parts = _row_from(line, lines, delimiter, number, limit)
             line, number = "".join(parts), number + len(parts) - 1
-        record = as_bytes(line if line.endswith("\n") else line + "\n")
+        record = encode_text(line if line.endswith("\n") else line + "\n")
         if len(record) > limit:
             raise _too_large(first, limit)
         yield first, record

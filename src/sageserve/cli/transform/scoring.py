@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sageserve.cli.feeder import Feeder, in_order
-from sageserve.cli.inputs import DAMAGE, InputError, as_text, unpacked, unreadable
+from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, as_text, unpacked, unreadable
 from sageserve.cli.media import Structure, delimiter_of, structure_of
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform import job_files, records
-from sageserve.cli.transform.data_processing import Processing, answers_in
+from sageserve.cli.transform.data_processing import DataProcessing, answers_in
 from sageserve.cli.transform.job_files import BY_LINE, FilePlan
-from sageserve.cli.transform.records import Batch, Record, RecordError
+from sageserve.cli.transform.records import MiniBatch, Record, RecordError
 
 _PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
 _SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
@@ -49,19 +49,19 @@ class FileOutcome:
         return os.path.isfile(self.plan.target)
 
 
-class _Piece(NamedTuple):
+class _WorkItem(NamedTuple):
     file: FileOutcome
-    content: Batch | InputError | None  # None ends a file that was read in full.
+    content: MiniBatch | InputError | None  # None ends a file that was read in full.
     position: int  # Bytes read so far, of all files.
 
 
 class _Refused(InputError):
-    def __init__(self, batch: Batch, reply: Response) -> None:
+    def __init__(self, batch: MiniBatch, reply: Response) -> None:
         self.batch, self.reply = batch, reply
 
 
 class Scorer:
-    def __init__(self, feeder: Feeder, batching: Batching, processing: Processing) -> None:
+    def __init__(self, feeder: Feeder, batching: Batching, processing: DataProcessing) -> None:
         self._feeder = feeder
         self._batching = batching
         self._processing = processing
@@ -70,9 +70,9 @@ class Scorer:
         """Fill in each outcome. As in a real job, a file that fails does not stop the others."""
         scored = in_order(
             self._score,
-            self._pieces(files),
+            self._work_items(files),
             self._feeder.threads,
-            lambda piece: piece.content.size if isinstance(piece.content, Batch) else 0,
+            lambda piece: piece.content.size if isinstance(piece.content, MiniBatch) else 0,
             _PAYLOADS_AHEAD * self._feeder.workers * self._batching.limit,
         )
         for file in files:
@@ -84,7 +84,7 @@ class Scorer:
                             continue
                         if isinstance(result, InputError):
                             raise result
-                        if not isinstance(piece.content, Batch):
+                        if not isinstance(piece.content, MiniBatch):
                             break
                         write(result)
                         file.records += len(piece.content.records)
@@ -94,7 +94,7 @@ class Scorer:
                 file.error = InputError(f"{printable(str(file.plan.source))}: A record failed.")
                 file.error = self._explain(file.plan, error)
 
-    def _pieces(self, files: list[FileOutcome]) -> Iterator[_Piece]:
+    def _work_items(self, files: list[FileOutcome]) -> Iterator[_WorkItem]:
         before, limit, single = 0, self._batching.limit, self._batching.single
         for file in files:
             read, end = 0, None
@@ -104,13 +104,13 @@ class Scorer:
                         if file.error:
                             break
                         read = raw.tell() if raw.seekable() else read + batch.size
-                        yield _Piece(file, batch, before + read)
+                        yield _WorkItem(file, batch, before + read)
             except InputError as error:
                 end = error
-            except (OSError, *DAMAGE) as error:
+            except (OSError, *CORRUPTION_ERRORS) as error:
                 end = unreadable(file.plan.source, error)
             before += read
-            yield _Piece(file, end, before)
+            yield _WorkItem(file, end, before)
 
     @contextlib.contextmanager
     def _records(self, plan: FilePlan, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
@@ -128,10 +128,10 @@ class Scorer:
             framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
             yield framed(stream, limit, bare=self._batching.single)
 
-    def _score(self, piece: _Piece) -> bytes | InputError:
+    def _score(self, piece: _WorkItem) -> bytes | InputError:
         """Runs on a thread."""
         file, batch, plan = piece.file, piece.content, piece.file.plan
-        if file.error or not isinstance(batch, Batch):
+        if file.error or not isinstance(batch, MiniBatch):
             return batch if isinstance(batch, InputError) else b""
         try:
             if not (reply := self._send(plan, batch)).ok:
@@ -153,7 +153,7 @@ class Scorer:
             file.is_glued = True
         return result
 
-    def _send(self, plan: FilePlan, batch: Batch) -> Response:
+    def _send(self, plan: FilePlan, batch: MiniBatch) -> Response:
         body = self._processing.request(batch, plan.content_type)
         return self._feeder.send(Sample(body, plan.headers))
 
@@ -169,7 +169,7 @@ class Scorer:
         explained.details = error.details
         return explained
 
-    def _blame(self, plan: FilePlan, batch: Batch, reply: Response) -> RecordError:
+    def _blame(self, plan: FilePlan, batch: MiniBatch, reply: Response) -> RecordError:
         """Halve a failed request until one record is left, or only the whole fails."""
         sent = batch
         while len(batch.records) > 1 and reply.status not in _NOT_THE_RECORD:
@@ -195,7 +195,7 @@ class Scorer:
         return error
 
 
-def _is_paired(reply: Response, batch: Batch) -> bool:
+def _is_paired(reply: Response, batch: MiniBatch) -> bool:
     try:
         return len(answers_in(reply, batch)) == len(batch.records)
     except RecordError:

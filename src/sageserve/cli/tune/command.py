@@ -16,7 +16,7 @@ from rich.table import Column
 from sageserve.cli import options, terminal
 from sageserve.cli.model_folder import open_model
 from sageserve.cli.sample import Sample
-from sageserve.cli.tune.search import Allowed, Verdict, search
+from sageserve.cli.tune.search import Permissions, Verdict, search
 from sageserve.cli.tune.trials import TUNED, Bench, Choice, Trial
 from sageserve.errors import SageserveError
 from sageserve.system import machine
@@ -72,7 +72,7 @@ def tune(
     if allow_concurrency:  # It selects the engine, or refuses another, as the variable does.
         environ["SAGESERVE_WORKER_CONCURRENCY"] = "2"
     settings = options.read_settings(environ)
-    allowed = Allowed(
+    allowed = Permissions(
         concat=allow_concat or settings.batch_mode == "concat",
         concurrency=(settings.worker_concurrency or 1) > 1,
         other_engine="engine" not in settings.sources and not settings.stock_worker,
@@ -116,7 +116,7 @@ def _check_plot(file: Path) -> None:
         raise click.UsageError(f"The folder {file.parent} for --plot does not exist.")
 
 
-def _search_in_view(bench: Bench, cores: int, allowed: Allowed) -> list[Trial]:
+def _search_in_view(bench: Bench, cores: int, allowed: Permissions) -> list[Trial]:
     began = time.monotonic()
     with terminal.live(progress.BarColumn(20), progress.TimeElapsedColumn()) as line:
         line.live.refresh_per_second = 2  # Drawing takes time from the load generator.

@@ -14,14 +14,14 @@ from sageserve.errors import SageserveError, SettingError
 
 _MAX_BATCH = 256
 _MAX_CONCURRENCY = 256
-_MAX_WORKERS_A_CORE = 16  # For a model that waits.
+_MAX_WORKERS_PER_CORE = 16  # For a model that waits.
 _DELAYS_MS = (1, 5, 20, 100)
 _LEADERS = 2  # The runner-up's neighbours are tried too, since noise may have put it second.
 _TRIALS_BEFORE_REPEATS = 4
 
 
 @dataclass(frozen=True)
-class Allowed:
+class Permissions:
     """What the search may change, beyond workers, threads and batch sizes."""
 
     # These two give right answers with only some models, so the user must vouch for them.
@@ -31,10 +31,10 @@ class Allowed:
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     cores: int
-    most_workers: int
-    longest_delay_ms: float
+    max_workers: int
+    max_delay_ms: float
     modes: tuple[str, ...]  # The first is tried first.
     has_given_delay: bool
     allows_other_engine: bool
@@ -42,19 +42,19 @@ class Space:
     model_waits: bool
 
     def neighbours(self, of: Choice) -> Iterator[Choice]:
-        delays = [ms for ms in _DELAYS_MS if ms <= self.longest_delay_ms] or [1]
+        delays = [ms for ms in _DELAYS_MS if ms <= self.max_delay_ms] or [1]
         batched = of.batch_size > 1
         is_automatic = of.engine == "direct" and not self.has_given_delay
         first_delay = None if is_automatic else delays[:2][-1]
         base = of if batched else replace(of, delay_ms=first_delay, mode=self.modes[0])
         delay = 1 if of.delay_ms is None else of.delay_ms
         larger, smaller = (of.batch_size * 2, of.batch_size // 2) if batched else (8, 32)
-        fewer, more = max(of.workers // 2, 1), min(of.workers * 2, self.most_workers)
+        fewer, more = max(of.workers // 2, 1), min(of.workers * 2, self.max_workers)
         overlapping = list(self._with_concurrency(of))
         if self.model_waits:  # Overlapping its waits gains far more than anything else.
-            many = min(of.workers * 4, self.most_workers)
+            many = min(of.workers * 4, self.max_workers)
             yield from map(
-                plain, [*overlapping, replace(of, workers=many, threads=self._share(many))]
+                _normalized, [*overlapping, replace(of, workers=many, threads=self._share(many))]
             )
         changes = [
             *self._on_other_engine(of),
@@ -69,7 +69,7 @@ class Space:
             *([] if batched else [replace(base, batch_size=2)]),
             *overlapping,
         ]
-        yield from map(plain, changes)
+        yield from map(_normalized, changes)
 
     def _on_other_engine(self, of: Choice) -> Iterator[Choice]:
         """A search that may change the engine starts on TorchServe, which is the default."""
@@ -87,7 +87,7 @@ class Space:
         return max(self.cores // workers, 1)
 
 
-def plain(choice: Choice) -> Choice:
+def _normalized(choice: Choice) -> Choice:
     """Without batches, the delay and the mode make no difference."""
     if choice.batch_size == 1:
         return replace(choice, delay_ms=0, mode="loop")
@@ -97,7 +97,7 @@ def plain(choice: Choice) -> Choice:
 
 
 def search(
-    bench: Bench, cores: int, allowed: Allowed, on_start: Callable[[Choice | None], None]
+    bench: Bench, cores: int, allowed: Permissions, on_start: Callable[[Choice | None], None]
 ) -> list[Trial]:
     """Every trial in order, beginning with the defaults."""
     on_start(None)
@@ -131,22 +131,22 @@ def search(
     with contextlib.suppress(TimeoutError):
         while room() > 1 + repeats and (choice := _next_choice(trials, space)):
             attempt(choice)
-        best = max(trials, key=lambda trial: trial.merit)
+        best = max(trials, key=lambda trial: trial.score)
         if best is not default and best.meets_target and room() > 1.5:
             attempt(best.choice, is_repeat=True)
             attempt(default.choice, is_repeat=True)
     return trials
 
 
-def _space(default: Trial, cores: int, allowed: Allowed) -> Space:
+def _space(default: Trial, cores: int, allowed: Permissions) -> SearchSpace:
     # A model's own yaml can allow either too. A handler or batch_predict_fn has no use for concat.
     concat = allowed.concat or default.choice.mode == "concat"
-    workers_a_core = 1 / max(1 - default.waiting_share, 1 / _MAX_WORKERS_A_CORE)
+    workers_per_core = 1 / max(1 - default.waiting_share, 1 / _MAX_WORKERS_PER_CORE)
     fuses_batches = concat and default.mode_in_force not in ("native", "list")
-    return Space(
+    return SearchSpace(
         cores=cores,
-        most_workers=max(round(cores * workers_a_core), default.choice.workers),
-        longest_delay_ms=(default.target_ms - default.points[0].p50_ms) / 2,
+        max_workers=max(round(cores * workers_per_core), default.choice.workers),
+        max_delay_ms=(default.target_ms - default.points[0].p50_ms) / 2,
         modes=("concat", "loop") if fuses_batches else ("loop",),
         has_given_delay=default.has_given_delay,
         allows_other_engine=allowed.other_engine,
@@ -155,9 +155,9 @@ def _space(default: Trial, cores: int, allowed: Allowed) -> Space:
     )
 
 
-def _next_choice(trials: list[Trial], space: Space) -> Choice | None:
-    tried = {plain(trial.choice) for trial in trials}
-    leaders = sorted(trials, key=lambda trial: trial.merit, reverse=True)[:_LEADERS]
+def _next_choice(trials: list[Trial], space: SearchSpace) -> Choice | None:
+    tried = {_normalized(trial.choice) for trial in trials}
+    leaders = sorted(trials, key=lambda trial: trial.score, reverse=True)[:_LEADERS]
     near = (
         choice
         for trial in leaders
@@ -168,11 +168,11 @@ def _next_choice(trials: list[Trial], space: Space) -> Choice | None:
     return next((choice for choice in near if choice not in tried), None)
 
 
-_NOISE = 1.05
+_MIN_GAIN = 1.05
 _BUSY_GENERATOR = 0.8
-_CROWDING_GENERATOR = 0.2
+_GENERATOR_SHARE_OF_CORES = 0.2
 _BUSY_MACHINE = 0.3
-_ENOUGH_FOR_P99 = 100
+_MIN_REQUESTS_FOR_P99 = 100
 
 
 @dataclass(frozen=True)
@@ -185,9 +185,9 @@ class Verdict:
         # A whole repeat replaces the first measurement.
         latest = {t.choice: t for t in trials if t.points and not (t.is_repeat and t.error)}
         default = latest[trials[0].choice]
-        best = max(latest.values(), key=lambda trial: trial.merit)
+        best = max(latest.values(), key=lambda trial: trial.score)
         verdict = cls(best, default)
-        return cls(default, default) if verdict.gain and verdict.gain < _NOISE else verdict
+        return cls(default, default) if verdict.gain and verdict.gain < _MIN_GAIN else verdict
 
     @property
     def gain(self) -> float | None:
@@ -205,7 +205,7 @@ class Verdict:
                 f"The load generator was the limit: it used {point.generator_cpu:.0%} of its one "
                 "core. The server may be faster than shown."
             )
-        elif point.generator_cpu / cores > _CROWDING_GENERATOR:
+        elif point.generator_cpu / cores > _GENERATOR_SHARE_OF_CORES:
             yield (
                 f"The load generator was a limit: it took {point.generator_cpu / cores:.0%} of the "
                 "cores that it shares with the server. The server may be faster than shown."
@@ -220,7 +220,7 @@ class Verdict:
                 f"The model waits for {share:.0%} of a request's time instead of computing. If its "
                 "hooks are thread-safe or async, --allow-concurrency may do more with less memory."
             )
-        if point.requests < _ENOUGH_FOR_P99:
+        if point.requests < _MIN_REQUESTS_FOR_P99:
             yield (
                 f"That p99 is the slowest of only {point.requests} requests. "
                 "A larger --budget measures more."

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from sageserve.cli.child import Child
-from sageserve.cli.model_folder import Source
+from sageserve.cli.model_folder import ModelFolder
 from sageserve.cli.sample import Sample
 from sageserve.cli.terminal import counted
 from sageserve.cli.tune import load_generator
@@ -24,7 +24,7 @@ TUNED = (
     "SAGEMAKER_MODEL_SERVER_WORKERS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS",
     "SAGESERVE_WORKER_CONCURRENCY",
 )  # fmt: skip
-_LEAST_WAIT_MS = 5  # Less may be only the way through the server.
+_MIN_WAIT_MS = 5  # Less may be only the way through the server.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Usage:
+class CpuUsage:
     """The kernel's counters at one moment. Only the difference between two has a meaning."""
 
     cpu_seconds: float  # Without the JVM, which computes while it is idle.
@@ -74,7 +74,7 @@ class Usage:
     steal_seconds: float  # What a virtual machine's host has given to its other guests.
 
     @classmethod
-    def read(cls, server: Iterable[psutil.Process]) -> "Usage":
+    def read(cls, server: Iterable[psutil.Process]) -> "CpuUsage":
         """This process is the server's caller, so its waits for a core count too."""
         cpu_seconds, run_queue = 0.0, dict(_run_queue_seconds(os.getpid()))
         for process in server:
@@ -84,10 +84,10 @@ class Usage:
                 cpu_seconds += sum(process.cpu_times()[:4]) if process.name() != "java" else 0
         return cls(cpu_seconds, run_queue, psutil.cpu_times().steal)
 
-    def computed_since(self, earlier: "Usage") -> float:
+    def computed_since(self, earlier: "CpuUsage") -> float:
         return self.cpu_seconds - earlier.cpu_seconds
 
-    def starved_since(self, earlier: "Usage") -> float:
+    def starved_since(self, earlier: "CpuUsage") -> float:
         """The seconds for which threads were ready to run, and had no core."""
         queued = sum(
             seconds - earlier.run_queue_seconds.get(thread, 0)
@@ -113,11 +113,11 @@ class Trial:
     @property
     def waiting_share(self) -> float:
         """The share of a lone request's time that the model waits, or 0 if it mostly computes."""
-        if self.waiting_ms <= max(self.cpu_ms, _LEAST_WAIT_MS):
+        if self.waiting_ms <= max(self.cpu_ms, _MIN_WAIT_MS):
             return 0
         return self.waiting_ms / (self.waiting_ms + self.cpu_ms)
 
-    def split_time(self, lone: Point, before: Usage, after: Usage) -> None:
+    def split_time(self, lone: Point, before: CpuUsage, after: CpuUsage) -> None:
         """Divide a lone caller's time. On a busy machine, most of it is neither work nor a wait."""
         delay_ms = (self.choice.delay_ms or 0) if self.choice.batch_size > 1 else 0
         starved_ms = 1000 * after.starved_since(before) / lone.requests
@@ -134,13 +134,13 @@ class Trial:
     @property
     def point(self) -> Point | None:
         """The highest throughput within the target, or else the nearest miss."""
-        return max(self.points, key=self._merit, default=None)
+        return max(self.points, key=self._score, default=None)
 
     @property
-    def merit(self) -> tuple[int, float]:
-        return max(map(self._merit, self.points), default=(-2, 0))
+    def score(self) -> tuple[int, float]:
+        return max(map(self._score, self.points), default=(-2, 0))
 
-    def _merit(self, point: Point) -> tuple[int, float]:
+    def _score(self, point: Point) -> tuple[int, float]:
         if self.allows(point):
             return 1, point.per_second
         return -1 if point.errors else 0, -point.p99_ms
@@ -148,7 +148,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Bench:
-    source: Source
+    source: ModelFolder
     environ: Mapping[str, str]
     engine: str  # The one that `environ` selects.
     sample: Sample
@@ -190,9 +190,9 @@ class Bench:
         capacity = choice.workers * max(choice.batch_size, choice.concurrency)
         # This warms up the engine and every worker.
         load_generator.measure(port, self.sample, capacity, self.window, self.deadline)
-        crowds = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
-        for callers in sorted({min(crowd, capacity + queue_size) for crowd in crowds}):
-            before = Usage.read(child.process_tree())
+        caller_counts = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
+        for callers in sorted({min(crowd, capacity + queue_size) for crowd in caller_counts}):
+            before = CpuUsage.read(child.process_tree())
             try:
                 point = load_generator.measure(
                     port, self.sample, callers, self.window, self.deadline
@@ -204,7 +204,7 @@ class Bench:
                 return
             trial.points.append(point)
             if callers == 1:
-                trial.split_time(point, before, Usage.read(child.process_tree()))
+                trial.split_time(point, before, CpuUsage.read(child.process_tree()))
             if not trial.allows(point):
                 return
 
