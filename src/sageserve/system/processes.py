@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 # These stop the server in good order. A closed terminal sends SIGHUP, unless `nohup` ignores it.
@@ -43,7 +43,7 @@ def adopt_orphans() -> bool:
     return bool(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
 
 
-def wake_politely() -> None:
+def use_batch_scheduling() -> None:
     """Let a running process finish its turn when this one wakes, and so for all its children.
 
     A request passes through a dozen threads. If each one preempts the last, caches never get warm.
@@ -57,18 +57,20 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+def send_signal(pids: Iterable[int], number: int) -> None:
+    """Signal those of these processes that still exist."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 @contextlib.contextmanager
 def paused(pids: list[int]) -> Iterator[None]:
-    def send(number: int) -> None:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
-
-    send(signal.SIGSTOP)
+    send_signal(pids, signal.SIGSTOP)
     try:
         yield
     finally:
-        send(signal.SIGCONT)
+        send_signal(pids, signal.SIGCONT)
 
 
 def children(pid: int) -> list[int]:

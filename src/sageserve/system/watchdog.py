@@ -9,7 +9,35 @@ from sageserve.errors import SageserveError
 
 _PING_SECONDS = 5
 _FROZEN_SECONDS = 20
-BUSY_SECONDS = 300  # For a child that is at work, or waits for a core or a disk.
+BUSY_SECONDS = 300  # The limit for a child that is at work, or waits for a core or a disk.
+
+
+class Silence:
+    """Judges a process that owes an answer, or with `start_seconds` one that is still starting.
+
+    It counts polls and not time, so that a pause of the whole container counts for nothing.
+    """
+
+    def __init__(self, who: str, frozen_seconds: int, start_seconds: int | None = None) -> None:
+        self._who = who
+        self._max_frozen = frozen_seconds
+        self._start_seconds = start_seconds
+        self._silent = self._frozen = 0
+
+    def count_second(self, states: set[str]) -> None:
+        """Count a second with these `thread_states`. Raises once the process has had too long."""
+        self._silent += 1
+        # An import may well sleep, so a starting process counts as frozen only if it is stopped.
+        if states.isdisjoint("RDS" if self._start_seconds else "RD"):
+            self._frozen += 1
+        silence = f"{self._who} has not answered for {self._silent} s."
+        if self._frozen >= self._max_frozen:
+            how = "was stopped by a signal or a debugger" if states & {"T", "t"} else "is stuck"
+            raise SageserveError(f"{silence} It {how}.")
+        if self._silent == self._start_seconds:
+            raise SageserveError(f"{self._who} has not finished starting after {self._silent} s.")
+        if self._silent >= BUSY_SECONDS and not self._start_seconds:
+            raise SageserveError(f"{silence} It is busy without end.")
 
 
 async def watch(
@@ -19,42 +47,22 @@ async def watch(
     start_seconds: int,
     ping: Callable[[], Awaitable[object]],
 ) -> NoReturn:
-    """Raises when the child is frozen, or has been silent for too long."""
+    """Wait for a child to start, and then ping it. Raises when it is frozen, or silent too long."""
     who = f"{name} (process {pid})"
-    # An import may well sleep, so until the child has started only a stop counts as frozen.
-    if not await _comes(started.wait(), who, pid, start_seconds, _FROZEN_SECONDS, working="RDS"):
-        raise SageserveError(f"{who} has not finished starting after {start_seconds} s.")
+    await _wait_for(started.wait(), pid, Silence(who, _FROZEN_SECONDS, start_seconds))
     while True:
-        await wait_for(ping(), who, pid, _FROZEN_SECONDS)
+        await _wait_for(ping(), pid, Silence(who, _FROZEN_SECONDS))
         await asyncio.sleep(_PING_SECONDS)
 
 
-async def wait_for(answer: Awaitable[object], who: str, pid: int, frozen_seconds: int) -> None:
-    """Raises if the process that owes this answer is frozen, or is silent for too long."""
-    if not await _comes(answer, who, pid, BUSY_SECONDS, frozen_seconds, working="RD"):
-        raise SageserveError(
-            f"{who} has not answered for {BUSY_SECONDS} s. It is busy without end."
-        )
+async def _wait_for(answer: Awaitable[object], pid: int, silence: Silence) -> None:
+    task = asyncio.ensure_future(answer)
+    while not (await asyncio.wait([task], timeout=1))[0]:
+        silence.count_second(thread_states(pid))
 
 
-async def _comes(
-    answer: Awaitable[object], who: str, pid: int, seconds: int, frozen_seconds: int, working: str
-) -> bool:
-    """Counts looks, not time, so that a pause of the whole container counts for nothing."""
-    task, frozen = asyncio.ensure_future(answer), 0
-    for silent in range(1, seconds + 1):
-        if (await asyncio.wait([task], timeout=1))[0]:
-            return True
-        states = _thread_states(pid)
-        frozen += states.isdisjoint(working)
-        if frozen >= frozen_seconds:
-            how = "was stopped by a signal or a debugger" if states & {"T", "t"} else "is stuck"
-            raise SageserveError(f"{who} has not answered for {silent} s. It {how}.")
-    return False
-
-
-def _thread_states(pid: int) -> set[str]:
-    """The kernel's letters: R runs or could run, D waits for a disk, S sleeps, T is stopped."""
+def thread_states(pid: int) -> set[str]:
+    """Read the kernel's letters: R can run, D waits for a disk, S sleeps, and T is stopped."""
     states = set()
     try:
         for file in Path(f"/proc/{pid}/task").glob("*/stat"):

@@ -1,21 +1,19 @@
-"""The fork server's client, and the worker processes that it is asked for."""
+"""The fork server's client, and the server's handle on each process that it forks."""
 
 import asyncio
 import contextlib
 import itertools
-import json
 import logging
-import os
 import signal
 import socket
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import SageserveError
-from sageserve.protocol import frames
+from sageserve.protocol import frames, lifecycle
 from sageserve.server.pool.channel import PoolEnd
 from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes, watchdog
@@ -23,169 +21,201 @@ from sageserve.system.tasks import Spawn
 
 log = logging.getLogger(__name__)
 
-_STACK_SECONDS = 0.05  # For a worker to print where it is.
+_STACK_SECONDS = 0.05  # For a worker to print its stack before it is killed.
+# Python misses a signal that arrives just before a blocking call, so the signal is repeated.
+_REPEAT_SECONDS = 0.1
+
+
+class Observer(Protocol):
+    """Follows a process until its fork. `Template` does this for its own and for its workers."""
+
+    def on_fork(self, process: "WorkerProcess", /) -> None: ...
+
+    def on_early_kill(self, process: "WorkerProcess", /, is_overdue: bool) -> None:
+        """Handle the kill of a process that has not been forked yet."""
 
 
 class WorkerProcess(PoolEnd):
+    """A worker or a template as the server sees it: a channel at once, and a pid after the fork."""
+
     def __init__(
-        self, id: int, on_message: OnMessage, on_exit: OnExit, order_kill: Callable[[], None]
+        self,
+        id: int,
+        on_message: OnMessage,
+        on_exit: OnExit,
+        request_kill: Callable[[], None],
+        observer: Observer | None,
     ) -> None:
         super().__init__(on_message)
         self.id = id
         self.pid: int | None = None
-        self.born = asyncio.Event()  # It has a pid, or will never get one.
-        self.ended = asyncio.Event()
-        self.is_ending = False
-        self.on_kill: Callable[[bool], None] | None = None  # While nobody has been told to fork it.
+        self.is_ending = False  # It has been stopped or killed.
+        self._ended = asyncio.Event()
         self._on_exit = on_exit
-        self._order_kill = order_kill
+        self._request_kill = request_kill
+        self._observer = observer
 
     def stop(self) -> None:
         self.is_ending = True
         ask_to_exit(self._live_pids, lambda: self.kill(show_stack=True))
 
-    def _live_pids(self) -> list[int]:
-        return [self.pid] if self.pid and not self.ended.is_set() else []
-
     def kill(self, show_stack: bool) -> None:
         self.is_ending = True
-        if self.on_kill:
-            self.on_kill(show_stack)
-        elif self.pid and not self.ended.is_set():
-            # The kill takes milliseconds to arrive, in which a load can use up the last memory.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, frames.SHOW_STACK if show_stack else signal.SIGSTOP)
-            self._loop.call_later(_STACK_SECONDS if show_stack else 0, self._order_kill)
+        if self.pid is None and self._observer:
+            self._observer.on_early_kill(self, is_overdue=show_stack)
+        for pid in self._live_pids():
+            # The kill takes milliseconds to arrive, in which a load could use up the last memory.
+            processes.send_signal([pid], frames.SHOW_STACK if show_stack else signal.SIGSTOP)
+            self._loop.call_later(_STACK_SECONDS if show_stack else 0, self._request_kill)
+
+    async def wait(self, seconds: float) -> None:
+        """Wait until the process has ended, or the time is up."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._ended.wait(), seconds)
+
+    def thread_states(self) -> set[str]:
+        return watchdog.thread_states(self.pid) if self.pid else set()
 
     def on_fork(self, pid: int) -> None:
         self.pid = pid
         self.their_stream.close()
-        self.born.set()
         if self.is_ending:
-            self._order_kill()
+            self._request_kill()
+        if self._observer:
+            self._observer.on_fork(self)
 
     def on_exit(self, code: int | None, exit_reason: str) -> None:
-        self.born.set()
-        self.ended.set()
+        self._ended.set()
         with contextlib.closing(self):
-            self.poll()  # What it said last.
+            self.poll()  # Its last messages must come before the news of its end.
             self._on_exit(code, exit_reason)
+
+    def _live_pids(self) -> list[int]:
+        return [self.pid] if self.pid and not self._ended.is_set() else []
 
 
 class Spawner:
+    """Runs the fork server, sends it requests, and tells each `WorkerProcess` what became of it."""
+
     def __init__(
         self, environment: Mapping[str, str], folder: Path, preload: Sequence[str], spawn: Spawn
     ) -> None:
         self.ready = asyncio.Event()
+        self.templates: dict[int, int | None] = {}  # `Forked.template`, by each living pid.
         self._environment = environment
         self._arguments = [str(folder), *preload]
-        self.spawn = spawn
+        self._spawn = spawn
         self._control, self._their_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
-        self._orders: asyncio.Queue[tuple[dict[str, Any], WorkerProcess | None]] = asyncio.Queue()
-        self._pong = asyncio.Event()
+        # Each request waits here with the sockets that travel with it.
+        self._outbox = asyncio.Queue[tuple[lifecycle.Request, Sequence[socket.socket]]]()
+        self._answered_ping = asyncio.Event()
         self._ids = itertools.count()
         self._processes: dict[int, WorkerProcess] = {}
 
     async def start(self, python: Path | None, config: ModelConfig) -> None:
+        """Start the fork server. `ready` is set once it has finished its imports."""
         environment = processes.activated(self._environment, python) | config.thread_variables
-        patience = max(config.startup_timeout, watchdog.BUSY_SECONDS)
-        self.spawn(self._run(str(python or sys.executable), environment, patience))
-        self.spawn(self._send_orders())
+        start_seconds = max(config.startup_timeout, watchdog.BUSY_SECONDS)
+        self._spawn(self._run(str(python or sys.executable), environment, start_seconds))
+        self._spawn(self._send_requests())
         await asyncio.sleep(0)  # Importing torch takes longest, so it begins before all else.
 
     def fork(
         self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
     ) -> WorkerProcess:
-        self.order(process := self.prepare(on_message, on_exit), spec, gpu)
+        """Start a worker that loads the model for itself."""
+        process = self.prepare(on_message, on_exit)
+        self.request_fork(process, spec, gpu)
         return process
 
-    def prepare(self, on_message: OnMessage, on_exit: OnExit) -> WorkerProcess:
-        """The channel for a process. Raises OSError if there are no descriptors for it."""
+    def prepare(
+        self, on_message: OnMessage, on_exit: OnExit, observer: Observer | None = None
+    ) -> WorkerProcess:
+        """Open the channel of a future process. Raises OSError if descriptors have run out."""
         id = next(self._ids)
-        self._processes[id] = WorkerProcess(id, on_message, on_exit, lambda: self._order_kill(id))
-        return self._processes[id]
+        process = WorkerProcess(id, on_message, on_exit, lambda: self._request_kill(id), observer)
+        self._processes[id] = process
+        return process
 
-    def order(
+    def request_fork(
         self, process: WorkerProcess, spec: Path, gpu: int | None, as_template: bool = False
     ) -> None:
-        order = {"id": process.id, "spec": str(spec), "gpu": gpu, "as_template": as_template}
-        self._orders.put_nowait((order, process))
+        request = lifecycle.ForkRequest(process.id, str(spec), gpu, as_template)
+        self._outbox.put_nowait((request, [process.their_inbox, process.their_stream]))
 
-    def give_up(self, process: WorkerProcess, code: int | None, exit_reason: str) -> None:
-        """End one that has not been forked. Should a template fork it after all, it is killed."""
-        if self._processes.pop(process.id, None):
+    def discard(self, id: int, code: int | None, exit_reason: str) -> None:
+        """Forget a process and report its end. If a template forks it after all, it is killed."""
+        if process := self._processes.pop(id, None):
+            if process.pid:
+                self.templates.pop(process.pid, None)
             process.on_exit(code, exit_reason)
 
-    def _order_kill(self, id: int) -> None:
-        self._orders.put_nowait(({"id": id}, None))
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Set a timer for a `Template`, which has no other way to the event loop."""
+        asyncio.get_running_loop().call_later(seconds, callback)
 
-    async def _run(self, python: str, environment: Mapping[str, str], patience: int) -> None:
-        """The fork server should never end, so this raises when it does."""
-        fd = self._their_end.fileno()
+    async def _run(self, python: str, environment: Mapping[str, str], start_seconds: int) -> None:
+        """Run the fork server and read its events. It should never end, so this then raises."""
+        fd, module = self._their_end.fileno(), "sageserve.worker.spawn.forkserver"
         server = await asyncio.create_subprocess_exec(
-            *processes.python_command(
-                python, "sageserve.worker.spawn.forkserver", str(fd), *self._arguments
-            ),
+            *processes.python_command(python, module, str(fd), *self._arguments),
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=[fd],
             start_new_session=True,
         )
         self._their_end.close()
-        self.spawn(watchdog.watch("The fork server", server.pid, self.ready, patience, self._ping))
+        name = "The fork server"
+        self._spawn(watchdog.watch(name, server.pid, self.ready, start_seconds, self._ping))
         loop = asyncio.get_running_loop()
         with contextlib.suppress(ConnectionError):
-            while message := await loop.sock_recv(self._control, 2**17):
-                self._on_message(json.loads(message))
-        raise SageserveError(f"The fork server {processes.describe_exit(await server.wait())}.")
+            while data := await loop.sock_recv(self._control, 2**17):
+                self._on_event(lifecycle.decode(data))
+        raise SageserveError(f"{name} {processes.describe_exit(await server.wait())}.")
 
-    async def _ping(self) -> None:
-        self._pong.clear()
-        self._orders.put_nowait(({}, None))
-        await self._pong.wait()
-
-    async def _send_orders(self) -> None:
-        while True:
-            order, process = await self._orders.get()
-            ends = [process.their_inbox, process.their_stream] if process else []
-            while not self._try_to_send(order, [end.fileno() for end in ends]):
-                await asyncio.sleep(0.01)
-
-    def _try_to_send(self, order: dict[str, Any], fds: list[int]) -> bool:
-        try:
-            socket.send_fds(self._control, [json.dumps(order).encode()], fds)
-        except OSError:  # Its socket is full. Or it is dead, which `_run` reports.
-            return False
-        return True
-
-    def _on_message(self, message: dict[str, Any]) -> None:
-        match message["event"]:
-            case "ready":
-                for warning in message["warnings"]:
+    def _on_event(self, event: lifecycle.Message) -> None:
+        match event:
+            case lifecycle.Preloaded(warnings):
+                for warning in warnings:
                     log.warning("%s", warning)
                 self.ready.set()
-            case "failed":
-                error = SageserveError(message["message"])
-                error.details = message["details"]
+            case lifecycle.PreloadFailed(message, details):
+                error = SageserveError(message)
+                error.details = details
                 raise error
-            case "pong":
-                self._pong.set()
-            case "forked" if message["id"] in self._processes:
-                self._processes[message["id"]].on_fork(message["pid"])
-            case "forked":
-                self._order_kill(message["id"])
-            case "exited" if message["id"] in self._processes:
-                code = message["code"]
-                unborn = f"could not be forked: {message.get('reason')}"
-                exit_reason = unborn if code is None else processes.describe_exit(code)
-                self._processes.pop(message["id"]).on_exit(code, exit_reason)
+            case lifecycle.Ping():
+                self._answered_ping.set()
+            case lifecycle.Forked(id, pid, template) if id in self._processes:
+                self.templates[pid] = template
+                self._processes[id].on_fork(pid)
+            case lifecycle.Forked(id):
+                self._request_kill(id)
+            case lifecycle.ForkFailed(id, reason):
+                self.discard(id, None, f"could not be forked: {reason}")
+            case lifecycle.Exited(id, code):
+                self.discard(id, code, processes.describe_exit(code))
 
+    def _request_kill(self, id: int) -> None:
+        self._outbox.put_nowait((lifecycle.KillRequest(id), ()))
 
-log = logging.getLogger(__name__)
+    async def _ping(self) -> None:
+        self._answered_ping.clear()
+        self._outbox.put_nowait((lifecycle.Ping(), ()))
+        await self._answered_ping.wait()
 
-# Python misses a signal that arrives just before a blocking call, so the signal is repeated.
-_REPEAT_SECONDS = 0.1
+    async def _send_requests(self) -> None:
+        while True:
+            request, sockets = await self._outbox.get()
+            while not self._try_to_send(request, [each.fileno() for each in sockets]):
+                await asyncio.sleep(0.01)
+
+    def _try_to_send(self, request: lifecycle.Request, fds: list[int]) -> bool:
+        try:
+            socket.send_fds(self._control, [lifecycle.encode(request)], fds)
+        except OSError:  # The socket is full, or the fork server is dead, which `_run` reports.
+            return False
+        return True
 
 
 def ask_to_exit(live_pids: Callable[[], Collection[int]], kill: Callable[[], None]) -> None:
@@ -198,14 +228,12 @@ def ask_to_exit(live_pids: Callable[[], Collection[int]], kill: Callable[[], Non
             return
         if loop.time() > deadline:
             log.warning(
-                "Process %d has not exited within %d s, so it is killed. Its exit hooks may not "
-                "have finished.", min(pids), frames.EXIT_SECONDS,
-            )  # fmt: skip
+                f"Process {min(pids)} has not exited within {frames.EXIT_SECONDS} s, so it is "
+                "killed. Its exit hooks may not have finished."
+            )
             kill()
-            return
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, frames.STOP)
-        loop.call_later(_REPEAT_SECONDS, ask)
+        else:
+            processes.send_signal(pids, frames.STOP)
+            loop.call_later(_REPEAT_SECONDS, ask)
 
     ask()

@@ -1,13 +1,12 @@
-"""Imports torch once, and forks a worker or a template whenever the supervisor asks.
+"""The fork server: it imports torch once, and forks a worker or a template when the server asks.
 
 It computes nothing: one parallel tensor operation here, or a touch of CUDA, would hang every child.
-It also outlives a killed supervisor, just long enough to clean up after it.
+It also outlives a killed server, just long enough to clean up after it.
 """
 
 import contextlib
 import gc
 import importlib
-import json
 import os
 import select
 import shutil
@@ -16,146 +15,126 @@ import socket
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
 from sageserve.errors import SageserveError, SettingError, shortage
-from sageserve.protocol import messages
+from sageserve.protocol import lifecycle, messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
 
+_PROBE_SECONDS, _CUDA_SECONDS = 5, 60
+_HAS_CUDA, _LACKS_CUDA = 0, 1  # The exit codes of a trial fork that did not hang.
+# `code` is here because a model's own code/ folder may be a package, and pdb needs the real one.
+_ALWAYS_IMPORTED = ("code", "numpy.random", "torch", "sageserve.worker.main")
+
 
 class ForkServer:
+    """Carries out the server's requests, and reports when each child begins and ends."""
+
     def __init__(self, control: socket.socket, adopts_orphans: bool) -> None:
         self._control = control
         self._adopts_orphans = adopts_orphans
-        self._wakeup = socket.socketpair()
+        self._wakeup = socket.socketpair()  # SIGCHLD writes to it.
+        # A template's workers announce themselves here, once they have become our children.
         self._births = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._workers: dict[int, int] = {}  # The supervisor's id for each pid.
+        self._ids: dict[int, int] = {}  # The server's id for each child, by pid.
 
-    def tell(self, event: str, **facts: Any) -> None:
-        self._control.send(json.dumps({"event": event, **facts}).encode())
+    def send(self, event: lifecycle.Event) -> None:
+        self._control.send(lifecycle.encode(event))
 
     def serve(self) -> None:
-        """Returns when the supervisor is gone."""
+        """Handle requests and reap children until the server is gone."""
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
             readable = select.select([self._control, self._wakeup[0], self._births[0]], [], [])[0]
-            self._hear_of_births()
+            self._read_births()
             if self._wakeup[0] in readable:
                 self._wakeup[0].recv(4096)
                 self._reap()
             if self._control in readable:
-                message, fds, *_ = socket.recv_fds(self._control, 8192, 2)
-                if not message:
+                data, fds, *_ = socket.recv_fds(self._control, 8192, 2)
+                if not data:
                     return
-                order = json.loads(message)
-                if "spec" in order:
-                    self._fork(order, fds)
-                elif "id" in order:
-                    self._kill(order["id"])
-                else:
-                    self.tell("pong")
+                match request := lifecycle.decode(data):
+                    case lifecycle.ForkRequest():
+                        self._fork(request, fds)
+                    case lifecycle.KillRequest(id):
+                        pids = [pid for pid, known in self._ids.items() if known == id]
+                        processes.send_signal(pids, signal.SIGKILL)
+                    case lifecycle.Ping():
+                        self.send(request)
 
-    def _fork(self, order: dict[str, Any], fds: list[int]) -> None:
+    def _fork(self, request: lifecycle.ForkRequest, fds: list[int]) -> None:
         try:
             pid = os.fork()
         except OSError as error:
-            self.tell("exited", id=order["id"], code=None, reason=str(shortage(error) or error))
+            self.send(lifecycle.ForkFailed(request.id, str(shortage(error) or error)))
         else:
             if pid == 0:
-                forking.exit_after(lambda: self._run_child(order, fds))
-            self._on_birth(order["id"], pid)
+                forking.exit_after(lambda: self._run_child(request, fds))
+            self._on_birth(lifecycle.Forked(request.id, pid, pid if request.as_template else None))
         for fd in fds:
             os.close(fd)
 
-    def _run_child(self, order: dict[str, Any], fds: list[int]) -> None:
+    def _run_child(self, request: lifecycle.ForkRequest, fds: list[int]) -> None:
+        """Shed the fork server's state in a new child, and run it as a worker or a template."""
         from sageserve.worker.main import Startup
 
         forking.become_worker()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if order["as_template"]:
+        if request.as_template:
             fds.append(self._births[1].detach())
         for connection in (self._control, *self._wakeup, *self._births):
             connection.close()
         gc.enable()
-        if order["as_template"] and not self._adopts_orphans:
+        if request.as_template and not self._adopts_orphans:
             # A template's workers would not become our children, so their deaths would go unseen.
             reason = "the system refuses prctl(PR_SET_CHILD_SUBREAPER), which sharing needs"
             WorkerEnd(*fds[:2]).report(messages.Unshared(reason))
             return
-        Startup(order["spec"], order["gpu"], False, *fds).run_warm()
+        Startup(request.spec, request.gpu, False, *fds).run_warm()
 
-    def _on_birth(self, id: int, pid: int) -> None:
-        self._workers[pid] = id
-        self.tell("forked", id=id, pid=pid)
+    def _on_birth(self, birth: lifecycle.Forked) -> None:
+        self._ids[birth.pid] = birth.id
+        self.send(birth)
 
-    def _hear_of_births(self) -> None:
-        """A template's forks become our children, and then say so."""
+    def _read_births(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                self._on_birth(**json.loads(self._births[0].recv(8192, socket.MSG_DONTWAIT)))
-
-    def _kill(self, id: int) -> None:
-        for pid in [pid for pid, known in self._workers.items() if known == id]:
-            with contextlib.suppress(ProcessLookupError):  # It went with its template.
-                os.kill(pid, signal.SIGKILL)
+                birth = lifecycle.decode(self._births[0].recv(8192, socket.MSG_DONTWAIT))
+                assert isinstance(birth, lifecycle.Forked)
+                self._on_birth(birth)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = ended
-                self._hear_of_births()  # It may have begun and ended since we last looked.
-                if pid in self._workers:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._read_births()  # The child may have begun and ended since the last read.
+                if pid in self._ids:
                     processes.kill_orphans_of(pid)
                     code = os.waitstatus_to_exitcode(status)
-                    self.tell("exited", id=self._workers.pop(pid), code=code)
+                    self.send(lifecycle.Exited(self._ids.pop(pid), code))
 
 
-def main() -> None:
-    control_fd, workspace, *modules = sys.argv[1:]
-    del sys.argv[1:]
-    adopts_orphans = processes.adopt_orphans()
-    processes.wake_politely()
-    control = socket.socket(fileno=int(control_fd))
-    control.set_inheritable(False)
-    server = ForkServer(control, adopts_orphans)
-    with contextlib.suppress(ConnectionError):
-        # Collecting would slow the imports, and later touch pages that the workers could share.
-        gc.disable()
-        try:
-            warnings = import_all(modules)
-        except SageserveError as error:
-            server.tell("failed", message=str(error), details=error.details[-20_000:])
-        else:
-            shutdown.freeze_for_forks()
-            server.tell("ready", warnings=warnings)
-        server.serve()
-    processes.kill_descendants()
-    shutil.rmtree(workspace, ignore_errors=True)
-    os._exit(0)
+def _preload(modules: Sequence[str]) -> list[str]:
+    """Import what every worker needs and then the user's modules, and return warnings.
 
-
-_PROBE_SECONDS, _CUDA_SECONDS = 5, 60
-_HAS_CUDA, _LACKS_CUDA = 0, 1
-# `code` is here because a model's own code/ folder may be a package, and pdb needs the real one.
-_ALWAYS = ("code", "numpy.random", "torch", "sageserve.worker.main")
-
-
-def import_all(extra: Sequence[str]) -> list[str]:
-    """Import what every worker needs, then the user's modules. Returns warnings."""
-    for name in _ALWAYS:
+    A trial fork after each of the user's modules checks that forking is still safe.
+    """
+    for name in _ALWAYS_IMPORTED:
         _import(name, SageserveError, f"Workers need {name}, which cannot be imported")
     _set_up_torchscript()
     warnings = []
-    outcome = _probe() if extra else _LACKS_CUDA
-    for name in extra:
+    outcome = _try_fork() if modules else _LACKS_CUDA
+    for name in modules:
         threads, had_cuda = forking.thread_ids(), outcome == _HAS_CUDA
         _import(name, SettingError, f"SAGESERVE_PRELOAD names {name}, which cannot be imported")
-        outcome = _probe()
+        outcome = _try_fork()
         if outcome not in (_HAS_CUDA, _LACKS_CUDA):
             _refuse(name, "runs a parallel tensor operation", "hang")
         if had_cuda and outcome == _LACKS_CUDA:
@@ -169,14 +148,14 @@ def import_all(extra: Sequence[str]) -> list[str]:
 
 
 def _set_up_torchscript() -> None:
-    """Its first call parses a library of operators, which would cost each worker 50 ms and 3 MB.
+    """Make TorchScript parse its operators now, which would cost each worker 50 ms and 3 MB.
 
-    A view computes nothing, so no thread starts. A build for GPUs might start CUDA, though.
+    A view computes nothing, so no thread starts. A build for GPUs might start CUDA, and is skipped.
     """
     import torch
 
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        with contextlib.suppress(Exception):  # It is only a head start.
+        with contextlib.suppress(Exception):  # Workers manage without this head start.
             unit = torch.jit.CompilationUnit("def flat(x):\n    return x.view(-1)\n")
             unit.flat(torch.empty(1))
 
@@ -190,15 +169,15 @@ def _import(name: str, failure: type[SageserveError], complaint: str) -> None:
         raise error from None
 
 
-def _refuse(name: str, deed: str, result: str) -> None:
+def _refuse(name: str, cause: str, effect: str) -> None:
     raise SettingError(
-        f"SAGESERVE_PRELOAD names {name}, whose import {deed}. Workers forked after that would "
-        f"{result}. Take it out of the list."
+        f"SAGESERVE_PRELOAD names {name}, whose import {cause}. Workers forked after that would "
+        f"{effect}. Take it out of the list."
     )
 
 
-def _probe() -> int:
-    """Try in a fork what a worker will do. Returns its exit code."""
+def _try_fork() -> int:
+    """Compute and start CUDA in a fork, as a worker will, and return the fork's exit code."""
     import torch
 
     def work() -> int:
@@ -212,3 +191,27 @@ def _probe() -> int:
         return _LACKS_CUDA
 
     return forking.probe(work, _PROBE_SECONDS + _CUDA_SECONDS)
+
+
+def main() -> None:
+    control_fd, workspace, *modules = sys.argv[1:]
+    del sys.argv[1:]
+    adopts_orphans = processes.adopt_orphans()
+    processes.use_batch_scheduling()
+    control = socket.socket(fileno=int(control_fd))
+    control.set_inheritable(False)
+    server = ForkServer(control, adopts_orphans)
+    with contextlib.suppress(ConnectionError):
+        # Collecting would slow the imports, and later touch pages that the workers could share.
+        gc.disable()
+        try:
+            warnings = _preload(modules)
+        except SageserveError as error:
+            server.send(lifecycle.PreloadFailed(str(error), error.details[-20_000:]))
+        else:
+            shutdown.freeze_for_forks()
+            server.send(lifecycle.Preloaded(warnings))
+        server.serve()
+    processes.kill_descendants()
+    shutil.rmtree(workspace, ignore_errors=True)
+    os._exit(0)

@@ -7,7 +7,6 @@ is reported in the same way, and it outlives a template that is killed or frozen
 import contextlib
 import fcntl
 import gc
-import json
 import os
 import socket
 import stat
@@ -20,7 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from sageserve.protocol import messages
+from sageserve.protocol import lifecycle, messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
@@ -89,7 +88,7 @@ class TemplateProcess:
         forking.become_worker()
         _rename(self._name)
         with self._births:
-            self._births.send(json.dumps({"id": id, "pid": os.getpid()}).encode())
+            self._births.send(lifecycle.encode(lifecycle.Forked(id, os.getpid(), self.pid)))
         self._holdings.reopen_files()
         torch.set_num_threads(self._threads)
         return WorkerEnd(*fds)

@@ -27,7 +27,7 @@ _WORKERS_OUTPUT = re.compile(r"\w+ MODEL_LOG (?!Backend received inference|\[MET
 
 def _prepare_process() -> None:
     processes.die_with_parent()
-    processes.wake_politely()
+    processes.use_batch_scheduling()
 
 
 class Jvm:
