@@ -7,7 +7,7 @@ from sageserve.config.model import resolve
 from sageserve.config.settings import MIB, Settings, misspellings, variables
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import ModelError, SettingError
-from sageserve.server.gateway.transform import execution_parameters
+from sageserve.server.gateway.routes import execution_parameters
 
 
 def config(environ=None, block=None, file=None, gpus=0):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import parse_qs, unquote_to_bytes
 
-from sageserve.config.model import MODEL_NAME
-from sageserve.config.settings import Settings
+from sageserve.config.model import MODEL_NAME, ModelConfig
+from sageserve.config.settings import MIB, Settings
 from sageserve.errors import BadRequest, MethodNotAllowed, NotFound, Unavailable, UpgradeRequired
 from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
@@ -17,7 +17,6 @@ from sageserve.server.endpoints.multi import MultiModel
 from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import BodyLimits
 from sageserve.server.gateway.exchange import Exchange
-from sageserve.server.gateway.transform import execution_parameters
 from sageserve.server.pool.pool import Pool
 
 if TYPE_CHECKING:
@@ -28,6 +27,8 @@ WEBSOCKET_PATH = frames.WEBSOCKET
 _WEBSOCKET = WEBSOCKET_PATH.encode()
 _PAGE_SIZE = 100
 _MAX_NAME = 2048
+_USUAL_PAYLOAD_MB = 6
+_MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on payload times concurrency.
 
 
 class Routes:
@@ -195,6 +196,21 @@ class Routes:
     async def _unload(self, store: MultiModel, exchange: Exchange, name: str) -> None:
         await store.unload(name)
         exchange.respond_json({"status": f"The model {name!r} is unloaded."})
+
+
+def execution_parameters(settings: Settings, config: ModelConfig) -> dict[str, int | str]:
+    """The job's own values where it has them, and otherwise enough to keep every worker busy."""
+    concurrency, payload = settings.max_concurrent_transforms, settings.max_payload_mb
+    if payload is None:
+        fitting = min(settings.max_request_size // MIB, _MAX_IN_FLIGHT_MB // (concurrency or 1))
+        payload = max(1, min(_USUAL_PAYLOAD_MB, fitting))
+    if not concurrency:
+        busy = config.max_workers * config.slots
+        concurrency = max(1, min(busy, _MAX_IN_FLIGHT_MB // (payload or 1)))
+    # The service and the SDK's local mode spell strategies differently, and each refuses the
+    # other's. Both default to many records a request, so only the job's own word is repeated.
+    strategy = {"BatchStrategy": settings.batch_strategy} if settings.batch_strategy else {}
+    return {"MaxConcurrentTransforms": concurrency, "MaxPayloadInMB": payload, **strategy}
 
 
 def _has_stream_fn(model: ServedModel) -> bool:
