@@ -35,7 +35,7 @@ def mutate(chance, sample):
 
 
 class Echo:
-    """Both the app behind a connection and the transport in front of it."""
+    """Both the routes behind a connection and the transport in front of it."""
 
     def __init__(self):
         self.written = b""

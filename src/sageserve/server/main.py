@@ -19,17 +19,14 @@ from typing import Any
 import psutil
 import uvloop
 
-from sageserve.config.settings import IGNORED, MIB, Settings, misspellings
+from sageserve.config.settings import IGNORED, Settings, misspellings
 from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError
 from sageserve.logs import output
 from sageserve.server.assembly import assemble
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.leaks import LeakWatch
-from sageserve.server.gateway import server
-from sageserve.server.gateway.body import BodyLimits
-from sageserve.server.gateway.connection import Site
-from sageserve.server.gateway.routes import Routes
+from sageserve.server.gateway.server import Gateway
 from sageserve.system import processes
 from sageserve.system.descriptors import Descriptors
 from sageserve.system.tasks import Tasks
@@ -69,12 +66,9 @@ async def _serve(
     tasks = Tasks()
     descriptors = Descriptors()
     endpoint, engine = assemble(settings, user, environ, folder, descriptors, tasks.spawn)
-    in_flight = max(2 * settings.max_request_size, min(endpoint.memory.limit // 8, 512 * MIB))
-    limits = BodyLimits(settings.max_request_size, in_flight, descriptors)
-    routes = Routes(settings, limits, endpoint)
-    site = Site(routes, limits, settings.client_timeout, settings.access_log)
-    tasks.spawn((await server.listen(site, settings.host, settings.port)).serve_forever())
-    tasks.spawn(server.drop_stalled_callers(site))
+    gateway = Gateway(settings, endpoint, descriptors)
+    tasks.spawn((await gateway.listen(settings.host, settings.port)).serve_forever())
+    tasks.spawn(gateway.drop_stalled_callers())
     tasks.spawn(LeakWatch(endpoint.memory, endpoint.models).run())
     starting = tasks.spawn(_start(endpoint, settings, engine.summary))
 
@@ -87,25 +81,25 @@ async def _serve(
     endpoint.stop_admitting()
     if not tasks.fatal.done():
         log.info("Stopping on %s.", stop.result().name)
-        drained = asyncio.create_task(_drain(site, endpoint))
+        drained = asyncio.create_task(_drain(gateway, endpoint))
         second_signal = asyncio.create_task(signals.get())
         await until_fatal(drained, second_signal)
 
     cause = tasks.fatal.result() if tasks.fatal.done() else None
-    if cut_off := server.fail_unanswered(site, f"The server has stopped. {cause or ''}".strip()):
+    if cut_off := gateway.fail_unanswered(f"The server has stopped. {cause or ''}".strip()):
         log.warning("Requests that the stop cut off: %d.", cut_off)
     exits = asyncio.create_task(endpoint.stop_workers())
-    await server.wait_until_quiet(site, 1)
+    await gateway.wait_until_quiet(1)
     await until_fatal(exits)
     if tasks.fatal.done():
         await asyncio.wait([exits], timeout=1)  # A dead fork server would never report them.
         raise tasks.fatal.result()
 
 
-async def _drain(site: Site, endpoint: BaseEndpoint) -> None:
+async def _drain(gateway: Gateway, endpoint: BaseEndpoint) -> None:
     hooks = asyncio.create_task(endpoint.wait_for_stream_fns())
     await asyncio.gather(
-        server.wait_until_quiet(site, _DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
+        gateway.wait_until_quiet(_DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
     )
 
 

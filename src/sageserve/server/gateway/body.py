@@ -1,4 +1,4 @@
-"""Request bodies on their way in, and the bounds on the memory that bodies may take."""
+"""Request bodies on their way in, and the limits on the memory that they may take."""
 
 import os
 
@@ -17,14 +17,15 @@ def too_large(limit: int) -> BodyTooLarge:
 
 
 class BodyLimits:
+    """The most bytes that each body may have, and a budget for all large bodies together."""
+
     def __init__(self, each: int, total: int, descriptors: Descriptors) -> None:
         self.descriptors = descriptors
         self.each = each
         self.total = self.free = total
-        self.replies_are_backed_up = False  # Replies that await their readers exceed `total`.
 
     def check(self, size: int, held: int = 0) -> None:
-        """Refuse a body of this size, of which `held` bytes are already counted."""
+        """Raise unless a body of this size fits. `held` of its bytes are counted already."""
         if size > self.each:
             raise too_large(self.each)
         if size > frames.INLINE_LIMIT and size - held > self.free:
@@ -34,9 +35,15 @@ class BodyLimits:
                 limit="memory for requests",
             )
 
+    def take(self, size: int) -> None:
+        self.free -= size
+
+    def release(self, size: int) -> None:
+        self.free += size
+
 
 class Body:
-    """A small body is bytes. A large one moves to a memory file, which a worker reads itself."""
+    """A request's body: bytes while it is small, and then a memory file for a worker to read."""
 
     __slots__ = ("_limits", "data", "file", "size")
 
@@ -47,6 +54,7 @@ class Body:
         self.size = 0
 
     def append(self, chunk: bytes) -> None:
+        """Add the next piece, or raise if that would break a limit."""
         size = self.size + len(chunk)
         if size <= frames.INLINE_LIMIT and size <= self._limits.each:
             self.data += chunk
@@ -58,7 +66,7 @@ class Body:
                 if not self._limits.descriptors.make_room(1):
                     raise OSError("too many files are open")
                 self.file = memory_file("request")
-                self._limits.descriptors.for_callers += 1
+                self._limits.descriptors.take()
                 chunk, self.data, self.size = self.data + chunk, b"", 0
             if os.write(self.file, chunk) < len(chunk):
                 raise OSError("out of memory")
@@ -66,12 +74,13 @@ class Body:
             raise Unavailable(
                 f"There is no room for the request body: {error}.", limit="files for requests"
             ) from None
-        self._limits.free -= len(chunk)
+        self._limits.take(len(chunk))
         self.size = size
 
     def release(self) -> None:
+        """Close the memory file, if there is one, and return its share of the limits."""
         if self.file is not None:
             os.close(self.file)
             self.file = None
-            self._limits.free += self.size
-            self._limits.descriptors.for_callers -= 1
+            self._limits.release(self.size)
+            self._limits.descriptors.release()

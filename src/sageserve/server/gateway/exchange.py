@@ -1,4 +1,4 @@
-"""One request and its reply."""
+"""One HTTP request, and the writing of its reply."""
 
 import asyncio
 import itertools
@@ -10,12 +10,12 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Protocol
 
-from sageserve.errors import CallerGone, SageserveError, error_body
+from sageserve.errors import CallerGone, Refusal, SageserveError, error_body
 from sageserve.logs.formats import inference_id
+from sageserve.logs.loggers import Throttle
 from sageserve.protocol import frames
 from sageserve.server.gateway.body import Body
 from sageserve.server.gateway.intake import Intake
-from sageserve.server.gateway.refusals import log_refusal
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,13 @@ _STATUS_LINES = {
 # Ids look like UUIDs, but counting is much cheaper than drawing.
 _ID_PREFIX = str(uuid.uuid4())[:24]
 _counter = itertools.count()
+_REFUSAL_LOG_SECONDS = 60  # For each limit, since an overload refuses thousands a second.
+_refusals = Throttle(_REFUSAL_LOG_SECONDS)
 
 
 class Peer(Protocol):
+    """The connection that a request has come on."""
+
     transport: asyncio.Transport
     intake: Intake
 
@@ -39,27 +43,38 @@ class Peer(Protocol):
 
 
 class Exchange:
-    """Once it is `done`, every way of answering does nothing."""
+    """A request and its reply. Once it is `done`, every further answer is ignored.
 
-    method = b""
-    url = b""
-    model: str | None = None  # The one that it invokes.
-    keep_alive = True
-    old_http = False
-    begun = False
-    done = False
+    A connection creates it from a request's head, and the pool knows it as a `Caller`.
+    """
+
     is_websocket = False
-    success_lines = b""  # Header lines that only a reply of status 2xx gets.
+    done = False
+    arrived = 0.0  # When the whole request had been read.
     stream_status = 0  # Set once a streamed reply has begun.
-    arrived = 0.0  # When the request was whole.
+    _model: str | None = None
+    _success_lines = b""
     on_hangup: Callable[[], None] | None = None
-    on_done: Callable[[int, float], None] | None = None  # Gets the status and the seconds taken.
-    on_backpressure: Callable[[bool], None] | None = None  # Gets whether a stream must wait.
+    on_backpressure: Callable[[bool], None] | None = None
+    _on_done: Callable[[int, float], None] | None = None
 
-    def __init__(self, peer: Peer, body: Body) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        body: Body,
+        method: bytes = b"",
+        url: bytes = b"",
+        headers: frames.Headers = [],  # noqa: B006
+        keep_alive: bool = True,
+        is_http_1_0: bool = False,
+    ) -> None:
         self.peer = peer
         self.body = body
-        self.headers: frames.Headers = []
+        self.method = method
+        self.url = url
+        self.headers = headers
+        self.keep_alive = keep_alive
+        self._is_http_1_0 = is_http_1_0
         self.id = f"{_ID_PREFIX}{next(_counter):012x}"
 
     @property
@@ -69,21 +84,39 @@ class Exchange:
     @property
     def log_fields(self) -> dict[str, Any]:
         ids = {"request_id": self.id, "inference_id": inference_id(self.headers)}
-        return {"model": self.model, **ids}
+        return {"model": self._model, **ids}
+
+    def mark_arrived(self) -> None:
+        self.arrived = time.monotonic()
+
+    def assign_to(self, model: str, on_done: Callable[[int, float], None]) -> None:
+        """Name the model that is invoked. `on_done` gets the status and the seconds taken."""
+        self._model = model
+        self._on_done = on_done
 
     def call_on_hangup(self, callback: Callable[[], None]) -> None:
         self.on_hangup = callback
 
     def call_on_backpressure(self, callback: Callable[[bool], None]) -> None:
+        """Have `callback` told when a stream must wait for its reader, and when it may go on."""
         self.on_backpressure = callback
 
+    def send_on_success(self, lines: bytes) -> None:
+        """Add these header lines to the reply if its status is 2xx."""
+        self._success_lines = lines
+
+    def close_after_reply(self) -> None:
+        self.keep_alive = False
+
     def for_worker(self, number: int, session: str | None) -> frames.Request:
+        """Return the request as a worker gets it. A large body travels apart, as `file`."""
         body = self.body.data if self.body.file is None else None
         query = self.url.partition(b"?")[2]
         route = frames.WEBSOCKET if self.is_websocket else frames.INVOCATIONS
         return number, self.id, session, route, query, self.headers, body
 
     def respond(self, status: int, lines: bytes = b"", body: bytes = b"") -> None:
+        """Send a whole reply. `lines` are header lines, each with its line end."""
         if self.done:
             return
         head = self._head(status, b"%scontent-length: %d\r\n" % (lines, len(body)))
@@ -93,30 +126,31 @@ class Exchange:
             self.peer.transport.writelines((head, body))
         else:
             self.peer.transport.write(head + body)
-        self.finish(status)
+        self._finish(status)
 
     def respond_json(self, value: object) -> None:
         self.respond(200, JSON, json.dumps(value).encode())
 
     def fail(self, error: Exception) -> None:
+        """Answer with an error, or break off a stream that has begun."""
         if not isinstance(error, SageserveError):
             fault = "Request %s met a fault in sageserve."
             log.error(fault, self.id, exc_info=error, extra=self.log_fields)
             error = SageserveError(f"A fault in sageserve: {error!r}")
         if not self.done:
-            log_refusal(error, self.log_fields)
+            self._log_refusal(error)
         if not self.stream_status:
             body = error_body(error.status, str(error), self.id)
             self.respond(error.status, JSON + error.header, body)
-        elif not self.done:  # With no last chunk, a stream cannot pass for a whole answer.
+        elif not self.done:  # Without its last chunk, the stream cannot pass for a whole reply.
             self.keep_alive = False
-            if self.old_http:
+            if self._is_http_1_0:
                 self.peer.transport.abort()
-            self.finish(error.status)
+            self._finish(error.status)
 
     def begin_stream(self, status: int, lines: bytes) -> None:
         self.stream_status = status
-        if self.old_http or status in _NO_BODY:  # HTTP/1.0 has no chunks, so it ends by closing.
+        if self._is_http_1_0 or status in _NO_BODY:  # Without chunks, closing marks the end.
             self.keep_alive = False
         else:
             lines += b"transfer-encoding: chunked\r\n"
@@ -124,40 +158,54 @@ class Exchange:
 
     def send_chunk(self, chunk: bytes) -> None:
         if self.stream_status not in _NO_BODY:
-            self._write(chunk if self.old_http else b"%x\r\n%s\r\n" % (len(chunk), chunk))
+            self._write(chunk if self._is_http_1_0 else b"%x\r\n%s\r\n" % (len(chunk), chunk))
 
     def end_stream(self) -> None:
         self.send_chunk(b"")
-        self.finish(self.stream_status)
+        self._finish(self.stream_status)
 
     def set_backpressure(self, is_on: bool) -> None:
         if self.on_backpressure:
             self.on_backpressure(is_on)
 
-    def hang_up(self) -> None:
-        if not self.done and self.on_hangup:
+    def cancel_work(self) -> None:
+        """Tell whoever works on the request that its caller is gone."""
+        if self.on_hangup:
             self.on_hangup()
-        self.finish(CallerGone.status)
 
-    def finish(self, status: int) -> None:
+    def hang_up(self) -> None:
+        """End the exchange without a reply, because its caller has left."""
+        if not self.done:
+            self.cancel_work()
+        self._finish(CallerGone.status)
+
+    def _finish(self, status: int) -> None:
         if self.done:
             return
         self.done = True
         self.on_hangup = self.on_backpressure = None
         self.body.release()
-        if self.on_done:
-            self.on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)
+        if self._on_done:
+            self._on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)
         self.peer.on_answered(self, status)
+
+    def _log_refusal(self, error: SageserveError) -> None:
+        """Log an error whose cause is a limit, since whoever can raise the limit sees no reply."""
+        if isinstance(error, Refusal) and error.limit and _refusals.allow(error.limit):
+            text = f"Request {self.id} was refused with {error.status}: {error}"
+            if others := _refusals.take_suppressed(error.limit):
+                text += f" Refusals like it since the last such line: {others}."
+            log.warning("%s", text, extra=self.log_fields)
 
     def _write(self, data: bytes) -> None:
         if not self.done:
             self.peer.transport.write(data)
 
     def _head(self, status: int, lines: bytes) -> bytes:
-        if self.success_lines and status < 300:
-            lines += self.success_lines
+        if self._success_lines and status < 300:
+            lines += self._success_lines
         if not self.keep_alive:
             lines += b"connection: close\r\n"
-        elif self.old_http:
+        elif self._is_http_1_0:
             lines += b"connection: keep-alive\r\n"
         return b"%s%sx-request-id: %s\r\n\r\n" % (_STATUS_LINES[status], lines, self.id.encode())

@@ -1,6 +1,6 @@
 """Working through a connection's input without holding up the event loop.
 
-One read can bring tens of thousands of frames, chunks or pipelined requests. They are worked on
+One read can bring tens of thousands of frames, chunks or pipelined requests. They are processed
 in steps, for a short time in each turn of the loop, and no more is read until all are done.
 """
 
@@ -51,7 +51,7 @@ class Intake:
     def abort(self) -> None:
         """Drop the connection for the exception that is being handled.
 
-        A caller's input must never stop the server, as any other callback's exception does.
+        An exception in any other callback stops the server, which a caller's input must never do.
         """
         log.exception("A connection met a fault in sageserve, and is dropped.")
         self._transport.abort()

@@ -1,9 +1,11 @@
 """`/metrics`, in Prometheus's text format."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from sageserve.logs import output
 from sageserve.server.endpoints.base import BaseEndpoint
@@ -12,7 +14,7 @@ from sageserve.system.tasks import in_thread
 
 CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
-_FAMILIES = {
+_FAMILIES = {  # The kind and the help text of each, by its name without `sageserve_`.
     "requests": ("counter", "Invocations, by model and status."),
     "request_seconds": ("histogram", "From a whole request to the end of its reply."),
     "queue_wait_seconds": ("histogram", "From a whole request to the start of its run."),
@@ -36,37 +38,47 @@ _FAMILIES = {
 
 
 class _Page:
+    """The series of one scrape, as a collector that prometheus_client can print."""
+
     def __init__(self) -> None:
-        self._families = {
-            name: Metric(f"sageserve_{name}", help, kind)
-            for name, (kind, help) in _FAMILIES.items()
-        }
+        self._families = {name: _family(name, *about) for name, about in _FAMILIES.items()}
 
     def add(self, name: str, value: float | Histogram, labels: Mapping[str, str]) -> None:
+        # A family has one set of label names, but a script's series may each have their own.
+        # Each series is therefore built in a family of its own, and then moved.
         family = self._families[name]
-        if not isinstance(value, Histogram):
-            suffix = "_total" if family.type == "counter" else ""
-            family.add_sample(family.name + suffix, dict(labels), value)
-            return
-        bounds = [*(f"{bound:g}" for bound in value.bounds), "+Inf"]
-        for bound, count in zip(bounds, itertools.accumulate(value.counts), strict=True):
-            family.add_sample(f"{family.name}_bucket", {**labels, "le": bound}, count)
-        family.add_sample(f"{family.name}_count", dict(labels), sum(value.counts))
-        family.add_sample(f"{family.name}_sum", dict(labels), value.sum)
+        series = _family(name, family.type, "", list(labels))
+        if isinstance(value, Histogram):
+            bounds = [*(f"{bound:g}" for bound in value.bounds), "+Inf"]
+            buckets = list(zip(bounds, itertools.accumulate(value.counts), strict=True))
+            series.add_metric(labels.values(), buckets, value.sum)
+        else:
+            series.add_metric(labels.values(), value)
+        family.samples.extend(series.samples)
 
     def custom_family(self, kind: str, name: str) -> str:
-        """The kind is in the name, since two models may use one name for different kinds."""
+        """Declare a script's metric, and return its name for `add`.
+
+        That name includes the kind, since two models may use one name for different kinds.
+        """
         name = f"custom_{kind}_{name}"
         if name not in self._families:
-            kind = "histogram" if kind == "time" else kind
-            self._families[name] = Metric(f"sageserve_{name}", "From context.metrics.", kind)
+            self._families[name] = _family(name, kind, "From context.metrics.")
         return name
 
     def collect(self) -> Iterable[Metric]:
         return self._families.values()
 
 
+def _family(name: str, kind: str, help: str, labels: Sequence[str] = ()) -> Any:
+    if kind == "counter":  # The class removes one `_total`, which must not be a script's own.
+        return CounterMetricFamily(f"sageserve_{name}_total", help, labels=labels)
+    family = GaugeMetricFamily if kind == "gauge" else HistogramMetricFamily
+    return family(f"sageserve_{name}", help, labels=labels)
+
+
 async def render(endpoint: BaseEndpoint) -> bytes:
+    """Return the page. Threads read /proc and format the text, to keep the event loop free."""
     memory, pids = endpoint.memory, {name: m.pids for name, m in endpoint.models.items()}
     by_model = await in_thread(
         lambda: {name: memory.footprint.of_workers(pids[name]) for name in pids}

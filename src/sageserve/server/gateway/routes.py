@@ -19,7 +19,7 @@ from sageserve.server.gateway.body import BodyLimits
 from sageserve.server.gateway.exchange import Exchange
 from sageserve.server.pool.pool import Pool
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # wsproto is imported with the first WebSocket.
     from sageserve.server.gateway.websocket import WebSocket
 
 WEBSOCKET_PATH = frames.WEBSOCKET
@@ -32,21 +32,26 @@ _MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on payload times concurrency.
 
 
 class Routes:
+    """Passes each invocation to its model's pool, and answers all other requests itself."""
+
     def __init__(self, settings: Settings, limits: BodyLimits, endpoint: BaseEndpoint) -> None:
         self._settings = settings
         self._limits = limits
         self._endpoint = endpoint
         self._store = endpoint if isinstance(endpoint, MultiModel) else None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._paused: set[Pool] = set()
+        self._is_paused = False
+        self._paused_pools: set[Pool] = set()
 
     def screen(self, exchange: Exchange, size: int) -> None:
+        """Raise if a request can be refused before its body of `size` bytes is read."""
         pool = self._pool(exchange)
         self._limits.check(size)
         if pool:
             pool.check_room()
 
     def handle(self, exchange: Exchange) -> None:
+        """Answer a whole request, now or later, or raise."""
         if pool := self._pool(exchange):
             if self._settings.sessions:
                 sessions.submit(pool, exchange)
@@ -55,7 +60,7 @@ class Routes:
             return
         path, _, query = exchange.url.partition(b"?")
         if path == _WEBSOCKET and not self._store and _has_stream_fn(self._model(MODEL_NAME)):
-            self._connect(exchange)
+            self._open_websocket(exchange)
             return
         actions = self._actions(exchange, path, query)
         if not actions:
@@ -70,7 +75,10 @@ class Routes:
             task.add_done_callback(self._tasks.discard)
 
     def upgrade(self, exchange: Exchange) -> "WebSocket | None":
-        """SageMaker lets a caller aim an upgrade at any path, so all but one decline it."""
+        """Return the WebSocket that replaces a request for an upgrade, or None to decline.
+
+        SageMaker lets a caller aim an upgrade at any path, so all paths but one decline.
+        """
         model = None if self._store else self._endpoint.models.get(MODEL_NAME)
         if exchange.url.partition(b"?")[0] != _WEBSOCKET or not (model and _has_stream_fn(model)):
             return None
@@ -79,22 +87,24 @@ class Routes:
         return WebSocket(exchange, self._limits.each)
 
     def pause(self, is_paused: bool) -> None:
-        self._paused |= {model.pool for model in self._endpoint.models.values()}
-        for pool in self._paused:  # One may be unloading by now, and still has to drain.
+        """Refuse invocations and hold back the queued ones, or let both go on again."""
+        self._is_paused = is_paused
+        self._paused_pools |= {model.pool for model in self._endpoint.models.values()}
+        for pool in self._paused_pools:  # A model may be unloading by now, and still has to drain.
             pool.pause(is_paused)
         if not is_paused:
-            self._paused.clear()
+            self._paused_pools.clear()
 
-    def _connect(self, exchange: Exchange) -> None:
+    def _open_websocket(self, exchange: Exchange) -> None:
         if exchange.method != b"GET" or not exchange.is_websocket:
             raise UpgradeRequired("This route is a WebSocket. For plain HTTP, use /invocations.")
         pool = self._model(MODEL_NAME).pool
-        exchange.model, exchange.on_done = pool.name, pool.stats.count_connection
+        exchange.assign_to(pool.name, pool.stats.count_connection)
         cast("WebSocket", exchange).check_handshake()
         pool.submit(exchange)
 
     def _pool(self, exchange: Exchange) -> Pool | None:
-        """The pool that an invocation is for. None for any other request."""
+        """Return an invocation's pool, or raise if it is refused. Other requests get None."""
         path = exchange.url.partition(b"?")[0]
         if self._store is None and path == b"/invocations":
             name = MODEL_NAME
@@ -107,14 +117,14 @@ class Routes:
         if exchange.method != b"POST":
             raise MethodNotAllowed(b"POST")
         pool = self._model(name).pool
-        exchange.model, exchange.on_done = pool.name, pool.stats.count
-        if self._limits.replies_are_backed_up:
+        exchange.assign_to(pool.name, pool.stats.count)
+        if self._is_paused:
             raise Unavailable(
                 "Too many large replies are waiting to be read. Try again shortly.",
                 limit="memory for replies",
             )
         if not self._limits.descriptors.make_room():
-            exchange.keep_alive = False
+            exchange.close_after_reply()
             raise Unavailable(
                 "Too many callers are connected. Try again, or raise `ulimit -n`.",
                 limit="ulimit -n",
@@ -131,6 +141,7 @@ class Routes:
     def _actions(
         self, exchange: Exchange, path: bytes, query: bytes
     ) -> dict[bytes, Callable[[], object]]:
+        """Return what a path does for each HTTP method that it allows."""
         reply, store = exchange.respond_json, self._store
         match path.split(b"/")[1:]:
             case [b"ping"]:
@@ -159,7 +170,7 @@ class Routes:
         exchange.respond_json({"status": "Healthy"})
 
     async def _metrics(self, exchange: Exchange) -> None:
-        from sageserve.server.gateway import metrics
+        from sageserve.server.gateway import metrics  # prometheus_client would slow the start.
 
         exchange.respond(200, metrics.CONTENT_TYPE, await metrics.render(self._endpoint))
 
@@ -167,7 +178,10 @@ class Routes:
         return {"modelName": name, "modelUrl": self._model(name).url}
 
     def _page(self, query: bytes) -> dict[str, Any]:
-        """The token is the last name given, so loads and unloads between pages skip no model."""
+        """List a page of models.
+
+        The token is the last name listed, so loads and unloads between pages skip no model.
+        """
         token = parse_qs(query.decode("latin-1")).get("next_page_token", [""])[0]
         try:
             after = base64.b16decode(token).decode()
@@ -199,7 +213,7 @@ class Routes:
 
 
 def execution_parameters(settings: Settings, config: ModelConfig) -> dict[str, int | str]:
-    """The job's own values where it has them, and otherwise enough to keep every worker busy."""
+    """Tell batch transform what to send: the job's own values, or enough to busy every worker."""
     concurrency, payload = settings.max_concurrent_transforms, settings.max_payload_mb
     if payload is None:
         fitting = min(settings.max_request_size // MIB, _MAX_IN_FLIGHT_MB // (concurrency or 1))
@@ -208,7 +222,7 @@ def execution_parameters(settings: Settings, config: ModelConfig) -> dict[str, i
         busy = config.max_workers * config.slots
         concurrency = max(1, min(busy, _MAX_IN_FLIGHT_MB // (payload or 1)))
     # The service and the SDK's local mode spell strategies differently, and each refuses the
-    # other's. Both default to many records a request, so only the job's own word is repeated.
+    # other's. Both default to many records a request, so only the job's own value is repeated.
     strategy = {"BatchStrategy": settings.batch_strategy} if settings.batch_strategy else {}
     return {"MaxConcurrentTransforms": concurrency, "MaxPayloadInMB": payload, **strategy}
 

@@ -8,7 +8,7 @@ from sageserve.server.gateway.exchange import JSON, Exchange
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.sessions import Session
 
-_X = b"x-amzn-sagemaker-"
+_PREFIX = b"x-amzn-sagemaker-"
 _NEW, _CLOSE = "NEW_SESSION", "CLOSE"
 _MAX_COMMAND = 1024  # Bytes. Longer bodies are not parsed here.
 
@@ -23,8 +23,9 @@ def submit(pool: Pool, exchange: Exchange) -> None:
     elif command == _CLOSE:
         if id in (None, _NEW):
             raise BadRequest("To close a session, name it in X-Amzn-SageMaker-Session-Id.")
-        pool.close_session(session := pool.find_session(id))
-        lines = b"%s%sclosed-session-id: %s\r\n" % (JSON, _X, session.id.encode())
+        session = pool.find_session(id)
+        pool.close_session(session)
+        lines = b"%s%sclosed-session-id: %s\r\n" % (JSON, _PREFIX, session.id.encode())
         exchange.respond(200, lines, json.dumps({"closedSessionId": session.id}).encode())
     elif id == _NEW:
         _open_with(pool, exchange)
@@ -33,7 +34,10 @@ def submit(pool: Pool, exchange: Exchange) -> None:
 
 
 def _open_with(pool: Pool, exchange: Exchange) -> None:
-    """SageMaker passes on no header of a failed call, so such a session would be lost to all."""
+    """Run a request in a new session, and close the session again if the request fails.
+
+    SageMaker drops the headers of a failed reply, so nobody would learn that session's id.
+    """
     session = pool.open_session()
 
     def on_done(status: int, seconds: float) -> None:
@@ -41,32 +45,34 @@ def _open_with(pool: Pool, exchange: Exchange) -> None:
         if (exchange.stream_status or status) >= 300:
             pool.close_session(session)
 
-    exchange.on_done, exchange.success_lines = on_done, _announcement(session)
+    exchange.assign_to(pool.name, on_done)
+    exchange.send_on_success(_announcement(session))
     pool.submit(exchange, session)
 
 
 def _session_header(exchange: Exchange) -> str | None:
-    values = (value for name, value in exchange.headers if name.lower() == _X + b"session-id")
+    values = (value for name, value in exchange.headers if name.lower() == _PREFIX + b"session-id")
     # Clients often send back all of X-Amzn-SageMaker-New-Session-Id.
     return next(values, b"").partition(b";")[0].strip().decode("latin-1") or None
 
 
 def _command(body: bytes) -> str | None:
+    """Return NEW_SESSION or CLOSE if the body is that command, and None for a plain request."""
     try:
-        order = json.loads(body) if len(body) <= _MAX_COMMAND else None
+        fields = json.loads(body) if len(body) <= _MAX_COMMAND else None
     except (ValueError, RecursionError):
         return None
-    if not isinstance(order, dict) or "requestType" not in order:
+    if not isinstance(fields, dict) or "requestType" not in fields:
         return None
-    is_known, is_alone = order["requestType"] in (_NEW, _CLOSE), len(order) == 1
+    is_known, is_alone = fields["requestType"] in (_NEW, _CLOSE), len(fields) == 1
     if is_known and not is_alone:
         raise BadRequest(
-            f'A body with "requestType": "{order["requestType"]}" can have no other key. To open '
+            f'A body with "requestType": "{fields["requestType"]}" can have no other key. To open '
             f"a session and run a request in it, send {_NEW} as the session's id."
         )
     if is_alone and not is_known:
         raise BadRequest(f'"requestType" must be "{_NEW}" or "{_CLOSE}".')
-    return str(order["requestType"]) if is_known else None
+    return str(fields["requestType"]) if is_known else None
 
 
 def _expiry(session: Session) -> str:
@@ -74,6 +80,6 @@ def _expiry(session: Session) -> str:
 
 
 def _announcement(session: Session) -> bytes:
-    """AWS's own containers differ in which of the two headers they send."""
+    """Return both headers that name a new session, since AWS's containers differ on which."""
     value = f"{session.id}; Expires={_expiry(session)}".encode()
-    return b"".join(b"%s%ssession-id: %s\r\n" % (_X, new, value) for new in (b"new-", b""))
+    return b"".join(b"%s%ssession-id: %s\r\n" % (_PREFIX, new, value) for new in (b"new-", b""))

@@ -13,28 +13,28 @@ from wsproto.utilities import RemoteProtocolError
 
 from sageserve.errors import BadRequest, BodyTooLarge, SageserveError, Unavailable, UpgradeRequired
 from sageserve.server.gateway.exchange import Exchange
-from sageserve.server.gateway.refusals import log_refusal
 
-OPEN = 101  # Also what the metrics say of a connection that has ended well.
+OPEN = 101  # The handshake's status, and in the metrics that of a connection that ended well.
 
 _MAX_UNREAD = 2**20  # Bytes of messages that wait for the hook. Past this, the caller must wait.
-_OVERHEAD = 100  # Of each, so that empty ones count too.
+_OVERHEAD = 100  # Bytes that are added for each message, so that empty ones count too.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 
 Message = str | bytes
 
 
 class WebSocket(Exchange):
-    """Until `begin_stream`, it can be refused like any other request."""
+    """An exchange that carries messages both ways.
 
-    keep_alive = False
+    `begin_stream` accepts the handshake. Until then it can be refused like any other request.
+    """
+
     is_websocket = True
 
-    def __init__(self, request: Exchange, longest: int) -> None:
-        super().__init__(request.peer, request.body)
-        self.id, self.method, self.url = request.id, request.method, request.url
-        self.headers = request.headers
-        self._longest = longest
+    def __init__(self, request: Exchange, max_size: int) -> None:
+        super().__init__(request.peer, request.body, request.method, request.url, request.headers)
+        self.close_after_reply()
+        self._max_size = max_size
         self._protocol = WSConnection(ConnectionType.SERVER)
         self._early = b""  # What a caller has sent without waiting for the handshake's reply.
         self._fragments = bytearray()
@@ -44,12 +44,13 @@ class WebSocket(Exchange):
         self._is_backed_up = False
 
     def check_handshake(self) -> None:
+        """Raise unless the request's headers are a valid handshake."""
         try:
             self._protocol.initiate_upgrade_connection(self.headers, "/")
         except (RemoteProtocolError, h11.ProtocolError, UnicodeError) as error:
             kind = UpgradeRequired if "Version" in str(error) else BadRequest
             raise kind(f"The WebSocket handshake is not valid: {error}.") from None
-        list(self._protocol.events())
+        list(self._protocol.events())  # This discards the handshake's own event.
 
     def begin_stream(self, status: int, lines: bytes) -> None:
         if self.done:
@@ -57,7 +58,7 @@ class WebSocket(Exchange):
         self.stream_status = OPEN
         id = [(b"x-request-id", self.id.encode())]
         self._send(events.AcceptConnection(extra_headers=id))
-        with contextlib.suppress(OSError):  # A quiet caller that has vanished would keep its place.
+        with contextlib.suppress(OSError):  # A caller that vanished silently would keep its slot.
             connection = self.peer.transport.get_extra_info("socket")
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():
@@ -68,6 +69,7 @@ class WebSocket(Exchange):
     # From the caller.
 
     def receive(self, data: bytes) -> None:
+        """Take bytes from the connection."""
         if not self.stream_status:
             self._early += data
         elif not self.done:
@@ -85,7 +87,7 @@ class WebSocket(Exchange):
         return event is not None
 
     def next_message(self, listener: Callable[[Message | None], None]) -> None:
-        """It is called once, with None if the connection has ended and all were read."""
+        """Call `listener` once: with the next message, or None when no more will come."""
         self._listener = listener
         self._offer()
 
@@ -93,15 +95,15 @@ class WebSocket(Exchange):
         if isinstance(event, events.Ping):
             self._send(event.response())
         elif isinstance(event, events.CloseConnection):
-            # The library gives a breach of the protocol in this form too.
-            is_callers = self._protocol.state is ConnectionState.REMOTE_CLOSING
-            self._close(event.code, event.reason or "", OPEN if is_callers else 400)
+            # wsproto also reports a protocol violation as a close.
+            by_caller = self._protocol.state is ConnectionState.REMOTE_CLOSING
+            self._close(event.code, event.reason or "", OPEN if by_caller else 400)
         elif isinstance(event, events.Message):
             data, is_text = event.data, isinstance(event, events.TextMessage)
             self._fragments += data.encode() if is_text else data
-            if len(self._fragments) > self._longest:
-                reason = f"A message is over {self._longest} bytes. Raise TS_MAX_REQUEST_SIZE."
-                log_refusal(BodyTooLarge(reason, limit="TS_MAX_REQUEST_SIZE"), self.log_fields)
+            if len(self._fragments) > self._max_size:
+                reason = f"A message is over {self._max_size} bytes. Raise TS_MAX_REQUEST_SIZE."
+                self._log_refusal(BodyTooLarge(reason, limit="TS_MAX_REQUEST_SIZE"))
                 self._close(CloseReason.MESSAGE_TOO_BIG, reason, 413)
             elif event.message_finished:
                 whole, self._fragments = self._fragments, bytearray()
@@ -109,6 +111,7 @@ class WebSocket(Exchange):
                 self._unread_size += len(self._unread[-1]) + _OVERHEAD
 
     def _offer(self) -> None:
+        """Give a waiting listener its message, and pause or resume reading to match."""
         if self._listener and (self._unread or self.done):
             listener, self._listener = self._listener, None
             message = self._unread.popleft() if self._unread else None
@@ -143,15 +146,14 @@ class WebSocket(Exchange):
             status = error.status if isinstance(error, SageserveError) else 500
             self._close(CloseReason.INTERNAL_ERROR, str(error), status)
 
-    def finish(self, status: int) -> None:
-        super().finish(status)
+    def _finish(self, status: int) -> None:
+        super()._finish(status)
         self._offer()
 
     def _close(self, code: int, reason: str, status: int) -> None:
         self._send(events.CloseConnection(code, reason.encode(errors="replace").decode()))
-        if self.on_hangup:
-            self.on_hangup()
-        self.finish(status)
+        self.cancel_work()
+        self._finish(status)
 
     def _send(self, event: events.Event) -> None:
         if not self.done:

@@ -17,7 +17,7 @@ _ANY_UNIT = [step * 10.0**power for power in range(-3, 6) for step in (1, 2, 5)]
 MAX_CUSTOM_SERIES = 200  # For each model.
 _MAX_TEXT = 100  # Characters of a custom metric's name, or of a label.
 _MAX_LABELS = 10
-_STEPS_PER_FLUSH = 256
+_STEPS_PER_FLUSH = 256  # Counting them singly would take a tenth of the gateway's time.
 
 Labels = tuple[tuple[str, str], ...]
 SeriesKey = tuple[str, str, Labels]  # A custom metric's kind, name and labels.
