@@ -115,7 +115,7 @@ def test_input_that_takes_many_turns_is_all_served_in_order(server):
 def with_a_fault_in(module, method, trigger):
     """The command of a server in which this method raises, once the trigger file exists."""
     code = f"""
-import os, sageserve.entrypoint, sageserve.{module} as module
+import os, sageserve.entrypoint, sageserve.server.{module} as module
 owner, name = getattr(module, {method!r}.split(".")[0]), {method!r}.split(".")[1]
 sound = getattr(owner, name)
 def faulty(*args, **kwargs):
