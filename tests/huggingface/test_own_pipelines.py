@@ -6,10 +6,9 @@ import transformers
 from support import pretrained as hub
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
-from sageserve.backends.huggingface.answering import QuestionAnswering
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import obstacle_to_joining
-from sageserve.backends.huggingface.seq2seq import Seq2Seq
+from sageserve.backends.huggingface.own_pipelines import QuestionAnswering, Seq2Seq
 from sageserve.backends.huggingface.tasks import infer_task
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError

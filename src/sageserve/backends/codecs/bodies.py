@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sageserve.backends.codecs.columns import from_records
 from sageserve.backends.codecs.csv_reader import read_csv
 from sageserve.backends.codecs.csv_writer import to_csv
 from sageserve.backends.codecs.json_text import (
@@ -11,10 +12,8 @@ from sageserve.backends.codecs.json_text import (
     to_json,
     to_json_lines,
 )
-from sageserve.backends.codecs.named import from_records
-from sageserve.backends.codecs.npy import read_npy, to_npy
-from sageserve.backends.codecs.npz import read_npz, to_npz
-from sageserve.backends.codecs.text import Body, to_text
+from sageserve.backends.codecs.numpy_files import read_npy, read_npz, to_npy, to_npz
+from sageserve.backends.codecs.parsing import Body, to_text
 from sageserve.backends.codecs.values import to_records
 from sageserve.config.media_types import Format, MediaType
 from sageserve.config.settings import Settings

@@ -7,8 +7,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from sageserve.backends.codecs.quiet import no_warnings
-from sageserve.backends.codecs.text import Body
+from sageserve.backends.codecs.parsing import Body, no_warnings
 from sageserve.backends.codecs.values import Array
 from sageserve.errors import BadRequest
 

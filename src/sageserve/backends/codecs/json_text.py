@@ -18,7 +18,7 @@ import numpy as np
 import orjson
 import torch
 
-from sageserve.backends.codecs.text import Body, not_a_record, to_lines, to_text
+from sageserve.backends.codecs.parsing import Body, not_a_record, to_lines, to_text
 from sageserve.backends.codecs.values import Array, as_numbers, fields_of, to_numpy, to_records
 from sageserve.backends.failures import is_from_libraries
 from sageserve.errors import BadRequest, SageserveError

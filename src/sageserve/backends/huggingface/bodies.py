@@ -9,8 +9,8 @@ from typing import Any
 
 from sageserve.backends.codecs.bodies import write_body
 from sageserve.backends.codecs.json_text import parse_json, parse_json_lines, simplify, to_json
-from sageserve.backends.codecs.npy import read_npy
-from sageserve.backends.codecs.text import Body, not_a_record, to_text
+from sageserve.backends.codecs.numpy_files import read_npy
+from sageserve.backends.codecs.parsing import Body, not_a_record, to_text
 from sageserve.backends.codecs.values import as_numbers
 from sageserve.backends.replies import to_bytes
 from sageserve.config.media_types import (

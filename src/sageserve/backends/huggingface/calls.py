@@ -5,7 +5,9 @@ import difflib
 import inspect
 import math
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,6 @@ import torch
 from sageserve.backends import cuda
 from sageserve.backends.failures import describe, is_from_libraries
 from sageserve.backends.huggingface.media import MediaReader, takes_media
-from sageserve.backends.huggingface.streams import stream_text
-from sageserve.backends.huggingface.turns import Turns
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError, SageserveError
 
@@ -177,3 +177,74 @@ def _refuse_forbidden(values: list[Any]) -> None:
             values += value.values()
         elif isinstance(value, list):
             values += value
+
+
+class Turns:
+    """A lock for a pipeline, whose tokenizer and model keep a call's settings on themselves."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._next = threading.Lock()  # Or a thread that lets go would at once win the lock again.
+
+    def __enter__(self) -> None:
+        with self._next:
+            self._turn.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._turn.release()
+
+    def give_way(self) -> None:
+        """Let those who wait go first."""
+        self.__exit__()
+        self.__enter__()
+
+
+_TASKS = ("text-generation", "text2text-generation", "summarization", "translation")
+
+
+def stream_text(
+    pipeline: Any, inputs: Any, parameters: dict[str, Any], turns: Turns
+) -> Iterator[Any]:
+    """An event for each piece, and then the whole result."""
+    if not str(getattr(pipeline, "task", "")).startswith(_TASKS):
+        raise BadRequest('Only generated text can be streamed. Leave out "stream".')
+    is_chat = isinstance(inputs, list) and isinstance(inputs[0], dict)
+    if not (isinstance(inputs, str) or is_chat) or parameters.get("num_return_sequences", 1) != 1:
+        raise BadRequest("A stream is one text for one prompt or chat. Send each by itself.")
+    from transformers import StoppingCriteriaList, TextIteratorStreamer
+
+    streamer = TextIteratorStreamer(
+        pipeline.tokenizer, skip_prompt=True, skip_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )  # fmt: skip
+    stop, can_pause = threading.Event(), not _keeps_cache_on_model(pipeline, parameters)
+
+    def generate() -> Any:
+        with turns:
+            return pipeline(inputs, **keywords)
+
+    def is_stopped(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if can_pause:
+            turns.give_way()
+        return torch.full((len(tokens),), stop.is_set(), device=tokens.device)
+
+    # A beam search knows its text only at its end.
+    keywords = {"num_beams": 1, **parameters, "streamer": streamer}
+    keywords["stopping_criteria"] = StoppingCriteriaList([is_stopped])
+    # `generate` has no way to pause, so it needs a thread.
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(generate)
+        result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
+        try:
+            yield from ({"token": {"text": text}} for text in streamer if text)
+            yield result.result()[0]
+        finally:
+            stop.set()
+
+
+def _keeps_cache_on_model(pipeline: Any, parameters: dict[str, Any]) -> bool:
+    """Another call between two tokens would then overwrite it."""
+    configs = [getattr(each, "generation_config", None) for each in (pipeline, pipeline.model)]
+    kinds = [getattr(config, "cache_implementation", None) for config in configs]
+    is_chosen = "cache_implementation" in str(parameters)  # Also within `generate_kwargs`.
+    return is_chosen or any(kinds) or getattr(pipeline.model, "_is_stateful", False)

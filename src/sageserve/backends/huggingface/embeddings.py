@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Pipeline
 
-from sageserve.backends.huggingface.own import OwnPipeline
+from sageserve.backends.huggingface.own_pipelines import OwnPipeline
 from sageserve.errors import ModelError
 
 Step = Callable[[torch.Tensor], torch.Tensor]

@@ -8,10 +8,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.pipelines import PIPELINE_REGISTRY, SUPPORTED_TASKS, TASK_ALIASES
 
-from sageserve.backends.huggingface.answering import QuestionAnswering
 from sageserve.backends.huggingface.embeddings import SentenceEmbeddings, library_config
-from sageserve.backends.huggingface.own import PREFIX
-from sageserve.backends.huggingface.seq2seq import Seq2Seq
+from sageserve.backends.huggingface.own_pipelines import PREFIX, QuestionAnswering, Seq2Seq
 from sageserve.errors import ModelError
 
 SET_TASK = "Set HF_TASK, or hfTask in model-config.yaml"

@@ -1,7 +1,10 @@
 """What the text formats share: bytes to lines, and the rule for blank ones."""
 
+import contextlib
 import json
 import re
+import threading
+import warnings
 
 from sageserve.errors import BadRequest
 
@@ -46,3 +49,28 @@ def not_a_record(what: str) -> BadRequest:
         f"{what}. Batch transform needs one reply for each line, and dropping this one would "
         "shift the joined output. Remove it from the input file."
     )
+
+
+class _NoWarnings:
+    """The filters belong to the process, so threads that each restored them would leave ours on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._saved = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._saved.enter_context(warnings.catch_warnings())
+                warnings.simplefilter("ignore")
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._saved.close()
+
+
+no_warnings = _NoWarnings()
