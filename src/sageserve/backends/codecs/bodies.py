@@ -1,67 +1,65 @@
-"""Choosing the reader or the writer for a media type."""
+"""Connects each format in `config/media_types.py` to its reader and its writer."""
 
 from typing import Any
 
-from sageserve.backends.codecs.columns import from_records
-from sageserve.backends.codecs.csv_reader import read_csv
-from sageserve.backends.codecs.csv_writer import to_csv
-from sageserve.backends.codecs.json_text import (
-    read_json,
-    read_json_lines,
-    read_pairs,
-    to_json,
-    to_json_lines,
-)
-from sageserve.backends.codecs.numpy_files import read_npy, read_npz, to_npy, to_npz
-from sageserve.backends.codecs.parsing import Body, to_text
+from sageserve.backends.codecs import columns, csv_reader, csv_writer, json_text, numpy_files
+from sageserve.backends.codecs.parsing import Body, body_text
 from sageserve.backends.codecs.values import to_records
 from sageserve.config.media_types import Format, MediaType
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
+BY_LINE = (Format.CSV, Format.JSON_LINES)  # These formats hold one record on each line.
+
 
 def read_body(body: Body | str, media: MediaType, options: Settings, *, allow_missing: bool) -> Any:
-    """An array at the body's full precision, a container of arrays, or a parsed value."""
+    """Read a body as an array at its full precision, a container of arrays, or a parsed value.
+
+    With `allow_missing`, a missing value in a table becomes NaN and is not refused.
+    """
     if not body:
         raise BadRequest(f"The body is empty. Send the model's input as {media.name}.")
     _, kind, charset = media
     if isinstance(body, str):
         body, charset = body.encode(errors="surrogatepass"), None
-    if options.csv_columns and kind in (Format.JSON, Format.JSON_LINES):
-        parsed = read_pairs(body, charset, kind is Format.JSON_LINES, options.batch_transform)
-        return from_records(parsed, options.csv_columns, allow_missing=allow_missing)
-    if kind is Format.JSON:
-        return read_json(body, charset)
-    if kind is Format.NPY:
-        return read_npy(body, allow_pickle=options.allow_pickle)
-    if kind is Format.CSV:
-        return read_csv(to_text(body, charset), options, allow_missing=allow_missing)
-    if kind is Format.JSON_LINES:
-        return read_json_lines(body, charset, batch_transform=options.batch_transform)
-    if kind is Format.NPZ:
-        return read_npz(
-            body, max_request_size=options.max_request_size, allow_pickle=options.allow_pickle
-        )
-    from sageserve.backends.codecs.image import read_image
+    match kind:
+        case Format.JSON | Format.JSON_LINES if options.csv_columns:
+            return columns.read_json_records(body_text(body, charset), kind, options, allow_missing)
+        case Format.JSON:
+            return json_text.read_json(body, charset)
+        case Format.NPY:
+            return numpy_files.read_npy(body, options)
+        case Format.CSV:
+            return csv_reader.read_csv(body_text(body, charset), options, allow_missing)
+        case Format.JSON_LINES:
+            return json_text.read_json_lines(body_text(body, charset), options.batch_transform)
+        case Format.NPZ:
+            return numpy_files.read_npz(body, options)
+        case Format.IMAGE:
+            from sageserve.backends.codecs import image  # Only image models pay for Pillow.
 
-    return read_image(body, options.max_image_pixels)
-
-
-def is_one_line(body: Body, media: MediaType) -> bool:
-    return media.format in (Format.CSV, Format.JSON_LINES) and b"\n" not in body.strip()
+            return image.read_image(body, options.max_image_pixels)
+    raise NotImplementedError(f"{kind.name} has no reader")
 
 
 def write_body(prediction: Any, media: MediaType, options: Settings, *, one_record: bool) -> bytes:
-    """With `one_record`, a prediction that lost its row axis still takes just one line."""
-    kind = media.format
-    if one_record and kind in (Format.CSV, Format.JSON_LINES) and len(to_records(prediction)) > 1:
+    """Write a prediction. With `one_record`, one that lost its row axis still takes one line."""
+    if one_record and media.format in BY_LINE and len(to_records(prediction)) > 1:
         prediction = [prediction]
-    if kind is Format.JSON:
-        return to_json(prediction)
-    if kind is Format.NPY:
-        return to_npy(prediction, widen=media.name != "tensor/pt")
-    if kind is Format.CSV:
-        return to_csv(prediction, batch_transform=options.batch_transform)
-    if kind is Format.JSON_LINES:
-        return to_json_lines(prediction)
-    return to_npz(prediction)
+    match media.format:
+        case Format.JSON:
+            return json_text.to_json(prediction)
+        case Format.NPY:
+            return numpy_files.to_npy(prediction, widen=media.name != "tensor/pt")
+        case Format.CSV:
+            return csv_writer.to_csv(prediction, batch_transform=options.batch_transform)
+        case Format.JSON_LINES:
+            return json_text.to_json_lines(prediction)
+        case Format.NPZ:
+            return numpy_files.to_npz(prediction)
+    raise NotImplementedError(f"{media.format.name} has no writer")
+
+
+def is_one_line(body: Body, media: MediaType) -> bool:
+    """Whether a body is a single line of CSV or JSON Lines."""
+    return media.format in BY_LINE and b"\n" not in body.strip()

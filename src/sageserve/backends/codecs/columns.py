@@ -1,12 +1,14 @@
-"""Picking the columns that `csvColumns` names from a header, or from JSON records."""
+"""Picks the columns that `csvColumns` names from a CSV header, or from JSON records."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
+from sageserve.backends.codecs.json_text import parse_json, parse_json_lines
 from sageserve.backends.codecs.values import Array, as_numbers
+from sageserve.config.media_types import Format
+from sageserve.config.settings import Settings
 from sageserve.config.validators import column_key
 from sageserve.errors import BadRequest
 
@@ -14,7 +16,7 @@ MISSING_VALUE = "is a missing value. Fill it in, or define predict_fn, which get
 
 
 def positions(names: tuple[str, ...], wanted: tuple[str, ...], where: str) -> list[int]:
-    """Where each wanted name is among `names`, which messages call `where`."""
+    """Return the index of each wanted name among `names`, which messages call `where`."""
     try:
         return _positions(names, wanted)
     except LookupError as problem:
@@ -24,16 +26,17 @@ def positions(names: tuple[str, ...], wanted: tuple[str, ...], where: str) -> li
 
 @lru_cache(maxsize=1)  # Records nearly always repeat their keys.
 def _positions(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
-    places = defaultdict(list)
+    indexes = defaultdict(list)
     for index, name in enumerate(names):
-        places[column_key(name)].append(index)
+        indexes[column_key(name)].append(index)
     for name in wanted:
-        if (count := len(places[column_key(name)])) != 1:
+        if (count := len(indexes[column_key(name)])) != 1:
             raise LookupError(f"has {name!r} {count} times" if count else f"lacks {name!r}")
-    return [places[column_key(name)][0] for name in wanted]
+    return [indexes[column_key(name)][0] for name in wanted]
 
 
 def check_width(width: int, wanted: Sequence[str]) -> None:
+    """Refuse a table without names, unless it has just as many columns as are wanted."""
     if wanted and width != len(wanted):
         raise BadRequest(
             f"The body has {width} columns and no names, but the model takes {len(wanted)}. "
@@ -41,8 +44,14 @@ def check_width(width: int, wanted: Sequence[str]) -> None:
         )
 
 
-def from_records(value: Any, wanted: Sequence[str], *, allow_missing: bool) -> Array:
-    """`value` is parsed JSON in which each object is a tuple of its pairs."""
+def read_json_records(text: str, kind: Format, options: Settings, allow_missing: bool) -> Array:
+    """Read JSON or JSON Lines as a table of the wanted columns, with a row for each object."""
+    wanted = options.csv_columns
+    # Each object is parsed as a tuple of its pairs, since a dict would hide a doubled key.
+    if kind is Format.JSON:
+        value = parse_json(text, pairs_hook=tuple)
+    else:
+        value = parse_json_lines(text, options.batch_transform, pairs_hook=tuple)
     if (array := as_numbers(value)) is not None:
         check_width(array.shape[-1] if array.ndim else 1, wanted)
         return array

@@ -1,4 +1,4 @@
-"""The number that a CSV cell stands for, as spreadsheets in any locale write it."""
+"""Reads the number in a CSV cell, as spreadsheets in any locale write it."""
 
 import math
 import re
@@ -6,16 +6,16 @@ from collections.abc import Collection
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-", "\\n"})
 _TRUTH = {"true": 1.0, "false": 0.0}
-_GROUPED = {
+_GROUPED = {  # A number with thousands separators, for each decimal mark.
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([,' \xa0\u202f])\d{3}(?:\1\d{3})*(?:\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}([.' \xa0\u202f])\d{3}(?:\1\d{3})*(?:,\d*)?"),
 }
 _EXACT_IN_FLOAT = 2**53
 
-Numbers = dict[str, float | None]
-
 
 class CellError(Exception):
+    """A cell cannot be read. The table that holds it adds the row and the column."""
+
     def __init__(self, cell: str, problem: str) -> None:
         super().__init__(problem)
         self.cell = cell
@@ -25,8 +25,13 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
+def is_value(cell: str) -> bool:
+    """Whether a cell is a number under either decimal mark, or a missing value."""
+    return any(parse_cell(cell, mark) is not None for mark in ".,")
+
+
 def parse_cell(cell: str, decimal_mark: str) -> float | None:
-    """The cell's value, NaN for a missing one, or None if it is not a number."""
+    """Return the cell's value, NaN for a missing one, or None if it is not a number."""
     cell = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
     if cell in MISSING:
         return math.nan
@@ -41,17 +46,17 @@ def parse_cell(cell: str, decimal_mark: str) -> float | None:
     except ValueError:
         return None
     if _EXACT_IN_FLOAT <= abs(value) < 2**64 and len(cell) <= 20 and cell.lstrip("+-").isdigit():
-        return int(cell)
+        return int(cell)  # A float would round this long id.
     return value
 
 
-def parse_cells(cells: Collection[str], delimiter: str) -> Numbers:
-    """The value of each cell, under the one decimal mark that fits them all."""
+def parse_cells(cells: Collection[str], delimiter: str) -> dict[str, float | None]:
+    """Map each cell to its value, under the one decimal mark that fits them all."""
     usual, other = ",." if delimiter == ";" else ".,"
-    values = _parse_all(cells, usual)
+    values = {cell: parse_cell(cell, usual) for cell in cells}
     if not any(other in cell for cell in cells) and None not in values.values():
         return values
-    rivals = _parse_all(cells, other)
+    rivals = {cell: parse_cell(cell, other) for cell in cells}
     fitting = [reading for reading in (values, rivals) if None not in reading.values()]
     if len(fitting) == 1:
         return fitting[0]
@@ -67,7 +72,3 @@ def parse_cells(cells: Collection[str], delimiter: str) -> Numbers:
             raise CellError(cell, "is not a number. Send numbers only, or define input_fn")
     cell = next(cell for cell in cells if values[cell] is None)
     raise CellError(cell, "has another decimal mark than other cells. Use the same one in all")
-
-
-def _parse_all(cells: Collection[str], decimal_mark: str) -> Numbers:
-    return {cell: parse_cell(cell, decimal_mark) for cell in cells}

@@ -1,4 +1,4 @@
-"""A prediction as CSV: one line for each record, with everything in it side by side."""
+"""Writes a prediction as CSV: one line for each record, with everything in it side by side."""
 
 import csv
 import io
@@ -29,24 +29,25 @@ def to_csv(prediction: Any, *, batch_transform: bool) -> bytes:
 
 
 def _rows_of(array: Any) -> Any:
+    """Flatten all axes but the first."""
     array = np.atleast_1d(array)
     return array.reshape(len(array), -1 if array.size else 0)
 
 
 def _as_table(prediction: Any) -> Any:
-    """Rows of text if the prediction is a vector or a matrix of numbers, else None."""
+    """Return rows of text if the prediction is an array of numbers, and otherwise None."""
     try:
         array = np.asarray(prediction)
     except ValueError:
         return None
     if array.dtype.kind not in "biuf" or (array.ndim > 2 and isinstance(prediction, tuple)):
         return None
-    # As NumPy prints them: a float32 array keeps its short digits.
-    return (map(str, row) for row in _rows_of(array))
+    return (map(str, row) for row in _rows_of(array))  # `tolist` would add digits to float32.
 
 
 def _cells(value: Any) -> Iterator[Any]:
-    if hasattr(value, "__array__") and not isinstance(value, np.generic):  # That keeps its digits.
+    """Flatten one record into the texts of its cells. A NumPy scalar keeps its short digits."""
+    if hasattr(value, "__array__") and not isinstance(value, np.generic):
         value = np.asarray(value).tolist()
     elif (fields := fields_of(value)) is not None:
         value = list(fields.values())

@@ -1,4 +1,4 @@
-"""PNG and JPEG, and further formats for Hugging Face pipelines."""
+"""Reads PNG and JPEG, and further formats for Hugging Face pipelines."""
 
 import io
 
@@ -17,12 +17,12 @@ MORE_FORMATS = ("BMP", "GIF", "TIFF", "WEBP")
 
 
 def read_image(body: Body, max_pixels: int) -> Array:
-    """As `read_pixels`, shaped 1 x 3 x height x width."""
+    """Read a PNG or a JPEG as `read_pixels` does, shaped 1 x 3 x height x width."""
     return read_pixels(body, max_pixels).transpose(2, 0, 1)[np.newaxis].copy()
 
 
 def read_pixels(body: Body, max_pixels: int, more_formats: tuple[str, ...] = ()) -> Array:
-    """Upright RGB as uint8. The bytes decide the format."""
+    """Read an image as upright RGB in uint8. Its bytes decide the format, not its media type."""
     try:
         with no_warnings:
             return _decode(_open(body, more_formats), max_pixels)
@@ -37,7 +37,7 @@ def read_pixels(body: Body, max_pixels: int, more_formats: tuple[str, ...] = ())
 
 
 def _open(body: Body, more_formats: tuple[str, ...]) -> Image.Image:
-    # `Image.open` applies a pixel limit of its own.
+    # PNG and JPEG are opened by their classes, since `Image.open` has a pixel limit of its own.
     if body.startswith(b"\x89PNG"):
         return PngImageFile(io.BytesIO(body))
     if body.startswith(b"\xff\xd8"):

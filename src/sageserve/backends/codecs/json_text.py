@@ -1,4 +1,4 @@
-"""JSON and JSON Lines.
+"""Reads and writes JSON and JSON Lines.
 
 orjson does the usual case. The standard library does what orjson cannot: NaN and Infinity,
 a BOM, integers beyond 64 bits and keys that are not strings.
@@ -18,68 +18,61 @@ import numpy as np
 import orjson
 import torch
 
-from sageserve.backends.codecs.parsing import Body, not_a_record, to_lines, to_text
+from sageserve.backends.codecs.parsing import Body, body_text, not_a_record, to_lines
 from sageserve.backends.codecs.values import Array, as_numbers, fields_of, to_numpy, to_records
 from sageserve.backends.failures import is_from_libraries
 from sageserve.errors import BadRequest, SageserveError
 
-# Every digit becomes 0, and all else but the decimal point a space.
+# A table for `translate`, which makes each digit a 0, and all else but the decimal point a space.
 _DIGIT_RUNS = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b" ", bytes(range(256))))
 _LONG_INTEGER = b" " + b"0" * 19
-_TABLE = re.compile(rb"\s*\[\s*\[\s*[-\d]")  # So that few other bodies are parsed twice.
+_TABLE_START = re.compile(rb"\s*\[\s*\[\s*[-\d]")  # Spares most other bodies a second parse.
 
 
 def read_json(body: Body, charset: str | None) -> Any:
-    """An array if the body is one of numbers, else the body as parsed."""
+    """Read a body as an array if it is one of numbers, and otherwise return it as parsed."""
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError:
-        return _array_if_numbers(parse_json(to_text(body, charset)))
+        return _array_if_numbers(parse_json(body_text(body, charset)))
     if (numbers := as_numbers(value)) is not None:
         return numbers
     return parse_json(body.decode()) if _has_long_integer(body) else value
 
 
 def read_tables(bodies: Iterable[Body]) -> tuple[Array, list[int]] | None:
-    """The rows of all these as float32, and how many each has. None unless they are like tables.
+    """Join equally wide tables of numbers as float32, and count each one's rows. Else give None.
 
     This is the commonest request, and `read_json` and a cast would cost as much as a small model.
     """
     values, counts, width = array.array("f"), [], 0
     try:
-        for body in bodies:  # One by one, or a caller could close its own table and open another.
-            if not _TABLE.match(body):
+        # Each body is parsed alone. In joined text, a caller could end its table and start another.
+        for body in bodies:
+            if not _TABLE_START.match(body):
                 return None
             rows = orjson.loads(body)
             width = width or len(rows[0])
             for row in rows:
                 if len(row) != width:
                     return None
-                values.fromlist(row)  # Unlike NumPy, it takes nothing but numbers.
+                values.fromlist(row)  # Unlike NumPy, `fromlist` takes nothing but numbers.
             counts.append(len(rows))
     except (orjson.JSONDecodeError, TypeError):
         return None
     return np.ndarray((sum(counts), width), np.float32, values), counts
 
 
-def read_json_lines(body: Body, charset: str | None, *, batch_transform: bool) -> Any:
-    """What `read_json` gives for the list of the lines' values."""
-    return _array_if_numbers(parse_json_lines(to_text(body, charset), batch_transform))
-
-
-def read_pairs(body: Body, charset: str | None, by_line: bool, batch_transform: bool) -> Any:
-    """Each object becomes a tuple of its pairs, so that a doubled key shows."""
-    text = to_text(body, charset)
-    return (
-        parse_json_lines(text, batch_transform, tuple) if by_line else parse_json(text, None, tuple)
-    )
+def read_json_lines(text: str, batch_transform: bool) -> Any:
+    """Read JSON Lines as `read_json` would read the list of the lines' values."""
+    return _array_if_numbers(parse_json_lines(text, batch_transform))
 
 
 def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     """Serialize a value that may hold tensors, arrays, dataclasses, NaN and Infinity."""
     default = default or simplify
     try:
-        # The commonest value. A call back from orjson would cost more than writing it does.
+        # A bare tensor is the commonest value, and a callback from orjson costs more than its JSON.
         plain = default(value) if type(value) is torch.Tensor else value
         body = orjson.dumps(plain, default, orjson.OPT_PASSTHROUGH_DATACLASS)
         if b"null" not in body:  # orjson writes NaN and Infinity as null.
@@ -102,7 +95,7 @@ def to_json_lines(prediction: Any) -> bytes:
 
 
 def _has_long_integer(body: Body) -> bool:
-    """orjson rounds an id beyond 64 bits to a float."""
+    """Whether a body may hold an integer beyond 64 bits, which orjson would round to a float."""
     return _LONG_INTEGER in b" " + body.translate(_DIGIT_RUNS)
 
 
@@ -111,34 +104,37 @@ def _array_if_numbers(value: Any) -> Any:
     return value if numbers is None else numbers
 
 
-def parse_json_lines(text: str, batch_transform: bool, objects: Any = None) -> list[Any]:
+def parse_json_lines(text: str, batch_transform: bool, pairs_hook: Any = None) -> list[Any]:
+    """Parse each line as `parse_json` does. Blank lines are skipped, except in batch transform."""
     lines = to_lines(text)
-    if not (objects or _has_long_integer(text.encode(errors="replace"))):
+    if not (pairs_hook or _has_long_integer(text.encode(errors="replace"))):
         with contextlib.suppress(orjson.JSONDecodeError):
             return list(map(orjson.loads, lines if batch_transform else filter(None, lines)))
     records = []
     for number, line in enumerate(lines, 1):
         if line.strip():
             # Joining files leaves a BOM at the start of each.
-            records.append(parse_json(line.removeprefix("\ufeff"), number, objects))
+            records.append(parse_json(line.removeprefix("\ufeff"), number, pairs_hook))
         elif batch_transform:
             raise not_a_record(f"Line {number} is blank")
     return records
 
 
-def parse_json(text: str, line: int | None = None, objects: Any = None) -> Any:
+def parse_json(text: str, line: int | None = None, pairs_hook: Any = None) -> Any:
+    """Parse JSON exactly, or refuse it with advice. `line` is its number within JSON Lines."""
+    has_several_values = False
     try:
-        return json.loads(text, object_pairs_hook=objects)
+        return json.loads(text, object_pairs_hook=pairs_hook)
     except json.JSONDecodeError as error:
         problem = f"{error.msg}: line {line or error.lineno}, column {error.colno}"
-        several = error.msg == "Extra data" and error.lineno > 1
+        has_several_values = error.msg == "Extra data" and error.lineno > 1
     except RecursionError:
-        problem, several = "it is nested too deeply", False
+        problem = "it is nested too deeply"
     except ValueError:
-        problem, several = "a number has too many digits", False
+        problem = "a number has too many digits"
     if line:
         way_out = "Put one whole JSON value on each line."
-    elif several:
+    elif has_several_values:
         way_out = "For one value on each line, use Content-Type application/jsonlines."
     else:
         way_out = "Correct the body, or send the Content-Type of its real format."
@@ -146,7 +142,7 @@ def parse_json(text: str, line: int | None = None, objects: Any = None) -> Any:
 
 
 def simplify(value: Any) -> Any:
-    """One step from a value that JSON lacks towards those it has."""
+    """Convert a value that JSON lacks by one step, towards lists, dicts, numbers and strings."""
     if isinstance(value, torch.Tensor):
         plain = value.layout is torch.strided and not value.is_quantized
         return (value if plain else to_numpy(value)).tolist()
@@ -158,7 +154,7 @@ def simplify(value: Any) -> Any:
         return list(value)
     if hasattr(value, "__array__"):
         return np.asarray(value).tolist()
-    # orjson writes these three by itself, and a NaN beside them must not change that.
+    # orjson writes these types by itself. They must also work when a NaN forces the use of json.
     if isinstance(value, datetime.date | datetime.time | uuid.UUID | enum.Enum):
         return orjson.loads(orjson.dumps(value))
     raise TypeError(f"it holds a value of type {type(value).__name__}")

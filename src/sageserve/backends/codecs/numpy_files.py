@@ -1,4 +1,4 @@
-"""NPY, NumPy's file format for one array."""
+"""Reads and writes NumPy's files. NPY is one array, and NPZ a zip of them or a sparse matrix."""
 
 import io
 import math
@@ -6,38 +6,32 @@ import sys
 import zipfile
 import zlib
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from sageserve.backends.codecs import values
 from sageserve.backends.codecs.parsing import Body, no_warnings
-from sageserve.backends.codecs.values import (
-    MAX_DIMENSIONS,
-    Array,
-    as_numbers,
-    fields_of,
-    to_numpy,
-    without_tensors,
-)
+from sageserve.backends.codecs.values import MAX_DIMENSIONS, Array
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
 
 MAX_HEADER_BYTES = 4096
+MAX_EXPANSION = 4  # How many times the request limit an NPZ body may take once unpacked.
+MAX_ARRAYS = 1024
 MAX_EMPTY_EXTENT = 2**16  # An array with no bytes still costs time for each of its empty rows.
 
 _MAGIC = b"\x93NUMPY"
 _WIDEST = {"f": np.float64, "i": np.int64, "u": np.int64, "c": np.complex128}
 _TENSOR_TYPES = "?bBhHiIlLqQefdFD"
+# The other compression methods inflate a whole block at once, whatever size the archive declares.
+_BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
 
 
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype[Any]
-
-
-def read_npy(body: Body, *, allow_pickle: bool) -> Any:
-    """A writable array in C order and this machine's byte order."""
+def read_npy(body: Body, options: Settings) -> Any:
+    """Read a writable array in C order and in this machine's byte order."""
     if len(body) < 12 or not body.startswith(_MAGIC):
         raise _invalid("it does not start like one")
     length_end = 10 if body[6] == 1 else 12
@@ -46,12 +40,12 @@ def read_npy(body: Body, *, allow_pickle: bool) -> Any:
         raise _invalid(f"its header is longer than {MAX_HEADER_BYTES} bytes")
     shape, fortran_order, dtype = _parse_header(bytes(body[:start]))
     if dtype.hasobject:
-        return _unpickle(body, allow_pickle)
+        return _unpickle(body, options.allow_pickle)
     count = math.prod(shape)
     if count * dtype.itemsize > len(body) - start:
         raise _invalid(f"shape {shape} of {dtype} needs more than its {len(body) - start} bytes")
     array = np.ndarray(shape, dtype, body, start, order="F" if fortran_order else "C")
-    # A copy, because hooks edit in place and a retried batch reads the body again.
+    # This copies, because hooks edit in place and a retried batch reads the body again.
     array = array.astype(dtype.newbyteorder("="), order="C")
     if dtype.kind == "U" and (array.reshape(-1).view(np.uint32) > sys.maxunicode).any():
         raise _invalid("its strings are not Unicode")
@@ -59,8 +53,8 @@ def read_npy(body: Body, *, allow_pickle: bool) -> Any:
 
 
 def to_npy(prediction: Any, *, widen: bool) -> bytes:
-    """With `widen`, a bare tensor leaves as float64 or int64, which existing clients expect."""
-    array = to_array(prediction)
+    """Write NPY. With `widen`, a bare tensor gets the 64-bit dtype that existing clients expect."""
+    array = _to_array(prediction)
     if widen and isinstance(prediction, torch.Tensor) and array.dtype != np.uint64:
         array = array.astype(_WIDEST.get(array.dtype.kind, array.dtype), copy=False)
     file = io.BytesIO()
@@ -68,11 +62,9 @@ def to_npy(prediction: Any, *, widen: bool) -> bytes:
     return file.getvalue()
 
 
-def to_array(prediction: Any) -> Array:
-    """What does not fit one rectangular array becomes an array of objects."""
-    if isinstance(prediction, torch.Tensor):
-        return to_numpy(prediction)
-    prediction = without_tensors(prediction)
+def _to_array(prediction: Any) -> Array:
+    """Convert a prediction to one rectangular array, or else to an array of objects."""
+    prediction = values.without_tensors(prediction)
     try:
         return np.asarray(prediction)
     except ValueError:
@@ -80,17 +72,17 @@ def to_array(prediction: Any) -> Array:
 
 
 @lru_cache(maxsize=64)  # A header costs more than the rest of a small request, and shapes repeat.
-def _parse_header(head: bytes) -> _Header:
+def _parse_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return an NPY header's shape, whether it is in Fortran order, and its dtype."""
     file = io.BytesIO(head)
     try:
         with no_warnings:
             if np.lib.format.read_magic(file) == (1, 0):
-                header = _Header(*np.lib.format.read_array_header_1_0(file))
+                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
             else:
-                header = _Header(*np.lib.format.read_array_header_2_0(file))
+                shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
     except Exception:  # The header is Python source, so nearly any error is possible.
         raise _invalid("its header cannot be read") from None
-    shape, _, dtype = header
     if len(shape) > MAX_DIMENSIONS or any(type(size) is not int or size < 0 for size in shape):
         raise _invalid(f"its shape must be at most {MAX_DIMENSIONS} sizes, none negative")
     if 0 in shape and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT:
@@ -100,7 +92,7 @@ def _parse_header(head: bytes) -> _Header:
             f"The NPY dtype {dtype!s:.100} has no tensor type. Send booleans, integers or floats "
             "of up to 64 bits, or define input_fn."
         )
-    return header
+    return shape, fortran_order, dtype
 
 
 def _unpickle(body: Body, allowed: bool) -> Any:
@@ -115,7 +107,7 @@ def _unpickle(body: Body, allowed: bool) -> Any:
         value = np.load(io.BytesIO(body), allow_pickle=True).tolist()
     except Exception as error:  # A pickle can raise anything.
         raise _invalid(f"its pickle cannot be loaded ({error!r:.200})") from None
-    array = as_numbers(value)
+    array = values.as_numbers(value)
     return value if array is None else array
 
 
@@ -123,19 +115,10 @@ def _invalid(reason: str) -> BadRequest:
     return BadRequest(f"The body is not an NPY file: {reason}. Send all that numpy.save writes.")
 
 
-EXPANSION = 4  # How many times the request limit a body may take once unpacked.
-MAX_ARRAYS = 1024
-
-# The other methods inflate a whole block at once, whatever size the archive declares.
-_BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
-
-
-def read_npz(body: Body, *, max_request_size: int, allow_pickle: bool) -> Any:
-    """One array, a tuple of unnamed arrays, or a dict of named ones."""
-    limit = EXPANSION * max_request_size
-    files = _unzip(body, limit)
-    arrays = {name: read_npy(data, allow_pickle=allow_pickle) for name, data in files.items()}
+def read_npz(body: Body, options: Settings) -> Any:
+    """Read one array, a tuple of unnamed arrays, or a dict of named ones."""
+    limit = MAX_EXPANSION * options.max_request_size
+    arrays = {name: read_npy(data, options) for name, data in _unzip(body, limit).items()}
     if {"format", "shape", "data"} <= arrays.keys():
         return _densify(arrays, limit)
     positions = [f"arr_{index}" for index in range(len(arrays))]
@@ -145,14 +128,14 @@ def read_npz(body: Body, *, max_request_size: int, allow_pickle: bool) -> Any:
 
 
 def to_npz(prediction: Any) -> bytes:
-    fields = fields_of(prediction)
+    fields = values.fields_of(prediction)
     if fields is None:
         parts = prediction if isinstance(prediction, tuple) else [prediction]
         fields = {f"arr_{index}": part for index, part in enumerate(parts)}
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, value in fields.items():
-            array = to_array(value)
+            array = _to_array(value)
             if array.dtype.hasobject:
                 raise NotAcceptable(
                     f"The prediction's {name!r} is not an array, so NPZ cannot hold it. "
@@ -164,6 +147,7 @@ def to_npz(prediction: Any) -> bytes:
 
 
 def _unzip(body: Body, limit: int) -> dict[str, bytes]:
+    """Unpack the NPY files by their arrays' names, if they take at most `limit` bytes in all."""
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:
             members = archive.infolist()
@@ -187,6 +171,7 @@ def _unzip(body: Body, limit: int) -> dict[str, bytes]:
 
 
 def _densify(arrays: dict[str, Any], limit: int) -> Array:
+    """Build the dense form of a matrix that `scipy.sparse.save_npz` has written."""
     import scipy.sparse
 
     try:
@@ -200,11 +185,11 @@ def _densify(arrays: dict[str, Any], limit: int) -> Array:
             raise ValueError("its indices must be whole numbers")
         build = getattr(scipy.sparse, f"{layout}_matrix")
         if layout == "coo":
-            places = arrays["coords"] if "coords" in arrays else (arrays["row"], arrays["col"])
-            matrix = build((data, tuple(places)), tuple(shape))
+            coords = arrays["coords"] if "coords" in arrays else (arrays["row"], arrays["col"])
+            matrix = build((data, tuple(coords)), tuple(shape))
         else:
             matrix = build((data, arrays["indices"], arrays["indptr"]), tuple(shape))
-            matrix.check_format(full_check=True)  # SciPy trusts them, and would crash the worker.
+            matrix.check_format(full_check=True)  # Unchecked, bad indices crash the worker.
             if (np.diff(matrix.indptr) < 0).any() or matrix.nnz != data.size:
                 raise ValueError("its indices do not match its values")
         dense: Array = matrix.toarray(order="C")
@@ -219,6 +204,6 @@ def _densify(arrays: dict[str, Any], limit: int) -> Array:
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise BadRequest(
-            f"The NPZ body would unpack to {size} bytes, and the limit is {limit} ({EXPANSION} "
+            f"The NPZ body would unpack to {size} bytes, and the limit is {limit} ({MAX_EXPANSION} "
             "times the request limit). Send fewer rows, or raise TS_MAX_REQUEST_SIZE."
         )

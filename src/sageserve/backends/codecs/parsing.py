@@ -1,12 +1,12 @@
-"""What the text formats share: bytes to lines, and the rule for blank ones."""
+"""What the body readers share: decoding text, splitting lines, and silencing parsers' warnings."""
 
 import contextlib
-import json
 import re
 import threading
 import warnings
 
 from sageserve.errors import BadRequest
+from sageserve.text import encoding_of
 
 Body = bytes | bytearray
 
@@ -17,10 +17,10 @@ _LEGACY_CHARSET = re.compile(
 )
 
 
-def to_text(body: Body, charset: str | None = None) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 with or without a BOM, or a declared legacy charset."""
+def body_text(body: Body, charset: str | None) -> str:
+    """Decode a body in its declared legacy charset, or else as UTF-8, UTF-16 or UTF-32."""
     if charset is None or not _LEGACY_CHARSET.fullmatch(charset):
-        charset = json.detect_encoding(body)
+        charset = encoding_of(body)
     try:
         return body.decode(charset)
     except UnicodeDecodeError as error:
@@ -31,10 +31,8 @@ def to_text(body: Body, charset: str | None = None) -> str:
 
 
 def to_lines(text: str) -> list[str]:
-    """Split at LF, CRLF or CR, less trailing blank lines.
-
-    `str.splitlines` would also split at characters that a JSON string may hold.
-    """
+    """Split text at LF, CRLF or CR, and drop the blank lines at its end."""
+    # `str.splitlines` would also split at characters that a JSON string may hold.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     while lines and not lines[-1].strip():
         lines.pop()
@@ -44,7 +42,7 @@ def to_lines(text: str) -> list[str]:
 
 
 def not_a_record(what: str) -> BadRequest:
-    """Batch transform pairs output lines with input lines, so none may be skipped."""
+    """Build the error for a line that would be skipped, which batch transform does not allow."""
     return BadRequest(
         f"{what}. Batch transform needs one reply for each line, and dropping this one would "
         "shift the joined output. Remove it from the input file."
@@ -52,7 +50,11 @@ def not_a_record(what: str) -> BadRequest:
 
 
 class _NoWarnings:
-    """The filters belong to the process, so threads that each restored them would leave ours on."""
+    """Hides warnings while any thread parses a body, so that callers cannot write to the log.
+
+    Warning filters belong to the process. If each thread restored them by itself, two that
+    overlapped could leave warnings off for good.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

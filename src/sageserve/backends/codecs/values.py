@@ -1,4 +1,4 @@
-"""Moving between nested lists, arrays and records."""
+"""Converts between nested lists, arrays, tensors and records."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -19,15 +19,16 @@ _LISTS, _NUMBERS = {list}, {float, int, bool}
 
 
 def as_numbers(value: object) -> Array | None:
-    """A number or evenly nested lists of numbers as an array, and anything else as None.
+    """Convert a number or evenly nested lists of numbers to an array. Anything else gives None.
 
     `np.array` alone will not do: it pads every string to the longest, so that a small body
     could take terabytes, and given a dtype it turns strings and nulls into numbers.
     """
     shape: list[int] = []
-    level: list[Any] = [value]
+    level: list[Any] = [value]  # All the items at the current depth.
     while len(level) == 1 and type(level[0]) is list:
-        shape.append(len(level := level[0]))
+        level = level[0]
+        shape.append(len(level))
     while (kinds := set(map(type, level))) == _LISTS:
         if len(set(map(len, level))) > 1:
             return None
@@ -35,7 +36,9 @@ def as_numbers(value: object) -> Array | None:
         level = list(chain.from_iterable(level))
     if len(shape) > MAX_DIMENSIONS or not kinds <= _NUMBERS:
         return None
-    exact = float if float in kinds or not kinds else np.int64 if int in kinds else bool
+    exact: type = np.int64 if int in kinds else bool
+    if float in kinds or not kinds:
+        exact = float
     for dtype in (exact, float):
         try:
             return np.fromiter(level, dtype, len(level)).reshape(shape)
@@ -45,7 +48,7 @@ def as_numbers(value: object) -> Array | None:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    """In the same dtype, or in float32 where NumPy lacks it."""
+    """Convert any tensor to an array of the same dtype, or of float32 where NumPy lacks that."""
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
     if tensor.is_quantized:
@@ -56,7 +59,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def fields_of(value: object) -> dict[Any, Any] | None:
-    """The entries of a mapping or a dataclass. Hugging Face outputs are both."""
+    """Return the entries of a mapping or a dataclass, or None. Hugging Face outputs are both."""
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -65,7 +68,7 @@ def fields_of(value: object) -> dict[Any, Any] | None:
 
 
 def without_tensors(value: Any) -> Any:
-    """The same structure in dicts, lists and tuples, with an array for each tensor."""
+    """Rebuild a value from dicts, lists and tuples, with an array in place of each tensor."""
     if isinstance(value, torch.Tensor):
         return to_numpy(value)
     if isinstance(value, list):
@@ -83,7 +86,7 @@ def without_tensors(value: Any) -> Any:
 
 
 def to_records(prediction: Any) -> list[Any]:
-    """One item for each input row.
+    """Split a prediction into one item for each input row.
 
     A model with several outputs returns a dict or a tuple of them, each with a row for every
     input, so those are regrouped by row.
@@ -105,6 +108,7 @@ def to_records(prediction: Any) -> list[Any]:
 
 
 def _are_columns(values: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether all the values are of these types and have the same number of rows."""
     if not all(isinstance(value, kinds) and getattr(value, "ndim", 1) for value in values):
         return False
     return len(set(map(len, values))) == 1

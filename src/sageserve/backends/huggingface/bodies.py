@@ -1,4 +1,4 @@
-"""Request and reply bodies in the shapes of AWS's Hugging Face toolkit."""
+"""Reads requests and writes replies in the shapes of AWS's Hugging Face toolkit."""
 
 import base64
 import contextlib
@@ -10,25 +10,20 @@ from typing import Any
 from sageserve.backends.codecs.bodies import write_body
 from sageserve.backends.codecs.json_text import parse_json, parse_json_lines, simplify, to_json
 from sageserve.backends.codecs.numpy_files import read_npy
-from sageserve.backends.codecs.parsing import Body, not_a_record, to_text
+from sageserve.backends.codecs.parsing import Body, body_text, not_a_record
 from sageserve.backends.codecs.values import as_numbers
 from sageserve.backends.replies import to_bytes
-from sageserve.config.media_types import (
-    READABLE,
-    WRITABLE,
-    Format,
-    MediaType,
-    best_offer,
-    split_media_type,
-)
+from sageserve.config import media_types
+from sageserve.config.media_types import HUGGINGFACE_WRITABLE, WRITABLE, Format, MediaType
 from sageserve.config.settings import Settings
-from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
+from sageserve.errors import BadRequest, NotAcceptable
+from sageserve.text import csv_rows
+
+REPLY_TYPES = tuple(HUGGINGFACE_WRITABLE)
 
 _COLUMNS = ("inputs", "question", "context")
-_IMAGE_TYPES = tuple(f"image/{n}" for n in ("png", "jpeg", "tiff", "bmp", "gif", "webp", "x-image"))
-_JSON_TYPES = [name for name, kind in WRITABLE.items() if kind in (Format.JSON, Format.JSON_LINES)]
-_STREAM_TYPES = (*_JSON_TYPES, "text/event-stream", "text/plain")
-REPLY_TYPES = tuple(dict.fromkeys((*WRITABLE, *_IMAGE_TYPES, *_STREAM_TYPES)))
+_STREAM_FORMATS = (Format.JSON, Format.JSON_LINES, Format.EVENT_STREAM, Format.PLAIN_TEXT)
+_STREAM_TYPES = tuple(name for name in REPLY_TYPES if HUGGINGFACE_WRITABLE[name] in _STREAM_FORMATS)
 
 
 class Lines(list[Any]):
@@ -49,40 +44,39 @@ class Lines(list[Any]):
 
 
 def decode(body: Body | str, content_type: str | None, options: Settings) -> Any:
-    name, parameters = split_media_type(content_type or "")
-    kind, charset = READABLE.get(name), parameters.get("charset")
+    """Read a body as the toolkit's default input_fn does, usually into a dict with `inputs`."""
+    name, parameters = media_types.split_media_type(content_type or "")
+    kind, charset = media_types.format_of(name), parameters.get("charset")
     if isinstance(body, str):
         body, charset = body.encode(errors="surrogatepass"), None
     if not body:
         raise BadRequest('The body is empty. Send JSON such as {"inputs": "Some text"}.')
-    if kind is Format.JSON or name.endswith("+json"):
-        return parse_json(to_text(body, charset))
+    if kind is Format.JSON:
+        return parse_json(body_text(body, charset))
     if kind is Format.JSON_LINES:
-        return Lines(parse_json_lines(to_text(body, charset), options.batch_transform))
+        return Lines(parse_json_lines(body_text(body, charset), options.batch_transform))
     if kind is Format.NPY:
-        return read_npy(body, allow_pickle=options.allow_pickle)
+        return read_npy(body, options)
     if kind is Format.CSV:
-        return {"inputs": _read_csv(to_text(body, charset), options.batch_transform)}
+        return {"inputs": _read_csv(body_text(body, charset), options.batch_transform)}
     if kind is Format.IMAGE or name.startswith("image/"):
         return {"inputs": decode_image(body, options.max_image_pixels)}
     if name.startswith("audio/"):
         return {"inputs": bytes(body)}
     if name == "text/plain":
-        text = to_text(body, charset)
+        text = body_text(body, charset)
         if options.batch_transform and "\n" in text.strip():
             raise BadRequest(
                 "In batch transform, several lines of plain text may be one record or many. Send "
                 'JSON Lines, with such as {"inputs": "Some text"} for each record.'
             )
         return {"inputs": text}
-    problem = f"Content-Type {content_type!r:.100} is not supported" if name else "No Content-Type"
-    raise UnsupportedMediaType(
-        f"{problem}. Send application/json, application/jsonlines, text/csv, text/plain, an image "
-        "or an audio type, or define input_fn in the inference script."
-    )
+    texts = "application/json, application/jsonlines, text/csv, text/plain"
+    raise media_types.unsupported(content_type, f"{texts}, an image or an audio type")
 
 
 def decode_image(body: Body, max_pixels: int) -> Any:
+    """Read an image as a Pillow image in RGB."""
     from PIL import Image
 
     from sageserve.backends.codecs.image import MORE_FORMATS, read_pixels
@@ -91,27 +85,22 @@ def decode_image(body: Body, max_pixels: int) -> Any:
 
 
 def _read_csv(text: str, batch_transform: bool) -> list[Any]:
-    """The `inputs` column if there is one, and else a dict for each row."""
+    """Read the `inputs` column if there is one, and otherwise a dict for each row."""
     text = text.lstrip()
     first = text.partition("\n")[0].partition("\r")[0]
-    reader = csv.reader(
-        io.StringIO(text.rstrip(" \r\n"), newline=""),
-        delimiter=max(",;\t", key=first.count),
-        skipinitialspace=True,
-        strict=True,
-    )
+    delimiter = max(",;\t", key=first.count)
+    reader = csv_rows(io.StringIO(text.rstrip(" \r\n"), newline=""), delimiter)
     rows = []
     try:
-        header = [
-            n.lower() if n.lower() in _COLUMNS else n for n in map(str.strip, next(reader, []))
-        ]
+        names = [cell.strip() for cell in next(reader, [])]
+        header = [name.lower() if name.lower() in _COLUMNS else name for name in names]
         if not set(header) & set(_COLUMNS) or any(header.count(name) > 1 for name in _COLUMNS):
             raise BadRequest(
                 f"The CSV begins with {first!r:.100}, but its first line must name the columns, "
                 "each once: inputs, or question and context."
             )
         for row in reader:
-            # A spreadsheet leaves rows of commas alone. But `""` in the only column is a text.
+            # Spreadsheets write rows of bare commas, but `""` in the only column is an empty text.
             if not any(row) and (len(row), len(header)) != (1, 1):
                 if batch_transform:
                     raise not_a_record(f"Line {reader.line_num} is blank")
@@ -130,17 +119,24 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
 def encode(
     prediction: Any, accept: str, default: str, one_record: bool = False
 ) -> tuple[bytes | Iterator[Body], str]:
-    """The reply's body and its Content-Type."""
+    """Return the reply's body and its Content-Type. An iterator is written as a stream."""
     if isinstance(prediction, Iterator):
-        name = best_offer(accept, default, _STREAM_TYPES)
+        name = media_types.best_offer(accept, default, _STREAM_TYPES)
         name = "application/jsonlines" if name == "application/json" else name
         return _stream(prediction, name), name
-    more = _IMAGE_TYPES if _is_image(prediction) else ("text/plain",) * isinstance(prediction, str)
-    name = best_offer(accept, default, (*WRITABLE, *more))
-    if (kind := WRITABLE.get(name)) is None:
-        return prediction.encode() if name == "text/plain" else write_image(prediction, name), name
+    offers = tuple(WRITABLE)
+    if _is_image(prediction):
+        offers += Format.IMAGE.value.huggingface_replies
+    elif isinstance(prediction, str):
+        offers += Format.PLAIN_TEXT.value.huggingface_replies
+    name = media_types.best_offer(accept, default, offers)
+    kind = HUGGINGFACE_WRITABLE[name]
+    if kind is Format.PLAIN_TEXT:
+        return prediction.encode(), name
+    if kind is Format.IMAGE:
+        return _write_image(prediction, name), name
     if kind is Format.JSON:
-        return write_json(prediction), name
+        return to_json(prediction, _simplify_with_images), name
     if kind is Format.JSON_LINES:
         return b"".join(map(_line, [prediction] if one_record else _as_list(prediction))), name
     if kind is Format.CSV and (table := _write_dicts(prediction)) is not None:
@@ -152,23 +148,21 @@ def encode(
     raise NotAcceptable(f"This result cannot be written as {name}. Accept application/json.")
 
 
-def write_json(value: Any) -> bytes:
-    def with_images(value: Any) -> Any:
-        if _is_image(value):
-            return base64.b64encode(write_image(value, "image/png")).decode()
-        return simplify(value)
-
-    return to_json(value, with_images)
+def _simplify_with_images(value: Any) -> Any:
+    """Extend `simplify`, so that an image in JSON becomes a PNG in base64."""
+    if _is_image(value):
+        return base64.b64encode(_write_image(value, "image/png")).decode()
+    return simplify(value)
 
 
-def write_image(image: Any, media_type: str) -> bytes:
+def _write_image(image: Any, media_type: str) -> bytes:
     file = io.BytesIO()
     image.save(file, media_type.removeprefix("image/").replace("x-image", "png"))
     return file.getvalue()
 
 
 def _write_dicts(prediction: Any) -> bytes | None:
-    """A header, and a row for each dict. None for a prediction that is not made of dicts."""
+    """Write CSV with a header and a row for each dict, or give None if it is not made of dicts."""
     # A pipeline answers one text with a list of one dict.
     rows = [
         row[0] if isinstance(row, list) and len(row) == 1 else row for row in _as_list(prediction)
@@ -184,28 +178,31 @@ def _write_dicts(prediction: Any) -> bytes | None:
 
 
 def _cell(value: Any) -> Any:
-    return value if isinstance(value, str | None) else write_json(value).decode().strip('"')
+    if isinstance(value, str | None):
+        return value
+    return to_json(value, _simplify_with_images).decode().strip('"')
 
 
 def _stream(events: Any, media_type: str) -> Iterator[Body]:
+    """Write each event as a server-sent event, a line of JSON, or its bare text."""
     with contextlib.closing(events) if hasattr(events, "close") else contextlib.nullcontext():
         for event in events:
             if media_type == "text/event-stream":
                 yield b"data: %s\n" % _line(event)
             elif media_type != "text/plain":
                 yield _line(event)
-            elif isinstance(event, dict):  # The last has the whole text once more.
+            elif isinstance(event, dict):  # The last event repeats the text, and has no "token".
                 yield to_bytes(event.get("token", {}).get("text", ""))
             else:
                 yield to_bytes(event)
 
 
 def _line(value: Any) -> bytes:
-    return write_json(value) + b"\n"
+    return to_json(value, _simplify_with_images) + b"\n"
 
 
 def _as_list(prediction: Any) -> list[Any]:
-    """An item for each line of a reply. One text's embedding is one line."""
+    """Split a prediction into an item for each line of a reply. One embedding is one line."""
     is_vector = isinstance(prediction, list) and prediction and isinstance(prediction[0], float)
     return prediction if isinstance(prediction, list) and not is_vector else [prediction]
 
