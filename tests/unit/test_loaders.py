@@ -65,14 +65,14 @@ def test_model_loads_onto_the_given_device(tmp_path, save):
     assert next(load_model(str(tmp_path), torch.device("meta")).parameters()).is_meta
 
 
-def as_if_saved_on_a_card(path):
+def as_if_saved_on_a_gpu(path):
     """Rewrite the devices in a program's JSON files and in its pickles."""
-    cpu, card = b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0"
+    cpu, gpu = b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0"
 
     def rewritten(data):
         if not data.startswith(b"PK"):
             data = re.sub(rb'"type": ?"cpu", ?"index": ?null', b'"type":"cuda","index":0', data)
-            return data.replace(cpu, card)
+            return data.replace(cpu, gpu)
         result = io.BytesIO()
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
             for name in old.namelist():
@@ -82,13 +82,29 @@ def as_if_saved_on_a_card(path):
     path.write_bytes(rewritten(path.read_bytes()))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="The cards here are real")
-def test_a_program_from_a_gpu_never_touches_the_card_that_it_was_saved_on(tmp_path):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The GPUs here are real")
+def test_a_program_from_a_gpu_never_touches_the_gpu_that_it_was_saved_on(tmp_path):
     save_export(tmp_path / "model.pt2")
-    as_if_saved_on_a_card(tmp_path / "model.pt2")
+    as_if_saved_on_a_gpu(tmp_path / "model.pt2")
     assert serve(tmp_path) == LAYER(ROWS)
     with pytest.raises((AssertionError, RuntimeError)):  # As torch's own loader still does.
         torch.export.load(tmp_path / "model.pt2")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The GPUs here are real")
+def test_a_gpu_that_is_written_into_a_graph_is_replaced_only_during_the_load(tmp_path):
+    class Moves(nn.Linear):
+        def forward(self, rows):
+            return super().forward(rows.to("cpu", torch.float32)) + torch.ones(1, device="cpu")
+
+    layer = Moves(2, 1)
+    torch.export.save(torch.export.export(layer, (ROWS,)), tmp_path / "model.pt2")
+    as_if_saved_on_a_gpu(tmp_path / "model.pt2")
+    assert serve(tmp_path) == layer(ROWS)
+    torch.save(ROWS, tmp_path / "rows.bin")
+    as_if_saved_on_a_gpu(tmp_path / "rows.bin")
+    with pytest.raises(RuntimeError, match="on a CUDA device"):
+        torch.load(tmp_path / "rows.bin")
 
 
 def test_a_format_that_an_old_torch_lacks(tmp_path, monkeypatch):

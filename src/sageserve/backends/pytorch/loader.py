@@ -1,11 +1,8 @@
 """The default model_fn: find the one model file, tell what it is, and load it."""
 
-import contextlib
-import importlib
+import functools
 import re
-import sys
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +20,7 @@ _OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
 
 
 def load_model(model_dir: str, device: torch.device) -> Any:
-    """The folder's model, on `device` and in evaluation mode."""
+    """Load the folder's model onto `device`, in evaluation mode."""
     try:
         path = _find_file(Path(model_dir))
         kind = _identify(path)
@@ -43,7 +40,7 @@ def load_model(model_dir: str, device: torch.device) -> Any:
         if kind is FileFormat.SCRIPT:
             model = torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
         elif kind is FileFormat.EXPORTED:
-            model = load_exported(path, device)
+            model = _load_exported(path, device)
         else:
             return load_compiled(path, device)
     except Exception as error:
@@ -68,6 +65,7 @@ def load_model(model_dir: str, device: torch.device) -> Any:
 
 
 def _find_file(folder: Path) -> Path:
+    """Choose the model file at the top of a folder, or explain why there is none to choose."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("._"))
     files = [path for path in entries if path.is_file()]
     candidates = [path for path in files if path.suffix.lower() in SUFFIXES]
@@ -90,7 +88,8 @@ def _find_file(folder: Path) -> Path:
         )
     if found := [path for path in files if path.suffix == ".safetensors"]:
         raise ModelError(_needs_model_fn(found[0]))
-    names = [path.name + "/" * path.is_dir() for path in entries if not path.name.startswith(".")]
+    visible = [path for path in entries if not path.name.startswith(".")]
+    names = [f"{path.name}/" if path.is_dir() else path.name for path in visible]
     weights = [path.name for path in files if path.suffix in _WEIGHTS_SUFFIXES]
     hint = f" Only your own code can rebuild a model from {weights[0]}." if weights else ""
     raise ModelError(
@@ -112,6 +111,7 @@ def _identify(path: Path) -> FileFormat:
 
 
 def _needs_model_fn(path: Path) -> str:
+    """Write the message for a file that only a script can load, with a model_fn to copy."""
     location = f"os.path.join(model_dir, {path.name!r})"
     if _holds_module(path):
         what = "a pickled module, which needs its class's code"
@@ -143,7 +143,7 @@ def _needs_model_fn(path: Path) -> str:
 
 
 def _holds_module(path: Path) -> bool:
-    """Looks for a module's attributes at the start of the pickle, without running it."""
+    """Whether a module's attributes show at the start of the pickle, which is never run."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -158,40 +158,41 @@ def _holds_module(path: Path) -> bool:
     return b"_parameters" in start and b"_buffers" in start
 
 
-# Those that torch's releases call `deserialize_device` from.
-_READERS = ("torch._export.serde.serialize", "torch.export.pt2_archive._package")
-
-
-def load_exported(path: Path, device: torch.device) -> Any:
+def _load_exported(path: Path, device: torch.device) -> Any:
+    """Load a torch.export program straight onto `device`."""
     from torch.export.passes import move_to_device_pass
 
-    # Given a path, torch insists on the suffix .pt2.
-    with path.open("rb") as file, _saved_cards_as(device):
+    _register_storage_hook()
+    # The file is opened here because, given a path, torch insists on the suffix .pt2.
+    with path.open("rb") as file, _RedirectGpus(device):
         program = torch.export.load(file)
-    # Unlike `to`, this also moves the devices that are written into the graph.
+    # Unlike `to`, this pass also moves the devices that are written into the graph.
     return move_to_device_pass(program, device).module()
 
 
-@contextlib.contextmanager
-def _saved_cards_as(device: torch.device) -> Iterator[None]:
-    """`torch.export.load` has no `map_location`, so every worker would fill card 0 first."""
-    from unittest.mock import patch
+class _RedirectGpus(torch.overrides.TorchFunctionMode):
+    """Makes `torch.device` give one device in place of any GPU, on this thread only.
 
-    from torch._export.serde.serialize import deserialize_device
+    `torch.export.load` has no `map_location`. It would put the weights on the GPU that they were
+    saved on, so that every worker would fill GPU 0 first, and a worker without a GPU would fail.
+    """
 
-    with contextlib.suppress(ImportError):  # It is new in torch 2.8.
-        importlib.import_module(_READERS[1])
-    restore: Any = torch.serialization.default_restore_location
+    def __init__(self, device: torch.device) -> None:
+        self._device = torch.empty(0, device=device).device  # Plain `cuda` gets its index.
 
-    def in_metadata(saved: Any) -> torch.device:
-        return device if saved.type == "cuda" else deserialize_device(saved)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self._device if func is torch.device and result.type == "cuda" else result
 
-    def in_pickle(storage: Any, saved: str) -> Any:
-        return restore(storage, str(device) if saved.startswith("cuda") else saved)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(patch("torch.serialization.default_restore_location", in_pickle))
-        for module in filter(None, map(sys.modules.get, _READERS)):
-            if hasattr(module, "deserialize_device"):
-                stack.enter_context(patch.object(module, "deserialize_device", in_metadata))
-        yield
+@functools.cache
+def _register_storage_hook() -> None:
+    """Extend `_RedirectGpus` to pickled tensors. Outside that mode, the hook does nothing."""
+
+    def restore(storage: Any, saved: str) -> Any:
+        if saved.startswith("cuda") and (target := str(torch.device(saved))) != saved:
+            return torch.serialization.default_restore_location(storage, target)  # type: ignore[no-untyped-call]
+        return None
+
+    # torch asks the hooks in the order of their numbers, and its own hook for CUDA has 20.
+    torch.serialization.register_package(19, lambda storage: None, restore)
