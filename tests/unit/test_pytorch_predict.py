@@ -181,7 +181,7 @@ def test_worker_device(monkeypatch, available, gpu_id, expected):
 
 @pytest.fixture
 def meta_gpu(monkeypatch):
-    """Makes the meta device stand in for a GPU, and records which card was asked for."""
+    """Makes the meta device stand in for a GPU, and records which GPU was asked for."""
     asked = []
 
     def worker_device(gpu_id):

@@ -1,4 +1,4 @@
-"""From a request's `inputs` and `parameters` to one call of a pipeline."""
+"""Checks a request's `inputs` and `parameters`, and runs them as one call or as a stream."""
 
 import contextlib
 import difflib
@@ -18,20 +18,23 @@ from sageserve.backends.huggingface.media import MediaReader, takes_media
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError, SageserveError
 
-ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
-
-# With these a caller could run code of its own, or start processes.
+_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+# With these parameters a caller could run code of its own, or start processes.
 _FORBIDDEN = ("custom_generate", "trust_remote_code", "chat_template", "num_workers")
-# These pipelines take any keyword, so a misspelt one would change the answer in silence.
+# These pipelines take any keyword, so a misspelt one would change the answer in silence. Each is
+# listed with the parameters that it takes beyond those in its signature and its tokenizer's.
 _UNCHECKED = {
     "text-classification": (),
     "feature-extraction": (),
     "zero-shot-classification": ("candidate_labels", "hypothesis_template", "multi_label"),
 }
 _TRUNCATING = ("text-classification", "feature-extraction")
+_STREAMING = ("text-generation", "text2text-generation", "summarization", "translation")
 
 
 class Call(NamedTuple):
+    """A checked request, as the arguments of a pipeline."""
+
     inputs: Any
     parameters: dict[str, Any]
     stream: bool
@@ -43,11 +46,13 @@ def is_pipeline(model: Any) -> bool:
 
 
 class PipelineCaller:
+    """Calls a pipeline, or whatever a script's model_fn has returned in its place."""
+
     def __init__(self, model: Any, options: Settings) -> None:
         self._model = model
         self.task = task_of(model)
         self.media = MediaReader(model, options) if takes_media(model) else None
-        self.turns = Turns()  # Held around `read_all` and `run`. A stream takes its own.
+        self.turns = FairLock()  # Hold it around `read_all` and `run`. A stream takes it by itself.
         self._known = _known_parameters(model, self.task)
 
     def predict(self, data: Any) -> Any:
@@ -60,7 +65,7 @@ class PipelineCaller:
         return list(map(self._read, records))
 
     def _read(self, data: Any) -> Call:
-        """Without an `inputs` key, the rest of the request is the input."""
+        """Check one record. Without an `inputs` key, all but its parameters is the input."""
         inputs, parameters, stream = data, {}, False
         if isinstance(data, dict):
             rest = dict(data)
@@ -79,8 +84,7 @@ class PipelineCaller:
         _refuse_forbidden([parameters, inputs])
         if self.media:
             inputs, parameters = self.media.read(inputs), self.media.read(parameters, None)
-        parameters = self._checked(parameters)
-        return Call(inputs, parameters, bool(stream))
+        return Call(inputs, self._checked(parameters), bool(stream))
 
     def run(self, call: Call) -> Any:
         if not callable(self._model):
@@ -90,12 +94,12 @@ class PipelineCaller:
             )
         if call.stream:
             return self._stream(call)
-        with self.blaming(call), torch.no_grad():
+        with self.blaming_request(call), torch.no_grad():
             return self._model(call.inputs, **call.parameters)
 
     @contextlib.contextmanager
-    def blaming(self, call: Call) -> Iterator[None]:
-        """A pipeline has no error type for a bad input. It loaded, so most errors mean one."""
+    def blaming_request(self, call: Call) -> Iterator[None]:
+        """Turn most of a pipeline's errors into a 400, since it has no type for a bad input."""
         try:
             yield
         except (SageserveError, ImportError):
@@ -116,8 +120,8 @@ class PipelineCaller:
             ) from error
 
     def _stream(self, call: Call) -> Iterator[Any]:
-        with self.blaming(call):
-            yield from stream_text(self._model, call.inputs, call.parameters, self.turns)
+        with self.blaming_request(call):
+            yield from _stream_text(self._model, call, self.turns)
 
     def _advice(self, error: Exception, call: Call) -> str:
         if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):
@@ -131,9 +135,10 @@ class PipelineCaller:
         return f"{advice}."
 
     def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        if parameters.get("return_all_scores") is False:  # transformers 5 has dropped it.
+        """Update the parameters that transformers 5 has changed, and refuse unknown ones."""
+        if parameters.get("return_all_scores") is False:
             del parameters["return_all_scores"]
-        if "multi_class" in parameters:  # And renamed this.
+        if "multi_class" in parameters:
             parameters["multi_label"] = parameters.pop("multi_class")
         if self._known and (unknown := parameters.keys() - self._known):
             name = min(unknown)
@@ -141,7 +146,8 @@ class PipelineCaller:
             near = difflib.get_close_matches(spelling, self._known, n=1)
             advice = f"Did you mean {near[0]}?" if near else "Leave it out."
             raise BadRequest(f"{self.task} has no parameter {name!r:.100}. {advice}")
-        if not isinstance(top_k := parameters.get("top_k"), int | None):  # Or it is ignored.
+        top_k = parameters.get("top_k")
+        if not isinstance(top_k, int | None):  # The pipeline would silently ignore it.
             raise BadRequest(f"top_k is {top_k!r:.100}, but it must be a whole number or null.")
         if self.task == "zero-shot-classification" and not (
             parameters.get("candidate_labels") or self._model._preprocess_params
@@ -153,11 +159,11 @@ class PipelineCaller:
 
 
 def task_of(model: Any) -> str | None:
-    return ALIASES.get(model.task, model.task) if is_pipeline(model) else None
+    return _ALIASES.get(model.task, model.task) if is_pipeline(model) else None
 
 
 def _known_parameters(model: Any, task: str | None) -> set[str]:
-    """Empty where the pipeline refuses other names by itself, or is not of transformers' making."""
+    """List the parameters of a transformers pipeline that does not check them, or else none."""
     if task not in _UNCHECKED or not type(model).__module__.startswith("transformers."):
         return set()
     parameters = [
@@ -179,59 +185,56 @@ def _refuse_forbidden(values: list[Any]) -> None:
             values += value
 
 
-class Turns:
-    """A lock for a pipeline, whose tokenizer and model keep a call's settings on themselves."""
+class FairLock:
+    """A lock that a thread cannot take again while another one waits for it.
+
+    A pipeline needs a lock because its tokenizer and its model store each call's settings.
+    """
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
-        self._next = threading.Lock()  # Or a thread that lets go would at once win the lock again.
+        self._lock = threading.Lock()
+        self._next_in_line = threading.Lock()
 
     def __enter__(self) -> None:
-        with self._next:
-            self._turn.acquire()
+        with self._next_in_line:
+            self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self._turn.release()
+        self._lock.release()
 
     def give_way(self) -> None:
-        """Let those who wait go first."""
+        """Let a waiting thread have the lock, and then take it back."""
         self.__exit__()
         self.__enter__()
 
 
-_TASKS = ("text-generation", "text2text-generation", "summarization", "translation")
-
-
-def stream_text(
-    pipeline: Any, inputs: Any, parameters: dict[str, Any], turns: Turns
-) -> Iterator[Any]:
-    """An event for each piece, and then the whole result."""
-    if not str(getattr(pipeline, "task", "")).startswith(_TASKS):
+def _stream_text(pipeline: Any, call: Call, lock: FairLock) -> Iterator[Any]:
+    """Yield an event for each piece of generated text, and then the whole result."""
+    inputs, parameters, _ = call
+    if not str(getattr(pipeline, "task", "")).startswith(_STREAMING):
         raise BadRequest('Only generated text can be streamed. Leave out "stream".')
     is_chat = isinstance(inputs, list) and isinstance(inputs[0], dict)
     if not (isinstance(inputs, str) or is_chat) or parameters.get("num_return_sequences", 1) != 1:
         raise BadRequest("A stream is one text for one prompt or chat. Send each by itself.")
     from transformers import StoppingCriteriaList, TextIteratorStreamer
 
-    streamer = TextIteratorStreamer(
-        pipeline.tokenizer, skip_prompt=True, skip_special_tokens=True,
-        clean_up_tokenization_spaces=False,
-    )  # fmt: skip
+    decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    streamer = TextIteratorStreamer(pipeline.tokenizer, skip_prompt=True, **decoding)
     stop, can_pause = threading.Event(), not _keeps_cache_on_model(pipeline, parameters)
 
     def generate() -> Any:
-        with turns:
+        with lock:
             return pipeline(inputs, **keywords)
 
-    def is_stopped(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def after_token(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         if can_pause:
-            turns.give_way()
+            lock.give_way()
         return torch.full((len(tokens),), stop.is_set(), device=tokens.device)
 
-    # A beam search knows its text only at its end.
+    # One beam is the default here, since a beam search knows its text only at its end.
     keywords = {"num_beams": 1, **parameters, "streamer": streamer}
-    keywords["stopping_criteria"] = StoppingCriteriaList([is_stopped])
-    # `generate` has no way to pause, so it needs a thread.
+    keywords["stopping_criteria"] = StoppingCriteriaList([after_token])
+    # transformers' `generate` cannot yield between tokens, so it runs on a thread.
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(generate)
         result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
@@ -243,8 +246,8 @@ def stream_text(
 
 
 def _keeps_cache_on_model(pipeline: Any, parameters: dict[str, Any]) -> bool:
-    """Another call between two tokens would then overwrite it."""
+    """Whether the model may hold the cache, which another call between tokens would overwrite."""
     configs = [getattr(each, "generation_config", None) for each in (pipeline, pipeline.model)]
     kinds = [getattr(config, "cache_implementation", None) for config in configs]
-    is_chosen = "cache_implementation" in str(parameters)  # Also within `generate_kwargs`.
+    is_chosen = "cache_implementation" in str(parameters)  # This sees into `generate_kwargs` too.
     return is_chosen or any(kinds) or getattr(pipeline.model, "_is_stateful", False)

@@ -1,4 +1,4 @@
-"""One vector for each text, by the steps that a sentence-transformers folder lists."""
+"""Serves a sentence-transformers folder without that library."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _weighted_mean(tokens: torch.Tensor) -> torch.Tensor:
     return weights @ tokens / weights.sum()
 
 
-# Each mode with its key in older files, in the order in which those join several.
+# Each pooling mode, with its key in older files. Those files join several modes in this order.
 _POOLINGS: dict[str, tuple[str, Step]] = {
     "cls": ("cls_token", lambda tokens: tokens[0]),
     "max": ("max_tokens", lambda tokens: tokens.amax(0)),
@@ -32,24 +32,26 @@ _POOLINGS: dict[str, tuple[str, Step]] = {
 
 
 class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
+    """Makes one vector for each text, by the steps that the folder's modules.json lists."""
+
     def __init__(self, *, model: Any, tokenizer: Any, **parts: Any) -> None:
         folder = Path(model.name_or_path)
         self._steps = _read_steps(folder)
-        own = _read(folder / "sentence_bert_config.json")
+        config = _read(folder / "sentence_bert_config.json")
         positions = getattr(model.config, "max_position_embeddings", -1)
-        most = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
-        self._length = own.get("max_seq_length") or most
-        self._lowers = own.get("do_lower_case", False)
-        own = library_config(folder)
-        self._prompts = own.get("prompts") or {}
-        self._default_prompt = self._prompts.get(own.get("default_prompt_name"), "")
-        self._dimensions = own.get("truncate_dim")
+        limit = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
+        self._max_length = config.get("max_seq_length") or limit
+        self._lowercases = config.get("do_lower_case", False)
+        config = library_config(folder)
+        self._prompts = config.get("prompts") or {}
+        self._default_prompt = self._prompts.get(config.get("default_prompt_name"), "")
+        self._dimensions = config.get("truncate_dim")
         super().__init__(model=model, tokenizer=tokenizer, **parts)
 
     def _sanitize_parameters(
         self, prompt: str | None = None, prompt_name: str | None = None, **rest: Any
     ) -> tuple[Any, Any, Any]:
-        rest.pop("truncation", None)  # A long text is always cut, as in that library.
+        rest.pop("truncation", None)  # sentence-transformers always cuts a long text.
         if (rest.get("truncate_dim") or 0) < 0:
             raise ValueError("truncate_dim must be at least 1")
         if prompt is None and prompt_name is not None and prompt_name not in self._prompts:
@@ -59,14 +61,11 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         return {"prompt": prompt}, {}, rest
 
     def preprocess(self, text: Any, prompt: str) -> Any:
-        tokenizer = self.tokenizer
         if not isinstance(text, str):
             raise TypeError("inputs must be a text or a list of texts")
-        text = (prompt + text).lower() if self._lowers else prompt + text
-        return tokenizer(
-            text.strip(), truncation=True, max_length=self._length, return_attention_mask=True,
-            return_tensors="pt",
-        )  # fmt: skip
+        text = (prompt + text).lower() if self._lowercases else prompt + text
+        cut = {"truncation": True, "max_length": self._max_length}
+        return self.tokenizer(text.strip(), **cut, return_attention_mask=True, return_tensors="pt")
 
     def _forward(self, inputs: Any) -> Any:
         return {"tokens": self.model(**inputs)[0], "mask": inputs["attention_mask"]}
@@ -82,20 +81,22 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
 
 
 def library_config(folder: Path) -> dict[Any, Any]:
+    """Read the settings that sentence-transformers has saved, if there are any."""
     return _read(folder / "config_sentence_transformers.json")
 
 
 def _read_steps(folder: Path) -> list[Step]:
+    """Build the steps after the transformer: one pooling, then any dense or normalizing layers."""
     steps: list[Step] = []
     for index, module in enumerate(json.loads((folder / "modules.json").read_bytes())):
         library, _, rest = module["type"].partition(".")
         kind = rest.rpartition(".")[2] if library == "sentence_transformers" else None
-        place = folder / module["path"]
+        path = folder / module["path"]
         if (index, kind) == (1, "Pooling"):
-            steps.append(_pooling(place / "config.json"))
+            steps.append(_pooling(path / "config.json"))
         elif index > 1 and kind in ("Dense", "Normalize"):
-            steps.append(_dense(place) if kind == "Dense" else _normalize)
-        elif (index, kind, place) != (0, "Transformer", folder):
+            steps.append(_dense(path) if kind == "Dense" else _normalize)
+        elif (index, kind, path) != (0, "Transformer", folder):
             raise _unsupported(module["type"])
     if not steps:
         raise _unsupported("no pooling")

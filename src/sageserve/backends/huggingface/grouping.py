@@ -1,4 +1,4 @@
-"""Sharing model calls among inputs of like length, where that leaves each answer as it is."""
+"""Runs inputs of similar length in shared model calls, where that leaves each answer as it is."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,27 +9,23 @@ import torch
 from sageserve.backends.huggingface.calls import Call, PipelineCaller, is_pipeline, task_of
 from sageserve.errors import BadRequest
 
-# Not feature extraction, whose answer would hold the padding, nor detection or speech, which see
-# it. And not generation: padding counts towards its limits, and rounding can change a word.
+# The tasks that can be grouped. Feature extraction would return the padding, and detection and
+# speech would see it. In generation, padding counts towards limits, and rounding can change a word.
 _TASKS = (
     "text-classification", "token-classification", "zero-shot-classification", "fill-mask",
     "question-answering", "sentence-embeddings", "image-classification",
 )  # fmt: skip
-_FOR_ONE_REQUEST = {
-    "batch_size",
-    "offset_mapping",
-    "is_split_into_words",
-    "images",
-    "return_attention_mask",
-}
-_PAIRS = ({"text"}, {"text", "text_pair"}, {"question", "context"})
+# A request with one of these parameters always runs by itself.
+_SOLO = {"batch_size", "offset_mapping", "is_split_into_words", "images", "return_attention_mask"}
+_TEXT_KEYS = ({"text"}, {"text", "text_pair"}, {"question", "context"})
 _BIG_BIRDS = ("big_bird", "bigbird_pegasus")
 _IMAGE_TOKENS = 128
-# By device: the tokens that cost as much as one more call, and the most in one call.
+# Each budget is how many tokens cost as much as one more call, and the most tokens in one call.
 _CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
 
 
 def obstacle_to_joining(pipeline: Any) -> str | None:
+    """Say why different inputs cannot share a call of this pipeline, or return None if they can."""
     module = type(pipeline).__module__
     if not (is_pipeline(pipeline) and module.startswith(("transformers.", "sageserve."))):
         return "model_fn does not return one of transformers' own pipelines"
@@ -41,7 +37,10 @@ def obstacle_to_joining(pipeline: Any) -> str | None:
 
 
 def _ignores_padding(pipeline: Any) -> bool:
-    """Some networks have no mask, or convolve across it. BigBird picks its attention by length."""
+    """Test whether padding leaves a model's output as it is.
+
+    Some networks have no mask, or convolve across it. BigBird picks its attention by length.
+    """
     tokenizer, model = pipeline.tokenizer, pipeline.model
     if model.config.model_type in _BIG_BIRDS or tokenizer.padding_side != "right":
         return False
@@ -52,13 +51,15 @@ def _ignores_padding(pipeline: Any) -> bool:
                 model(**tokenizer(batch, padding=True, return_tensors="pt").to(model.device))[0][0]
                 for batch in (texts[:1], texts)
             )
-    except (ValueError, RuntimeError, IndexError, TypeError):  # It has no padding token, for one.
+    except (ValueError, RuntimeError, IndexError, TypeError):  # As without a padding token.
         return False
     rounding = 3e-5 if alone.dtype is torch.float32 else 4 * torch.finfo(alone.dtype).eps
     return bool((alone - padded[: len(alone)]).abs().max() <= rounding * alone.abs().max())
 
 
 class Grouper:
+    """Runs the calls of several requests, with their inputs regrouped by length."""
+
     def __init__(self, pipeline: Any, caller: PipelineCaller) -> None:
         from transformers import Pipeline
 
@@ -66,10 +67,11 @@ class Grouper:
         self._caller = caller
         self._call_on_list = Pipeline.__call__  # Subclasses reshape what this returns.
         self._task = caller.task
-        self._budget = _CPU_BUDGET if pipeline.device.type == "cpu" else _GPU_BUDGET
+        is_on_cpu = pipeline.device.type == "cpu"
+        self._call_cost, self._max_tokens = _CPU_BUDGET if is_on_cpu else _GPU_BUDGET
 
     def run(self, calls: list[Call]) -> list[Any]:
-        """What `PipelineCaller.run` gives for each."""
+        """Return what `PipelineCaller.run` would give for each call."""
         results: dict[int, Any] = {}
         alike: dict[str, list[int]] = defaultdict(list)
         for index, call in enumerate(calls):
@@ -84,12 +86,12 @@ class Grouper:
                 results[indexes[0]] = self._caller.run(first)
                 continue
             try:
-                with self._caller.blaming(first):
+                with self._caller.blaming_request(first):
                     answers = iter(self._run_items(items, first.parameters))
             except BadRequest:
                 if len(indexes) > 1:
                     raise
-                # Its inputs may only be unfit to join, as images of different sizes are.
+                # The request may be valid, with inputs that cannot be joined, like unequal images.
                 results[indexes[0]] = self._caller.run(first)
                 continue
             for index in indexes:
@@ -98,24 +100,25 @@ class Grouper:
         return [results[index] for index in range(len(calls))]
 
     def _can_join(self, call: Call) -> bool:
-        is_usual = not call.stream and _FOR_ONE_REQUEST.isdisjoint(call.parameters)
+        is_usual = not call.stream and _SOLO.isdisjoint(call.parameters)
         return is_usual and all(map(self._is_item, _items(call)))
 
     def _is_item(self, item: Any) -> bool:
+        """Whether this is one input of the plain kind that the task takes."""
         if self._task == "image-classification":
             return type(item).__module__.startswith("PIL.")
         if isinstance(item, dict) and self._task in ("text-classification", "question-answering"):
             is_text = all(isinstance(text, str) and text for text in item.values())
-            return is_text and item.keys() in _PAIRS
+            return is_text and item.keys() in _TEXT_KEYS
         return isinstance(item, str) and self._task != "question-answering"
 
     def _run_items(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        labels = parameters.get("candidate_labels") or [None]  # Each is a row of its own.
+        labels = parameters.get("candidate_labels") or [None]  # Each label makes a row of its own.
         rows = len(labels.split(",") if isinstance(labels, str) else labels)
         answers: dict[int, Any] = {}
-        for group in by_length(self._lengths(items), rows, *self._budget):
+        for group in by_length(self._lengths(items), rows, self._call_cost, self._max_tokens):
             chosen = [items[index] for index in group]
-            size = min(len(group) * rows, self._budget[1] // 16)
+            size = min(len(group) * rows, self._max_tokens // 16)
             results = self._call_on_list(self._pipeline, chosen, batch_size=size, **parameters)
             answers.update(zip(group, results, strict=True))
         return [answers[index] for index in range(len(items))]
@@ -127,7 +130,7 @@ class Grouper:
         return list(map(len, self._pipeline.tokenizer(texts, verbose=False)["input_ids"]))
 
     def _as_alone(self, call: Call, answers: list[Any]) -> Any:
-        """Each pipeline has its own way to wrap the answer to a single input."""
+        """Shape a call's answers as its pipeline would. Each wraps a single answer differently."""
         if isinstance(call.inputs, list):
             unwraps = self._task in ("fill-mask", "question-answering") and len(answers) == 1
         else:
@@ -136,17 +139,17 @@ class Grouper:
         return answers[0] if unwraps else answers
 
 
-def by_length(lengths: list[int], rows: int, call: int, most: int) -> Iterator[list[int]]:
-    """The cheapest groups of indexes, each of at most `most` tokens with its padding.
+def by_length(lengths: list[int], rows: int, call_cost: int, limit: int) -> Iterator[list[int]]:
+    """Yield the cheapest groups of indexes, each of at most `limit` tokens with its padding.
 
-    A group costs its tokens and `call` more. Each input makes `rows` rows.
+    A group costs its tokens plus `call_cost`. Each input makes `rows` rows.
     """
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    best = [(0, 0)]  # For the first n in that order: the cost, and where their last group starts.
+    best = [(0, 0)]  # For the n shortest inputs: their cost, and where their last group starts.
     for end, index in enumerate(order, 1):
-        each = max(lengths[index], 1) * rows
-        starts = range(max(end - max(most // each, 1), 0), end)
-        best.append(min((best[start][0] + call + each * (end - start), start) for start in starts))
+        tokens = max(lengths[index], 1) * rows
+        starts = range(max(end - max(limit // tokens, 1), 0), end)
+        best.append(min((best[at][0] + call_cost + tokens * (end - at), at) for at in starts))
     end = len(order)
     while end:
         yield order[best[end][1] : end]

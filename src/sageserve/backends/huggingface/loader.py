@@ -1,4 +1,4 @@
-"""The default model_fn: a pipeline, unless it could only give meaningless answers."""
+"""The default model_fn: loads a pipeline, and refuses one that could only answer nonsense."""
 
 import contextlib
 import importlib.util
@@ -14,11 +14,12 @@ from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 
 _YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
-_UNUSED_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training reads them.
-_OF_TOKENS = ("feature-extraction", "sentence-embeddings")
+_TRAINING_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training reads these.
+_TASKS_WITHOUT_POOLER = ("feature-extraction", "sentence-embeddings")
 
 
 def load_pipeline(folder: Path, options: Settings, device: torch.device) -> Any:
+    """Load the pipeline of a `save_pretrained` folder, or raise a `ModelError` with advice."""
     if not (folder / "config.json").is_file():
         raise ModelError(
             f"{folder} has no config.json, so it is not a Hugging Face model. Save one there with "
@@ -29,7 +30,7 @@ def load_pipeline(folder: Path, options: Settings, device: torch.device) -> Any:
     trust = (options.hf_trust_remote_code or "no").lower()
     if trust not in _YES + _NO:
         raise ModelError(f"HF_TRUST_REMOTE_CODE is {trust!r}, but it must be true or false.")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers have the cores.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers already use all cores.
     try:
         return _load(folder, options.hf_task, trust in _YES, device)
     except Exception as error:
@@ -52,14 +53,15 @@ def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> 
 
     from sageserve.backends.huggingface import tasks
 
-    transformers.logging.disable_progress_bar()  # It would clutter the log.
+    transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
     config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
     task = task or tasks.infer_task(folder, config.architectures)
-    name = tasks.registered(task, config)
+    name = tasks.pipeline_name(task, config)
     with _missing_weights() as missing:
         pipeline = transformers.pipeline(name, str(folder), device=device, trust_remote_code=trust)
-    # A model that was trained without a pooler gives its features all the same.
-    unused = [*_UNUSED_WEIGHTS, *(["pooler."] if task in _OF_TOKENS else [])]
+    unused = list(_TRAINING_WEIGHTS)
+    if task in _TASKS_WITHOUT_POOLER:
+        unused.append("pooler.")
     if needed := sorted(key for key in missing if not any(part in key for part in unused)):
         raise ModelError(
             f"The model's files lack weights that {task} needs, such as {needed[0]}, so its "
@@ -76,7 +78,12 @@ def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> 
 
 @contextlib.contextmanager
 def _missing_weights() -> Iterator[list[str]]:
-    """`pipeline` fills them in with random ones, and has no way to ask which they were."""
+    """Collect the names of the weights that `pipeline` does not find, and fills in at random.
+
+    Only `from_pretrained` reports them, so it is wrapped for this one call. Loading the model first
+    would not do: given a model in place of a path, `pipeline` finds no custom pipeline, adapter or
+    processors, and silently drops a speech model's language model.
+    """
     from transformers import PreTrainedModel
 
     original = vars(PreTrainedModel)["from_pretrained"]

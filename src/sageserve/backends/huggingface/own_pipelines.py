@@ -1,4 +1,4 @@
-"""What our own pipelines have in common."""
+"""The pipelines that transformers 5 has dropped, with the scores and shapes of transformers 4."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,15 @@ from transformers.pipelines.base import ChunkPipeline
 
 PREFIX = "sageserve-"  # transformers refuses the names of the tasks that it has dropped.
 
+_WINDOWING = ("doc_stride", "max_seq_len", "max_question_len", "padding", "truncation")
+_RESULTS = {"summarization": "summary", "translation": "translation"}
+_TOKENIZING = ("truncation", "src_lang", "tgt_lang")
+_DECODING = ("clean_up_tokenization_spaces", "return_tensors")
+_DEFAULT_BEAMS, _DEFAULT_NEW_TOKENS = 4, 256
+
 
 class OwnPipeline:
-    """It comes before one of transformers' base classes."""
+    """A mixin for our text pipelines. It must come before transformers' base class."""
 
     _load_tokenizer = True
     _load_processor = _load_image_processor = _load_feature_extractor = False
@@ -20,11 +26,8 @@ class OwnPipeline:
         super().__init__(task=task.removeprefix(PREFIX), **parts)  # type: ignore[call-arg]
 
 
-_WINDOWING = ("doc_stride", "max_seq_len", "max_question_len", "padding", "truncation")
-
-
 class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
-    """A long context is read in windows that overlap."""
+    """Extractive question answering. A long context is read in windows that overlap."""
 
     def __call__(self, inputs: Any, **parameters: Any) -> Any:
         if isinstance(inputs, dict) and all(isinstance(each, list) for each in inputs.values()):
@@ -43,30 +46,25 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
         self, example: Any, doc_stride: int | None = None, max_seq_len: int | None = None, **_: Any
     ) -> Iterator[dict[str, Any]]:
         tokenizer = self.tokenizer
-        texts = (
-            [example.get(key) for key in ("question", "context")]
-            if isinstance(example, dict)
-            else [None]
-        )
+        fields = example if isinstance(example, dict) else {}
+        texts = [fields.get("question"), fields.get("context")]
         if not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError('each input must be like {"question": "...", "context": "..."}')
         length = max_seq_len or min(tokenizer.model_max_length, 384)
         stride = min(length // 2, 128) if doc_stride is None else doc_stride
         room = length - len(tokenizer(texts[0], "-", verbose=False)["input_ids"]) + 1
-        side = int(tokenizer.padding_side == "right")  # Where the context goes.
+        side = 1 if tokenizer.padding_side == "right" else 0  # The context's index in the pair.
         if room <= stride and len(tokenizer(*texts, verbose=False)["input_ids"]) > length:
             raise ValueError("the question leaves no room: raise max_seq_len, or lower doc_stride")
+        pair, cut = (texts, "only_second") if side else (texts[::-1], "only_first")
         encoded = tokenizer(
-            *(texts if side else texts[::-1]), truncation="only_second" if side else "only_first",
-            max_length=length, stride=stride, return_overflowing_tokens=True,
-        )  # fmt: skip
-        for index, window in enumerate(encoded.encodings):
-            yield {
-                name: torch.tensor([encoded[name][index]]) for name in tokenizer.model_input_names
-            } | {
-                "window": _Window(window, side, example["context"], tokenizer.cls_token_id),
-                "is_last": index == len(encoded.encodings) - 1,
-            }
+            *pair, truncation=cut, max_length=length, stride=stride, return_overflowing_tokens=True
+        )
+        for index, encoding in enumerate(encoded.encodings):
+            names = tokenizer.model_input_names
+            inputs = {name: torch.tensor([encoded[name][index]]) for name in names}
+            window = _Window(encoding, side, example["context"], tokenizer.cls_token_id)
+            yield {**inputs, "window": window, "is_last": index == len(encoded.encodings) - 1}
 
     def _forward(self, inputs: Any) -> Any:
         rest = {name: inputs.pop(name) for name in ("window", "is_last")}
@@ -89,7 +87,7 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
         no_answer = 1.0
         for output in outputs:
             window: _Window = output["window"]
-            starts, ends = window.chances(output["start"][0]), window.chances(output["end"][0])
+            starts, ends = window.softmax(output["start"][0]), window.softmax(output["end"][0])
             no_answer = min(no_answer, float(starts[0] * ends[0]))
             for score, first, last in window.best_spans(starts, ends, count, max_answer_len):
                 start, end = window.characters(first, last, align_to_words)
@@ -113,21 +111,22 @@ class _Window:
         self._in_context = torch.tensor([part == side for part in encoding.sequence_ids])
         self._is_cls = torch.tensor([token == cls_id for token in encoding.ids])
 
-    def chances(self, logits: torch.Tensor) -> torch.Tensor:
-        """Over the context's tokens and the one that stands for no answer."""
-        counts = self._in_context | self._is_cls
-        return logits[: len(counts)].float().masked_fill(~counts, -torch.inf).softmax(0)
+    def softmax(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return probabilities over the context's tokens and the token that means no answer."""
+        allowed = self._in_context | self._is_cls
+        return logits[: len(allowed)].float().masked_fill(~allowed, -torch.inf).softmax(0)
 
     def best_spans(
-        self, starts: torch.Tensor, ends: torch.Tensor, count: int, longest: int
+        self, starts: torch.Tensor, ends: torch.Tensor, count: int, max_length: int
     ) -> list[tuple[float, int, int]]:
-        """The score, the first token and the last of each."""
+        """Return the `count` best answers, each as its score, its first token and its last."""
         pairs = torch.outer(starts * self._in_context, ends * self._in_context)
-        scores, places = pairs.triu().tril(longest - 1).flatten().topk(min(count, pairs.numel()))
-        spans = zip(scores.tolist(), places.tolist(), strict=True)
-        return [(score, *divmod(place, len(ends))) for score, place in spans if score]
+        best = pairs.triu().tril(max_length - 1).flatten().topk(min(count, pairs.numel()))
+        spans = zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        return [(score, *divmod(index, len(ends))) for score, index in spans if score]
 
     def characters(self, first: int, last: int, whole_words: bool) -> tuple[int, int]:
+        """Return where a span of tokens starts and ends in the context's text."""
         encoding = self._encoding
         words = [encoding.token_to_word(token) for token in (first, last)]
         if not whole_words or None in words:
@@ -136,22 +135,18 @@ class _Window:
         return spans[0][0], spans[1][1]
 
 
-_RESULTS = {"summarization": "summary", "translation": "translation"}
-_TOKENIZING = ("truncation", "src_lang", "tgt_lang")
-_DECODING = ("clean_up_tokenization_spaces", "return_tensors")
-_BEAMS, _NEW_TOKENS = 4, 256  # Unless the model or the request says otherwise.
-
-
 class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
+    """Summarization, translation and text2text generation."""
+
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
         model, task = self.model, self.task
         by_task = getattr(model.config, "task_specific_params", None) or {}
-        if task == "translation":  # The model's first pair of languages.
+        if task == "translation":  # With no languages named, the model's first pair is used.
             task = next((name for name in by_task if name.startswith("translation_")), task)
-        own = dict(by_task.get(task, {}))
-        self._prefix = own.pop("prefix", None) or getattr(model.config, "prefix", None) or ""
-        self._defaults = own
+        self._defaults = dict(by_task.get(task, {}))
+        prefix = self._defaults.pop("prefix", None)
+        self._prefix = prefix or getattr(model.config, "prefix", None) or ""
         self._result = _RESULTS.get(task.partition("_")[0], "generated")
         self._languages = task.split("_")[1::2]
 
@@ -178,30 +173,29 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
             return tokenizer._build_translation_inputs(
                 text, return_tensors="pt", truncation=truncation, **pair | languages
             )
+        text = self._prefix + text
         return tokenizer(
-            self._prefix + text, truncation=truncation, return_token_type_ids=False,
-            return_tensors="pt",
-        )  # fmt: skip
+            text, truncation=truncation, return_token_type_ids=False, return_tensors="pt"
+        )
 
     def _forward(self, inputs: Any, **parameters: Any) -> Any:
         model = self.model
         options = self._defaults | parameters
         given = model.generation_config.to_diff_dict() | options
         if "num_beams" not in given:
-            options["num_beams"] = _BEAMS
+            options["num_beams"] = _DEFAULT_BEAMS
         if given.keys().isdisjoint(("max_length", "max_new_tokens")):
-            options["max_new_tokens"] = _NEW_TOKENS
+            options["max_new_tokens"] = _DEFAULT_NEW_TOKENS
         sequences = model.generate(**inputs, **options)
         return {"sequences": sequences.unflatten(0, (len(inputs["input_ids"]), -1))}
 
     def postprocess(
         self, outputs: Any, clean_up_tokenization_spaces: bool = False, return_tensors: bool = False
     ) -> Any:
-        tokenizer = self.tokenizer
+        sequences, clean_up = outputs["sequences"][0], clean_up_tokenization_spaces
         if return_tensors:
-            return [{f"{self._result}_token_ids": ids} for ids in outputs["sequences"][0]]
-        texts = tokenizer.batch_decode(
-            outputs["sequences"][0], skip_special_tokens=True,
-            clean_up_tokenization_spaces=clean_up_tokenization_spaces,
-        )  # fmt: skip
+            return [{f"{self._result}_token_ids": ids} for ids in sequences]
+        texts = self.tokenizer.batch_decode(
+            sequences, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
+        )
         return [{f"{self._result}_text": text} for text in texts]

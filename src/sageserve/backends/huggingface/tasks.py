@@ -1,4 +1,4 @@
-"""Which task a folder's model is for, and whether transformers can serve that."""
+"""Tells which task a folder's model is for, and finds a pipeline for that task."""
 
 import difflib
 from pathlib import Path
@@ -14,7 +14,7 @@ from sageserve.errors import ModelError
 
 SET_TASK = "Set HF_TASK, or hfTask in model-config.yaml"
 
-# Ours, for where the installed transformers has no pipeline.
+# Our own pipelines and their Auto classes, for tasks that the installed transformers may lack.
 _OWN = {
     "sentence-embeddings": (SentenceEmbeddings, "AutoModel"),
     "question-answering": (QuestionAnswering, "AutoModelForQuestionAnswering"),
@@ -22,7 +22,7 @@ _OWN = {
     "summarization": (Seq2Seq, "AutoModelForSeq2SeqLM"),
     "translation": (Seq2Seq, "AutoModelForSeq2SeqLM"),
 }
-# By transformers' own lists of classes, since these have the same endings as text models.
+# These tasks are told by transformers' lists of classes, whose names end as text models' names do.
 _BY_LIST = {
     "IMAGE_CLASSIFICATION": "image-classification",
     "ZERO_SHOT_IMAGE_CLASSIFICATION": "zero-shot-image-classification",
@@ -41,19 +41,19 @@ _BY_LIST = {
     "TABLE_QUESTION_ANSWERING": "table-question-answering",
     "DOCUMENT_QUESTION_ANSWERING": "document-question-answering",
 }
+_SEQ2SEQ = ("ForConditionalGeneration", "MTModel", "EncoderDecoderModel", "T5WithLMHeadModel")
 _BY_ENDING = {
     "text-classification": ("ForSequenceClassification",),
     "token-classification": ("ForTokenClassification",),
     "question-answering": ("ForQuestionAnswering",),
     "fill-mask": ("ForMaskedLM",),
     "text-generation": ("ForCausalLM", "GPT2LMHeadModel"),
-    "text2text-generation": (
-        "ForConditionalGeneration", "MTModel", "EncoderDecoderModel", "T5WithLMHeadModel",
-    ),
-}  # fmt: skip
+    "text2text-generation": _SEQ2SEQ,
+}
 
 
 def infer_task(folder: Path, architectures: list[str] | None) -> str:
+    """Tell the task from the folder's files and the model's class, and refuse to guess."""
     has_modules = (folder / "modules.json").is_file()
     if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
         return "sentence-embeddings"
@@ -71,8 +71,8 @@ def infer_task(folder: Path, architectures: list[str] | None) -> str:
     return tasks.pop()
 
 
-def registered(task: str, config: Any) -> str:
-    """The name by which transformers has a pipeline for this task, if need be one of ours."""
+def pipeline_name(task: str, config: Any) -> str:
+    """Return the name to pass to `pipeline`, after registering our own if transformers has none."""
     if task in getattr(config, "custom_pipelines", ()):
         return task
     asked = task
@@ -80,7 +80,7 @@ def registered(task: str, config: Any) -> str:
     if name not in SUPPORTED_TASKS and name in _OWN:
         pipeline, loader = _OWN[name]
         if pipeline is SentenceEmbeddings and "t5" in config.model_type:
-            loader = "AutoModelForTextEncoding"  # Its files hold no decoder.
+            loader = "AutoModelForTextEncoding"  # The files of such a T5 hold no decoder.
         asked = name = PREFIX + task
         PIPELINE_REGISTRY.register_pipeline(name, pipeline, getattr(transformers, loader))
     if name not in SUPPORTED_TASKS:
@@ -89,12 +89,13 @@ def registered(task: str, config: Any) -> str:
         advice = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(known)}."
         raise ModelError(f"transformers {transformers.__version__} has no task {task!r}. {advice}")
     loaders = SUPPORTED_TASKS[name]["pt"]
-    is_fit = any(type(config) in loader._model_mapping for loader in loaders)
-    if not (is_fit or hasattr(config, "auto_map")):
+    is_supported = any(type(config) in loader._model_mapping for loader in loaders)
+    if not (is_supported or hasattr(config, "auto_map")):
         raise ModelError(f"A {config.model_type} model cannot do {task}. {SET_TASK}, to its task.")
     return asked
 
 
 def _classes(kind: str) -> set[str]:
+    """Return the names of the model classes in one of transformers' lists."""
     listed = getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {}).values()
     return {name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)}

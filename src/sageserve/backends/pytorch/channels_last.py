@@ -11,16 +11,21 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-_BLIND_TO_LAYOUT = re.compile(
+_BLIND_TO_LAYOUT = re.compile(  # The operators whose results do not depend on the memory layout.
     r"(prim|aten)::(?!\w*view|as_strided|stride|is_contiguous|resize|set_$|PythonOp|Call|fork)"
 )
-# These give a view or a copy, depending on the layout. A later edit in place would show which.
+# These operators give a view or a copy, by the layout. A later edit in place would show which.
 _VIEW_OR_COPY = re.compile(r"aten::(reshape|flatten|contiguous|ravel)")
-_EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # In an operator's schema.
+_EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # This is searched for in an operator's schema.
 
 
 def put_channels_last(model: Any) -> bool:
-    """Change the layout of the model's convolution weights, if that is safe."""
+    """Put the channels of a model's convolution weights last, and return whether that was safe.
+
+    Convolutions on a CPU then run much faster. No value changes beyond rounding, but code can
+    notice the layout. So the caller must pass only a model that no script touches, and the model
+    must be TorchScript whose graph shows that it cannot notice.
+    """
     if not isinstance(model, torch.jit.ScriptModule) or not hasattr(model, "forward"):
         return False
     layers = [m for m in model.modules() if getattr(m, "original_name", "") == "Conv2d"]
@@ -34,13 +39,14 @@ def put_channels_last(model: Any) -> bool:
 
 
 def in_usual_layout(prediction: Any) -> Any:
-    """For an `output_fn`, which may call `view`."""
+    """Make a prediction's tensors contiguous again, since an output_fn may call `view`."""
     return pytree.tree_map_only(
         torch.Tensor, lambda t: t.contiguous() if t.layout is torch.strided else t, prediction
     )
 
 
 def _sees_layout(graph: Any) -> bool:
+    """Whether a graph's results could depend on the memory layout of its tensors."""
     may_alias = False
     for node in _in_running_order(graph):
         if not _BLIND_TO_LAYOUT.match(node.kind()):
@@ -54,6 +60,6 @@ def _sees_layout(graph: Any) -> bool:
 def _in_running_order(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node
-        # Twice for a loop, whose start also follows its end.
+        # A loop's body is visited twice, since its start also follows its end.
         for inner in list(node.blocks()) * (2 if node.kind() == "prim::Loop" else 1):
             yield from _in_running_order(inner)

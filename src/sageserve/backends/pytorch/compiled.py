@@ -1,4 +1,4 @@
-"""AOTInductor packages: models compiled to a shared library.
+"""Loads AOTInductor packages, which are models compiled to a shared library.
 
 The library reads a tensor of the wrong dtype or shape as raw memory. Its own optional checks
 refuse a batch of one, so this module reads them from the C++ source in the package, which is the
@@ -23,25 +23,30 @@ _CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
 
 @dataclass(frozen=True)
 class _Axis:
-    lowest: int
-    highest: float
+    """The sizes that one axis of an input may have."""
+
+    min_size: int
+    max_size: float
     symbol: str | None  # Axes with the same symbol must be equally long.
 
     def __str__(self) -> str:
-        if self.lowest == self.highest:
-            return str(self.lowest)
-        return f"{self.lowest}..{'' if self.highest == math.inf else self.highest}"
+        if self.min_size == self.max_size:
+            return str(self.min_size)
+        return f"{self.min_size}..{'' if self.max_size == math.inf else self.max_size}"
 
 
 @dataclass(frozen=True)
 class _Expected:
+    """The tensor that the library expects as one of its inputs."""
+
     dtype: torch.dtype
     axes: list[_Axis]
     layout: torch.memory_format
 
     def fit(self, tensor: torch.Tensor, symbols: dict[str, int]) -> torch.Tensor:
+        """Check a tensor and give it the right layout. `symbols` collects the shared sizes."""
         pairs = list(zip(tensor.shape, self.axes, strict=False))
-        in_range = all(axis.lowest <= size <= axis.highest for size, axis in pairs)
+        in_range = all(axis.min_size <= size <= axis.max_size for size, axis in pairs)
         if tensor.dtype is not self.dtype or tensor.ndim != len(self.axes) or not in_range:
             raise BadRequest(
                 f"The compiled model takes {self.dtype} of shape [{', '.join(map(str, self.axes))}]"
@@ -87,12 +92,12 @@ class CheckedModel:
 
 
 def is_compiled(model: Any) -> bool:
-    # By name, because importing the class takes seconds and it moves between torch releases.
+    # The class is known by name, since its import takes seconds and it moves between releases.
     return isinstance(model, CheckedModel) or type(model).__name__ == "AOTICompiledModel"
 
 
 def call_spec(model: Any) -> Any:
-    """The structure of the `(args, kwargs)` that the model was exported with."""
+    """Return the structure of the `(args, kwargs)` that the model was exported with."""
     return pytree.treespec_loads(model.loader.get_call_spec()[0])
 
 
@@ -112,18 +117,20 @@ def load_compiled(path: Path, device: torch.device) -> CheckedModel:
     from torch._inductor import aoti_load_package
 
     if device.index is not None:
-        torch.cuda.set_device(device)  # The library loads onto the current card.
+        torch.cuda.set_device(device)  # The library loads onto the current GPU.
     return CheckedModel(aoti_load_package(str(path)), source)
 
 
 def _read_checks(source: str, name: str, dtype: str) -> _Expected:
+    """Read the shape and the layout that the C++ source demands of the input `name`."""
+
     def by_axis(pattern: str) -> dict[int, int]:
         found = re.finditer(rf"if \({pattern}\)", source)
         return {int(match["axis"]): int(match["limit"]) for match in found}
 
     size, limit = rf"{name}_size\[(?P<axis>\d+)\]", r"(?P<limit>\d+)"
     fixed = by_axis(f"{limit} != {size}")
-    # The compiler calls the least of a dynamic size 2, though its code works for 1.
+    # The compiler gives a dynamic size a minimum of 2, though its code also works for 1.
     lowest = {axis: 1 if n <= 2 else n for axis, n in by_axis(f"{size} < {limit}").items()} | fixed
     highest = by_axis(f"{size} > {limit}") | fixed
     shape = re.search(rf"assert_size_stride\({name}, \{{([^}}]*)", source)

@@ -1,4 +1,4 @@
-"""From a decoded body to the tensors that a script's predict_fn or the model itself gets."""
+"""Turns a decoded body into the tensors that a script's predict_fn or the model itself gets."""
 
 from typing import Any
 
@@ -10,19 +10,18 @@ from sageserve.backends.pytorch.signature import Input, Signature
 from sageserve.config.media_types import Format
 from sageserve.errors import BadRequest
 
-# These formats have no dtype of their own.
-_TEXT = (Format.JSON, Format.JSON_LINES, Format.CSV)
+_TEXT = tuple(kind for kind in Format if kind.value.is_text)
 _FLOAT64 = np.dtype(np.float64)
 _OWN_HOOK = "or define input_fn or predict_fn in the inference script"
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Floats may round. An integer type must hold every value exactly."""
+    """Change a tensor's dtype. Floats may round, but an integer type must hold every value."""
     if tensor.dtype is dtype:
         return tensor
     if tensor.is_complex() and not dtype.is_complex:
         raise BadRequest(f"The model takes {dtype}, but the body is complex. Send real numbers.")
-    result = tensor.float() if dtype is torch.float32 else tensor.to(dtype)  # Twice as fast.
+    result = tensor.float() if dtype is torch.float32 else tensor.to(dtype)  # `to` is slower.
     if not (dtype.is_floating_point or dtype.is_complex):
         changed = result.double() != tensor.double()
         if changed.any():
@@ -35,11 +34,11 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @np.errstate(over="ignore")
 def _from_array(array: Array, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is torch.float32 and array.dtype is _FLOAT64:  # NumPy does it alike, and quicker.
+    if dtype is torch.float32 and array.dtype is _FLOAT64:  # NumPy rounds alike, and is quicker.
         return torch.from_numpy(array.astype(np.float32))
     try:
         tensor = torch.from_numpy(array)
-    except TypeError:  # Before 2.3, it has no unsigned type but uint8.
+    except TypeError:  # Before 2.3, torch has no unsigned type but uint8.
         raise BadRequest(
             f"torch {torch.__version__} has no tensors of {array.dtype}. Send another type."
         ) from None
@@ -51,11 +50,14 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _from_image(pixels: Array, dtype: torch.dtype) -> torch.Tensor:
+    """Scale pixels to 0-1 for a floating-point dtype, and keep them at 0-255 for any other."""
     tensor = torch.from_numpy(pixels)
     return (tensor / 255).to(dtype) if dtype.is_floating_point else cast(tensor, dtype)
 
 
 class _Inputs:
+    """The dtype that the user has set, if any, and the device that inputs go to."""
+
     table_dtype: torch.dtype | None  # What a table in JSON becomes, whatever its numbers are.
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device) -> None:
@@ -67,7 +69,7 @@ class _Inputs:
 
 
 class ScriptInputs(_Inputs):
-    """For a script's own predict_fn, which relies on fixed dtypes and shapes."""
+    """Makes the inputs of a script's own predict_fn, which relies on fixed dtypes and shapes."""
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device) -> None:
         super().__init__(dtype, device)
@@ -84,14 +86,14 @@ class ScriptInputs(_Inputs):
             return tuple(map(self._tensor, value))
         return self._tensor(value)
 
-    def _tensor(self, value: Any, usual: torch.dtype | None = None) -> Any:
+    def _tensor(self, value: Any, default: torch.dtype | None = None) -> Any:
         if not _is_numeric(value):
             return value
-        return self.place(_from_array(value, self._dtype or usual))
+        return self.place(_from_array(value, self._dtype or default))
 
 
 class ModelInputs(_Inputs):
-    """For the default predict_fn: whatever the model's signature asks for."""
+    """Makes the inputs of the default predict_fn, as the model's signature asks for them."""
 
     def __init__(
         self, signature: Signature, dtype: torch.dtype | None, device: torch.device
@@ -101,9 +103,9 @@ class ModelInputs(_Inputs):
         self._first = signature.first
         self._float = signature.float_dtype or torch.float32
         self._needs_several = sum(item.required for item in signature.inputs.values()) > 1
-        usual = None if signature.starts_with_embedding else self._float
+        default = None if signature.starts_with_embedding else self._float
         takes_tensor = self._first.is_tensor is not False and not self._needs_several
-        self.table_dtype = (dtype or self._first.dtype or usual) if takes_tensor else None
+        self.table_dtype = (dtype or self._first.dtype or default) if takes_tensor else None
 
     def convert(self, value: Any, kind: Format) -> Any:
         if isinstance(value, list) and kind is Format.JSON_LINES and self._first.is_tensor:
@@ -111,7 +113,9 @@ class ModelInputs(_Inputs):
         if isinstance(value, dict):
             return self._keywords(value, kind in _TEXT)
         if isinstance(value, tuple):
-            return self._positions(value)
+            targets = [*self._signature.inputs.values(), *[Input()] * len(value)]
+            pairs = zip(value, targets, strict=False)
+            return tuple(self._argument(item, target, is_text=False) for item, target in pairs)
         if self._needs_several:
             raise BadRequest(
                 f"The model takes the inputs {list(self._signature.inputs)}, but the body holds "
@@ -119,9 +123,9 @@ class ModelInputs(_Inputs):
             )
         if kind is Format.IMAGE:
             return self.place(_from_image(value, self._dtype or self._first.dtype or self._float))
-        return self._argument(value, self._first, kind in _TEXT, alone=True)
+        return self._argument(value, self._first, kind in _TEXT, is_alone=True)
 
-    def _keywords(self, values: dict[Any, Any], text: bool) -> dict[Any, Any]:
+    def _keywords(self, values: dict[Any, Any], is_text: bool) -> dict[Any, Any]:
         inputs = self._signature.inputs
         if not self._signature.accepts(values):
             if self._first.is_tensor is not None or self._needs_several:
@@ -131,25 +135,19 @@ class ModelInputs(_Inputs):
                 )
             inputs = {}  # The model takes the whole object as one argument.
         return {
-            name: self._argument(value, inputs.get(name) or Input(name), text)
+            name: self._argument(value, inputs.get(name) or Input(name), is_text)
             for name, value in values.items()
         }
 
-    def _positions(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        inputs = list(self._signature.inputs.values())
-        inputs += [Input()] * (len(values) - len(inputs))
-        return tuple(
-            self._argument(*pair, text=False) for pair in zip(values, inputs, strict=False)
-        )
-
-    def _argument(self, value: Any, target: Input, text: bool, alone: bool = False) -> Any:
+    def _argument(self, value: Any, target: Input, is_text: bool, is_alone: bool = False) -> Any:
+        """Convert the value for one parameter. `is_alone` says that it is the whole body."""
         if target.is_tensor is False:
             return value.tolist() if isinstance(value, np.ndarray) else value
         array = value
         if not isinstance(value, np.ndarray) and (target.is_tensor or isinstance(value, list)):
             array = as_numbers(value)
         if _is_numeric(array):
-            return self.place(self._tensor(array, target, text, alone))
+            return self.place(self._tensor(array, target, is_text, is_alone))
         if target.is_tensor and (target.required or value is not None):
             raise BadRequest(
                 f"The model's input {target.name!r} must be an array of numbers, with rows of "
@@ -158,14 +156,15 @@ class ModelInputs(_Inputs):
             )
         return value.tolist() if isinstance(value, np.ndarray) else value
 
-    def _tensor(self, array: Array, target: Input, text: bool, alone: bool) -> torch.Tensor:
+    def _tensor(self, array: Array, target: Input, is_text: bool, is_alone: bool) -> torch.Tensor:
+        """Give an array its dtype, by the rules under "Dtypes" in docs/content-types.md."""
         if dtype := self._dtype or target.dtype:
             return _from_array(array, dtype)
         kind = array.dtype.kind
-        if alone and self._signature.starts_with_embedding and _are_whole(array):
+        if is_alone and self._signature.starts_with_embedding and _are_whole(array):
             return torch.from_numpy(array).long()
         # Among named inputs, ids and masks stand beside features, so each keeps its kind.
-        if text and (alone or kind == "f"):
+        if is_text and (is_alone or kind == "f"):
             return _from_array(array, self._float)
         return _from_array(array, self._signature.float_dtype if kind == "f" else None)
 
@@ -178,7 +177,7 @@ def _are_whole(array: Array) -> bool:
 
 
 def _by_column(records: list[Any]) -> Any:
-    """Lines that are objects with the same keys become one object with a row for each line."""
+    """Turn lines that are objects with the same keys into one object with a row for each line."""
     first = records[0]
     if all(isinstance(record, dict) and record.keys() == first.keys() for record in records):
         return {name: [record[name] for record in records] for name in first}

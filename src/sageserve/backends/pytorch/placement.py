@@ -13,9 +13,9 @@ CPU = torch.device("cpu")
 
 
 def worker_device(gpu_id: int | None) -> torch.device:
-    """The GPU with this id, or the CPU if CUDA is not available.
+    """Return the GPU with this id, or the CPU if CUDA is not available.
 
-    Without an id, it is plain `cuda`, unless the load has put all its tensors on other GPUs.
+    With no id, the GPU is plain `cuda`, unless the load has put all its tensors on other GPUs.
     """
     if not torch.cuda.is_available():
         return CPU
@@ -26,23 +26,26 @@ def worker_device(gpu_id: int | None) -> torch.device:
 
 
 def weights_of(model: Any) -> Iterator[torch.Tensor]:
-    """The parameters, then the other tensors that a module computes with."""
+    """Yield a module's parameters, and then the other tensors that it computes with."""
     if not isinstance(model, torch.nn.Module):
         return
     yield from model.parameters()
     yield from model.buffers()
     if is_frozen(model):
-        yield from _graph_constants(model)
+        graph: Any = model.graph
+        outputs = (node.output() for node in graph.findAllNodes("prim::Constant"))
+        tensors = (output.toIValue() for output in outputs if output.type().kind() == "TensorType")
+        yield from (tensor for tensor in tensors if tensor.ndim)  # Scalars are Python's numbers.
 
 
 def is_frozen(model: Any) -> bool:
-    """Freezing TorchScript folds the layers and their weights into the graph."""
+    """Whether a model is frozen TorchScript, whose layers and weights are part of its graph."""
     is_script = isinstance(model, torch.jit.ScriptModule) and hasattr(model, "forward")
     return is_script and next(model.parameters(), None) is None
 
 
 def input_device(model: Any, unknown: torch.device) -> torch.device:
-    """Where the model's first weight is, or `unknown` if that cannot be told."""
+    """Return the device of the model's first weight, or `unknown` if that cannot be told."""
     if is_compiled(model):
         return CPU if model.get_metadata().get("AOTI_DEVICE_KEY") == "cpu" else unknown
     weight = next(weights_of(model), None)
@@ -56,9 +59,3 @@ def prepare(model: Any, device: torch.device) -> None:
     if callable(getattr(model, "eval", None)):
         with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
             model.eval()
-
-
-def _graph_constants(model: Any) -> Iterator[torch.Tensor]:
-    outputs = (node.output() for node in model.graph.findAllNodes("prim::Constant"))
-    tensors = (output.toIValue() for output in outputs if output.type().kind() == "TensorType")
-    return (tensor for tensor in tensors if tensor.ndim)  # Scalars stand for Python numbers.

@@ -10,7 +10,7 @@ from sageserve.backends.pytorch.inputs import cast
 from sageserve.backends.pytorch.signature import Input, Signature
 from sageserve.errors import ModelError
 
-Call = tuple[list[Any], dict[str, Any]]
+_Arguments = tuple[list[Any], dict[str, Any]]
 
 
 class Predictor:
@@ -23,9 +23,9 @@ class Predictor:
         self._first = signature.first
         self._dtype = dtype
         self._device = device
-        # A tensor of this dtype on the CPU is passed as it is.
-        is_plain = device.type == "cpu" and not self._first.by_name
-        self._usual = is_plain and (dtype or self._first.dtype or signature.float_dtype)
+        self._ready_dtype = None  # A tensor of this dtype on the CPU is passed as it is.
+        if device.type == "cpu" and not self._first.by_name:
+            self._ready_dtype = dtype or self._first.dtype or signature.float_dtype
 
     def predict(self, data: Any, model: Any) -> Any:
         if not callable(model):
@@ -33,10 +33,10 @@ class Predictor:
                 f"model_fn returned a {type(model).__name__}, which cannot be called. "
                 "Return the model itself, or define predict_fn(data, model)."
             )
-        is_fit = type(data) is torch.Tensor and data.dtype is self._usual and data.is_cpu
-        args, kwargs = ([data], {}) if is_fit else self._arrange(data)
-        # Not inference mode: its tensors refuse the in-place edits that an output_fn may make.
-        # And not `no_grad`, which costs a sixth as much as a small model does.
+        is_ready = type(data) is torch.Tensor and data.dtype is self._ready_dtype and data.is_cpu
+        args, kwargs = ([data], {}) if is_ready else self._arrange(data)
+        # Gradients are switched off directly. `no_grad` costs a sixth as much as a small model, and
+        # the tensors of inference mode refuse the in-place edits that an output_fn may make.
         if had_gradients := torch.is_grad_enabled():
             torch._C._set_grad_enabled(False)
         try:
@@ -49,7 +49,8 @@ class Predictor:
             if torch.is_grad_enabled() is not had_gradients:
                 torch._C._set_grad_enabled(had_gradients)
 
-    def _arrange(self, data: Any) -> Call:
+    def _arrange(self, data: Any) -> _Arguments:
+        """Spread data over the model's positional and keyword parameters."""
         if isinstance(data, torch.Tensor) and not self._first.by_name:
             return [self._fit(data, self._first)], {}
         inputs = self._signature.inputs
@@ -62,7 +63,7 @@ class Predictor:
         targets = [*inputs.values(), *[Input()] * len(data)]
         return [self._fit(*pair) for pair in zip(data, targets, strict=False)], {}
 
-    def _arrange_named(self, data: Mapping[str, Any]) -> Call:
+    def _arrange_named(self, data: Mapping[str, Any]) -> _Arguments:
         inputs = self._signature.inputs
         kwargs = {name: self._fit(data[name], inputs.get(name) or Input()) for name in data}
         return [kwargs.pop(name) for name, item in inputs.items() if item.by_position], kwargs
@@ -77,7 +78,7 @@ class Predictor:
                 dtype = self._signature.float_dtype
             value = cast(value, dtype or value.dtype)
             return value if value.device == self._device else value.to(self._device)
-        if hasattr(value, "to"):  # A packed sequence, a graph, a tokenizer's output.
+        if hasattr(value, "to"):  # Packed sequences, graphs and a tokenizer's output have this.
             return value.to(self._device)
         if type(value) is dict and not nested:
             return {name: self._fit(item, Input(), nested=True) for name, item in value.items()}
@@ -89,7 +90,7 @@ class Predictor:
     def _retry_with_floats(
         self, model: Any, args: list[Any], kwargs: dict[str, Any], error: Exception
     ) -> Any:
-        """Integers may be ids or features that happen to be whole. Only the model can tell."""
+        """Call the model again with floats, since integers may be features rather than ids."""
         is_declared = self._dtype or self._first.dtype
         if is_declared or not any(map(_is_integer, (*args, *kwargs.values()))):
             raise error
@@ -105,7 +106,10 @@ class Predictor:
 
 
 def unwrapped(model: Any) -> Any:
-    """TorchScript's own method, since a module's search for hooks costs a small model a seventh."""
+    """Return a TorchScript module's `forward`, if it has no hooks, and any other model as it is.
+
+    A module's search for hooks takes a seventh of a small model's time.
+    """
     if not isinstance(model, torch.jit.ScriptModule):
         return model
     has_hooks = model._forward_pre_hooks or model._forward_hooks

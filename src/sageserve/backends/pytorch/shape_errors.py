@@ -9,7 +9,7 @@ from sageserve.backends.failures import complaint_in, is_out_of_memory
 from sageserve.errors import BadRequest
 from sageserve.logs.loggers import log
 
-# torch has no error type for a wrong shape.
+# torch has no error type for a wrong shape, so the text of these errors has to tell.
 _COMPLAINTS = (RuntimeError, ValueError, AssertionError, IndexError, torch.jit.Error)
 _ABOUT_SHAPES = re.compile(
     r"(?i)\b(shapes?|sizes?|dim(ension)?s?|channels|\dD input)\b|should contain \d+ elements"
@@ -55,11 +55,13 @@ _IN_TORCHS_WORDS = re.compile(
 
 
 def wrong_shape(data: Any, error: Exception) -> BadRequest | None:
-    """The refusal, if the model's error is a complaint about its input's shape."""
+    """Turn a model's error into a 400 if it is about the input's shape, or else return None."""
     if not isinstance(error, _COMPLAINTS) or is_out_of_memory(error):
         return None
     complaint = complaint_in(error)
-    inputs = data.values() if isinstance(data, dict) else data if type(data) is tuple else [data]
+    if isinstance(data, dict):
+        data = tuple(data.values())
+    inputs = data if type(data) is tuple else [data]
     shapes = " and ".join(str(list(each.shape)) for each in inputs if torch.is_tensor(each))
     if not shapes or not _ABOUT_SHAPES.search(complaint):
         return None

@@ -1,4 +1,4 @@
-"""What a model takes, as far as that can be told without running it."""
+"""Works out which inputs a model takes, as far as that can be told without running it."""
 
 import inspect
 import re
@@ -13,15 +13,17 @@ from sageserve.backends.pytorch.compiled import call_spec, is_compiled
 from sageserve.backends.pytorch.placement import is_frozen, weights_of
 
 _EMBEDDINGS = ("embedding", "embeddingbag", "embedding_bag")
-_FILLER = {"class", "none", "nonetype", "optional", "torch", "typing", "union"}
+_IGNORED_WORDS = {"class", "none", "nonetype", "optional", "torch", "typing", "union"}
 _PLAIN_TYPES = {"bool", "float", "int", "list", "sequence", "str"}
 
 
 @dataclass(frozen=True)
 class Input:
+    """One parameter of a model."""
+
     name: str = "input"
-    is_tensor: bool | None = None  # None where it may be anything, or a container of tensors.
-    dtype: torch.dtype | None = None  # Set only where no other will do.
+    is_tensor: bool | None = None  # None if it may be anything, or a container of tensors.
+    dtype: torch.dtype | None = None  # Set only if the model takes no other dtype.
     required: bool = True
     by_position: bool = False  # Exported programs must be called the way they were exported.
     by_name: bool = False
@@ -29,8 +31,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's parameters, and what its weights suggest about their dtypes."""
+
     inputs: dict[str, Input] = field(default_factory=dict)
-    any_name: bool = True  # It has **kwargs, or its parameters are unknown.
+    takes_any_name: bool = True  # The model has **kwargs, or its parameters are unknown.
     float_dtype: torch.dtype | None = None
     starts_with_embedding: bool = False
 
@@ -42,29 +46,26 @@ class Signature:
         """Whether a call with just these keywords fits."""
         if any(item.required and name not in names for name, item in self.inputs.items()):
             return False
-        return all(n in self.inputs or (self.any_name and isinstance(n, str)) for n in names)
+        return all(n in self.inputs or (self.takes_any_name and isinstance(n, str)) for n in names)
 
 
 def read_signature(model: Any) -> Signature:
-    any_name = False
+    takes_any_name = False
     if is_compiled(model):
-        inputs = _compiled_inputs(model)
+        inputs = _fixed_inputs(call_spec(model), getattr(model, "input_dtypes", []), [])
     elif isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"):
         inputs = _exported_inputs(model)
     elif isinstance(model, torch.jit.ScriptModule):
         inputs = _script_inputs(model)
     else:
-        inputs, any_name = _python_inputs(model)
-    return Signature(
-        {item.name: item for item in inputs},
-        any_name,
-        _float_dtype(model),
-        _starts_with_embedding(model),
-    )
+        inputs, takes_any_name = _python_inputs(model)
+    by_name = {item.name: item for item in inputs}
+    return Signature(by_name, takes_any_name, _float_dtype(model), _starts_with_embedding(model))
 
 
 def _python_inputs(model: Any) -> tuple[list[Input], bool]:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    """Return the parameters of a module or a function, and whether it takes other keywords too."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile keeps the real module there.
     is_module = isinstance(model, torch.nn.Module)
     try:
         parameters = inspect.signature(model.forward if is_module else model).parameters.values()
@@ -92,8 +93,8 @@ def _script_inputs(model: Any) -> list[Input]:
 
 
 def _names_tensor(annotation: str) -> bool | None:
-    """True for a tensor, False for plain numbers, strings and lists of them, else None."""
-    words = set(re.findall(r"\w+", annotation.lower())) - _FILLER
+    """Read a type as True for a tensor, False for numbers, strings and their lists, else None."""
+    words = set(re.findall(r"\w+", annotation.lower())) - _IGNORED_WORDS
     if words and all(word.endswith("tensor") for word in words):
         return True
     return False if words and words <= _PLAIN_TYPES else None
@@ -105,12 +106,8 @@ def _exported_inputs(model: Any) -> list[Input]:
     return _fixed_inputs(model._in_spec, [getattr(x, "dtype", False) for x in examples], names)
 
 
-def _compiled_inputs(model: Any) -> list[Input]:
-    return _fixed_inputs(call_spec(model), getattr(model, "input_dtypes", []), [])
-
-
 def _fixed_inputs(spec: Any, dtypes: list[Any], names: list[str]) -> list[Input]:
-    """Inputs from an exported call's structure and each leaf's dtype (False if not a tensor)."""
+    """Describe an exported call by its structure and each leaf's dtype (False if not a tensor)."""
     if len(dtypes) != spec.num_leaves:
         dtypes = [None] * spec.num_leaves
     args, kwargs = pytree.tree_unflatten(dtypes, spec)
@@ -128,6 +125,7 @@ def _fixed_inputs(spec: Any, dtypes: list[Any], names: list[str]) -> list[Input]
 
 
 def _float_dtype(model: Any) -> torch.dtype | None:
+    """Return the floating-point dtype in which a model computes, if that can be told."""
     if is_compiled(model):
         return torch.float32
     for weight in weights_of(model):

@@ -1,4 +1,4 @@
-"""Finding the layers of a loaded model that still behave as in training.
+"""Finds the layers of a loaded model that still behave as in training.
 
 Dropout then makes answers random, and batch norm computes each from the other rows of its batch.
 A module has a mode that `eval()` switches. A traced, exported or compiled model has recorded the
@@ -22,7 +22,7 @@ _Call = tuple[str, dict[str, Any]]  # An operator, and its arguments by name.
 
 _DROPOUT, _BATCH_NORM = "dropout", "batch norm"
 _MODE_OPERATORS = re.compile(r"aten::\w*(dropout|batch_norm|instance_norm|lstm|gru|rnn_|attention)")
-# AOTInductor names each kernel after the operators in it. These exist only in training mode.
+# AOTInductor names each kernel after its operators, and these two exist only in training mode.
 _TRAINING_KERNELS = {_DROPOUT: "native_dropout", _BATCH_NORM: "batch_norm_legit_functional"}
 # What model_fn returns may hold a large table, so the search for modules is bounded.
 _MAX_ITEMS_EACH, _MAX_OBJECTS = 200, 5000
@@ -39,7 +39,7 @@ def refuse_compiled_training(path: Path, source: str) -> None:
 
 
 def training_mode_warnings(model: Any) -> list[str]:
-    """Warnings about what a script's model_fn has returned, which may hold several modules."""
+    """Warn about what a script's model_fn has returned, which may hold several modules."""
     modules = list(_modules_in(model))
     if recorded := {layer for module in modules for layer in _recorded_layers(module)}:
         return [
@@ -72,13 +72,14 @@ def _names(layers: Iterable[str]) -> str:
 
 
 def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
-    """The outermost modules in an object, in its containers and in its attributes."""
+    """Yield the outermost modules in an object, in its containers and in its attributes."""
     waiting, seen = deque([model]), set[int]()
     while waiting and len(seen) < _MAX_OBJECTS:
-        if id(value := waiting.popleft()) in seen:
+        value = waiting.popleft()
+        if id(value) in seen:
             continue
         seen.add(id(value))
-        # By its type alone, since a lazy proxy would run code for `isinstance` or `vars`.
+        # Only the type is examined, since a lazy proxy would run code for `isinstance` or `vars`.
         kind = type(value)
         if issubclass(kind, torch.nn.Module):
             yield value
@@ -93,12 +94,12 @@ def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
 
 
 def _submodules(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The module and all within it. A script's class may use the name `modules` for its own."""
+    """Yield what `model.modules()` would, even if a script's class has reused that name."""
     return (module for _, module in torch.nn.Module.named_modules(model))
 
 
 def _live_layers(model: torch.nn.Module) -> Iterator[str]:
-    """The kinds of layer that `eval()` would switch."""
+    """Yield the kinds of layer in training mode that `eval()` would switch."""
     for module in _submodules(model):
         if not getattr(module, "training", False):
             continue
@@ -112,10 +113,11 @@ def _live_layers(model: torch.nn.Module) -> Iterator[str]:
             if getattr(module, "running_mean", None) is not None:
                 yield _BATCH_NORM
         elif isinstance(rate := getattr(module, "dropout", None), float) and rate:
-            yield _DROPOUT  # RNNs and attention layers keep theirs as a number.
+            yield _DROPOUT  # RNNs and attention layers keep their dropout as a number.
 
 
 def _recorded_layers(model: torch.nn.Module) -> set[str]:
+    """Return the kinds of layer whose training mode is written into a graph."""
     layers = set()
     for operator, arguments in _operator_calls(model):
         is_on = any(arguments.get(name) for name in ("train", "training", "use_input_stats"))
@@ -126,12 +128,12 @@ def _recorded_layers(model: torch.nn.Module) -> set[str]:
         elif arguments.get("dropout_p") or (is_on and arguments.get("p")):
             layers.add(_DROPOUT)
         elif is_on and arguments.get("dropout") and arguments.get("num_layers") != 1:
-            layers.add(_DROPOUT)  # An RNN has it only between its layers.
+            layers.add(_DROPOUT)  # An RNN applies dropout only between its layers.
     return layers
 
 
 def _operator_calls(model: torch.nn.Module) -> Iterator[_Call]:
-    """The recorded calls of the operators that depend on the mode."""
+    """Yield the recorded calls of the operators that depend on the mode."""
     for module in _submodules(model):
         if isinstance(module, torch.fx.GraphModule):
             yield from _exported_calls(module.graph)
@@ -149,7 +151,7 @@ def _exported_calls(graph: Any) -> Iterator[_Call]:
 
 
 def _script_calls(graph: Any) -> Iterator[_Call]:
-    """The calls outside any `if`, since scripted code may ask for the mode within one."""
+    """Yield only the calls outside any `if`, since scripted code may branch on the mode."""
     for node in graph.nodes():
         if _MODE_OPERATORS.match(node.kind()) and _MODE_OPERATORS.match(node.schema()):
             names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
@@ -157,5 +159,5 @@ def _script_calls(graph: Any) -> Iterator[_Call]:
 
 
 def _constant(value: Any) -> Any:
-    """A TorchScript argument: True for a tensor, and None for what only a run would tell."""
+    """Evaluate a TorchScript argument: True for a tensor, None for what only a run would tell."""
     return True if value.type().kind() == "TensorType" else value.toIValue()

@@ -1,1 +1,1 @@
-"""Last on the import path, so that an installed package of the same name wins."""
+"""The import names of AWS's toolkit. They come last on the path, so an installed one wins."""

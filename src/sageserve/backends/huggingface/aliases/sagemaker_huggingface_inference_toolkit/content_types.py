@@ -1,4 +1,4 @@
-"""Media types, under that toolkit's names."""
+"""Media types, under the names that AWS's Hugging Face toolkit gives them."""
 
 ANY = "*/*"
 OCTET_STREAM = "application/octet-stream"

@@ -20,7 +20,7 @@ def decode(content: Any, content_type: str = JSON) -> Any:
 
 
 def encode(content: Any, accept_type: str = JSON) -> Any:
-    """JSON and CSV are returned as text."""
+    """Write a reply's body: as text for JSON and CSV, and otherwise as bytes."""
     body, name = bodies.encode(content, accept_type, JSON)
     return body.decode() if isinstance(body, bytes) and name in UTF8_TYPES else body
 
