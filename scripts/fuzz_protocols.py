@@ -16,7 +16,7 @@ from ts.protocol.otf_message_handler import create_predict_response
 from sageserve.config import properties
 from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError, SettingError
-from sageserve.server.engines.torchserve import otf
+from sageserve.server.engines.torchserve import connection
 from sageserve.server.gateway.body import BodyLimits
 from sageserve.server.gateway.connection import Connection, Site
 from sageserve.system.descriptors import Descriptors
@@ -82,7 +82,7 @@ async def converse(chance, data):
 
 
 def batch(chance, data):
-    otf.read_command(data)
+    connection.read_command(data)
 
 
 def intermediate(chance, data):

@@ -11,10 +11,9 @@ from sageserve.config.settings import Settings
 from sageserve.errors import OutOfResources, SageserveError
 from sageserve.models.layout.contents import Layout
 from sageserve.server.endpoints.memory import Memory
-from sageserve.server.endpoints.successors import Successors
+from sageserve.server.endpoints.scaling import Successors, autoscale
 from sageserve.server.engines.base import Scheduler
 from sageserve.server.pool import deadlines
-from sageserve.server.pool.autoscale import autoscale
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.template import Template
 from sageserve.server.pool.worker import State

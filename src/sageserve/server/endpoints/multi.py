@@ -1,24 +1,37 @@
 """A multi-model endpoint. SageMaker decides what is loaded; we make it cheap and tell the truth."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import functools
 import itertools
 import logging
+import math
+import os
 import shutil
 import time
+from collections.abc import Collection, Coroutine, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB
-from sageserve.errors import BadRequest, Conflict, NotFound, OutOfResources, SageserveError, no_room
+from sageserve.errors import (
+    BadRequest,
+    Conflict,
+    NotFound,
+    OutOfResources,
+    SageserveError,
+    Unavailable,
+    no_room,
+    shortage,
+)
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_shared
 from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
-from sageserve.server.endpoints.history import History, fingerprint
 from sageserve.server.endpoints.model import ServedModel
-from sageserve.server.endpoints.reservation import Reservation
 from sageserve.system.tasks import check_room_for_threads, in_thread, to_the_end
 
 log = logging.getLogger(__name__)
@@ -232,3 +245,114 @@ class MultiModel(BaseEndpoint):
             await self._slots[name].undo.aclose()
         finally:
             self._slots.pop(name).gone.set()
+
+
+
+_MAX_FOLDERS = 10_000
+_THRASHING_SECONDS = 300
+_WARN_EVERY_SECONDS = 60
+
+
+def fingerprint(folder: Path, config: ModelConfig) -> Hashable:
+    """What must be unchanged for a load to take as much memory as the last one from this folder."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.stat(os.path.join(parent, name)).st_size
+    return size, config.min_workers, config.share_model
+
+
+class History:
+    def __init__(self) -> None:
+        self._sizes: dict[str, tuple[Hashable, int]] = {}  # By url, the latest load last.
+        self._unloaded_at: dict[str, float] = {}
+        self._warned_at = -math.inf
+
+    def size(self, url: str, fingerprint: Hashable) -> int:
+        """The memory that this model took at its last load, or 0 if it is new or has changed."""
+        known, size = self._sizes.get(url, (None, 0))
+        return size if known == fingerprint else 0
+
+    def note_size(self, url: str, fingerprint: Hashable, size: int) -> None:
+        self._sizes.pop(url, None)
+        self._sizes[url] = fingerprint, size
+        if len(self._sizes) > _MAX_FOLDERS:
+            oldest = next(iter(self._sizes))
+            del self._sizes[oldest]
+            self._unloaded_at.pop(oldest, None)
+
+    def note_load(self, name: str, url: str) -> str | None:
+        """Returns a warning if the model is back soon after it was unloaded."""
+        now = time.monotonic()
+        away = now - self._unloaded_at.pop(url, -math.inf)
+        if away > _THRASHING_SECONDS or now - self._warned_at < _WARN_EVERY_SECONDS:
+            return None
+        self._warned_at = now
+        return (
+            f"The endpoint is thrashing: {name!r} was loaded again "
+            f"{away:.0f} s after SageMaker unloaded it. Either the models in "
+            "use do not fit in memory together, or ModelCacheSetting is Disabled. Enable the "
+            "cache, use more memory or more instances, give each model fewer workers, or share "
+            "libraries with SAGESERVE_PRELOAD."
+        )
+
+    def note_unload(self, url: str) -> None:
+        if url in self._sizes:
+            self._unloaded_at[url] = time.monotonic()
+
+
+
+T = TypeVar("T")
+
+_YOUNG_SECONDS = 30  # An older load may be hanging, so nothing waits for it.
+_MAX_WAIT = 60
+
+
+class Reservation:
+    def __init__(self, all_slots: Collection["Reservation"]) -> None:
+        self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
+        self.gone = asyncio.Event()
+        self.is_leaving = False
+        self.had_company = False  # Another load ran at the same time as its own.
+        self.taken = 0  # The memory that an attempt had taken when it was given up.
+        self.attempt_began: float | None = None  # While it loads, or clears up after a failure.
+        self._all_slots = all_slots
+        self._step: asyncio.Task[Any] | None = None
+
+    @property
+    def other_attempts(self) -> list["Reservation"]:
+        return [s for s in self._all_slots if s.attempt_began is not None and s is not self]
+
+    def begin_attempt(self) -> None:
+        self.attempt_began = time.monotonic()
+        for other in self.other_attempts:
+            other.had_company = self.had_company = True
+
+    async def wait_for_turn(self) -> None:
+        """Begin another attempt, once the other loads have ended."""
+        self.attempt_began, deadline = None, time.monotonic() + _MAX_WAIT
+        while (now := time.monotonic()) < deadline and any(
+            now - (other.attempt_began or 0) < _YOUNG_SECONDS for other in self.other_attempts
+        ):
+            await asyncio.sleep(0.02)
+        self.begin_attempt()
+
+    async def run(self, step: Coroutine[Any, Any, T]) -> T:
+        """Run a part of the load, which `leave` cancels. The clearing up is never cancelled."""
+        self._step = task = asyncio.create_task(step)
+        if self.is_leaving:
+            task.cancel()
+        await asyncio.wait([task])
+        self._step = None
+        if self.is_leaving:
+            cause = None if task.cancelled() else task.exception()
+            raise Unavailable("It was unloaded before its load had ended.") from cause
+        if (error := task.exception()) and (lack := shortage(error)):
+            raise lack from error
+        return task.result()
+
+    def leave(self) -> None:
+        if self._step and not self.is_leaving:
+            self._step.cancel()
+        self.is_leaving = True

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 import socket
+import struct
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import cast
 
-from sageserve.server.engines.torchserve import otf
+from sageserve.server.engines.torchserve.api_keys import ApiKeys
 from sageserve.server.pool.worker import Worker
 
 _CONNECT_SECONDS = 60
@@ -30,14 +32,14 @@ class JvmConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        if command := otf.read_command(self._received):  # It sends no other before our reply.
+        if command := read_command(self._received):  # It sends no other before our reply.
             self._received, self.owes_reply = b"", True
             self._listener(self, *command)
 
     def reply(self) -> None:
         self.owes_reply, self.is_polled = False, True
         if not self._transport.is_closing():
-            self._transport.write(otf.DONE)
+            self._transport.write(DONE)
 
     def close(self) -> None:
         """The JVM takes this for the worker's death, and asks for another a second later."""
@@ -82,3 +84,95 @@ async def _accept(path: str, shim: asyncio.StreamWriter) -> socket.socket:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+
+LOAD, BATCH = b"L", b"I"
+# Status 200, no message and no replies. It ends a load or a batch.
+DONE = struct.pack("!iii", 200, 0, -1)
+
+_number_at = struct.Struct("!i").unpack_from
+
+
+def read_command(data: bytes) -> tuple[bytes, int] | None:
+    """LOAD and the card's id (-1 for none), or BATCH and its size. None until it is whole."""
+    at = 1
+
+    def number() -> int:
+        nonlocal at
+        at += 4
+        value: int = _number_at(data, at - 4)[0]
+        return value
+
+    def skip_field() -> bool:
+        """False at the end of a list."""
+        nonlocal at
+        length = number()
+        at += max(length, 0)
+        return length >= 0
+
+    try:
+        if data[:1] == LOAD:
+            skip_field(), skip_field(), number(), skip_field()  # Name, path, batch size, handler.
+            gpu = number()
+            skip_field()  # The envelope. One byte follows it.
+            return (LOAD, gpu) if at < len(data) else None
+        size = 0
+        while skip_field():  # A job's id.
+            size += 1
+            while skip_field():  # A header's name, and then its value.
+                skip_field()
+            while skip_field():  # A parameter's name, and then its type and value.
+                skip_field(), skip_field()
+        return BATCH, size
+    except struct.error:
+        return None
+
+
+
+_MAX_ON_A_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
+
+
+class Tokens:
+    def __init__(self, inference_socket: Path, keys: ApiKeys, model: str) -> None:
+        self.posted = 0  # Those that are believed to wait in the JVM.
+        self._path = str(inference_socket)
+        self._keys = keys
+        self._head = f"POST /predictions/{model} HTTP/1.1\r\n"
+        self._connection: socket.socket | None = None
+        self._sent = 0
+
+    def connect(self) -> None:
+        """An idle model keeps its connection, since callers might take the descriptor."""
+        self.close()
+        with contextlib.suppress(OSError):
+            self._connection = socket.socket(socket.AF_UNIX)
+            self._connection.setblocking(False)
+            self._connection.connect(self._path)
+
+    def top_up(self, wanted: int) -> None:
+        """What cannot be posted now is left for the next call."""
+        if (count := wanted - self.posted) <= 0:
+            return
+        sent = 0
+        if self._connection:
+            token = f"{self._head}authorization: {self._keys.inference}\r\n\r\n".encode()
+            with contextlib.suppress(OSError):
+                sent = self._connection.send(token * count) // len(token)
+        self.posted += sent
+        self._sent += sent
+        if sent < count or self._sent > _MAX_ON_A_CONNECTION:
+            self.connect()
+
+    def redeem(self, count: int) -> None:
+        self.posted = max(0, self.posted - count)
+
+    def count_all_as_lost(self) -> None:
+        self.posted = 0
+        if self._connection:  # The JVM closes one on which it has reported an error.
+            self.connect()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection, self._sent = None, 0

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from sageserve.errors import ModelError, SageserveError
 from sageserve.models.layout.contents import Layout
 from sageserve.server.engines.base import Scheduler
-from sageserve.server.engines.torchserve import otf
-from sageserve.server.engines.torchserve.connection import JvmConnection
-from sageserve.server.engines.torchserve.tokens import Tokens
+from sageserve.server.engines.torchserve.connection import BATCH, LOAD, JvmConnection, Tokens
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.worker import State
 
@@ -71,14 +69,14 @@ class TorchServeScheduler(Scheduler):
 
     def _on_command(self, connection: JvmConnection, command: bytes, number: int) -> None:
         pool, worker = self._pool, connection.worker
-        if command == otf.BATCH:
+        if command == BATCH:
             self._tokens.redeem(number)
             self._starved_since = math.inf
             if worker and worker.state is State.READY:
                 as_batch = pool.config.batch_size > 1
                 share = min(pool.latency.prefetch, math.ceil(len(pool.queue) / max(self._idle, 1)))
                 pool.hand_over(worker, number if as_batch else share, as_batch=as_batch)
-        elif command == otf.LOAD:
+        elif command == LOAD:
             self._was_asked.set()
             self._connections[connection] = number if number >= 0 else None
         else:
