@@ -135,14 +135,14 @@ sageserve.entrypoint.main()
         pytest.param("Pool.hand_over", marks=pytest.mark.only_on("torchserve")),
         *(
             pytest.param(f"Pool.{name}", marks=pytest.mark.only_on("direct"))
-            for name in ("_advance", "_cancel", "on_exit")
+            for name in ("run_turn", "_cancel", "_on_exit")
         ),
     ],
 )
 def test_an_exception_in_a_callback_of_the_pool_stops_the_server(tmp_path, method):
     command = with_a_fault_in("pool.pool", method, tmp_path / "go")
     with Server(base_with(tmp_path, PUPPET), command, SAGEMAKER_TS_MIN_WORKERS=1) as server:
-        then = "os._exit(1)" if method == "Pool.on_exit" else "pass"
+        then = "os._exit(1)" if method == "Pool._on_exit" else "pass"
         server.ready()
         codes = [f"wait_for('{tmp_path}/go'); {then}", *["time.sleep(600)"] * 2]
         calls = [server.send({"run": code}) for code in codes]

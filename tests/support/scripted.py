@@ -1,4 +1,4 @@
-"""A pool with a fake clock, and workers and callers that act only when a test says so."""
+"""A pool with a fake clock, and workers, callers and a JVM that act only when a test says so."""
 
 import asyncio
 import dataclasses
@@ -10,24 +10,29 @@ from sageserve.config.settings import Settings
 from sageserve.protocol import frames, messages
 from sageserve.protocol.frames import Frame
 from sageserve.server.engines.direct import DirectScheduler
+from sageserve.server.engines.torchserve.scheduler import TorchServeScheduler
 from sageserve.server.pool.pool import Pool
 
 DEFAULTS = resolve(Settings.read({"SAGESERVE_ENGINE": "direct"}), {}, None, cores=1, gpus=0)
 
 
 class Clock:
-    """Stands in for `Alarm`."""
+    """A pool's `Timer`, whose time passes only in `run`."""
 
     def __init__(self):
         self._now, self._when = 1000.0, math.inf
 
+    def make_timer(self, callback):
+        self.callback = callback
+        return self
+
     def now(self):
         return self._now
 
-    def soon(self):
-        self.by(self._now)
+    def call_soon(self):
+        self.call_by(self._now)
 
-    def by(self, when):
+    def call_by(self, when):
         self._when = min(self._when, when)
 
     def run(self, seconds=0):
@@ -54,6 +59,12 @@ class Caller:
         self.ends = []
         self.chunks = []
         self.message = None
+
+    def call_on_hangup(self, callback):
+        self.on_hangup = callback
+
+    def call_on_backpressure(self, callback):
+        self.on_backpressure = callback
 
     def respond(self, status, lines, body):
         assert body == b"%d" % id(self), "This is another caller's answer."
@@ -90,7 +101,7 @@ class Caller:
 class Process:
     def __init__(self, pid, gpu, clock, on_message, on_exit):
         self.pid, self.gpu = pid, gpu
-        self.inbox, self.running, self.orders = deque(), [], []
+        self.inbox, self.running, self.controls = deque(), [], []
         self.unread = []  # Frames that it has written, and the pool has yet to read.
         self.is_loaded = self.is_killed = self.is_dead = False
         self._clock, self._on_frame, self._on_exit = clock, on_message, on_exit
@@ -104,8 +115,8 @@ class Process:
     def take_back(self):
         return {self.inbox.popleft()[0].number for _ in range(len(self.inbox))}
 
-    def send_control(self, order, number, data=b""):
-        self.orders.append(order)
+    def send_control(self, control, number, data=b""):
+        self.controls.append(control)
 
     def poll(self):
         while self.unread:
@@ -176,13 +187,13 @@ class Process:
 class Rig:
     """A started pool under the direct engine. Further arguments are those of `ModelConfig`."""
 
-    def __init__(self, workers=1, joins=False, loaded=True, beside=None, **config):
-        self.clock, self.forked, self._joins = Clock(), [], joins
+    def __init__(self, workers=1, fuses=False, loaded=True, beside=None, on_lost=None, **config):
+        self.clock, self.forked, self._fuses = Clock(), [], fuses
         self.pools = beside.pools if beside else set()
         config = {"min_workers": workers, "max_workers": workers, **config}
         config = dataclasses.replace(DEFAULTS, **config)
-        self.pool = Pool("model", config, self._fork, self.clock)
-        self.scheduler = DirectScheduler(self.pool, self.pools)
+        self.pool = Pool("model", config, self._fork, self.clock.make_timer, on_lost)
+        self.scheduler = self._schedule()
         asyncio.run(self.scheduler.start())
         self.clock.run()
         for process in self.live if loaded else ():
@@ -201,11 +212,108 @@ class Rig:
         self.clock.run()
         return callers
 
+    def _schedule(self):
+        return DirectScheduler(self.pool, self.pools)
+
     def _fork(self, gpu, on_message, on_exit):
         process = Process(len(self.forked) + 1, gpu, self.clock, on_message, on_exit)
-        process.fuses_batches = self._joins
+        process.fuses_batches = self._fuses
         process.supports_cancel = (
             self.pool.config.is_concurrent or self.pool.config.max_sessions > 0
         )
         self.forked.append(process)
         return process
+
+
+class Connection:
+    """Stands in for `JvmConnection`."""
+
+    def __init__(self, index):
+        self.index, self.owes_reply = index, True
+        self.takes_batches = self.is_closed = False
+
+    def reply(self):
+        assert not self.is_closed
+        self.owes_reply, self.takes_batches = False, True
+
+    def close(self):
+        self.is_closed = True
+
+
+class Jvm:
+    """Stands in for TorchServe: it is both a scheduler's `ModelHost` and its `TokenSocket`."""
+
+    def __init__(self, clock, config):
+        self.tokens = 0  # Those in its queue.
+        self.connections = []
+        self.room = math.inf  # How many tokens its socket takes at once.
+        self.reconnects = 0
+        self._clock, self._batch_size = clock, config.batch_size
+
+    # The scheduler's side.
+
+    async def register(self, id, layout, config, listener):
+        self._listener = listener
+        await self.scale(id, config.min_workers)
+
+    async def scale(self, id, workers):
+        for index in range(len(self.connections), workers):
+            self._connect(index)
+
+    async def unregister(self, id):
+        pass
+
+    def connect(self):
+        pass
+
+    def reconnect(self):
+        self.reconnects += 1
+
+    def post(self, count):
+        self.tokens += min(count, self.room)
+        return min(count, self.room)
+
+    def close(self):
+        pass
+
+    # The test's side.
+
+    @property
+    def free(self):
+        """The connections that it could send a batch to."""
+        return [each for each in self.connections if each.takes_batches and not each.owes_reply]
+
+    def deliver(self, is_delay_over=False):
+        """Send each free connection a batch: a full one, or any once the batch delay is over."""
+        for connection in self.free:
+            if self.tokens >= (1 if is_delay_over else self._batch_size):
+                self.send_batch(connection)
+        self._clock.run()
+
+    def send_batch(self, connection):
+        size = min(self.tokens, self._batch_size)
+        self.tokens -= size
+        connection.owes_reply = True
+        if not connection.is_closed:
+            self._listener.on_batch(connection, size)
+
+    def replace(self, connection):
+        """Give up on a connection, with the batch that it was gathering, and ask for a worker."""
+        if connection in self.free:
+            self.tokens = max(0, self.tokens - self._batch_size)
+        self.connections.remove(connection)
+        self._listener.on_disconnect(connection)
+        self._connect(connection.index)
+        self._clock.run()
+
+    def _connect(self, index):
+        self.connections.append(Connection(index))
+        self._listener.on_load(self.connections[-1], None)
+
+
+class TorchServeRig(Rig):
+    """A started pool under the TorchServe engine's scheduler, with a scripted JVM."""
+
+    def _schedule(self):
+        self.jvm = Jvm(self.clock, self.pool.config)
+        return TorchServeScheduler(self.pool, self.jvm, self.jvm, "model", None)

@@ -14,6 +14,8 @@ from sageserve.worker.channel import WorkerEnd, read_file
 
 
 class Caller:
+    is_websocket = False
+
     def __init__(self, body):
         self.body, self.file = body, None
         if len(body) > frames.INLINE_LIMIT:

@@ -65,7 +65,7 @@ def test_callers_who_come_together_are_spread_over_the_workers():
 
 
 def test_a_given_delay_is_followed_and_a_full_batch_does_not_wait():
-    rig = Rig(joins=True, batch_size=4, max_batch_delay=50)
+    rig = Rig(fuses=True, batch_size=4, max_batch_delay=50)
     (worker,) = rig.live
     early = rig.submit()
     rig.clock.run(0.03)
@@ -76,7 +76,7 @@ def test_a_given_delay_is_followed_and_a_full_batch_does_not_wait():
 
 
 def test_with_no_delay_a_lone_caller_does_not_wait():
-    rig = Rig(workers=2, joins=True, batch_size=8)
+    rig = Rig(workers=2, fuses=True, batch_size=8)
     for _ in range(5):
         callers = rig.submit()
         (worker,) = [process for process in rig.live if process.inbox]
@@ -84,7 +84,7 @@ def test_with_no_delay_a_lone_caller_does_not_wait():
 
 
 def test_with_no_delay_callers_who_come_back_one_by_one_stay_in_one_batch():
-    rig = Rig(joins=True, batch_size=8)
+    rig = Rig(fuses=True, batch_size=8)
     (worker,) = rig.live
     rig.submit(6)
     worker.serve(0.1)
@@ -102,7 +102,7 @@ def test_with_no_delay_callers_who_come_back_one_by_one_stay_in_one_batch():
 
 
 def test_with_no_delay_nothing_waits_for_a_batch_that_costs_more_each():
-    rig = Rig(joins=True, batch_size=8)
+    rig = Rig(fuses=True, batch_size=8)
     (worker,) = rig.live
     for size, seconds in ((3, 0.03), (4, 0.06)):
         rig.submit(size)
@@ -119,11 +119,11 @@ def test_with_no_delay_nothing_waits_for_a_batch_that_costs_more_each():
     assert any(is_held_back() for _ in range(100)), "The larger batch is never tried again."
 
 
-def test_a_new_worker_goes_to_the_card_with_the_fewest_of_all_models():
-    cards = (0, 1, 2)
-    first = Rig(workers=2, gpu_ids=cards)
-    second = Rig(workers=2, gpu_ids=cards, beside=first)
+def test_a_new_worker_goes_to_the_gpu_with_the_fewest_of_all_models():
+    gpu_ids = (0, 1, 2)
+    first = Rig(workers=2, gpu_ids=gpu_ids)
+    second = Rig(workers=2, gpu_ids=gpu_ids, beside=first)
     assert [process.gpu for process in (*first.live, *second.live)] == [0, 1, 2, 0]
     asyncio.run(first.scheduler.close())
-    assert Rig(gpu_ids=cards, beside=first).live[0].gpu == 1
+    assert Rig(gpu_ids=gpu_ids, beside=first).live[0].gpu == 1
     assert Rig(gpu_ids=(2,), beside=first).live[0].gpu == 2

@@ -8,31 +8,32 @@ from support.scripted import Rig
 from sageserve.config.settings import MIB
 from sageserve.server.endpoints import leaks
 from sageserve.server.endpoints.memory import Memory
+from sageserve.system.memory import Footprint
 
 
-def look(times, budget_mb, headroom_mb, sizes_mb):
-    """Returns which of the workers are being replaced after so many looks."""
+def poll(times, budget_mb, headroom_mb, sizes_mb):
+    """Returns which of the workers are being replaced after so many polls."""
     rig = Rig(workers=len(sizes_mb))
-    memory = Memory(budget_mb, lambda: [(4000 * MIB, headroom_mb * MIB)])
+    memory = Memory(budget_mb, lambda: [(4000 * MIB, headroom_mb * MIB)], Footprint())
     memory.footprint.of_server = lambda: (500 + sum(sizes_mb)) * MIB
     memory.footprint.of_workers = lambda pids, with_files: sizes_mb[pids[0] - 1] * MIB
     watch = leaks.LeakWatch(memory, {"model": rig})
     for _ in range(times):
-        asyncio.run(watch.look())
+        asyncio.run(watch.poll())
         rig.clock.run()
     return [process.is_killed for process in rig.live]
 
 
 def test_one_worker_is_replaced_at_a_time():
-    assert look(5, 1000, 2000, [300, 700, 400]) == [False, True, False]
+    assert poll(5, 1000, 2000, [300, 700, 400]) == [False, True, False]
 
 
 def test_no_other_is_replaced_while_the_end_of_the_first_will_be_enough(monkeypatch, caplog):
-    monkeypatch.setattr(leaks, "_SHORTEST_PAUSE", -1)
+    monkeypatch.setattr(leaks, "_MIN_PAUSE_SECONDS", -1)
     monkeypatch.setattr(leaks, "_PAUSE_IN_LOADS", 0)
-    assert look(5, 1000, 2000, [50, 800]) == [False, True]
+    assert poll(5, 1000, 2000, [50, 800]) == [False, True]
     assert len(caplog.records) == 1
-    assert look(5, 1000, 2000, [50, 800, 600]) == [False, True, True]
+    assert poll(5, 1000, 2000, [50, 800, 600]) == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,6 @@ def test_no_other_is_replaced_while_the_end_of_the_first_will_be_enough(monkeypa
 def test_where_a_replacement_is_not_wanted_or_cannot_help_it_warns_once(
     caplog, budget_mb, headroom_mb, sizes_mb, warning
 ):
-    assert look(3, budget_mb, headroom_mb, sizes_mb) == [False]
+    assert poll(3, budget_mb, headroom_mb, sizes_mb) == [False]
     (record,) = caplog.records
     assert warning in record.message

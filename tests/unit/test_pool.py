@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 from support.scripted import Caller, Rig
@@ -92,7 +93,7 @@ def test_a_stream_is_timed_between_pieces_and_not_while_it_waits_for_its_reader(
     rig.clock.run(60)
     caller.on_backpressure(False)
     rig.clock.run(1.9)
-    assert worker.orders == [Control.PAUSE, Control.RESUME] and not worker.is_killed
+    assert worker.controls == [Control.PAUSE, Control.RESUME] and not worker.is_killed
     rig.clock.run(0.2)
     assert worker.is_killed
 
@@ -129,14 +130,14 @@ def test_what_lies_behind_a_slow_request_is_taken_back_after_50_ms():
 def test_workers_begin_before_a_burst_is_read_to_its_end_but_only_on_whole_batches(
     batch_size, begun
 ):
-    rig = Rig(workers=8, joins=True, batch_size=batch_size)
+    rig = Rig(workers=8, fuses=True, batch_size=batch_size)
     for _ in range(begun + 2):
         rig.pool.submit(Caller(rig.clock.now()))
     sizes = [len(message) for process in rig.live for message in process.inbox]
     assert sizes == [batch_size] * (begun // batch_size)
 
 
-def test_a_pool_looks_ten_times_a_second_while_a_model_works_and_never_while_it_idles():
+def test_a_pool_polls_ten_times_a_second_while_a_model_works_and_never_while_it_idles():
     rig, turns = Rig(workers=2), []
     rig.submit()
     advance = rig.clock.callback
@@ -165,8 +166,8 @@ def test_later_requests_do_not_keep_overtaking_one_that_lies_behind_a_stream():
     assert not streaming.inbox
 
 
-def test_a_joined_batch_is_split_where_one_message_cannot_carry_its_files():
-    rig = Rig(joins=True, batch_size=300, max_batch_delay=10)
+def test_a_fused_batch_is_split_where_one_message_cannot_carry_its_files():
+    rig = Rig(fuses=True, batch_size=300, max_batch_delay=10)
     for _ in range(300):
         caller = Caller(rig.clock.now())
         caller.file = 3
@@ -243,8 +244,8 @@ def test_with_no_worker_for_twice_the_first_load_and_ten_seconds_a_model_is_unhe
 
 
 def test_a_model_is_lost_when_its_outage_has_lasted_as_long_again():
-    rig, lost = Rig(), []
-    rig.pool.health.on_lost = lambda: lost.append(True)
+    lost = []
+    rig = Rig(on_lost=lambda: lost.append(True))
     rig.live[0].die()
     rig.clock.run(19.9)
     assert not lost
@@ -269,7 +270,7 @@ def test_a_retired_worker_finishes_its_request_however_long_and_takes_no_other()
 
 
 def test_the_rest_of_a_batch_that_broke_its_worker_runs_singly_on_the_next():
-    rig = Rig(joins=True, batch_size=4, max_batch_delay=10)
+    rig = Rig(fuses=True, batch_size=4, max_batch_delay=10)
     (broken,), (gone, *rest) = rig.live, rig.submit(4)
     broken.begin()
     gone.hang_up()
@@ -284,7 +285,7 @@ def test_the_rest_of_a_batch_that_broke_its_worker_runs_singly_on_the_next():
 
 def any_engine(rig, chance):
     """Hands any number of requests to any worker, as TorchServe may after a miscount."""
-    direct = rig.pool.dispatch
+    direct = rig.scheduler.dispatch
 
     def dispatch(now):
         if rig.pool.ready and chance.random() < 0.5:
@@ -292,7 +293,7 @@ def any_engine(rig, chance):
             rig.pool.hand_over(worker, count, as_batch=chance.random() < 0.5)
         return direct(now) if chance.random() < 0.5 else now + 0.01
 
-    return dispatch
+    return SimpleNamespace(dispatch=dispatch)
 
 
 def act(process, chance):
@@ -316,7 +317,7 @@ def test_in_any_order_of_events_each_request_ends_once_and_runs_at_most_once(see
     chance = random.Random(seed)
     rig = Rig(
         workers=chance.randint(1, 3),
-        joins=chance.random() < 0.5,
+        fuses=chance.random() < 0.5,
         batch_size=chance.choice([1, 1, 4]),
         max_batch_delay=chance.choice([None, 0, 20]),
         response_timeout=1,
@@ -325,7 +326,7 @@ def test_in_any_order_of_events_each_request_ends_once_and_runs_at_most_once(see
         queue_size=8,
     )
     if seed % 2:
-        rig.pool.dispatch = any_engine(rig, chance)
+        rig.pool.attach(any_engine(rig, chance))
     callers = []
     for _ in range(400):
         event = chance.random()
@@ -360,7 +361,7 @@ def test_in_any_order_of_events_each_request_ends_once_and_runs_at_most_once(see
 @pytest.mark.parametrize(("least", "is_healthy"), [(1, True), (2, False)])
 def test_a_model_shrinks_only_as_far_as_its_minimum(least, is_healthy):
     rig = Rig(workers=least, max_workers=2)
-    rig.pool.health.resize(2)
+    rig.pool.resize(2)
     asyncio.run(rig.scheduler.resize(2))
     rig.clock.run()
     rig.live[1].load()

@@ -41,10 +41,10 @@ def test_websockets_and_sessions_keep_out_of_each_others_way(busier):
 @pytest.mark.parametrize("seed", range(100))
 def test_in_any_order_of_events_a_sessions_requests_run_in_order_in_its_worker(seed):
     chance = random.Random(seed)
-    places = chance.choice([1, 3])
+    slots = chance.choice([1, 3])
     rig = Rig(
         workers=chance.randint(1, 3),
-        worker_concurrency=places,
+        worker_concurrency=slots,
         max_sessions=4,
         session_seconds=3,
         response_timeout=1,
@@ -68,12 +68,13 @@ def test_in_any_order_of_events_a_sessions_requests_run_in_order_in_its_worker(s
             process.die()
         elif not process.is_loaded:
             process.load()
-        elif process.inbox and len(process.running) < places:
+        elif process.inbox and len(process.running) < slots:
             process.begin()
             *others, job = process.running
-            if session := job.session:
+            if job.session_id:
+                (session,) = [each for each in sessions if each.id == job.session_id]
                 assert session.worker.process is process
-                assert all(other.session is not session for other in others)
+                assert all(other.session_id != session.id for other in others)
                 assert job.number > latest.get(session, 0)
                 latest[session] = job.number
         elif process.running:
@@ -219,7 +220,7 @@ def test_behind_websockets_a_request_waits_briefly_for_a_model_that_may_grow():
     (caller,) = rig.submit()
     rig.clock.run(1.9)
     assert rig.pool.needs_worker and not caller.ends
-    rig.pool.health.resize(2)  # The engine starts that worker only in a later turn.
+    rig.pool.resize(2)  # The engine starts that worker only in a later turn.
     rig.pool.wake()
     rig.clock.run()
     assert not caller.ends
@@ -295,9 +296,9 @@ def test_a_successor_that_dies_is_replaced_while_its_predecessor_still_drains():
     assert rig.live == [second]
 
 
-@pytest.mark.parametrize(("cards", "gpus"), [((0,), [0]), ((0, 1), [0, 1])])
-def test_a_successor_starts_only_on_a_free_gpu(cards, gpus):
-    rig, worker = draining_rig(gpu_ids=cards)
+@pytest.mark.parametrize(("gpu_ids", "gpus"), [((0,), [0]), ((0, 1), [0, 1])])
+def test_a_successor_starts_only_on_a_free_gpu(gpu_ids, gpus):
+    rig, worker = draining_rig(gpu_ids=gpu_ids)
     rig.scheduler.start_successor(worker)
     rig.clock.run()
     assert [process.gpu for process in rig.live] == gpus

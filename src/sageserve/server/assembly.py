@@ -23,6 +23,7 @@ from sageserve.server.engines.torchserve.engine import TorchServeEngine
 from sageserve.server.pool.spawner import Spawner
 from sageserve.system import machine
 from sageserve.system.descriptors import Descriptors
+from sageserve.system.memory import Footprint
 from sageserve.system.tasks import Spawn
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def assemble(
         folder,
         Installer(settings, environ, folder / "environments"),
         Launcher(settings, gpus, resolve, workers, engine),
-        Memory(settings.memory_limit_mb, machine.memory_limits),
+        Memory(settings.memory_limit_mb, machine.memory_limits, Footprint()),
         descriptors,
         spawn,
     )

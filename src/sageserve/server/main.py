@@ -105,7 +105,7 @@ async def _drain(gateway: Gateway, endpoint: BaseEndpoint) -> None:
 
 async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> None:
     await endpoint.start()
-    endpoint.unavailable = None
+    endpoint.start_admitting()
     with open("/proc/uptime") as uptime:
         born = psutil.Process().create_time() - psutil.boot_time()
         seconds = float(uptime.read().split()[0]) - born

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -24,7 +23,6 @@ from sageserve.server.endpoints.spec import worker_spec
 from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
 from sageserve.server.pool.pool import Pool
-from sageserve.server.pool.timer import Timer
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.testing.local_worker import LocalWorker
@@ -68,9 +66,9 @@ class LocalServer:
             finally:  # A hook may have raised what no server catches, such as `pytest.fail`.
                 for call in calls:
                     call.hang_up()
-                worker.held.clear()
+                worker.release(worker.held)
                 self._worker.forget()
-            self._timer.callback()
+            self._pool.run_turn()
             self._worker.run()  # So that a closed session's state goes now.
         for call in calls:
             if call.exception:
@@ -119,10 +117,9 @@ class LocalServer:
             self._worker = LocalWorker(loaded, spec.settings.max_response_size, on_message)
             return self._worker
 
-        self._timer = _StoppedTimer()
-        self._pool = Pool(spec.name, self.config, fork, cast(Timer, self._timer))
+        self._pool = Pool(spec.name, self.config, fork, lambda _: _StoppedTimer())
         self._pool.start_worker(0, gpu)
-        self._timer.callback()
+        self._pool.run_turn()
         self._worker.report_load()
 
     def _submit(self, call: LocalExchange) -> None:
@@ -140,15 +137,13 @@ class LocalServer:
 class _StoppedTimer:
     """Its time stands still, so that nothing times out in a debugger."""
 
-    callback: Callable[[], None]
-
     def now(self) -> float:
         return 0
 
-    def soon(self) -> None:
+    def call_soon(self) -> None:
         pass
 
-    def by(self, when: float = math.inf) -> None:
+    def call_by(self, when: float) -> None:
         pass
 
 

@@ -38,10 +38,7 @@ class LocalWorker:
         self._loop.orders.catch_up()
         while self._inbox:
             jobs = self._inbox.popleft()
-            requests = [
-                job.caller.for_worker(job.number, job.session.id if job.session else None)
-                for job in jobs
-            ]
+            requests = [job.caller.for_worker(job.number, job.session_id) for job in jobs]
             self._loop.run(self._loaded.runner, requests, [])
 
     def forget(self) -> None:

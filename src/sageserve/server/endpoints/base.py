@@ -18,6 +18,8 @@ from sageserve.system.tasks import Spawn
 
 @dataclass
 class BaseEndpoint(ABC):
+    """The models that are being served, and whether the server admits requests for them."""
+
     _settings: Settings
     _folder: Path
     _installer: Installer
@@ -27,24 +29,27 @@ class BaseEndpoint(ABC):
     _spawn: Spawn
     models: dict[str, ServedModel] = field(default_factory=dict)
     loads: Counter[int] = field(default_factory=Counter)  # By status.
-    unavailable: str | None = "The server is starting. Try again when /ping answers 200."
+    _unavailable: str | None = "The server is starting. Try again when /ping answers 200."
 
     @abstractmethod
     async def start(self) -> None:
-        """Returns when the endpoint is ready to be healthy."""
+        """Start the engine and load what must be loaded before `/ping` may answer 200."""
 
     def check_health(self) -> None:
         """Raise `Unavailable`, with the reason, unless `/ping` should be 200."""
-        if self.unavailable:
-            raise Unavailable(self.unavailable)
+        if self._unavailable:
+            raise Unavailable(self._unavailable)
+
+    def start_admitting(self) -> None:
+        self._unavailable = None
 
     def stop_admitting(self) -> None:
-        self.unavailable = "The server is stopping."
+        self._unavailable = "The server is stopping."
         for model in self.models.values():
             model.stop_admitting()
 
     async def wait_for_stream_fns(self) -> None:
-        """At a stop their connections are closed at once, but they may have something to save."""
+        """Wait for the hooks of the WebSockets that a stop has closed. They may be saving state."""
         workers = [worker for model in self.models.values() for worker in model.pool.workers]
         while any(job.is_websocket for worker in workers for job in worker.held.values()):
             await asyncio.sleep(0.01)
@@ -55,4 +60,4 @@ class BaseEndpoint(ABC):
     def _add(self, model: ServedModel) -> None:
         self.models[model.pool.name] = model
         self.loads[200] += 1
-        model.scaling = self._spawn(model.scale(self._settings, self.memory))
+        model.start_scaling(self._settings, self.memory, self._spawn)

@@ -19,7 +19,6 @@ from sageserve.server.engines.base import Engine
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.spawner import Spawner
 from sageserve.server.pool.template import Template
-from sageserve.server.pool.timer import Timer
 from sageserve.server.pool.worker import Fork, OnExit, OnMessage, Process
 
 log = logging.getLogger(__name__)
@@ -39,6 +38,8 @@ class WorkerSource(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
+    """Puts together the parts that serve one model."""
+
     settings: Settings
     gpus: list[str]
     resolve: Callable[[str, Path | None], ModelConfig]  # From a model's name and its yaml.
@@ -46,10 +47,11 @@ class Launcher:
     engine: Engine
 
     def configure(self, name: str, layout: Layout) -> ModelConfig:
+        """Resolve a model's settings, and log their warnings."""
         config = self.resolve(name, layout.config_file)
         for warning in config.warnings:
             log.warning("%s", warning, extra={"model": name})
-        if config.share_model is None:  # Only our own loaders are known to suit every worker.
+        if config.share_model is None:  # Only our own loaders are known to be safe to fork after.
             has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
             return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)
         return config
@@ -62,8 +64,9 @@ class Launcher:
         config: ModelConfig,
         scratch: Path,
         python: Path | None = None,
+        on_lost: Callable[[], None] | None = None,
     ) -> ServedModel:
-        """`scratch` is the model's own temp folder, and `python` its own environment, if any."""
+        """Make a model that is ready to load, with its own temp folder and maybe its own Python."""
         spec = worker_spec(self.settings, name, layout, config, python, self.gpus)
         file = scratch / "worker.pickle"
         try:
@@ -75,6 +78,6 @@ class Launcher:
         if config.share_model and isinstance(self.workers, Spawner):
             template = Template(name, config, file, self.workers)
             fork = template.fork
-        pool = Pool(name, config, fork, Timer())
+        pool = Pool(name, config, fork, on_lost=on_lost)
         scheduler = self.engine.schedule(pool, scratch.name, layout, python)
         return ServedModel(url, layout, spec.handler, pool, scheduler, template)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from sageserve.config.settings import MIB
 from sageserve.errors import SageserveError
+from sageserve.logs.loggers import Throttle
 from sageserve.server.endpoints.memory import Memory
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.pool.worker import State, Worker
@@ -16,27 +17,30 @@ from sageserve.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 2
-_LEAST_GROWTH = 32 * MIB  # Any worker grows a little with its first requests.
-_MIN_PAUSE = 10
+_POLL_SECONDS = 2
+_MIN_GROWTH = 32 * MIB  # Any worker grows a little with its first requests.
+_MIN_PAUSE_SECONDS = 10
 _PAUSE_IN_LOADS = 5  # So a model spends at most a fifth of its time on such replacements.
 _WARN_EVERY_SECONDS = 300
 
 
 class LeakWatch:
+    """Retires the worker that has grown most while the server is over its memory budget."""
+
     def __init__(self, memory: Memory, models: Mapping[str, ServedModel]) -> None:
         self._memory = memory
         self._models = models
-        self._next_replacement = self._next_warning = -math.inf
+        self._next_replacement = -math.inf
+        self._warnings = Throttle(_WARN_EVERY_SECONDS)
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            if not self._memory.claims:  # A load gives way by itself.
+            await asyncio.sleep(_POLL_SECONDS)
+            if not self._memory.claims:  # During a load, `Memory.watch` guards the memory.
                 with contextlib.suppress(OSError):
-                    await self.look()
+                    await self.poll()
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         memory = self._memory
         used = await in_thread(memory.footprint.of_server) if memory.budget else 0
         if memory.budget and used > memory.budget:
@@ -55,32 +59,28 @@ class LeakWatch:
         pools = {w: m.pool for m in self._models.values() for w in m.pool.workers if w.has_loaded}
         growth = await in_thread(lambda: {worker: self._growth(worker) for worker in pools})
         leaving = [worker for worker in pools if worker.state is not State.READY]
-        if used - sum(map(growth.pop, leaving)) <= budget:  # Their end will be enough.
+        if used - sum(map(growth.pop, leaving)) <= budget:  # Their end frees enough.
             return
         excess = (
             f"The server takes {used // MIB} MiB, over its SAGESERVE_MEMORY_LIMIT_MB of "
             f"{budget // MIB}."
         )
         worker = max(growth, key=growth.__getitem__, default=None)
-        if worker is None or growth[worker] < _LEAST_GROWTH:
+        if worker is None or growth[worker] < _MIN_GROWTH:
             self._warn(f"{excess} No worker has grown, so raise it or use fewer workers.")
         else:
             pool = pools[worker]
-            log.warning(
-                "%s Worker %s of %r has grown most, by %d MiB since its load, and is replaced.",
-                excess, worker.process.pid, pool.name, growth[worker] // MIB,
-                extra={"model": pool.name, "worker": worker.process.pid},
-            )  # fmt: skip
+            text = "%s Worker %s of %r has grown most, by %d MiB since its load, and is replaced."
+            fields = {"model": pool.name, "worker": worker.pid}
+            log.warning(text, excess, worker.pid, pool.name, growth[worker] // MIB, extra=fields)
             pool.retire(worker, SageserveError("It took too much memory."))
-            pause = max(_MIN_PAUSE, _PAUSE_IN_LOADS * pool.health.load_seconds)
+            pause = max(_MIN_PAUSE_SECONDS, _PAUSE_IN_LOADS * pool.health.load_seconds)
             self._next_replacement = time.monotonic() + pause
 
     def _growth(self, worker: Worker) -> int:
-        pid = worker.process.pid
-        size = self._memory.footprint.of_workers([pid] if pid else [], with_files=False)
-        return size - worker.size_at_load
+        pids = [worker.pid] if worker.pid else []
+        return self._memory.footprint.of_workers(pids, with_files=False) - worker.size_at_load
 
     def _warn(self, message: str) -> None:
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _WARN_EVERY_SECONDS
+        if self._warnings.allow():
             log.warning("%s", message)

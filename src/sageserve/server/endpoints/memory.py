@@ -10,32 +10,36 @@ from sageserve.system.memory import Footprint
 from sageserve.system.processes import paused
 from sageserve.system.tasks import in_thread
 
-_WATCH_SECONDS = 0.02
-_FASTEST_FILL = 16 * 1024 * MIB  # Bytes a second that a load might take.
+_POLL_SECONDS = 0.02
+_MAX_FILL_RATE = 16 * 1024 * MIB  # Bytes a second that a load might take.
+_Limits = Callable[[], list[tuple[int, int]]]  # The size and headroom of each of the machine's.
 
 
 class Claim:
     """The room that is set aside for a load in progress."""
 
-    def __init__(self, need: int) -> None:
+    def __init__(self, need: int, pids: Callable[[], list[int]]) -> None:
         self.need = need
-        self.pids: Callable[[], list[int]] = list  # The processes that it loads.
-        self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what it had taken by then.
+        self.pids = pids  # Lists the processes of the load.
+        self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what the load had taken.
+
+    def give_up(self, taken: int) -> None:
+        if not self.given_up.done():
+            self.given_up.set_result(taken)
 
 
 class Memory:
-    """The plain methods read `/proc`, so call them in a thread."""
+    """Shares out memory among loads. The two headroom methods read `/proc`, so need a thread."""
 
-    def __init__(self, budget_mb: int | None, limits: Callable[[], list[tuple[int, int]]]) -> None:
-        """`limits` gives the size and the headroom of each limit that the machine sets."""
-        self.footprint = Footprint()
+    def __init__(self, budget_mb: int | None, limits: _Limits, footprint: Footprint) -> None:
+        self.footprint = footprint
         self.budget = budget_mb * MIB if budget_mb else None
         self.claims: set[Claim] = set()
         self._limits = limits
         self.limit = min(size for size, _ in self._limits())
         if self.budget:
             self.limit = min(self.limit, self.budget)
-        # Kept free for requests, and for what a load allocates between two looks.
+        # Kept free for requests, and for what a load allocates between two polls.
         self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
 
     def machine_headroom(self) -> int:
@@ -46,8 +50,8 @@ class Memory:
         return min(room, self.budget - self.footprint.of_server()) if self.budget else room
 
     async def check_room(self, need: int) -> None:
-        """Raises unless this much can be claimed."""
-        taken = await self._taken()  # The headroom lacks this already.
+        """Raise `OutOfResources` unless this many bytes can be claimed."""
+        taken = await self._taken()  # The headroom already excludes what loads have taken.
         room = await in_thread(self.headroom) - self.reserve
         room -= sum(max(0, claim.need - taken.get(claim, 0)) for claim in self.claims)
         if need > room:
@@ -57,9 +61,10 @@ class Memory:
             )
 
     @contextlib.contextmanager
-    def claim(self, need: int) -> Iterator[Claim]:
-        """Keep it until the load has succeeded, or its processes are gone."""
-        self.claims.add(claim := Claim(need))
+    def claim(self, need: int, pids: Callable[[], list[int]]) -> Iterator[Claim]:
+        """Set room aside for a load. Keep it until the load succeeds or its processes are gone."""
+        claim = Claim(need, pids)
+        self.claims.add(claim)
         try:
             yield claim
         finally:
@@ -82,8 +87,8 @@ class Memory:
                     await self._give_way()
                 if is_done and not claim.given_up.done():
                     return
-                # Look again before the load could have used up what is spare.
-                pause = min(max(spare, 0) / _FASTEST_FILL, _WATCH_SECONDS)
+                # Poll again before the load could have used up what is spare.
+                pause = min(max(spare, 0) / _MAX_FILL_RATE, _POLL_SECONDS)
         finally:
             task.cancel()
         raise OutOfResources(
@@ -100,9 +105,8 @@ class Memory:
         with paused([pid for claim in self.claims for pid in claim.pids()]):
             sizes = await self._taken()
             spare = await in_thread(self.headroom) - self.reserve
-        # Those that are given up already come first: their memory is about to be free.
+        # Loads that are already given up come first, since their memory is about to be free.
         for claim in sorted(sizes, key=lambda c: (not c.given_up.done(), c.need - sizes[c])):
             if spare < 0 and claim in self.claims:
                 spare += sizes[claim]
-                if not claim.given_up.done():
-                    claim.given_up.set_result(sizes[claim])
+                claim.give_up(sizes[claim])

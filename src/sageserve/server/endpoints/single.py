@@ -15,6 +15,8 @@ log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
 
 
 class SingleModel(BaseEndpoint):
+    """Loads its one model at the start, and is only as healthy as that model."""
+
     async def start(self) -> None:
         settings, launcher = self._settings, self._launcher
         scratch = self._folder / MODEL_NAME
@@ -49,11 +51,11 @@ class SingleModel(BaseEndpoint):
             raise
         capabilities = model.pool.capabilities
         log.info("Loaded: %s; batch mode %s.", model.describe(), capabilities.batch_mode)
+        hooks, mode = capabilities.hooks, capabilities.batch_mode
+        reason = model.template.unsafe_reason if model.template else None
         events.write(
-            "load", hooks=capabilities.hooks, mode=capabilities.batch_mode,
-            is_shared=model.is_shared,
-            unsafe_reason=model.template and model.template.unsafe_reason,
-        )  # fmt: skip
+            "load", hooks=hooks, mode=mode, is_shared=model.is_shared, unsafe_reason=reason
+        )
         self._add(model)
 
     def check_health(self) -> None:
@@ -65,15 +67,16 @@ class SingleModel(BaseEndpoint):
 def _settings_in_force(config: ModelConfig) -> str:
     growth = f" (up to {config.max_workers})" if config.max_workers > config.min_workers else ""
     delay = "automatic" if config.max_batch_delay is None else f"{config.max_batch_delay} ms"
-    parts = [
-        f"workers {config.min_workers}{growth}",
-        f"threads each {config.threads or 'as you set'}",
-        config.gpu_ids and f"GPUs {len(config.gpu_ids)}",
-        config.is_concurrent and f"concurrency {config.worker_concurrency}",
-        f"batch size {config.batch_size}",
-        config.batch_size > 1 and f"batch delay {delay}",
-        f"timeout {config.response_timeout} s",
-        f"queue {config.queue_size}",
-        config.max_sessions and f"sessions {config.max_sessions} of {config.session_seconds} s",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))
+    parts = [f"workers {config.min_workers}{growth}"]
+    parts.append(f"threads each {config.threads or 'as you set'}")
+    if config.gpu_ids:
+        parts.append(f"GPUs {len(config.gpu_ids)}")
+    if config.is_concurrent:
+        parts.append(f"concurrency {config.worker_concurrency}")
+    parts.append(f"batch size {config.batch_size}")
+    if config.batch_size > 1:
+        parts.append(f"batch delay {delay}")
+    parts += [f"timeout {config.response_timeout} s", f"queue {config.queue_size}"]
+    if config.max_sessions:
+        parts.append(f"sessions {config.max_sessions} of {config.session_seconds} s")
+    return ", ".join(parts)

@@ -1,6 +1,6 @@
 """An engine decides when a batch is due, which worker takes it, and when a worker is wanted.
 
-It carries no request or reply, unless TorchServe runs its own workers. Those are the pool's.
+Requests and replies go through the pool and not the engine, unless TorchServe runs its own workers.
 """
 
 from abc import ABC, abstractmethod
@@ -19,11 +19,11 @@ class Scheduler(ABC):
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        pool.dispatch = self.dispatch
+        pool.attach(self)
 
     @abstractmethod
     async def start(self) -> None:
-        """See to it that the first workers are started."""
+        """Start the model's first workers."""
 
     @abstractmethod
     async def resize(self, size: int) -> None:
@@ -35,7 +35,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     async def close(self) -> None:
-        """Ask for no more workers, and leave nothing behind. The pool has dismissed its own."""
+        """Ask for no more workers, and leave nothing behind. The pool has no workers by now."""
 
     @abstractmethod
     def dispatch(self, now: float) -> float:
@@ -43,6 +43,8 @@ class Scheduler(ABC):
 
 
 class Engine(ABC):
+    """What the models of one endpoint share: the maker of their schedulers."""
+
     summary: str  # For the start-up line.
 
     @abstractmethod
@@ -51,7 +53,8 @@ class Engine(ABC):
 
     @abstractmethod
     def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
-        """`id` is a plain stand-in for the model's name, which may be any text.
+        """Make a model's scheduler.
 
-        `python` is the model's own environment on a multi-model endpoint, if it has one.
+        `id` is a plain stand-in for the model's name, which may be any text. `python` is the
+        model's own environment on a multi-model endpoint, if it has one.
         """

@@ -1,4 +1,4 @@
-"""The engine with no JVM."""
+"""The direct engine, which makes TorchServe's decisions in this process and needs no JVM."""
 
 import itertools
 import math
@@ -15,11 +15,14 @@ from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.worker import State, Worker
 
 _STEADY_SECONDS = 10  # A worker that has lasted this long did not die of starting.
-_FIRST_BACK_OFF, _MAX_BACK_OFF = 0.5, 30
-_MAX_AFTER_A_LOAD = 4  # Or requests that crash workers could make a sound model unhealthy.
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 30
+# With a longer wait, requests that crash workers could make a sound model unhealthy.
+_MAX_BACKOFF_AFTER_LOAD = 4
 
 
 class DirectEngine(Engine):
+    """Knows every model's pool, so that its schedulers can spread workers over the GPUs."""
+
     def __init__(self, chosen_by: str) -> None:
         why = "" if chosen_by == "SAGESERVE_ENGINE" else f", which {chosen_by} needs"
         self.summary = f"the direct engine{why}"
@@ -33,16 +36,19 @@ class DirectEngine(Engine):
 
 
 class DirectScheduler(Scheduler):
+    """Hands one model's requests to its workers, and restarts workers with a backoff."""
+
     can_choose_gpu = can_remove_workers = True
 
     def __init__(self, pool: Pool, all_pools: set[Pool]) -> None:
         super().__init__(pool)
         self._all_pools = all_pools
         self._indexes = itertools.count()
-        # Each worker, with when it started and how many of its index died quickly before it.
-        self._workers: dict[Worker, tuple[float, int]] = {}
+        self._is_concurrent = pool.config.is_concurrent
+        # For each worker, how many workers with its index have died young just before it.
+        self._deaths: dict[Worker, int] = {}
         self._missing = 0  # New workers that are yet to be started.
-        self._callers = 0  # The most that have had a request here at once, of late.
+        self._callers = 0  # The most requests that have lately been here at once.
 
     async def start(self) -> None:
         self._all_pools.add(self._pool)
@@ -53,14 +59,14 @@ class DirectScheduler(Scheduler):
         self._pool.wake()
 
     def start_successor(self, worker: Worker) -> Worker | None:
-        cards, in_use = self._pool.config.gpu_ids, self._workers_by_gpu()
-        if cards and all(in_use[card] for card in cards):  # A GPU may not hold two copies.
+        gpus, in_use = self._pool.config.gpu_ids, self._workers_by_gpu()
+        if gpus and all(in_use[gpu] for gpu in gpus):  # A GPU may not hold two copies.
             return None
-        return self._start(worker.index, worker.retired_at, 0)
+        return self._start(worker.index, 0)
 
     async def close(self) -> None:
         self._all_pools.discard(self._pool)
-        self._workers.clear()
+        self._deaths.clear()
         self._missing = 0
 
     def dispatch(self, now: float) -> float:
@@ -69,14 +75,11 @@ class DirectScheduler(Scheduler):
         self._callers = max(self._callers, len(pool.jobs))
         if not pool.queue and not pool.sessions.waiting:
             return when
-        if pool.config.is_concurrent:
-            self._fill_places()
+        if self._is_concurrent:
+            self._fill_slots()
             return when
-        # Of the idle, the last one used comes first, so that a trickle lets the others go.
         workers = [worker for worker in pool.ready if not worker.is_slow(now)]
-        workers.sort(
-            key=lambda w: (len(w.held), w.ignored_seconds, w.since if w.held else -w.since)
-        )
+        workers.sort(key=_preference)
         if pool.handshakes:
             # Prefer a worker with no sessions, since a WebSocket would block their requests.
             workers.sort(key=lambda w: (len(w.held), len(w.sessions)))
@@ -84,37 +87,40 @@ class DirectScheduler(Scheduler):
             pool.capabilities.fuses_batches or pool.config.max_batch_delay is not None
         ):
             return min(when, self._form_batches(workers, now))
-        for place, worker in enumerate(workers):
-            share = math.ceil(len(pool.queue) / (len(workers) - place))
+        for rank, worker in enumerate(workers):
+            share = math.ceil(len(pool.queue) / (len(workers) - rank))
             if pool.is_selective:
                 share += len(pool.sessions.waiting_for(worker))
-            pool.hand_over(
-                worker, min(share, 1 + pool.latency.prefetch - len(worker.held)), as_batch=False
-            )
+            room = 1 + pool.latency.prefetch - len(worker.held)
+            pool.hand_over(worker, min(share, room), as_batch=False)
         return when
 
-    def _fill_places(self) -> None:
-        """Such a worker forms its own batches, of the requests that it has decoded."""
+    def _fill_slots(self) -> None:
+        """Give concurrent workers one request for each free slot. They form their own batches."""
         pool = self._pool
         workers = [worker for worker in pool.ready if not worker.timed_out]
         while workers and (pool.queue or pool.sessions.waiting):
-            worker = min(workers, key=lambda w: (len(w.held), w.ignored_seconds, -w.since))
+            worker = min(workers, key=lambda w: (len(w.held), w.ignored_seconds, -w.progress_at))
             is_full = len(worker.held) >= pool.config.slots
             if is_full or not pool.hand_over(worker, 1, as_batch=False):
                 workers.remove(worker)
 
     def _form_batches(self, workers: list[Worker], now: float) -> float:
-        """A full batch may wait in a busy worker's inbox. Any other waits here, and can grow."""
+        """Hand over the batches that are full or due, and return when the next one is due.
+
+        A full batch may wait in a busy worker's inbox. Any other stays in the queue, and can grow.
+        """
         pool, size = self._pool, self._pool.config.batch_size
-        for worker in workers if pool.sessions.waiting else ():
-            if not worker.held and pool.sessions.waiting_for(worker):  # These join no batch.
-                pool.hand_over(worker, size, as_batch=True)
-        for worker in workers * 2:
+        if pool.sessions.waiting:  # A session's requests join no batch, so they wait for none.
+            for worker in workers:
+                if not worker.held and pool.sessions.waiting_for(worker):
+                    pool.hand_over(worker, size, as_batch=True)
+        for worker in workers * 2:  # One batch to run, and one for the inbox.
             if len(pool.queue) >= size:
                 if len(worker.held) <= size:
                     pool.hand_over(worker, size, as_batch=True)
             elif pool.queue and not worker.held:
-                if not pool.is_due and now < (due := self._due(workers, now)):
+                if not pool.is_batch_due and now < (due := self._due(workers, now)):
                     return due
                 pool.hand_over(worker, size, as_batch=True)
         return math.inf
@@ -122,80 +128,65 @@ class DirectScheduler(Scheduler):
     def _due(self, workers: list[Worker], now: float) -> float:
         """When to stop waiting for the batch in the queue to fill."""
         pool = self._pool
-        idle_since = [worker.since for worker in workers if not worker.held]
+        idle_since = [worker.idle_since for worker in workers if not worker.held]
         if (delay := pool.config.max_batch_delay) is not None:
             # As in TorchServe, the delay runs while there is both a request and a free worker.
             return max(pool.queue.oldest.caller.arrived, min(idle_since)) + delay / 1000
         # Callers who have just been answered tend to come back. Taking the first of them alone
         # would cost a whole call of the model, so wait a part of that for this worker's share.
         share = min(self._callers // len(pool.workers), pool.config.batch_size)
-        if len(pool.queue) >= share or self._gains_nothing(len(pool.queue), share):
+        if len(pool.queue) >= share or not pool.latency.should_wait_for(share, len(pool.queue)):
             return now
         due = max(idle_since) + automatic_delay(pool.latency.seconds_each)
         if now >= due:
             self._callers = len(pool.jobs)
         return due
 
-    def _gains_nothing(self, size: int, larger: int) -> bool:
-        """Matrix kernels work in steps, so a larger batch can cost more for each request."""
-        seconds = self._pool.latency.seconds_by_size
-        if larger not in seconds or seconds.get(size, math.inf) / size > seconds[larger] / larger:
-            return False
-        seconds[larger] *= 0.99  # So that it is tried again, in case it was slow by chance.
-        return True
-
     def _start_workers(self, now: float) -> float:
-        """Returns when the next replacement is due."""
+        """Start new workers and the replacements that are due. Returns when the next one is."""
         while self._missing:
             self._missing -= 1
-            self._start(next(self._indexes), now, 0)
+            self._start(next(self._indexes), 0)
         when = math.inf
-        for worker in [worker for worker in self._workers if worker.state is State.ENDED]:
-            if self._is_covered(worker):
-                del self._workers[worker]
+        for worker in [worker for worker in self._deaths if worker.state is State.ENDED]:
+            if not self._pool.needs_replacement(worker):
+                del self._deaths[worker]
                 continue
-            started, deaths = self._workers[worker]
-            if worker.has_answered or (
-                worker.has_loaded and worker.since - started > _STEADY_SECONDS
-            ):
-                deaths = 0
-            longest = _MAX_AFTER_A_LOAD if worker.has_loaded else _MAX_BACK_OFF
-            back_off = min(_FIRST_BACK_OFF * 2 ** (deaths - 1), longest) if deaths else 0
-            if now < worker.since + back_off and not worker.is_dismissed:
-                when = min(when, worker.since + back_off)
-                continue
-            del self._workers[worker]
-            if not worker.is_dismissed:
-                self._start(worker.index, now, min(deaths + 1, 10))
+            lifetime = worker.state_since - worker.created_at
+            was_sound = worker.has_answered or (worker.has_loaded and lifetime > _STEADY_SECONDS)
+            deaths = 0 if was_sound else self._deaths[worker]
+            max_backoff = _MAX_BACKOFF_AFTER_LOAD if worker.has_loaded else _MAX_BACKOFF_SECONDS
+            backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** (deaths - 1), max_backoff) if deaths else 0
+            if now < worker.state_since + backoff:
+                when = min(when, worker.state_since + backoff)
+            else:
+                del self._deaths[worker]
+                self._start(worker.index, min(deaths + 1, 10))
         return when
-
-    def _is_covered(self, ended: Worker) -> bool:
-        """Whether a worker that overlapped with this one makes a replacement needless for now.
-
-        A draining predecessor only holds back the next try of a load that failed beside it.
-        """
-        others = [worker for worker in self._pool.workers if worker.index == ended.index]
-        started = self._workers[ended][0]
-        has_successor = any(self._workers[other][0] >= started for other in others)
-        return has_successor or (bool(others) and not ended.has_loaded)
 
     def _workers_by_gpu(self) -> Counter[int | None]:
         return Counter(worker.gpu for pool in self._all_pools for worker in pool.workers)
 
-    def _start(self, index: int, now: float, deaths: int) -> Worker | None:
+    def _start(self, index: int, deaths: int) -> Worker | None:
+        """Start a worker on the GPU with the fewest workers of all models, and then of this one."""
         everyone = self._workers_by_gpu()
         ours = Counter(worker.gpu for worker in self._pool.workers)
-        card = min(self._pool.config.gpu_ids, key=lambda id: (everyone[id], ours[id]), default=None)
-        if worker := self._pool.start_worker(index, card):
-            self._workers[worker] = now, deaths
+        gpu = min(self._pool.config.gpu_ids, key=lambda id: (everyone[id], ours[id]), default=None)
+        if worker := self._pool.start_worker(index, gpu):
+            self._deaths[worker] = deaths
         return worker
 
 
+def _preference(worker: Worker) -> tuple[int, float, float]:
+    """Rank the least busy worker first, and of idle ones the last used, so the rest stay idle."""
+    tie_break = worker.progress_at if worker.held else -worker.idle_since
+    return len(worker.held), worker.ignored_seconds, tie_break
+
+
 def unused_settings(settings: Settings, user: UserConfig) -> Iterator[str]:
-    """A warning, if the user has set what only TorchServe's JVM would read."""
-    names = [
-        *sorted(user.for_jvm.keys() - FOR_WORKERS),
-        *filter(None, [settings.sources.get("vmargs")]),
-    ]
+    """Yield a warning if the user has set what only TorchServe's JVM would read."""
+    names = sorted(user.for_jvm.keys() - FOR_WORKERS)
+    if vmargs_source := settings.sources.get("vmargs"):
+        names.append(vmargs_source)
     if names:
         yield f"The direct engine has no JVM, so these settings are overruled: {', '.join(names)}."

@@ -16,14 +16,14 @@ from sageserve.system.processes import memory_file
 
 _READ_SIZE = 256 * 1024
 _RETRY_SECONDS = 0.01
-# The worker's copy of the inbox would share O_NONBLOCK, so each call says it instead.
-_NOW = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+# The worker's copy of the inbox would share O_NONBLOCK, so each call passes a flag instead.
+_NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class PoolEnd:
-    """It never blocks, and never stops reading."""
+    """Writes a worker's inbox and reads its stream. It never blocks, and never stops reading."""
 
-    _space = memoryview(bytearray(_READ_SIZE))  # For all workers: a read ends before the next.
+    _buffer = memoryview(bytearray(_READ_SIZE))  # Shared, since reads never overlap.
 
     def __init__(self, on_message: OnMessage) -> None:
         self.on_message = on_message
@@ -32,12 +32,13 @@ class PoolEnd:
         self._stream, self.their_stream = socket.socketpair()
         self._received = bytearray()
         self._unsent: deque[list[Job]] = deque()  # The inbox holds only about 200 kB.
-        self._orders = bytearray()
-        self._awaits_room = False  # For those orders.
+        self._controls = bytearray()  # Control messages that the stream has not taken yet.
+        self._awaits_room = False  # The event loop watches the stream for room to write.
         self._retry: asyncio.TimerHandle | None = None
         self._loop.add_reader(self._stream, self._read)
 
     def send(self, jobs: list[Job]) -> None:
+        """Put jobs in the inbox as one message, now or as soon as there is room."""
         if self._unsent or not self._write(jobs):
             self._unsent.append(jobs)
             self._retry_soon()
@@ -47,19 +48,19 @@ class PoolEnd:
         ends = worker.their_inbox, worker.their_stream
         self._send_with_files(frames.NUMBER.pack(id), [end.fileno() for end in ends])
 
-    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
-        self._orders += frames.CONTROL.pack(order, number, len(data))
-        self._orders += data
-        self._send_orders()
+    def send_control(self, control: Control, number: int, data: bytes = b"") -> None:
+        self._controls += frames.CONTROL.pack(control, number, len(data))
+        self._controls += data
+        self._flush_controls()
 
     def take_back(self) -> set[int]:
+        """Empty the inbox by reading it, and return the numbers of its messages."""
         numbers = {jobs[0].number for jobs in self._unsent}
         self._unsent.clear()
         with contextlib.suppress(BlockingIOError):
             while True:  # The kernel drops the rest of each message, and closes its descriptors.
-                numbers.add(
-                    frames.NUMBER.unpack(self.their_inbox.recv(frames.NUMBER.size, _NOW))[0]
-                )
+                head = self.their_inbox.recv(frames.NUMBER.size, _NO_WAIT)
+                numbers.add(frames.NUMBER.unpack(head)[0])
         return numbers
 
     def poll(self) -> None:
@@ -75,15 +76,16 @@ class PoolEnd:
             each.close()
 
     def _read(self) -> int:
+        """Read the stream once, deliver the whole frames, and return how many bytes were read."""
         try:
-            size = self._stream.recv_into(self._space, 0, _NOW)
+            size = self._stream.recv_into(self._buffer, 0, _NO_WAIT)
         except BlockingIOError:
             return 0
         except ConnectionError:
             size = 0
-        if not size:  # The fork server will say why.
+        if not size:  # The worker has ended, and the fork server will say why.
             self._loop.remove_reader(self._stream)
-        self._received += self._space[:size]
+        self._received += self._buffer[:size]
         for frame in self._whole_frames():
             self.on_message(messages.decode(frame.body) if frame.kind == frames.REPORT else frame)
         if self._unsent:
@@ -91,32 +93,32 @@ class PoolEnd:
         return size
 
     def _whole_frames(self) -> list[Frame]:
-        data: Any = self._received  # Its slices pass for bytes.
+        """Take the complete frames out of the bytes received."""
+        data: Any = self._received  # A bytearray's slices serve as bytes.
         whole, at, unpack = [], 0, frames.FRAME.unpack_from
-        while (lines := at + frames.FRAME.size) <= len(data):
+        while (lines_at := at + frames.FRAME.size) <= len(data):
             kind, number, status, began, sent, lines_size, size, *seconds = unpack(data, at)
-            body = lines + lines_size
-            if (end := body + size) > len(data):
+            body_at = lines_at + lines_size
+            if (end := body_at + size) > len(data):
                 break
-            whole.append(
-                Frame(kind, number, status, began, sent, data[lines:body], data[body:end], seconds)
-            )
+            lines, body = data[lines_at:body_at], data[body_at:end]
+            whole.append(Frame(kind, number, status, began, sent, lines, body, seconds))
             at = end
         del data[:at]
         return whole
 
-    def _send_orders(self) -> None:
+    def _flush_controls(self) -> None:
         try:
-            del self._orders[: self._stream.send(self._orders, _NOW)]
+            del self._controls[: self._stream.send(self._controls, _NO_WAIT)]
         except BlockingIOError:
             pass
         except OSError:  # The worker has ended, which the fork server will report.
-            self._orders.clear()
-        if self._orders and not self._awaits_room:
-            self._loop.add_writer(self._stream, self._send_orders)
-        elif self._awaits_room and not self._orders:
+            self._controls.clear()
+        if self._controls and not self._awaits_room:
+            self._loop.add_writer(self._stream, self._flush_controls)
+        elif self._awaits_room and not self._controls:
             self._loop.remove_writer(self._stream)
-        self._awaits_room = bool(self._orders)
+        self._awaits_room = bool(self._controls)
 
     def _flush(self) -> None:
         while self._unsent and self._write(self._unsent[0]):
@@ -130,12 +132,12 @@ class PoolEnd:
         self._retry = self._loop.call_later(_RETRY_SECONDS, self._flush)
 
     def _write(self, jobs: list[Job]) -> bool:
-        """False if the inbox is full, or descriptors are short. Both pass as requests end."""
+        """Write one message. Returns False while the inbox is full or descriptors are short."""
         requests, files = [], []
         for job in jobs:
-            request = job.caller.for_worker(job.number, job.session.id if job.session else None)
+            request = job.caller.for_worker(job.number, job.session_id)
             requests.append(request)
-            if request[-1] is None:
+            if request[-1] is None:  # The body lies in a memory file.
                 files.append(job.caller.file)
         number, packed = frames.NUMBER.pack(jobs[0].number), frames.pack(requests)
         try:
@@ -147,12 +149,12 @@ class PoolEnd:
             elif files:
                 self._send_with_files(number + packed, files)
             else:
-                self._inbox.send(number + packed, _NOW)
+                self._inbox.send(number + packed, _NO_WAIT)
         except OSError:
             return False
         return True
 
     def _send_with_files(self, message: bytes, files: list[Any]) -> None:
-        # Not `socket.send_fds`, which ignores its flags.
+        # `socket.send_fds` would do this, but it ignores its flags.
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files))
-        self._inbox.sendmsg([message], [rights], _NOW)
+        self._inbox.sendmsg([message], [rights], _NO_WAIT)

@@ -10,25 +10,26 @@ from sageserve.errors import SageserveError
 
 log = logging.getLogger(__name__)
 
-_MAX_FAILED_LOADS = 3  # In a row. Then the model shrinks, or at its minimum it is unhealthy.
-_GRACE_SECONDS = 10  # For a replacement, beside twice the time of the first load.
+# After this many failed loads in a row, a model shrinks. At its minimum it becomes unhealthy.
+_MAX_FAILED_LOADS = 3
+_GRACE_SECONDS = 10  # A replacement gets this long to load, plus twice the first load's time.
 
 
 class Health:
-    """Workers are known by their index, which a replacement keeps."""
+    """A model's size and health. It knows workers by their index, which a replacement keeps."""
 
-    def __init__(self, name: str, least: int) -> None:
-        self.size = least  # The workers that there should be.
-        self.loaded: set[int] = set()  # Those that have loaded, now or before a crash.
+    def __init__(self, name: str, min_workers: int, on_lost: Callable[[], None] | None) -> None:
+        self.size = min_workers  # How many workers there should be.
+        self.loaded: set[int] = set()  # The workers that have loaded, now or before a crash.
         self.load_seconds = 0.0  # The longest of their first loads.
         self.trouble: str | None = None  # Why the model is unhealthy.
-        self.on_lost: Callable[[], None] = lambda: None  # An outage is not likely to end.
-        self._empty_since = math.inf  # While no worker is loaded.
+        self._on_lost = on_lost or (lambda: None)  # Called when an outage is not likely to end.
+        self._empty_since = math.inf  # Finite only while no worker is loaded.
         self._name = name
         self._log = logging.LoggerAdapter(log, {"model": name})
-        self._least = least
-        self._failures: Counter[int] = Counter()  # Failed loads in a row.
-        self._outcome: SageserveError | None = None
+        self._min_workers = min_workers
+        self._failures: Counter[int] = Counter()  # Failed loads in a row, by index.
+        self._outcome: SageserveError | None = None  # What `wait_until_full` raises.
         self._settled = asyncio.Event()
 
     @property
@@ -46,7 +47,10 @@ class Health:
         return index in self.loaded or len((self.loaded | started) - {index}) < self.size
 
     def may_load(self, index: int) -> bool:
-        """Scripts that download at import race each other, so a loser waits for the winner."""
+        """Whether to fork this worker now. After a failed first load, it waits for another's.
+
+        Scripts that download at import race each other, and the winner's files help the loser.
+        """
         return bool(self.loaded) or not self._failures[index]
 
     def resize(self, size: int) -> None:
@@ -60,12 +64,12 @@ class Health:
         self._clear_failures(index)
 
     def close(self) -> None:
-        """No worker is wanted any more."""
+        """Want no worker from now on."""
         self.loaded.clear()
         self.size = 0
 
     def check(self, has_worker: bool, now: float) -> float:
-        """Returns when to be called again, should nothing happen."""
+        """Act on a lasting lack of loaded workers, and return when to check again."""
         if has_worker or not self.loaded:
             return math.inf
         self._empty_since = min(self._empty_since, now)
@@ -79,7 +83,7 @@ class Health:
                 "Requests for %r are refused until a worker loads. %s", self._name, self.trouble
             )
         if now - self._empty_since >= 2 * patience:
-            self.on_lost()
+            self._on_lost()
             return math.inf
         return self._empty_since + (2 * patience if self.trouble else patience)
 
@@ -101,6 +105,7 @@ class Health:
             self._settle(None)
 
     def on_failed_load(self, index: int, error: SageserveError) -> None:
+        """Act on the failed load of a replacement, an added worker, or one of the first workers."""
         self._failures[index] += 1
         if index in self.loaded:
             shown = error.details if self._failures[index] == 1 else ""
@@ -109,8 +114,8 @@ class Health:
             if self._failures[index] >= _MAX_FAILED_LOADS:
                 self._give_up(index, error)
             if self.outage:
-                self.on_lost()
-        elif self.size > self._least:  # One that was added under load.
+                self._on_lost()
+        elif self.size > self._min_workers:  # Autoscaling had added this worker.
             del self._failures[index]
             self.size -= 1
             self._settle(error)
@@ -123,7 +128,7 @@ class Health:
 
     def _give_up(self, index: int, error: SageserveError) -> None:
         """Act on a worker whose replacements keep failing to load."""
-        if len(self.loaded) > self._least:
+        if len(self.loaded) > self._min_workers:
             self.forget(index)
             self._log.warning(
                 "A worker cannot be replaced, so %r is down to %d.", self._name, len(self.loaded)
@@ -137,6 +142,7 @@ class Health:
             self.trouble = None
 
     def _settle(self, outcome: SageserveError | None) -> None:
+        """End `wait_until_full`. Only the first outcome since the last resize counts."""
         if not self._settled.is_set():
             self._outcome = outcome
             self._settled.set()

@@ -1,64 +1,90 @@
 """One model's requests and workers, with a method for each thing that can happen to them.
 
-The pool does no I/O of its own. An engine decides which worker gets requests, and when.
+A request enters at `submit`, goes to a worker in `hand_over`, and is answered in `_on_frame`. The
+pool does no I/O of its own. After every event it takes a turn, in which it acts on its deadlines
+and lets the engine's scheduler decide which worker gets requests.
 """
 
+import asyncio
 import functools
 import heapq
 import itertools
 import logging
 import math
+import signal
 from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 from sageserve.config.model import ModelConfig
-from sageserve.errors import ModelError, OutOfResources, SageserveError, Unavailable
+from sageserve.errors import BadRequest, SageserveError, Unavailable
+from sageserve.logs.loggers import Throttle
 from sageserve.protocol import frames, messages
 from sageserve.protocol.frames import Control, Frame
-from sageserve.server.pool import deadlines, timekeeping
+from sageserve.server.pool import deadlines
 from sageserve.server.pool.health import Health
 from sageserve.server.pool.latency import MAX_PREFETCH, LatencyEstimate
-from sageserve.server.pool.queue import Caller, Job, Queue, as_messages
-from sageserve.server.pool.reports import Reports
-from sageserve.server.pool.sessions import Session, Sessions
+from sageserve.server.pool.queue import Caller, Job, Queue
+from sageserve.server.pool.sessions import SESSION_LOST, Session, Sessions
 from sageserve.server.pool.stats import ModelStats
-from sageserve.server.pool.streams import Stream
-from sageserve.server.pool.timer import Timer
+from sageserve.server.pool.timer import LoopTimer, Timer
 from sageserve.server.pool.worker import Fork, State, Worker
 from sageserve.system.tasks import report_fatal
 
-_ENDS = (frames.REPLY, frames.END, frames.BREAK)
+log = logging.getLogger(__name__)
+
+_LAST_FRAMES = (frames.REPLY, frames.END, frames.BREAK)
+# Timeouts count in seconds, and each turn takes the core and its caches from a model at work.
+_TICK_SECONDS = 0.1
+_STUCK = "One of the worker's requests ran past the timeout and cannot be cancelled."
+
+
+class Dispatcher(Protocol):
+    """The part of an engine's `Scheduler` that the pool calls."""
+
+    def dispatch(self, now: float) -> float:
+        """Act on the pool's state, and return when to be called again should nothing happen."""
 
 
 class Pool:
-    def __init__(self, name: str, config: ModelConfig, fork: Fork, alarm: Timer) -> None:
+    """A model's queue and workers, and the rules for them that are the same on every engine."""
+
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        fork: Fork,
+        make_timer: Callable[[Callable[[], None]], Timer] = LoopTimer,
+        on_lost: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_lost` is called when the model has no worker, and is not likely to get one."""
         self.name = name
         self.config = config
         self.queue = Queue()  # The requests that wait, apart from those of sessions.
         self.sessions = Sessions(config)
         self.handshakes: set[Job] = set()  # The WebSockets that no hook has accepted yet.
-        self.jobs: dict[int, Job] = {}  # All that are unanswered, in the queue or with a worker.
+        self.jobs: dict[int, Job] = {}  # All unanswered requests, queued or with a worker.
         self.workers: list[Worker] = []
-        self.health = Health(name, config.min_workers)
+        self.health = Health(name, config.min_workers, on_lost)
         self.stats = ModelStats()
-        self.reports = Reports(name, self.stats)
         self.capabilities = messages.Capabilities()  # As the latest worker has reported them.
         self.latency = LatencyEstimate()
-        self.is_selective = False  # Since the first request that not any worker could take.
-        self.is_closing = False  # No more callers will come.
-        self.is_paused = False  # Waiting requests stay in the queue for now.
-        self.on_retire: Callable[[], None] = lambda: None
-        # The engine's turn, after every event. It gets the time, and says when to call it again.
-        self.dispatch: Callable[[float], float] = lambda _: math.inf
-        alarm.callback = self._advance
-        self.wake = alarm.soon  # Called after every event.
+        self.is_selective = (
+            False  # A session or a WebSocket has come, which not every worker suits.
+        )
+        self.is_paused = False
+        self._is_closing = False
+        self._is_concurrent = config.is_concurrent
         self._fork = fork
-        self._timer = alarm
+        self._timer = make_timer(self.run_turn)
+        self._dispatcher: Dispatcher | None = None
         self._numbers = itertools.count(1)
-        # While every worker holds more than this, the engine's turn can wait and then do more.
+        self._warnings = Throttle()  # Every worker finds the same, so each is logged once.
+        self._has_retired = asyncio.Event()
+        # While every worker holds more than this, the next turn can wait and then do more.
         self._low_watermark = max(config.slots, MAX_PREFETCH // 4)
         self._above_low_watermark = False
         self._grow_until = -math.inf  # Set when a new session has found no worker with room.
-        # Workers begin on so many requests, in whole batches, while the rest of a burst is read.
+        # Workers begin on this many requests, in whole batches, while the rest of a burst is read.
         self._head_start = math.ceil(MAX_PREFETCH / 2 / config.batch_size) * config.batch_size
 
     @property
@@ -67,11 +93,12 @@ class Pool:
 
     @property
     def pids(self) -> list[int]:
-        return [w.process.pid for w in self.workers if w.is_loaded and w.process.pid]
+        """The pids of the workers that are loaded."""
+        return [worker.pid for worker in self.workers if worker.is_loaded and worker.pid]
 
     @property
     def backlog(self) -> int:
-        """The requests beyond those that the workers can run at once."""
+        """How many requests there are beyond those that the workers can run at once."""
         workers = max(len(self.health.loaded), self.config.min_workers)
         return max(0, len(self.jobs) - workers * self.config.slots)
 
@@ -80,123 +107,73 @@ class Pool:
         """Whether requests are waiting that another worker could relieve."""
         if self.is_paused:
             return False
-        if self._timer.now() < self._grow_until and self._are_all_full_of_websockets:
+        is_wanted = self.queue or self._timer.now() < self._grow_until
+        if is_wanted and self._are_all_full_of_websockets():
             return True
-        return self.is_shut_out or self.backlog > self.sessions.blocked
+        return self.backlog > self.sessions.blocked
 
     @property
-    def is_shut_out(self) -> bool:
-        """Whether requests are waiting while WebSockets fill every worker that takes work."""
-        return bool(self.queue) and self._are_all_full_of_websockets
+    def is_batch_due(self) -> bool:
+        """Whether the oldest requests must not wait any longer for their batch to fill."""
+        return bool(self.queue) and (self._is_closing or self.queue.oldest.is_due)
 
-    @property
     def _are_all_full_of_websockets(self) -> bool:
         workers = [worker for worker in self.workers if worker.state is not State.DRAINING]
-        return bool(workers) and all(map(self.is_full_of_websockets, workers))
+        return bool(workers) and all(map(self._is_full_of_websockets, workers))
 
-    def is_full_of_websockets(self, worker: Worker) -> bool:
-        """Whether it can run no request until a caller closes a connection, which may be never."""
+    def _is_full_of_websockets(self, worker: Worker) -> bool:
+        """Whether a worker can run nothing until a caller closes a connection, maybe never."""
         return len(worker.held) >= self.config.websockets_per_worker and all(
             job.is_websocket and job.is_stream and job.number in self.jobs
             for job in worker.held.values()
         )
 
-    @property
-    def is_due(self) -> bool:
-        """Whether the oldest requests must not wait for their batch to fill."""
-        return bool(self.queue) and (self.is_closing or self.queue.oldest.is_due)
-
-    # Callers.
+    # What the gateway calls.
 
     def check_room(self) -> None:
-        if self.is_closing:
+        """Raise `Unavailable` if a new request would be refused."""
+        if self._is_closing:
             raise Unavailable("The server is stopping.")
         if self.health.trouble and (outage := self.health.outage):
             raise Unavailable(outage)
         size = self.config.queue_size
         if len(self.jobs) > size and self.backlog - self.sessions.waiting >= size:
             raise Unavailable(
-                f"The queue is full: {self.config.queue_size} requests are waiting. "
+                f"The queue is full: {size} requests are waiting. "
                 "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE.",
                 limit="TS_JOB_QUEUE_SIZE",
             )
 
     def submit(self, caller: Caller, session: Session | None = None) -> None:
+        """Queue a request, or raise `Unavailable`."""
         self.check_room()
         number = next(self._numbers)
-        job = Job(number, caller)
         if session:
             self.sessions.check_room(session)
-            self.sessions.add(session, job)
-            job.session, self.is_selective = session, True
+            job = Job(number, caller, session.id)
+            self.sessions.add(job)
+            self.is_selective = True
         else:
-            self.queue[number] = job
-            if caller.is_websocket:
-                job.is_websocket = job.is_due = self.is_selective = True
+            job = self.queue[number] = Job(number, caller)
+            if job.is_websocket:
                 self.handshakes.add(job)
+                self.is_selective = True
         self.jobs[number] = job
-        caller.on_hangup = functools.partial(self._cancel, job)
+        caller.call_on_hangup(functools.partial(self._cancel, job))
         if not self._above_low_watermark:
-            self.wake()
-            if len(self.queue) == self._head_start:
+            self._timer.call_soon()
+            if len(self.queue) == self._head_start and self._dispatcher:
                 try:
-                    self.dispatch(self._timer.now())
+                    self._dispatcher.dispatch(self._timer.now())
                 except Exception as error:  # The gateway would fail only this one request.
                     report_fatal(error)
-
-    def pause(self, is_paused: bool) -> None:
-        """Stop handing requests to workers, or go on. What they hold already still runs."""
-        self.is_paused = is_paused
-        self.wake()
-
-    def stop_admitting(self) -> None:
-        self.is_closing = True
-        for job in [job for job in self.jobs.values() if job.is_websocket]:
-            self.fail(job, Unavailable("The server is stopping."))
-        self.wake()
-
-    def cut_streams(self) -> int:
-        streams = [job for job in self.jobs.values() if job.is_stream]
-        for job in streams:
-            self.fail(job, SageserveError("The stream was cut off."))
-        return len(streams)
-
-    def _cancel(self, job: Job) -> None:
-        """After this, a request that has not begun never will, and a stream ends."""
-        self.jobs.pop(job.number, None)
-        if job.number not in self.queue:
-            for worker in self.workers:
-                if job.number in worker.held:
-                    self.take_back(worker)
-                    worker.send_control(Control.CANCEL, job, self._timer.now())
-        self._dequeue(job)
-        self.handshakes.discard(job)
-        self.wake()
-
-    def _dequeue(self, job: Job) -> None:
-        if job.session:
-            self.sessions.remove(job.session, job)
-        else:
-            self.queue.pop(job.number, None)
-
-    def _put_back(self, jobs: list[Job]) -> None:
-        for job in reversed(jobs):  # Each goes to the front.
-            if job.session:
-                self.sessions.add(job.session, job)
-        if others := [job for job in jobs if not job.session]:
-            self.queue.put_back(others)
-
-    def fail(self, job: Job, error: SageserveError) -> None:
-        self._cancel(job)
-        job.caller.fail(error)
-
-    # Sessions.
 
     def open_session(self) -> Session:
         self.check_room()
         self.wake()
-        if self._are_all_full_of_websockets:
-            self._grow_until = self._timer.now() + deadlines.GROWTH_SECONDS  # For its next try.
+        if self._are_all_full_of_websockets():
+            # Autoscaling may then add a worker in time for the caller's next try.
+            self._grow_until = self._timer.now() + deadlines.GROWTH_SECONDS
             raise deadlines.full_of_websockets()
         return self.sessions.open(self.workers, self._timer.now())
 
@@ -207,51 +184,108 @@ class Pool:
         self.sessions.close(session)
         self.wake()
 
-    # Engines.
-
-    def start_worker(self, index: int, gpu: int | None) -> Worker | None:
-        """None if that worker is no longer wanted."""
-        if not self.health.wants(index, {w.index for w in self.workers if not w.is_dismissed}):
-            return None
-        worker = Worker(index, gpu, self._timer.now())
-        self.workers.append(worker)
+    def pause(self, is_paused: bool) -> None:
+        """Stop handing requests to workers, or go on. What the workers already hold still runs."""
+        self.is_paused = is_paused
         self.wake()
-        return worker
+
+    def stop_admitting(self) -> None:
+        """Refuse all new requests, and close the WebSockets, which might never end."""
+        self._is_closing = True
+        for job in [job for job in self.jobs.values() if job.is_websocket]:
+            self._fail(job, Unavailable("The server is stopping."))
+        self.wake()
+
+    def cut_streams(self) -> int:
+        """Fail the streams that are still open, and return how many there were."""
+        streams = [job for job in self.jobs.values() if job.is_stream]
+        for job in streams:
+            self._fail(job, SageserveError("The stream was cut off."))
+        return len(streams)
+
+    # What an engine calls to move requests.
+
+    def attach(self, dispatcher: Dispatcher) -> None:
+        """Give a scheduler its part in each turn. It needs the pool first, so it comes later."""
+        self._dispatcher = dispatcher
+
+    def wake(self) -> None:
+        """Take a turn soon, since something has happened."""
+        self._timer.call_soon()
 
     def hand_over(self, worker: Worker, count: int, *, as_batch: bool) -> int:
-        """Give a worker the oldest requests that it may run, and return how many there were."""
-        config, now = self.config, self._timer.now()
+        """Give a worker up to `count` of the oldest requests that it may run. Returns how many."""
         if self.is_paused:
             return 0
         if self.is_selective:
             queues = self.queue.values(), self.sessions.next_requests(worker)
-            oldest_first = heapq.merge(*queues, key=lambda job: job.number)
-            jobs = worker.choose(oldest_first, count, config.is_concurrent)
+            jobs = worker.choose(heapq.merge(*queues, key=lambda job: job.number), count)
             for job in jobs:
                 self._dequeue(job)
         else:
             jobs = self.queue.take(count)
-        has_own_batches = config.is_concurrent and config.batch_size > 1
-        if not has_own_batches and (new := sum(not job.message for job in jobs)):
-            size = new if as_batch else 1
-            self.stats.batch_size.observe(size, times=new // size)
-        if jobs and not worker.held:
-            worker.since = worker.busy_since = now
-        for message in as_messages(jobs, as_batch and self.capabilities.fuses_batches):
-            for job in message:
-                job.message, job.batch, job.since = message[0].number, 0, now
-                worker.held[job.number] = job
-            message[0].batch = len(message)
-            worker.process.send(message)
+        if not jobs:
+            return 0
+        forms_own_batches = self.config.batch_size > 1 and self._is_concurrent
+        if not forms_own_batches:
+            new = len([job for job in jobs if not job.message])  # The others were counted before.
+            if new and as_batch:
+                self.stats.batch_size.observe(new)
+            elif new:
+                self.stats.batch_size.observe(1, times=new)
+        worker.send(jobs, is_fused=as_batch and self.capabilities.fuses_batches)
         return len(jobs)
 
-    def retire(self, worker: Worker, why: SageserveError) -> None:
-        """Have a ready worker replaced, once it has finished what it has begun."""
-        worker.state = State.DRAINING  # Not `_move`, which would give its request more time.
-        worker.failure, worker.retired_at = why, self._timer.now()
-        self.take_back(worker)
-        self.on_retire()
+    def take_queued(self) -> list[Job]:
+        """Empty the queue, for an engine that runs requests itself and then calls `mark_done`."""
+        return self.queue.take(len(self.queue))
+
+    def mark_done(self, job: Job) -> None:
+        self.jobs.pop(job.number, None)
         self.wake()
+
+    # Starting, stopping and replacing workers. Engines and endpoints ask for these, and the pool
+    # decides whether a worker is wanted. An engine chooses only the moment and the GPU.
+
+    def resize(self, size: int) -> None:
+        """Set how many workers there should be. The engine must then be told to start them."""
+        self.health.resize(size)
+
+    def start_worker(self, index: int, gpu: int | None) -> Worker | None:
+        """Add a worker, to be forked in the next turn. Returns None if it is no longer wanted."""
+        if not self.health.wants(index, {w.index for w in self.workers if not w.is_dismissed}):
+            return None
+        for other in self.workers:
+            if other.index == index and other.state is State.DRAINING:
+                other.mark_has_successor()
+        worker = Worker(index, gpu, self.config, self._timer)
+        self.workers.append(worker)
+        self.wake()
+        return worker
+
+    def needs_replacement(self, worker: Worker) -> bool:
+        """Whether another worker should be started to take over from this one."""
+        if worker.state is State.DRAINING:
+            # A failed load is not repeated, since the draining worker may hold a port or a lock.
+            return not worker.has_successor
+        if worker.state is not State.ENDED or worker.is_dismissed:
+            return False
+        others = [other for other in self.workers if other.index == worker.index]
+        if others and not worker.has_loaded:  # The next try comes at the predecessor's end.
+            return False
+        return all(other.created_at < worker.created_at for other in others)
+
+    def retire(self, worker: Worker, reason: SageserveError) -> None:
+        """Have a ready worker replaced, once it has finished what it has begun."""
+        worker.begin_drain(reason)
+        self._take_back(worker)
+        self._has_retired.set()
+        self.wake()
+
+    async def wait_for_retirement(self) -> None:
+        """Wait until a worker has been retired since the last call returned."""
+        await self._has_retired.wait()
+        self._has_retired.clear()
 
     def stop_worker(
         self, worker: Worker, failure: SageserveError | None = None, is_stuck: bool = False
@@ -260,65 +294,68 @@ class Pool:
 
         It gets time to exit by itself, unless it is stuck or still loading.
         """
-        worker.is_dismissed |= failure is None
+        if failure is None:
+            worker.dismiss()
         if worker.state is State.WAITING:
             self._remove(worker)
         elif worker.state is State.LOADING or worker.is_loaded:
-            worker.failure = worker.failure or failure
-            self._move(worker, State.STOPPING)
-            self.take_back(worker)
+            worker.begin_stop(failure)
+            self.wake()
+            self._take_back(worker)
             if worker.has_loaded and not is_stuck:
                 worker.process.stop()
             else:
                 worker.process.kill(show_stack=is_stuck)
 
-    # Workers.
+    def shrink(self, worker: Worker) -> None:
+        """Stop a loaded worker, and want one worker fewer from now on."""
+        self.stop_worker(worker)
+        self.health.forget(worker.index)
+
+    def stop_all_workers(self) -> None:
+        """Stop every worker, and want none from now on."""
+        self.health.close()
+        for worker in list(self.workers):
+            self.stop_worker(worker)
 
     def _launch(self, worker: Worker) -> None:
-        self._move(worker, State.LOADING)
-        on_message = functools.partial(self._on_frame, worker)
-        on_exit = functools.partial(self.on_exit, worker)
+        self.wake()
+        on_exit = functools.partial(self._on_exit, worker)
         try:
-            worker.process = self._fork(worker.gpu, on_message, on_exit)
+            worker.launch(self._fork, functools.partial(self._on_frame, worker), on_exit)
         except OSError as error:
             on_exit(None, f"could not be forked: {error}")
+
+    def _remove(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        worker.end()
+        self.wake()
+
+    # What workers send.
 
     def _on_frame(self, worker: Worker, frame: Frame | messages.Report) -> None:
         if not isinstance(frame, Frame):
             self._on_report(worker, frame)
-        elif job := worker.held.get(frame.number):  # Or we have given up on this worker.
-            worker.since = job.since = self._timer.now()
-            worker.ignored_seconds = 0
-            if frame.kind in _ENDS:
-                self._on_end(worker, job, frame)
+        elif job := worker.held.get(frame.number):  # A worker that was given up holds no job.
+            if frame.kind in _LAST_FRAMES:
+                self._on_last_frame(worker, job, frame)
             else:
-                (job.stream or self._begin_stream(worker, job, frame)).pass_on(frame)
+                self._on_stream_frame(worker, job, frame)
 
-    def _begin_stream(self, worker: Worker, job: Job, frame: Frame) -> Stream:
-        job.is_stream = True
-        self.handshakes.discard(job)
-        job.stream = Stream(job, worker, self._timer.now, self.stats.first_chunk)
-        if job.number not in self.jobs:  # The first order to cancel may have overtaken it.
-            worker.send_control(Control.CANCEL, job, self._timer.now())
-        job.caller.begin_stream(frame.status, frame.lines)
-        return job.stream
-
-    def _on_end(self, worker: Worker, job: Job, frame: Frame) -> None:
-        caller, job.stream = job.caller, None
-        del worker.held[job.number]
+    def _on_last_frame(self, worker: Worker, job: Job, frame: Frame) -> None:
+        """Answer the caller with a whole reply, or end its stream."""
+        caller = job.caller
+        worker.finish(job)
         self.jobs.pop(job.number, None)
-        worker.timed_out.pop(job.number, None)
-        worker.has_answered, worker.busy_since = True, worker.since
-        if not job.is_websocket:
-            self.latency.observe(
-                frame.sent - frame.began, self.capabilities.fuses_batches and job.batch
-            )
-            self.stats.count_steps(frame.seconds)
-        else:
+        if job.is_websocket:
             self.handshakes.discard(job)
+        else:
+            fused_size = job.message_size if self.capabilities.fuses_batches else 0
+            self.latency.observe(frame.sent - frame.began, fused_size)
+            self.stats.count_steps(frame.seconds)
         self.stats.queue_wait.observe(frame.began - caller.arrived)
         if len(worker.held) <= self._low_watermark:
-            self.wake()
+            self._timer.call_soon()
         if frame.kind == frames.REPLY:
             caller.respond(frame.status, frame.lines, frame.body)
         elif frame.kind == frames.END:
@@ -326,97 +363,257 @@ class Pool:
         else:
             caller.fail(SageserveError(frame.body.decode() or "The stream has failed."))
 
+    def _on_stream_frame(self, worker: Worker, job: Job, frame: Frame) -> None:
+        """Pass on a piece of an HTTP stream or of a WebSocket. The first piece begins the reply."""
+        worker.mark_progress(job)
+        if not job.is_stream:
+            self.handshakes.discard(job)
+            job.caller.call_on_backpressure(functools.partial(worker.set_paused, job))
+            if job.number not in self.jobs:  # The first CANCEL may have overtaken the request.
+                worker.send_control(Control.CANCEL, job)
+            job.begin_stream(frame.status, frame.lines)
+        if frame.kind == frames.RECEIVE:
+            job.next_message(functools.partial(worker.deliver_message, job))
+        elif frame.kind != frames.CHUNK:
+            job.send_message(frame.body, is_text=frame.kind == frames.SEND_TEXT)
+        elif frame.body:
+            if not job.has_sent_chunk:
+                self.stats.first_chunk.observe(self._timer.now() - job.caller.arrived)
+            job.send_chunk(frame.body)
+
     def _on_report(self, worker: Worker, report: messages.Report) -> None:
-        self.reports.record(worker, report)
         match report:
-            case messages.Failed():
-                kind = OutOfResources if report.status == 507 else ModelError
-                worker.failure = kind(report.message[:4000])
-                worker.failure.details = report.details
-                self._run_again(worker, report.retry)
-                self.stop_worker(worker, worker.failure)
-            case messages.BatchStarted():  # A wait for the model is not the hook's time.
+            case messages.LogLine():
+                self._log(worker, report.level, report.text, **report.fields)
+            case messages.Warnings():
+                for warning in report.lines:
+                    if self._warnings.allow(warning):
+                        log.warning("%s", warning, extra={"model": self.name})
+            case messages.Samples():
+                self.stats.record(report.samples)
+            case messages.LoadTimes():
+                for hook, seconds in report.seconds.items():
+                    self.stats.hook(hook).observe(seconds)
+            case messages.BatchStarted():
+                self.stats.batch_size.observe(report.size)
+                # A wait for the model does not count against a request's own hooks.
                 for number in worker.held.keys() & report.numbers:
-                    worker.held[number].since = self._timer.now()
+                    worker.held[number].mark_progress(self._timer.now())
+            case messages.Failed():
+                worker.record_failure(report)
+                self._retry(worker, report.retry)
+                self.stop_worker(worker, worker.failure)
             case messages.WarmupStarted():
-                worker.warmup_file = report.file
+                worker.begin_warmup(report.file)
             case messages.Unshared() if worker.state is State.LOADING:
-                self._move(worker, State.LOADING)  # Its own load begins only now.
+                worker.begin_load()  # Until now it has waited for its template's load.
+                self.wake()
             case messages.Loaded() if worker.state is State.LOADING:
                 self.capabilities = report.capabilities
-                worker.has_loaded, worker.size_at_load = True, report.size
-                worker.supports_cancel = report.capabilities.supports_cancel
-                self.health.on_load(worker.index, self._timer.now() - worker.since)
-                self._move(worker, State.READY)
+                self.stats.set_steps(report.capabilities.steps)
+                self.health.on_load(worker.index, self._timer.now() - worker.state_since)
+                worker.finish_load(report)
+                self.wake()
 
-    def _run_again(self, worker: Worker, numbers: Iterable[int]) -> None:
-        begun = [worker.held.pop(number) for number in numbers if number in worker.held]
-        if jobs := [job for job in begun if job.number in self.jobs]:  # Some may have hung up.
-            for job in jobs:
-                job.is_retry = True
-            self._put_back(jobs)
-
-    def on_exit(self, worker: Worker, code: int | None, exit_reason: str) -> None:
+    def _on_exit(self, worker: Worker, code: int | None, exit_reason: str) -> None:
+        """Fail the requests that an ended worker had begun, and queue its others again."""
         if worker.state is State.ENDED:
             return
-        self.take_back(worker)  # So what it still holds is exactly what it had begun.
+        self._take_back(worker)
         self._remove(worker)
+        begun = worker.release(worker.held)
         error = worker.failure or SageserveError(
             f"The worker that was running the request {exit_reason}."
         )
-        begun, worker.held = worker.held, {}
         if worker.has_loaded and not worker.is_dismissed:
-            self.stats.restarts += 1
-            cause = (
-                f"was stopped: {error}"
-                if worker.failure
-                else f"{exit_reason}. It will be replaced."
-            )
-            text = f"Worker {worker.process.pid} of {self.name!r} {cause}"
-            self.reports.log(worker, logging.ERROR, text)
+            self.stats.count_restart()
+            cause = f"{exit_reason}. It will be replaced."
+            if worker.failure:
+                cause = f"was stopped: {error}"
+            self._log(worker, logging.ERROR, f"Worker {worker.pid} of {self.name!r} {cause}")
             for job in self.queue.values():  # TorchServe drops the batch that it was gathering.
-                job.is_due = True
+                job.mark_due()
         elif not worker.is_dismissed:
             self.health.on_failed_load(worker.index, worker.load_failure(code, exit_reason))
-        for job in begun.values():
+        for job in begun:
             if job.number in self.jobs:
-                self.reports.log_failure(worker, job, error)
-            self.fail(job, error)
+                self._log_failure(worker, job, error)
+            self._fail(job, error)
 
-    def _move(self, worker: Worker, state: State) -> None:
-        worker.state, worker.since = state, self._timer.now()
+    def _log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
+        log.log(level, "%s", text, extra=fields | {"model": self.name, "worker": worker.pid})
+
+    def _log_failure(self, worker: Worker, job: Job, error: SageserveError) -> None:
+        """Log the failure of a request whose worker has begun it and cannot log it."""
+        text = f"Request {job.caller.id} failed with {error.status}: {error}"
+        self._log(worker, logging.ERROR, text, **job.caller.log_fields)
+
+    # Taking requests back, and ending them early.
+
+    def _cancel(self, job: Job) -> None:
+        """Drop a request. If it has not begun then it never will, and a stream is told to end."""
+        self.jobs.pop(job.number, None)
+        if job.number not in self.queue:
+            for worker in self.workers:
+                if job.number in worker.held:
+                    self._take_back(worker)
+                    worker.send_control(Control.CANCEL, job)
+        self._dequeue(job)
+        self.handshakes.discard(job)
         self.wake()
 
-    def _remove(self, worker: Worker) -> None:
-        self.workers.remove(worker)
-        self._move(worker, State.ENDED)
+    def _fail(self, job: Job, error: SageserveError) -> None:
+        self._cancel(job)
+        job.caller.fail(error)
 
-    def take_back(self, worker: Worker) -> None:
-        worker.taken_back_at = self._timer.now()
-        if worker.held and (messages := worker.process.take_back()):
-            jobs = [job for job in worker.held.values() if job.message in messages]
-            for job in jobs:
-                del worker.held[job.number]
-            self._put_back(jobs)
-            if not worker.held:
-                worker.ignored_seconds += worker.taken_back_at - worker.since
+    def _refuse(self, job: Job, reason: Unavailable) -> None:
+        """Fail a waiting request. A retry gets 500, since 503 promises that it has never run."""
+        self._fail(job, SageserveError(str(reason)) if job.is_retry else reason)
 
-    # Time.
+    def _take_back(self, worker: Worker) -> None:
+        """Queue a worker's inbox again, so that it holds exactly the requests that it has begun."""
+        self._put_back(worker.take_back())
 
-    def _advance(self) -> None:
+    def _retry(self, worker: Worker, numbers: Iterable[int]) -> None:
+        """Queue requests that a broken worker had begun, unless their callers have hung up."""
+        jobs = [job for job in worker.release(numbers) if job.number in self.jobs]
+        for job in jobs:
+            job.mark_retry()
+        self._put_back(jobs)
+
+    def _put_back(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):  # Each goes to the front of its session's queue.
+            if job.session_id:
+                self.sessions.add(job)
+        if others := [job for job in jobs if not job.session_id]:
+            self.queue.put_back(others)
+
+    def _dequeue(self, job: Job) -> None:
+        if job.session_id:
+            self.sessions.remove(job)
+        else:
+            self.queue.pop(job.number, None)
+
+    # A turn, and the deadlines that it enforces.
+
+    def run_turn(self) -> None:
+        """Fork new workers, act on deadlines, let the engine dispatch, and set the next turn."""
         now = self._timer.now()
         for worker in list(self.workers):
             if worker.state is not State.WAITING:
-                timekeeping.check_worker(self, worker, now)
+                self._check_worker(worker, now)
             elif self.health.may_load(worker.index):
                 self._launch(worker)
         when = self.health.check(any(worker.is_loaded for worker in self.workers), now)
-        timekeeping.refuse_waiting(self, now)
+        if self.queue:
+            self._refuse_queued(now)
+        if self.is_selective:
+            self._refuse_handshakes(now)
+            self._refuse_behind_websockets(now)
+            self._refuse_session_requests(now)
         if self.config.max_sessions:
             when = min(when, self.sessions.expire(now))
             self.sessions.free_ended()
-        when = min(when, self.dispatch(now))
-        self._above_low_watermark = (
-            min([len(w.held) for w in self.workers] or [0]) > self._low_watermark
-        )
-        self._timer.by(min(when, timekeeping.next_look(self, now)))
+        if self._dispatcher:
+            when = min(when, self._dispatcher.dispatch(now))
+        fewest_held = min([len(worker.held) for worker in self.workers] or [0])
+        self._above_low_watermark = fewest_held > self._low_watermark
+        self._timer.call_by(min(when, self._next_check(now)))
+
+    def _next_check(self, now: float) -> float:
+        """When to check the deadlines again, should nothing happen."""
+        if not self.jobs and all(worker.is_idle for worker in self.workers):
+            return math.inf
+        when = now + _TICK_SECONDS
+        for worker in self.workers:
+            if worker.held and worker.is_loaded:
+                when = min(when, worker.take_back_time(self.workers, bool(self.queue)))
+        return when
+
+    def _check_worker(self, worker: Worker, now: float) -> None:
+        """Stop a worker that has run out of time, and relieve one that is slow."""
+        if worker.state is State.STOPPING:
+            if now - worker.progress_at > deadlines.STOPPING_SECONDS:
+                text = f"Worker {worker.pid} does not end, though it was killed."
+                self._log(worker, logging.WARNING, text)
+                self._on_exit(worker, -signal.SIGKILL, "was killed")
+        elif worker.state is State.DRAINING and worker.is_drained(not self.ready, now):
+            self.stop_worker(worker, worker.failure, is_stuck=bool(worker.timed_out))
+        elif error := worker.timeout_error(now):
+            progress_at = worker.progress_at
+            worker.process.poll()  # If the server itself was held up, an answer may lie unread.
+            if worker.progress_at == progress_at:
+                self.stop_worker(worker, error, is_stuck=True)
+        elif worker.held:
+            if now >= worker.take_back_time(self.workers, bool(self.queue)):
+                self._take_back(worker)
+            if worker.supports_cancel and worker.begin_scan(now):
+                self._cancel_overdue(worker, now)
+        if worker.ignored_seconds and (error := worker.frozen_error()):
+            self.stop_worker(worker, error, is_stuck=True)
+
+    def _cancel_overdue(self, worker: Worker, now: float) -> None:
+        """Give up a worker's overdue requests, and retire the worker only if they do not end."""
+        if worker.overdue(now) or worker.is_stuck(now):
+            worker.process.poll()
+            self._take_back(worker)  # A request that has not begun is not to blame.
+        for job in worker.overdue(now):
+            worker.mark_timed_out(job, now)
+            error = deadlines.timed_out(self.config, "it was given up")
+            self._log_failure(worker, job, error)
+            self._fail(job, error)
+        for job in worker.held.values():
+            has_left = job.is_websocket and job.number not in self.jobs
+            has_lingered = has_left and now - job.progress_at > deadlines.LINGER_SECONDS
+            if job.number in worker.timed_out or has_lingered:
+                # Sent at every scan, since a control message may overtake its request.
+                worker.send_control(Control.ABORT, job)
+        if worker.state is State.READY and worker.is_stuck(now):
+            self.retire(worker, SageserveError(_STUCK))
+
+    def _refuse_queued(self, now: float) -> None:
+        """Refuse the requests that have waited too long, or all if no worker will take any soon."""
+        queue, config = self.queue, self.config
+        reason = None
+        if outage := self.health.outage:
+            reason = Unavailable(outage)
+        # Without concurrency, callers wait for a worker's running request in any case.
+        elif self._is_concurrent and self._is_held_up_by_drain(now):
+            reason = deadlines.no_replacement_yet()
+        while queue and (reason or now - queue.oldest.caller.arrived > config.queue_timeout):
+            self._refuse(queue.oldest, reason or deadlines.waited_too_long(config))
+
+    def _is_held_up_by_drain(self, now: float) -> bool:
+        """Whether a long drain is what stands between callers and a ready worker."""
+        if not any(worker.state is State.DRAINING for worker in self.workers):
+            return False
+        return all(worker.is_stalled(self.health.patience, now) for worker in self.workers)
+
+    def _refuse_handshakes(self, now: float) -> None:
+        for job in list(self.handshakes):
+            if job.number in self.queue and now - job.caller.arrived > deadlines.HANDSHAKE_SECONDS:
+                self._fail(job, deadlines.no_free_slot())
+
+    def _refuse_behind_websockets(self, now: float) -> None:
+        """Refuse the requests in the model's queue while WebSockets fill every worker."""
+        if not self.queue or not self._are_all_full_of_websockets():
+            return
+        may_grow = len(self.ready) < self.config.max_workers  # The added worker may not exist yet.
+        cutoff = now - deadlines.GROWTH_SECONDS if may_grow else math.inf
+        late = itertools.takewhile(lambda job: job.caller.arrived < cutoff, self.queue.values())
+        for job in list(late):
+            if not job.is_websocket:  # A handshake has its own limit.
+                self._refuse(job, deadlines.full_of_websockets())
+
+    def _refuse_session_requests(self, now: float) -> None:
+        """Fail sessions' requests that their worker cannot take, or that have waited too long."""
+        for worker in self.sessions.workers:
+            if not worker.can_keep_sessions:
+                for job in self.sessions.all_requests(worker):
+                    self._fail(job, BadRequest(SESSION_LOST))
+            elif (outage := self.health.outage) or self._is_full_of_websockets(worker):
+                for job in self.sessions.all_requests(worker):
+                    reason = Unavailable(outage) if outage else deadlines.full_of_websockets()
+                    self._refuse(job, reason)
+        for job in self.sessions.arrived_before(now - self.config.queue_timeout):
+            self._refuse(job, deadlines.waited_too_long(self.config))

@@ -1,25 +1,20 @@
-"""The requests that wait for a worker."""
+"""Admitted requests, and the queue in which they wait for a worker."""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 from sageserve.errors import SageserveError
 from sageserve.protocol import frames
-
-if TYPE_CHECKING:
-    from sageserve.server.pool.sessions import Session
-    from sageserve.server.pool.streams import Stream
+from sageserve.protocol.frames import Control
 
 
 class Caller(Protocol):
-    """A request as the gateway offers it. Once it is answered, every further answer is ignored."""
+    """A request as the gateway's `Exchange` offers it. Only its first answer counts."""
 
     id: str
     arrived: float
     is_websocket: bool
-    on_hangup: Callable[[], None] | None
-    on_backpressure: Callable[[bool], None] | None
 
     @property
     def file(self) -> int | None:
@@ -29,6 +24,10 @@ class Caller(Protocol):
     def log_fields(self) -> dict[str, Any]: ...
 
     def for_worker(self, number: int, session: str | None) -> frames.Request: ...
+
+    def call_on_hangup(self, callback: Callable[[], None]) -> None: ...
+
+    def call_on_backpressure(self, callback: Callable[[bool], None]) -> None: ...
 
     def respond(self, status: int, lines: bytes, body: bytes) -> None: ...
 
@@ -50,34 +49,69 @@ class DuplexCaller(Caller, Protocol):
 
 
 class Job:
-    """An admitted request."""
+    """An admitted request. Its defaults are class attributes, which cost a request nothing."""
 
-    message = 0  # The number of the inbox message that it was last sent in.
-    batch = 0  # The size of that message, if this is the first request in it.
-    since = 0.0  # Its last progress with a worker.
-    session: "Session | None" = None
-    stream: "Stream | None" = None
-    is_due = False  # It has had its wait for a batch.
-    is_retry = False  # Its joined batch broke a worker.
-    is_stream = is_websocket = False
+    message = 0  # The number of the inbox message that it was last sent in, or 0 if it never was.
+    message_size = 0  # How many requests that message has. Only the first of them records this.
+    progress_at = 0.0  # When it last made progress with a worker. Its timeout counts from then.
+    is_due = False  # It has waited long enough for a batch to fill.
+    is_retry = False  # It had begun in a fused batch that broke its worker.
+    is_websocket = False
+    is_stream = False  # Its reply has begun, and comes in pieces. An open WebSocket is one too.
+    has_sent_chunk = False
     is_paused = False  # It waits for its caller to read.
     is_listening = False  # It waits for its caller to write.
 
-    def __init__(self, number: int, caller: Caller) -> None:
+    def __init__(self, number: int, caller: Caller, session_id: str | None = None) -> None:
         self.number = number  # In order of arrival.
         self.caller = caller
+        self.session_id = session_id
+        if caller.is_websocket:
+            self.is_websocket = self.is_due = True
 
     @property
     def runs_alone(self) -> bool:
-        return self.is_retry or self.is_websocket or self.session is not None
+        return self.is_retry or self.is_websocket or self.session_id is not None
 
     @property
     def waits_for_caller(self) -> bool:
         return self.is_paused or self.is_listening
 
-    @property
-    def websocket(self) -> DuplexCaller:
-        return cast(DuplexCaller, self.caller)
+    def mark_due(self) -> None:
+        self.is_due = True
+
+    def mark_retry(self) -> None:
+        self.is_retry = True
+
+    def mark_progress(self, now: float) -> None:
+        self.progress_at = now
+
+    def mark_sent(self, message: list["Job"], now: float) -> None:
+        self.message, self.progress_at = message[0].number, now
+        self.message_size = len(message) if message[0] is self else 0
+
+    def mark_control(self, control: Control) -> None:
+        """Record which wait for the caller a control message to the worker begins or ends."""
+        if control in (Control.TEXT, Control.BYTES, Control.NO_MORE):
+            self.is_listening = False
+        else:  # A cancellation ends a pause, too.
+            self.is_paused = control == Control.PAUSE
+
+    def begin_stream(self, status: int, lines: bytes) -> None:
+        self.is_stream = True
+        self.caller.begin_stream(status, lines)
+
+    def send_chunk(self, chunk: bytes) -> None:
+        self.has_sent_chunk = True
+        self.caller.send_chunk(chunk)
+
+    def send_message(self, data: bytes, is_text: bool) -> None:
+        cast(DuplexCaller, self.caller).send_message(data, is_text)
+
+    def next_message(self, listener: Callable[[str | bytes | None], None]) -> None:
+        """Ask a WebSocket's caller for one message. The listener gets None if no more will come."""
+        self.is_listening = True
+        cast(DuplexCaller, self.caller).next_message(listener)
 
 
 class Queue(OrderedDict[int, Job]):
@@ -91,29 +125,30 @@ class Queue(OrderedDict[int, Job]):
         return [self.popitem(last=False)[1] for _ in range(min(count, len(self)))]
 
     def put_back(self, jobs: list[Job]) -> None:
-        """Give jobs the places that they had."""
+        """Queue jobs again in their order of arrival. They do not wait for a batch twice."""
         jobs, newest = list(jobs), max(job.number for job in jobs)
         while self and self.oldest.number < newest:
             jobs += self.take(1)
         for job in sorted(jobs, key=lambda job: job.number, reverse=True):
-            job.is_due = True
+            job.mark_due()
             self[job.number] = job
             self.move_to_end(job.number, last=False)
 
 
-def as_messages(jobs: list[Job], fuses_batches: bool) -> list[list[Job]]:
-    """A joined batch is one message, unless it has more large bodies than one can carry."""
+def as_messages(jobs: list[Job], is_fused: bool) -> list[list[Job]]:
+    """Group jobs into inbox messages: one for each job, or one for a whole fused batch.
+
+    A fused batch is split around jobs that run alone, and where a message can carry no more files.
+    """
+    if not is_fused:
+        return [[job] for job in jobs]
     messages: list[list[Job]] = []
-    files = frames.MAX_FILES
+    files = frames.MAX_FILES  # So the first job opens a message.
     for job in jobs:
-        if (
-            not fuses_batches
-            or files == frames.MAX_FILES
-            or job.runs_alone
-            or messages[-1][0].runs_alone
-        ):
+        if files == frames.MAX_FILES or job.runs_alone or messages[-1][0].runs_alone:
             messages.append([])
             files = 0
         messages[-1].append(job)
-        files += job.caller.file is not None
+        if job.caller.file is not None:
+            files += 1
     return messages

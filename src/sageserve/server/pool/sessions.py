@@ -10,79 +10,82 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import BadRequest, Unavailable
-from sageserve.protocol.frames import Control
 from sageserve.server.pool.queue import Job, Queue
+from sageserve.server.pool.worker import Worker
 
-if TYPE_CHECKING:
-    from sageserve.server.pool.worker import Worker
-
-LOST = "The session's worker has ended, so its state is lost. Open a new session."
+SESSION_LOST = "The session's worker has ended, so its state is lost. Open a new session."
 
 
 @dataclass(eq=False)
 class Session:
+    """A caller's tie to the one worker that keeps its state."""
+
     id: str
-    worker: "Worker"
+    worker: Worker
     expires: float  # By the pool's clock.
     expires_at: float  # By the calendar, for the caller.
     queue: Queue = field(default_factory=Queue)
 
 
 class Sessions:
+    """All the sessions of one pool."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.waiting = 0  # The requests in all the sessions' queues.
         self._config = config
-        # The oldest first. One that is lost stays until it expires, to tell its caller so.
-        self._known: OrderedDict[str, Session] = OrderedDict()
-        self._ended: set[Session] = set()  # Their workers are yet to be told.
+        # The oldest first. A session whose worker has ended stays, so that its caller is told so.
+        self._open: OrderedDict[str, Session] = OrderedDict()
+        self._by_id: dict[str, Session] = {}  # Also has the closed sessions that are not freed yet.
+        self._ended: set[Session] = set()  # Closed sessions whose workers are yet to be told.
         # For each worker, the sessions that have requests waiting, in the order of their turns.
         self._turns: dict[Worker, OrderedDict[Session, None]] = {}
         self._earliest_arrival = math.inf  # No waiting request has arrived before this.
 
-    def open(self, workers: list["Worker"], now: float) -> Session:
+    def open(self, workers: list[Worker], now: float) -> Session:
+        """Open a session on the worker with the fewest, preferring one that can run it now."""
         if sum(len(worker.sessions) for worker in workers) >= self._config.max_sessions:
             raise Unavailable(
                 f"The limit of {self._config.max_sessions} sessions is reached. Close some, wait "
                 "for them to expire, or raise SAGESERVE_MAX_SESSIONS.",
                 limit="SAGESERVE_MAX_SESSIONS",
             )
-        candidates = [worker for worker in workers if worker.can_keep_state]
+        candidates = [worker for worker in workers if worker.can_keep_sessions]
         if not candidates:
             raise Unavailable("No worker can take a session now. Try again shortly.")
-        worker = min(candidates, key=lambda each: (self._must_wait(each), len(each.sessions)))
+        worker = min(candidates, key=lambda each: (self._is_unavailable(each), len(each.sessions)))
         seconds = self._config.session_seconds
         session = Session(str(uuid.uuid4()), worker, now + seconds, time.time() + seconds)
-        self._known[session.id] = session
-        worker.sessions.add(session)
+        self._open[session.id] = self._by_id[session.id] = session
+        worker.add_session(session.id)
         return session
 
-    def _must_wait(self, worker: "Worker") -> bool:
+    def _is_unavailable(self, worker: Worker) -> bool:
         websockets = sum(job.is_websocket for job in worker.held.values())
         return not worker.is_loaded or websockets >= self._config.websockets_per_worker
 
     def find(self, id: str, now: float) -> Session:
-        session = self._known.get(id)
+        session = self._open.get(id)
         if session is None or now >= session.expires:
             raise BadRequest(
                 "The session is unknown here, has expired or was closed. Open a new session."
             )
-        if not session.worker.can_keep_state:
-            raise BadRequest(LOST)
+        if not session.worker.can_keep_sessions:
+            raise BadRequest(SESSION_LOST)
         return session
 
     def close(self, session: Session) -> None:
-        """Requests that it has admitted still run."""
-        if self._known.pop(session.id, None):
+        """Close a session to new requests. The requests that it has admitted still run."""
+        if self._open.pop(session.id, None):
             self._ended.add(session)
 
     def expire(self, now: float) -> float:
-        """Returns when the next one is due."""
-        while self._known:
-            if now < (oldest := next(iter(self._known.values()))).expires:
+        """Close the sessions whose time is up, and return when the next one expires."""
+        while self._open:
+            oldest = next(iter(self._open.values()))
+            if now < oldest.expires:
                 return oldest.expires
             self.close(oldest)
         return math.inf
@@ -90,18 +93,17 @@ class Sessions:
     def free_ended(self) -> None:
         """Have workers drop the state of ended sessions, once their last requests are done."""
         workers = {session.worker for session in self._ended}
-        running = {job.session for worker in workers for job in worker.held.values()}
-        for session in self._ended - running:
+        running = {job.session_id for worker in workers for job in worker.held.values()}
+        for session in [session for session in self._ended if session.id not in running]:
             self._ended.remove(session)
-            if not session.queue:  # Otherwise `remove` brings it back here.
-                session.worker.sessions.remove(session)
-                if session.worker.is_loaded:
-                    session.worker.process.send_control(Control.END_SESSION, 0, session.id.encode())
+            if not session.queue:  # Otherwise `remove` marks it as ended again.
+                del self._by_id[session.id]
+                session.worker.end_session(session.id)
 
     # Waiting requests.
 
     @property
-    def workers(self) -> list["Worker"]:
+    def workers(self) -> list[Worker]:
         """The workers for which requests are waiting."""
         return list(self._turns)
 
@@ -110,14 +112,14 @@ class Sessions:
         """How many requests wait behind another waiting request of their own session."""
         return self.waiting - sum(map(len, self._turns.values()))
 
-    def waiting_for(self, worker: "Worker") -> Collection[Session]:
+    def waiting_for(self, worker: Worker) -> Collection[Session]:
         """This worker's sessions that have requests waiting, in the order of their turns."""
         return self._turns.get(worker, ())
 
-    def next_requests(self, worker: "Worker") -> Iterator[Job]:
+    def next_requests(self, worker: Worker) -> Iterator[Job]:
         return (session.queue.oldest for session in self.waiting_for(worker))
 
-    def all_requests(self, worker: "Worker") -> list[Job]:
+    def all_requests(self, worker: Worker) -> list[Job]:
         return [job for session in self.waiting_for(worker) for job in session.queue.values()]
 
     def check_room(self, session: Session) -> None:
@@ -134,8 +136,9 @@ class Sessions:
                 limit="a session's queue",
             )
 
-    def add(self, session: Session, job: Job) -> None:
-        """Queue a new request, or one that was taken back from the worker."""
+    def add(self, job: Job) -> None:
+        """Queue a session's new request, or one that was taken back from the worker."""
+        session = self._by_id[job.session_id or ""]
         session.queue[job.number] = job
         if job.number < session.queue.oldest.number:
             session.queue.move_to_end(job.number, last=False)
@@ -146,9 +149,10 @@ class Sessions:
         self._earliest_arrival = min(self._earliest_arrival, job.caller.arrived)
         self.waiting += 1
 
-    def remove(self, session: Session, job: Job) -> None:
+    def remove(self, job: Job) -> None:
         """Take a request out of its queue, if it is there. The session's turn is then over."""
-        if not session.queue.pop(job.number, None):
+        session = self._by_id.get(job.session_id or "")
+        if not session or not session.queue.pop(job.number, None):
             return
         self.waiting -= 1
         turns = self._turns[session.worker]
@@ -157,11 +161,11 @@ class Sessions:
             del turns[session]
             if not turns:
                 del self._turns[session.worker]
-            if session.id not in self._known:
+            if session.id not in self._open:
                 self._ended.add(session)
 
     def arrived_before(self, time: float) -> list[Job]:
-        """The waiting requests that have arrived before this time, for the caller to remove."""
+        """The waiting requests that have arrived before this time. The pool must remove them."""
         if time <= self._earliest_arrival:
             return []
         late, self._earliest_arrival = [], math.inf

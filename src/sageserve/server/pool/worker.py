@@ -1,24 +1,26 @@
-"""What a pool knows of one worker."""
+"""What a pool knows of one worker: its state, the requests that it holds, and its deadlines."""
 
 import enum
 import signal
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Protocol
 
+from sageserve.config.model import ModelConfig
 from sageserve.errors import ModelError, OutOfResources, SageserveError
+from sageserve.protocol import messages
 from sageserve.protocol.frames import Control, Frame
-from sageserve.protocol.messages import Report
-from sageserve.server.pool.queue import Job
-from sageserve.server.pool.sessions import Session
+from sageserve.server.pool import deadlines
+from sageserve.server.pool.latency import PREFETCH_SECONDS
+from sageserve.server.pool.queue import Job, as_messages
+from sageserve.server.pool.timer import Timer
 
-# After this long on one request, a worker gives up the requests that wait in its inbox.
-SLOW_SECONDS = 0.05
+_SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, too many to check at every turn.
 
 
 class State(enum.Enum):
-    """A worker only moves down this list. It goes straight to ENDED if its process dies."""
+    """A worker's stage of life. It only moves down this list, and a crash skips to ENDED."""
 
-    WAITING = enum.auto()  # Its first load failed. It is forked again once another has loaded.
+    WAITING = enum.auto()  # Not forked yet. After a failed first load, it waits for another's.
     LOADING = enum.auto()  # From its fork, until it reports that the model is loaded.
     READY = enum.auto()  # It takes requests.
     DRAINING = enum.auto()  # It finishes what it has begun, and is then replaced.
@@ -27,52 +29,66 @@ class State(enum.Enum):
 
 
 class Process(Protocol):
-    """A worker's process, and the pool's end of its channel."""
+    """A worker's process and the pool's end of its channel, such as `spawner.WorkerProcess`."""
 
     pid: int | None
 
     def send(self, jobs: list[Job]) -> None:
-        """Put these in the inbox, as one message."""
+        """Put these jobs in the inbox, as one message."""
 
     def take_back(self) -> Container[int]:
         """Empty the inbox, and return the numbers of the messages that were in it."""
 
-    def send_control(self, order: Control, number: int, data: bytes = b"") -> None: ...
+    def send_control(self, control: Control, number: int, data: bytes = b"", /) -> None: ...
 
     def poll(self) -> None:
         """Deliver the frames that have arrived."""
 
     def stop(self) -> None:
-        """Ask it to exit, and kill it if that takes too long."""
+        """Ask the process to exit, and kill it if that takes too long."""
 
     def kill(self, show_stack: bool) -> None: ...
 
 
-OnMessage = Callable[[Frame | Report], None]
-OnExit = Callable[[int | None, str], None]  # The exit code, None if the fork failed, and in words.
-Fork = Callable[[int | None, OnMessage, OnExit], Process]  # Starts a process on a card.
+OnMessage = Callable[[Frame | messages.Report], None]
+OnExit = Callable[[int | None, str], None]  # Gets the code (None if never forked) and the reason.
+Fork = Callable[[int | None, OnMessage, OnExit], Process]  # Starts a process on the given GPU.
 
 
 class Worker:
+    """One worker of a pool. Only the pool calls the methods that change it."""
+
     process: Process  # From LOADING on.
 
-    def __init__(self, index: int, gpu: int | None, now: float) -> None:
-        self.index = index  # A replacement has the same.
+    def __init__(self, index: int, gpu: int | None, config: ModelConfig, clock: Timer) -> None:
+        now = clock.now()
+        self.index = index  # A replacement has the same index.
         self.gpu = gpu
         self.state = State.WAITING
-        self.since = now  # Its last progress: a new state, a frame, or work after none.
-        self.busy_since = now  # The start of what it runs. A stream's chunks do not move this.
+        self.created_at = now
+        self.state_since = now
+        self.progress_at = now  # Its last sign of life. Its timeouts count from then.
+        self.idle_since = now  # Meaningful only while it holds no request.
         self.held: dict[int, Job] = {}  # What it runs, and then what lies in its inbox.
-        self.sessions: set[Session] = set()
-        self.supports_cancel = False  # It reads orders at any time, so a request can be cancelled.
-        self.timed_out: dict[int, float] = {}  # When, for such requests that it still holds.
-        self.taken_back_at = self.scanned_at = self.retired_at = now
+        self.timed_out: dict[int, float] = {}  # When each held request was given up, by number.
+        self.sessions: set[str] = set()  # The ids of the sessions whose state it keeps.
         self.ignored_seconds = 0.0  # How long it has held requests without beginning any.
         self.size_at_load = 0
-        self.warmup_file: str | None = None  # The last one that it has begun.
+        self.supports_cancel = False  # It reads control messages while a request runs.
         self.has_loaded = self.has_answered = False
+        self.has_successor = False  # Its replacement was started while it drained.
         self.is_dismissed = False  # Its end is no failure, and it is not replaced.
         self.failure: SageserveError | None = None  # Why it ends, if more is known than its exit.
+        self._config = config
+        self._is_concurrent = config.is_concurrent
+        self._clock = clock
+        self._busy_since = now  # The start of what it runs. A stream's chunks do not move this.
+        self._taken_back_at = self._scanned_at = now
+        self._warmup_file: str | None = None  # The last warm-up request that it has begun.
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if hasattr(self, "process") else None
 
     @property
     def is_loaded(self) -> bool:
@@ -83,56 +99,232 @@ class Worker:
         return self.state is State.READY and not self.held
 
     @property
-    def can_keep_state(self) -> bool:
+    def can_keep_sessions(self) -> bool:
         return self.state in (State.WAITING, State.LOADING, State.READY)
 
     @property
-    def running(self) -> Job:
+    def _running(self) -> Job:
         return next(iter(self.held.values()))
 
-    @property
-    def has_backlog(self) -> bool:
-        """Whether it holds more than the message that it runs."""
-        held = self.held
-        return bool(held) and self.running.message != next(reversed(held.values())).message
+    # Its life.
 
-    def choose(self, waiting: Iterable[Job], count: int, is_concurrent: bool) -> list[Job]:
-        """The first of these requests that it may be given now.
+    def launch(self, fork: Fork, on_message: OnMessage, on_exit: OnExit) -> None:
+        """Start the process. Raises OSError if it cannot be forked."""
+        self.begin_load()
+        self.process = fork(self.gpu, on_message, on_exit)
 
-        It gets a session's requests one at a time, since taking back can reorder.
-        Without concurrency, a WebSocket needs all of a worker.
+    def begin_load(self) -> None:
+        self._enter(State.LOADING)
+
+    def begin_warmup(self, file: str) -> None:
+        self._warmup_file = file
+
+    def finish_load(self, report: messages.Loaded) -> None:
+        self.has_loaded, self.size_at_load = True, report.size
+        self.supports_cancel = report.capabilities.supports_cancel
+        self._enter(State.READY)
+        self.idle_since = self.state_since
+
+    def begin_drain(self, reason: SageserveError) -> None:
+        """Enter DRAINING. This is no progress, so the running request gets no more time."""
+        self.state, self.state_since, self.failure = State.DRAINING, self._clock.now(), reason
+
+    def mark_has_successor(self) -> None:
+        self.has_successor = True
+
+    def dismiss(self) -> None:
+        self.is_dismissed = True
+
+    def record_failure(self, report: messages.Failed) -> None:
+        """Take the worker's own account of its failure, in place of any earlier one."""
+        kind = OutOfResources if report.status == 507 else ModelError
+        self.failure = kind(report.message[:4000])
+        self.failure.details = report.details
+
+    def begin_stop(self, failure: SageserveError | None) -> None:
+        self.failure = self.failure or failure
+        self._enter(State.STOPPING)
+
+    def end(self) -> None:
+        self._enter(State.ENDED)
+
+    def load_failure(self, code: int | None, exit_reason: str) -> SageserveError:
+        """Explain why the process has ended before its model had loaded."""
+        kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
+        error = self.failure or kind(f"Its worker {exit_reason}.")
+        if self._warmup_file:
+            error.args = (f"The warm-up request {self._warmup_file} failed. {error}",)
+        return error
+
+    def _enter(self, state: State) -> None:
+        self.state = state
+        self.state_since = self.progress_at = self._clock.now()
+
+    # Its requests and sessions.
+
+    def choose(self, waiting: Iterable[Job], count: int) -> list[Job]:
+        """Pick the first `count` of these requests that the worker may be given now.
+
+        It gets a session's requests one at a time, since taking back can reorder them.
+        Without concurrency, a WebSocket needs a worker to itself.
         """
         jobs = list(self.held.values())
-        held, busy = len(jobs), {job.session for job in jobs}
+        held, busy_sessions = len(jobs), {job.session_id for job in jobs}
         for job in waiting:
-            is_shared = bool(jobs) and not is_concurrent
+            is_shared = bool(jobs) and not self._is_concurrent
             if len(jobs) - held >= count or (is_shared and jobs[0].is_websocket):
                 break
-            is_blocked = job.session and job.session in busy
+            is_blocked = job.session_id and job.session_id in busy_sessions
             if not (is_blocked or (is_shared and job.is_websocket)):
                 jobs.append(job)
         return jobs[held:]
 
-    def send_control(self, order: Control, job: Job, now: float, data: bytes = b"") -> None:
-        """Speak to a request that it holds."""
+    def send(self, jobs: list[Job], is_fused: bool) -> None:
+        """Put jobs in the inbox, and hold them until they end or are taken back."""
+        now = self._clock.now()
+        if not self.held:
+            self.progress_at = self._busy_since = now
+        for message in as_messages(jobs, is_fused):
+            for job in message:
+                job.mark_sent(message, now)
+                self.held[job.number] = job
+            self.process.send(message)
+
+    def take_back(self) -> list[Job]:
+        """Empty the inbox, and return the jobs that were in it. None of them has begun."""
+        self._taken_back_at = self._clock.now()
+        if not self.held or not (unread := self.process.take_back()):
+            return []
+        jobs = self.release([job.number for job in self.held.values() if job.message in unread])
+        if not self.held:
+            self.ignored_seconds += self._taken_back_at - self.progress_at
+            self.idle_since = self.progress_at
+        return jobs
+
+    def release(self, numbers: Iterable[int]) -> list[Job]:
+        """Stop holding the jobs with these numbers, and return the ones that were held."""
+        return [self.held.pop(number) for number in list(numbers) if number in self.held]
+
+    def mark_progress(self, job: Job) -> None:
+        """Record that a piece of this job's stream has arrived."""
+        self.progress_at, self.ignored_seconds = self._clock.now(), 0
+        job.mark_progress(self.progress_at)
+
+    def finish(self, job: Job) -> None:
+        """Record that this job's last frame has arrived."""
+        del self.held[job.number]
+        self.timed_out.pop(job.number, None)
+        self.has_answered, self.ignored_seconds = True, 0
+        self.progress_at = self._busy_since = self._clock.now()
+        if not self.held:
+            self.idle_since = self.progress_at
+
+    def mark_timed_out(self, job: Job, now: float) -> None:
+        self.timed_out[job.number] = now
+
+    def send_control(self, control: Control, job: Job, data: bytes = b"") -> None:
+        """Send a control message about a job, if the worker still holds that job."""
         if job.number not in self.held:
             return
-        had_waited = job.waits_for_caller
-        if order in (Control.TEXT, Control.BYTES, Control.NO_MORE):
-            job.is_listening = False
-        else:  # A cancellation ends a pause, too.
-            job.is_paused = order == Control.PAUSE
-        if had_waited:  # A wait for the caller is not the hook's time.
-            job.since = self.since = now
-        self.process.send_control(order, job.number, data)
+        if job.waits_for_caller:  # A wait for the caller does not count against the hook.
+            self.progress_at = self._clock.now()
+            job.mark_progress(self.progress_at)
+        job.mark_control(control)
+        self.process.send_control(control, job.number, data)
 
-    def load_failure(self, code: int | None, exit_reason: str) -> SageserveError:
-        """Why it has ended before it had loaded."""
-        kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
-        error = self.failure or kind(f"Its worker {exit_reason}.")
-        if self.warmup_file:
-            error.args = (f"The warm-up request {self.warmup_file} failed. {error}",)
-        return error
+    def set_paused(self, job: Job, is_paused: bool) -> None:
+        self.send_control(Control.PAUSE if is_paused else Control.RESUME, job)
+
+    def deliver_message(self, job: Job, message: str | bytes | None) -> None:
+        """Pass on a WebSocket's message from its caller. None says that no more will come."""
+        if message is None:
+            self.send_control(Control.NO_MORE, job)
+        elif isinstance(message, str):
+            self.send_control(Control.TEXT, job, message.encode())
+        else:
+            self.send_control(Control.BYTES, job, message)
+
+    def add_session(self, id: str) -> None:
+        self.sessions.add(id)
+
+    def end_session(self, id: str) -> None:
+        self.sessions.remove(id)
+        if self.is_loaded:
+            self.process.send_control(Control.END_SESSION, 0, id.encode())
+
+    # Its deadlines.
+
+    def timeout_error(self, now: float) -> SageserveError | None:
+        """The error for a load, or a request that cannot be cancelled, whose time has run out."""
+        config, silence = self._config, now - self.progress_at
+        if self.state is State.LOADING and silence > config.startup_timeout:
+            return deadlines.still_loading(config)
+        if silence > config.response_timeout and not self.supports_cancel and self.overdue(now):
+            return deadlines.timed_out(config, "its worker was replaced")
+        return None
+
+    def frozen_error(self) -> SageserveError | None:
+        """The error for a worker that begins nothing, whose requests thus never time out."""
+        limit = min(deadlines.FROZEN_SECONDS, self._config.response_timeout)
+        if not self.is_idle or self.ignored_seconds < limit:
+            return None
+        return SageserveError(f"It is frozen: it took no request for {self.ignored_seconds:.0f} s.")
+
+    def begin_scan(self, now: float) -> bool:
+        """Whether it is time to check each request's deadline. If so, the wait starts anew."""
+        if now - self._scanned_at <= _SCAN_SECONDS:
+            return False
+        self._scanned_at = now
+        return True
+
+    def overdue(self, now: float) -> list[Job]:
+        """The requests whose time has run out, and that have not been given up yet."""
+        jobs, cutoff = self.held.values(), now - self._config.response_timeout
+        if self._is_concurrent:
+            late = [job for job in jobs if job.progress_at < cutoff and not job.waits_for_caller]
+        elif self.progress_at < cutoff and not any(job.waits_for_caller for job in jobs):
+            late = [job for job in jobs if job.message == self._running.message]
+        else:
+            return []
+        return [job for job in late if job.number not in self.timed_out]
 
     def is_slow(self, now: float) -> bool:
-        return bool(self.held) and now - self.busy_since > SLOW_SECONDS
+        return bool(self.held) and now - self._busy_since > deadlines.SLOW_SECONDS
+
+    def is_stuck(self, now: float) -> bool:
+        """Whether a request that was given up has failed to end."""
+        return any(now - then > deadlines.CANCEL_SECONDS for then in self.timed_out.values())
+
+    def is_drained(self, is_last: bool, now: float) -> bool:
+        """Whether a draining worker has finished all that it will.
+
+        If it is the last, then WebSockets, which may never end, must not keep the model down.
+        """
+        rest = [job for job in self.held.values() if job.number not in self.timed_out]
+        if all(is_last and job.is_websocket for job in rest):
+            return True
+        limit = max(self._config.response_timeout, deadlines.MIN_DRAIN_SECONDS)
+        return self.supports_cancel and now - self.state_since > limit
+
+    def is_stalled(self, max_load_seconds: float, now: float) -> bool:
+        """Whether its drain or its load is taking longer than new callers should wait."""
+        if self.state is State.DRAINING:
+            return now - self.state_since > deadlines.SHORT_DRAIN_SECONDS
+        return self.state is State.LOADING and now - self.state_since > max_load_seconds
+
+    def take_back_time(self, workers: Sequence["Worker"], others_wait: bool) -> float:
+        """When the requests in this busy worker's inbox would do better in the queue."""
+        when = max(self._busy_since, self._taken_back_at) + deadlines.SILENT_SECONDS
+        if self._is_concurrent:
+            return when
+        running, newest = self._running, next(reversed(self.held.values()))
+        if newest.message == running.message:
+            return when
+        # The requests behind the running one may then be near a limit that only the queue enforces.
+        when = min(when, running.caller.arrived + self._config.queue_timeout)
+        if len(workers) > 1:
+            has_helper = not others_wait and any(other.is_idle for other in workers)
+            patience = PREFETCH_SECONDS if has_helper else deadlines.SLOW_SECONDS
+            when = min(when, self._busy_since + patience)
+        # Jobs can outlast a take-back, since the worker may have read them just before it.
+        return max(when, self._taken_back_at + PREFETCH_SECONDS)

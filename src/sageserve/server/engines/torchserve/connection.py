@@ -1,28 +1,87 @@
-"""The JVM's connection to what it takes for a worker. It ends here, beside the real one's pool."""
+"""The sockets between the JVM and a model's scheduler: tokens go in, and commands come out.
+
+The commands are in TorchServe's wire protocol for workers. Its integers are signed, 32 bits and
+big-endian. A field is its length and then its bytes, and a length of -1 ends a list.
+"""
 
 import asyncio
 import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
-from sageserve.server.engines.torchserve.api_keys import ApiKeys
-from sageserve.server.pool.worker import Worker
+from sageserve.server.engines.torchserve.management import ApiKeys
+
+LOAD, BATCH = b"L", b"I"
+_DONE = struct.pack("!iii", 200, 0, -1)  # Ends either command: status 200, no message, no replies.
+_number_at = struct.Struct("!i").unpack_from
 
 _CONNECT_SECONDS = 60
 _NOTICE_SECONDS = 5  # For the JVM to act on a connection that we have closed.
+_MAX_TOKENS_PER_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
+
+
+class TokenSocket:
+    """Posts a model's tokens. None is ever answered, which lets them all share one connection."""
+
+    def __init__(self, inference_socket: Path, keys: ApiKeys, model: str) -> None:
+        self._path = str(inference_socket)
+        self._keys = keys
+        self._head = f"POST /predictions/{model} HTTP/1.1\r\n"
+        self._connection: socket.socket | None = None
+        self._sent = 0
+
+    def connect(self) -> None:
+        """Open a new connection. An idle model keeps it, or callers might take the descriptor."""
+        self.close()
+        with contextlib.suppress(OSError):
+            self._connection = socket.socket(socket.AF_UNIX)
+            self._connection.setblocking(False)
+            self._connection.connect(self._path)
+
+    def reconnect(self) -> None:
+        if self._connection:
+            self.connect()
+
+    def post(self, count: int) -> int:
+        """Send up to `count` tokens without waiting, and return how many were sent."""
+        sent = 0
+        if self._connection:
+            token = f"{self._head}authorization: {self._keys.inference}\r\n\r\n".encode()
+            with contextlib.suppress(OSError):
+                sent = self._connection.send(token * count) // len(token)
+        self._sent += sent
+        if sent < count or self._sent > _MAX_TOKENS_PER_CONNECTION:
+            self.connect()
+        return sent
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection, self._sent = None, 0
+
+
+class Listener(Protocol):
+    """Acts on what the JVM says on a model's connections. `TorchServeScheduler` is one."""
+
+    def on_load(self, connection: "JvmConnection", gpu: int | None) -> None: ...
+
+    def on_batch(self, connection: "JvmConnection", size: int) -> None: ...
+
+    def on_disconnect(self, connection: "JvmConnection") -> None: ...
 
 
 class JvmConnection(asyncio.Protocol):
-    def __init__(self, index: int, shim: asyncio.StreamWriter, listener: "Listener") -> None:
-        self.index = index  # A replacement's connection has the same.
-        self.worker: Worker | None = None
+    """The JVM's connection to what it takes for a worker. The real worker never sees it."""
+
+    def __init__(self, index: int, shim: asyncio.StreamWriter, listener: Listener) -> None:
+        self.index = index  # A replacement's connection has the same index.
         self.owes_reply = False  # The JVM waits for the end of a load or a batch.
-        self.is_polled = False  # The load is done, so the JVM gathers batches for it.
-        self.is_closed = False  # By us. The JVM has noticed once it kills the shim.
+        self.takes_batches = False  # The load is answered, so the JVM gathers batches for it.
+        self.is_closed = False  # We have closed it. The JVM kills the shim once it has noticed.
         self._shim = shim
         self._listener = listener
         self._received = b""
@@ -32,25 +91,25 @@ class JvmConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        if command := read_command(self._received):  # It sends no other before our reply.
+        if command := read_command(self._received):  # The JVM sends no other before our reply.
             self._received, self.owes_reply = b"", True
-            self._listener(self, *command)
+            kind, number = command
+            if kind == BATCH:
+                self._listener.on_batch(self, number)
+            else:
+                self._listener.on_load(self, number if number >= 0 else None)
 
     def reply(self) -> None:
-        self.owes_reply, self.is_polled = False, True
+        self.owes_reply, self.takes_batches = False, True
         if not self._transport.is_closing():
-            self._transport.write(DONE)
+            self._transport.write(_DONE)
 
     def close(self) -> None:
-        """The JVM takes this for the worker's death, and asks for another a second later."""
+        """Tell the JVM that the worker has died. It asks for another a second later."""
         if not self.is_closed:
             self.is_closed = True
             self._transport.close()
             asyncio.get_running_loop().call_later(_NOTICE_SECONDS, self._shim.close)
-
-
-# Gets each command with its number, and an empty one when the connection is gone.
-Listener = Callable[[JvmConnection, bytes, int], None]
 
 
 async def meet_shim(
@@ -69,10 +128,11 @@ async def meet_shim(
             return  # The model has just been unloaded, or else the JVM starts another shim.
         with contextlib.closing(transport), contextlib.suppress(ConnectionError):
             await reader.read()
-        listener(connection, b"", 0)
+        listener.on_disconnect(connection)
 
 
 async def _accept(path: str, shim: asyncio.StreamWriter) -> socket.socket:
+    """Listen where the JVM expects its worker, have the shim say so, and accept the JVM."""
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(path)
         try:
@@ -86,16 +146,8 @@ async def _accept(path: str, shim: asyncio.StreamWriter) -> socket.socket:
                 os.unlink(path)
 
 
-
-LOAD, BATCH = b"L", b"I"
-# Status 200, no message and no replies. It ends a load or a batch.
-DONE = struct.pack("!iii", 200, 0, -1)
-
-_number_at = struct.Struct("!i").unpack_from
-
-
 def read_command(data: bytes) -> tuple[bytes, int] | None:
-    """LOAD and the card's id (-1 for none), or BATCH and its size. None until it is whole."""
+    """Parse LOAD and its GPU (-1 for none), or BATCH and its size. None means incomplete."""
     at = 1
 
     def number() -> int:
@@ -105,7 +157,7 @@ def read_command(data: bytes) -> tuple[bytes, int] | None:
         return value
 
     def skip_field() -> bool:
-        """False at the end of a list."""
+        """Skip one field. Returns False at the end of a list."""
         nonlocal at
         length = number()
         at += max(length, 0)
@@ -113,7 +165,10 @@ def read_command(data: bytes) -> tuple[bytes, int] | None:
 
     try:
         if data[:1] == LOAD:
-            skip_field(), skip_field(), number(), skip_field()  # Name, path, batch size, handler.
+            skip_field()  # The model's name.
+            skip_field()  # Its path.
+            number()  # The batch size.
+            skip_field()  # The handler.
             gpu = number()
             skip_field()  # The envelope. One byte follows it.
             return (LOAD, gpu) if at < len(data) else None
@@ -123,56 +178,8 @@ def read_command(data: bytes) -> tuple[bytes, int] | None:
             while skip_field():  # A header's name, and then its value.
                 skip_field()
             while skip_field():  # A parameter's name, and then its type and value.
-                skip_field(), skip_field()
+                skip_field()
+                skip_field()
         return BATCH, size
     except struct.error:
         return None
-
-
-
-_MAX_ON_A_CONNECTION = 10_000  # Netty remembers each unanswered request's method.
-
-
-class Tokens:
-    def __init__(self, inference_socket: Path, keys: ApiKeys, model: str) -> None:
-        self.posted = 0  # Those that are believed to wait in the JVM.
-        self._path = str(inference_socket)
-        self._keys = keys
-        self._head = f"POST /predictions/{model} HTTP/1.1\r\n"
-        self._connection: socket.socket | None = None
-        self._sent = 0
-
-    def connect(self) -> None:
-        """An idle model keeps its connection, since callers might take the descriptor."""
-        self.close()
-        with contextlib.suppress(OSError):
-            self._connection = socket.socket(socket.AF_UNIX)
-            self._connection.setblocking(False)
-            self._connection.connect(self._path)
-
-    def top_up(self, wanted: int) -> None:
-        """What cannot be posted now is left for the next call."""
-        if (count := wanted - self.posted) <= 0:
-            return
-        sent = 0
-        if self._connection:
-            token = f"{self._head}authorization: {self._keys.inference}\r\n\r\n".encode()
-            with contextlib.suppress(OSError):
-                sent = self._connection.send(token * count) // len(token)
-        self.posted += sent
-        self._sent += sent
-        if sent < count or self._sent > _MAX_ON_A_CONNECTION:
-            self.connect()
-
-    def redeem(self, count: int) -> None:
-        self.posted = max(0, self.posted - count)
-
-    def count_all_as_lost(self) -> None:
-        self.posted = 0
-        if self._connection:  # The JVM closes one on which it has reported an error.
-            self.connect()
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection, self._sent = None, 0

@@ -15,12 +15,10 @@ from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError, no_room
 from sageserve.models.layout.contents import Layout
 from sageserve.server.engines.base import Engine, Scheduler
-from sageserve.server.engines.torchserve import command
-from sageserve.server.engines.torchserve.api_keys import ApiKeys
+from sageserve.server.engines.torchserve import jvm
 from sageserve.server.engines.torchserve.config import EngineConfig, Paths
-from sageserve.server.engines.torchserve.connection import Listener, meet_shim
-from sageserve.server.engines.torchserve.jvm import Jvm, grpc_ports
-from sageserve.server.engines.torchserve.management import Management
+from sageserve.server.engines.torchserve.connection import Listener, TokenSocket, meet_shim
+from sageserve.server.engines.torchserve.management import ApiKeys, Management
 from sageserve.server.engines.torchserve.scheduler import TorchServeScheduler
 from sageserve.server.pool.pool import Pool
 from sageserve.system.processes import descriptor_path
@@ -30,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class TorchServeEngine(Engine):
+    """Runs the JVM, and stages and registers each model with it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -42,19 +42,20 @@ class TorchServeEngine(Engine):
         self.paths = Paths(_usable_path(folder))
         self.summary = f"the torchserve engine, whose settings are in {Paths(folder).config}"
         self.keys = ApiKeys(self.paths.keys)
-        self.api = Management(self.paths.management, self.keys)
+        self._api = Management(self.paths.management, self.keys)
         self._settings = settings
         self._user = user
         self._folder = folder
         self._gpus = gpus
         self._spawn = spawn
-        self._java = command.find_java(environ)
-        self._jvm = Jvm(self._java, self.api.ping, spawn)
+        self._java = jvm.find_java(environ)
+        self._jvm = jvm.Jvm(self._java, self._api.ping, spawn)
         self._listeners: dict[str, Listener] = {}  # By the name of the staged folder.
 
     async def start(self, model: ModelConfig | None = None) -> None:
+        """Start the JVM, with the one model of a single-model endpoint or with none."""
         settings, user = self._settings, self._user
-        ports = grpc_ports(settings.safe_ports, settings.port)
+        ports = jvm.grpc_ports(settings.safe_ports, settings.port)
         config = EngineConfig(self.paths, user, model, self._gpus, ports, settings)
         for warning in config.warnings():
             log.warning("%s", warning)
@@ -70,39 +71,43 @@ class TorchServeEngine(Engine):
         self.keys.read()
 
     def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
-        return command.with_shims(self._java, config, vmargs)
+        """Write the JVM's files, and return its command line and environment."""
+        return jvm.with_shims(self._java, config, vmargs)
 
     def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
-        return TorchServeScheduler(pool, self, id, layout)
+        tokens = TokenSocket(self.paths.inference, self.keys, id)
+        return TorchServeScheduler(pool, self, tokens, id, layout)
 
     async def register(
         self, id: str, layout: Layout, config: ModelConfig, listener: Listener
     ) -> None:
+        """Stage a model and tell the JVM of it. The listener gets its workers' commands."""
         from sageserve.server.engines.torchserve import staging
 
-        staged = self._staged(id)
+        staged, handler = self._staged(id), self._settings.handler_for(layout.native_handler)
         try:
-            staging.stage(
-                staged, id, layout, config, self._settings.handler_for(layout.native_handler)
-            )
+            staging.stage(staged, id, layout, config, handler)
         except OSError as error:
             raise no_room(self._folder, error) from None
         self._listeners[staged.name] = listener
         await self.announce(id, config)
 
     async def announce(self, id: str, config: ModelConfig) -> None:
-        """A single model is named in `config.properties`, so it starts the JVM."""
+        """Tell the JVM of a staged model. A single model is named in the JVM's config instead."""
         if self._settings.multi_model:
-            await self.api.register(id, self._staged(id), config.min_workers)
+            await self._api.register(id, self._staged(id), config.min_workers)
             return
         await self.start(config)
-        if not await self.api.has_models():
+        if not await self._api.has_models():
             raise self._jvm.failure("TorchServe refused the model, for the reason above.")
+
+    async def scale(self, id: str, workers: int) -> None:
+        await self._api.scale(id, workers)
 
     async def unregister(self, id: str) -> None:
         self._listeners.pop(self._staged(id).name, None)
         with contextlib.suppress(SageserveError):
-            await self.api.unregister(id)
+            await self._api.unregister(id)
         shutil.rmtree(self._staged(id), ignore_errors=True)
 
     def _staged(self, id: str) -> Path:
@@ -113,7 +118,7 @@ class TorchServeEngine(Engine):
 
 
 def _usable_path(folder: Path) -> Path:
-    """A path to the folder that suits the JVM and a socket's 107 bytes."""
+    """Return a path to the folder that suits the JVM, and fits a socket's limit of 107 bytes."""
     if os.statvfs(folder).f_flag & os.ST_NOEXEC:
         raise SageserveError(
             f"The temp folder {folder.parent} is mounted noexec, but TorchServe loads a library "

@@ -18,12 +18,12 @@ from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, no_room
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.manifest import MANIFEST, has_manifest
+from sageserve.protocol import lifecycle
 from sageserve.server.engines.base import Scheduler
-from sageserve.server.engines.torchserve import command
+from sageserve.server.engines.torchserve import jvm
 from sageserve.server.engines.torchserve.config import MODEL_VERSION, EngineConfig, model_keys
 from sageserve.server.engines.torchserve.engine import TorchServeEngine
-from sageserve.server.engines.torchserve.scheduler import first_worker
-from sageserve.server.engines.torchserve.stock import launch
+from sageserve.server.engines.torchserve.scheduler import wait_for_first_worker
 from sageserve.server.engines.torchserve.stock.forward import Forwarder
 from sageserve.server.engines.torchserve.stock.processes import Roster, StockProcess
 from sageserve.server.pool.pool import Pool
@@ -32,18 +32,18 @@ from sageserve.system import processes
 from sageserve.system.tasks import Spawn
 
 _CONFIG_FILE = "sageserve-config.yaml"
-_NOT_FOR_THE_JVM = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")  # They would beat its arguments.
+_NOT_FOR_THE_JVM = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")  # These override its arguments.
 _SHOW_OUTPUT = "-Dorg.apache.logging.log4j.simplelog.MODEL_LOG.level=INFO"
 
 
 class StockWorkers:
-    """Takes the fork server's place. The JVM starts the workers, and hands on its environment."""
+    """Stands in for the fork server. The JVM starts the workers, which inherit its environment."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.ready = asyncio.Event()
         self.python = sys.executable
         self.environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_THE_JVM}
-        self.rosters: dict[str, Roster] = {}  # By the model's id.
+        self._rosters: dict[str, Roster] = {}  # By the model's id.
 
     async def start(self, python: Path | None, config: ModelConfig) -> None:
         self.python = str(python or self.python)
@@ -53,39 +53,51 @@ class StockWorkers:
     def fork(
         self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
     ) -> StockProcess:
-        return self.rosters[spec.parent.name].launch(on_message, on_exit)
+        return self._rosters[spec.parent.name].launch(on_message, on_exit)
+
+    def add(self, id: str, roster: Roster) -> None:
+        self._rosters[id] = roster
+
+    def remove(self, id: str) -> None:
+        del self._rosters[id]
 
     async def meet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Pass the connection of a process that the JVM has started to its model's roster."""
         with contextlib.closing(writer):
-            start = json.loads(await reader.readline() or "{}")
-            if roster := self.rosters.get(start.get("id")):
+            if not (line := await reader.readline()):
+                return
+            start = lifecycle.decode(line)
+            assert isinstance(start, lifecycle.StockStarted)
+            if roster := self._rosters.get(start.model_id):
                 await roster.follow(start, reader, writer)
 
 
 class StockEngine(TorchServeEngine):
+    """The engine of SAGESERVE_STOCK_WORKER, under which TorchServe itself runs the requests."""
+
     def __init__(
         self,
         settings: Settings,
         user: UserConfig,
         environment: Mapping[str, str],
         folder: Path,
-        cards: list[str],
+        gpus: list[str],
         spawn: Spawn,
     ) -> None:
-        super().__init__(settings, user, environment, folder, len(cards), spawn)
+        super().__init__(settings, user, environment, folder, len(gpus), spawn)
         self.summary = f"TorchServe's own worker on {self.summary}"
         self.workers = StockWorkers(environment)
-        self._cards = cards
+        self._gpu_names = gpus
 
     def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
         root, environment = self.paths.root, self.workers.environment
-        argv = command.prepare(self._java, config, [_SHOW_OUTPUT, *vmargs], self.workers.python)
-        shutil.copy(launch.__file__, self.paths.worker)
-        shutil.copy(command.torchserve_package() / "configs/metrics.yaml", root)
-        # The JVM looks for `torchrun` and `kill` there.
+        argv = jvm.prepare(self._java, config, [_SHOW_OUTPUT, *vmargs], self.workers.python)
+        shutil.copy(lifecycle.STOCK_SCRIPT, self.paths.worker)
+        shutil.copy(jvm.torchserve_package() / "configs/metrics.yaml", root)
+        # The JVM looks for `torchrun` and `kill` on its PATH.
         folders = [environment.get("PATH", os.defpath), Path(sys.executable).parent, root / "bin"]
         ours = {"PATH": os.pathsep.join(map(str, folders)), "PYTHONDONTWRITEBYTECODE": "1"}
-        return argv, {"LANG": "C.UTF-8", **environment, **ours, **command.numbered_cards(config)}
+        return argv, {"LANG": "C.UTF-8", **environment, **ours, **jvm.numbered_gpus(config)}
 
     def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._spawn(self.workers.meet(reader, writer))
@@ -97,20 +109,22 @@ class StockEngine(TorchServeEngine):
                 "none. Unset it, or make one with `sageserve package --output model.mar`."
             )
         on_cpu = pool.config.hides_gpus
-        plan = {
-            "socket": self.paths.shims,
-            "python": python,
-            "cards": [] if on_cpu else self._cards,
-            "visible": "" if on_cpu else self.workers.environment.get("CUDA_VISIBLE_DEVICES"),
-        }
+        plan = lifecycle.StockPlan(
+            socket=str(self.paths.shims),
+            python=str(python) if python else None,
+            gpus=[] if on_cpu else self._gpu_names,
+            visible_devices="" if on_cpu else self.workers.environment.get("CUDA_VISIBLE_DEVICES"),
+        )
         try:
-            _stage(self._staged(id), layout.root, pool.config, json.dumps(plan, default=str))
+            _stage(self._staged(id), layout.root, pool.config, lifecycle.encode(plan))
         except OSError as error:
             raise no_room(self._folder, error) from None
         return _StockScheduler(pool, self, id, self._spawn)
 
 
 class _StockScheduler(Scheduler):
+    """Forwards a model's requests to the JVM, and shows the JVM's workers to the pool."""
+
     can_choose_gpu = can_remove_workers = False
 
     def __init__(self, pool: Pool, engine: StockEngine, id: str, spawn: Spawn) -> None:
@@ -118,18 +132,19 @@ class _StockScheduler(Scheduler):
         self._engine = engine
         self._id = id
         self._forwarder = Forwarder(pool, engine.paths.inference, engine.keys, id, spawn)
-        self._roster = engine.workers.rosters[id] = Roster(pool)
+        self._roster = Roster(pool)
+        engine.workers.add(id, self._roster)
 
     async def start(self) -> None:
         await self._engine.announce(self._id, self._pool.config)
-        await first_worker(self._roster.was_asked)
+        await wait_for_first_worker(self._roster.was_asked)
 
     async def resize(self, size: int) -> None:
         raise NotImplementedError("The maximum of workers is the minimum.")
 
     async def close(self) -> None:
         await self._engine.unregister(self._id)
-        del self._engine.workers.rosters[self._id]
+        self._engine.workers.remove(self._id)
         await self._roster.close()
         await self._forwarder.close()
 
@@ -138,17 +153,18 @@ class _StockScheduler(Scheduler):
         return math.inf
 
 
-def _stage(folder: Path, root: Path, config: ModelConfig, plan: str) -> None:
-    """Links to the archive's files, beside a manifest that names the settings in force."""
+def _stage(folder: Path, root: Path, config: ModelConfig, plan: bytes) -> None:
+    """Fill a folder with links to the archive's files, and a manifest with our settings."""
     (folder / MANIFEST).parent.mkdir(parents=True)
     manifest = json.loads((root / MANIFEST).read_bytes())
     ours = {"configFile": _CONFIG_FILE, "modelVersion": MODEL_VERSION}
     # The runtime `python3` would be whichever is first on PATH.
     manifest |= {"runtime": "python", "model": (manifest.get("model") or {}) | ours}
     (folder / MANIFEST).write_text(json.dumps(manifest))
+    # The longer timeout lets the pool time a load out first.
     keys = {**config.file, **model_keys(config), "startupTimeout": config.startup_timeout + 60}
-    (folder / _CONFIG_FILE).write_text(yaml.safe_dump(keys))  # The pool times the load first.
-    (folder / launch.PLAN).write_text(plan)
+    (folder / _CONFIG_FILE).write_text(yaml.safe_dump(keys))
+    (folder / lifecycle.STOCK_PLAN_FILE).write_bytes(plan)
     for entry in root.iterdir():
         if not os.path.lexists(folder / entry.name):
             (folder / entry.name).symlink_to(entry)

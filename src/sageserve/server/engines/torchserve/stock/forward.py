@@ -8,12 +8,12 @@ import aiohttp
 from yarl import URL
 
 from sageserve.errors import SageserveError, TimedOut
-from sageserve.server.engines.torchserve.api_keys import ApiKeys
+from sageserve.server.engines.torchserve.management import ApiKeys
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.queue import Job
 from sageserve.system.tasks import Spawn
 
-# These are about one connection, and each side has its own.
+# These headers describe one connection, so they are not passed on in either direction.
 _OWN_HEADERS = {
     b"connection", b"content-length", b"expect", b"keep-alive", b"te", b"transfer-encoding",
     b"ts_stream_next", b"upgrade", b"x-request-id",
@@ -21,7 +21,7 @@ _OWN_HEADERS = {
 
 
 class Forwarder:
-    """The JVM gets every request at once, since only it knows which worker a session is on."""
+    """Sends the JVM every request at once, since only it knows which worker has a session."""
 
     def __init__(self, pool: Pool, socket: Path, keys: ApiKeys, id: str, spawn: Spawn) -> None:
         self._pool = pool
@@ -31,21 +31,23 @@ class Forwarder:
         self._spawn = spawn
         self._running: dict[int, asyncio.Task[None]] = {}
         # The JVM times a running request, though not in every mode, and never a waiting one.
-        self._patience = pool.config.queue_timeout + pool.config.response_timeout
+        self._timeout = pool.config.queue_timeout + pool.config.response_timeout
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(str(socket), limit=0),
-            timeout=aiohttp.ClientTimeout(sock_read=self._patience),
+            timeout=aiohttp.ClientTimeout(sock_read=self._timeout),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     def dispatch(self) -> None:
+        """Forward the waiting requests, and stop waiting for those that the pool has dropped."""
         pool = self._pool
-        for number in self._running.keys() - pool.jobs.keys():  # Answered, or given up.
+        for number in self._running.keys() - pool.jobs.keys():
             self._running.pop(number).cancel()
-        for job in pool.queue.take(len(pool.queue) if pool.ready else 0):
-            self._running[job.number] = self._spawn(self._serve(job))
+        if pool.ready:
+            for job in pool.take_queued():
+                self._running[job.number] = self._spawn(self._serve(job))
 
     async def close(self) -> None:
         self.dispatch()
@@ -55,16 +57,15 @@ class Forwarder:
         try:
             await self._forward(job)
         except asyncio.TimeoutError:
-            job.caller.fail(TimedOut(f"TorchServe gave no answer for {self._patience} s."))
+            job.caller.fail(TimedOut(f"TorchServe gave no answer for {self._timeout} s."))
         except (aiohttp.ClientError, OSError, ValueError) as error:
             job.caller.fail(SageserveError(f"Forwarding to TorchServe failed: {error}"))
         finally:
-            self._pool.jobs.pop(job.number, None)
-            self._pool.wake()
+            self._pool.mark_done(job)
 
     async def _forward(self, job: Job) -> None:
         caller = job.caller
-        if job.number not in self._pool.jobs:  # It has hung up, and its body is gone.
+        if job.number not in self._pool.jobs:  # The caller has hung up, and the body is gone.
             return
         *_, query, pairs, body = caller.for_worker(job.number, None)
         if caller.file is not None:
@@ -77,7 +78,7 @@ class Forwarder:
             for name, value in pairs
             if name.lower() not in _OWN_HEADERS
         ]
-        # The JVM would run it all the same, so after a hang-up it keeps its place in the queue.
+        # The JVM runs a request even after a hang-up, so it goes on counting against the queue.
         has_left, has_room = asyncio.Event(), asyncio.Event()
         has_room.set()
 
@@ -85,19 +86,18 @@ class Forwarder:
             has_left.set()
             has_room.set()
 
-        caller.on_hangup = on_hangup
+        caller.call_on_hangup(on_hangup)
         url = URL(f"{self._url}?{query.decode(errors='replace')}", encoded=True)
         sent = self._session.post(url, data=body, headers=headers, allow_redirects=False)
-        async with await asyncio.wait_for(sent, self._patience) as reply:
+        async with await asyncio.wait_for(sent, self._timeout) as reply:
             kept = [pair for pair in reply.raw_headers if pair[0].lower() not in _OWN_HEADERS]
             lines = b"".join(b"%s: %s\r\n" % pair for pair in kept)
             status = reply.status if 200 <= reply.status <= 599 else 500
             if reply.content_length is not None:
                 caller.respond(status, lines, await reply.read())
                 return
-            caller.on_backpressure = lambda is_on: has_room.clear() if is_on else has_room.set()
-            job.is_stream = True
-            caller.begin_stream(status, lines)
+            caller.call_on_backpressure(lambda is_on: has_room.clear() if is_on else has_room.set())
+            job.begin_stream(status, lines)
             async for chunk in reply.content.iter_any():
                 if has_left.is_set():
                     return
