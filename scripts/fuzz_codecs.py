@@ -12,12 +12,14 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 import torch
 from PIL import Image
 
+from sageserve.backends.interface import ModelSetup
 from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
@@ -104,18 +106,17 @@ def readers() -> list[PyTorchBackend]:
         (lambda data: data, True, Settings(max_image_pixels=10**6)),
         (None, False, Settings(max_image_pixels=10**6)),
     ):
-        defaults = PyTorchBackend(options, None)
-        defaults.bind(model, default_predict=default_predict, default_loader=False)
-        result.append(defaults)
+        hooks = ["model_fn"] if default_predict else ["model_fn", "predict_fn"]
+        result.append(PyTorchBackend(ModelSetup(Path(), options, hooks=hooks), model))
     return result
 
 
 def read(defaults: PyTorchBackend, kind: str, data: bytes) -> None:
     if kind == "header":
-        defaults.check_accept(data.decode("latin-1"))
-        defaults.decode(b"1", data.decode("latin-1"))
+        defaults.write([1], data.decode("latin-1"))
+        defaults.read(b"1", data.decode("latin-1"))
     else:
-        defaults.decode(bytearray(data), kind)
+        defaults.read(bytearray(data), kind)
 
 
 def main(seconds: int = 60, seed: int = 0) -> int:

@@ -4,13 +4,13 @@ import pytest
 import torch
 import transformers
 from support import pretrained as hub
+from support.defaults import backend_for
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import obstacle_to_joining
 from sageserve.backends.huggingface.own_pipelines import QuestionAnswering, Seq2Seq
 from sageserve.backends.huggingface.tasks import infer_task
-from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")
@@ -89,11 +89,10 @@ def test_sentence_embeddings(tmp_path, mode):
         )
         original.max_seq_length = 20
         original.save(str(folder := tmp_path), create_model_card=False)
-    defaults = HuggingFaceBackend(Settings(), None)
-    defaults.bind(model := defaults.load(folder), default_predict=True, default_loader=True)
+    backend = backend_for(folder, HuggingFaceBackend)
     more = {"normalize_embeddings": True, "truncate_dim": 4, "prompt": "Find: "}
     for inputs, parameters in [([*TEXTS, " long " * 400], {}), (TEXTS[0], more)]:
-        got = defaults.predict({"inputs": inputs, "parameters": parameters}, model)
+        (got,) = backend.predict([{"inputs": inputs, "parameters": parameters}])
         assert_same(got, original.encode(inputs, **parameters))
 
 

@@ -145,6 +145,6 @@ def test_a_scripts_own_files_may_still_hold_pickles(endpoint):
 
 @pytest.mark.only_on("direct")
 def test_the_guard_imports_nothing_heavy():
-    source = "import sys, sageserve.backends.guards.pickles as p; p.install(); print(*sys.modules)"
+    source = "import sys, sageserve.backends.guards as g; g.install(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", source], text=True).split()
     assert not {"numpy", "sagemaker_inference", "scipy"} & set(modules)

@@ -1,8 +1,6 @@
 import pytest
 import torch
-
-from sageserve.backends.pytorch.backend import PyTorchBackend
-from sageserve.config.settings import Settings
+from support.defaults import backend_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -60,10 +58,9 @@ def test_the_layout_never_changes_an_answer(tmp_path, save, kind, wanted, own_pr
     torch.manual_seed(0)
     original, images = kind().eval(), torch.randn(2, 3, 8, 8)
     save(original).save(str(tmp_path / "model.pt"))
-    defaults = PyTorchBackend(Settings(channels_last=wanted), None)
-    model = defaults.load(str(tmp_path))
-    defaults.bind(model, default_predict=not own_predict, default_loader=True)
+    hooks = ["predict_fn"] if own_predict else []
+    backend = backend_for(tmp_path, hooks=hooks, channels_last=wanted)
     for _ in range(3):
-        prediction = defaults.predict(images, model)
+        prediction = backend.call_model(images)
         torch.testing.assert_close(prediction, original(images), check_stride=True)
-    assert model.conv.weight.is_contiguous() != changes
+    assert backend.model.conv.weight.is_contiguous() != changes

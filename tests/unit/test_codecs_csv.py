@@ -202,7 +202,7 @@ def test_a_table_with_one_corrupt_cell_is_refused_or_keeps_every_row(read):
 
 
 def test_long_ids_stay_exact():
-    ids = bound(torch.nn.Embedding(1, 1)).decode(f"{2**62 + 1},2.0", CSV)
+    ids = bound(torch.nn.Embedding(1, 1)).read(f"{2**62 + 1},2.0", CSV)
     assert ids.tolist() == [[2**62 + 1, 2]]
 
 

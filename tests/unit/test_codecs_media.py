@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from support.defaults import CSV, JSON, NPY, bound, for_script
+from support.defaults import CSV, JSON, NPY, bound, for_script, request
 
 from sageserve.config.media_types import READABLE, WRITABLE, negotiate
 from sageserve.errors import BadRequest, NotAcceptable, UnsupportedMediaType
@@ -47,13 +47,13 @@ def test_empty_or_garbage_body_is_a_bad_request(content_type, body):
     ],
 )
 def test_accept(accept, default, expected):
-    assert bound(None, default_accept=default).encode([1], accept)[1] == expected
+    assert bound(None, default_accept=default).write([1], accept)[1] == expected
 
 
 @pytest.mark.parametrize("accept", ["text/html", "image/*", "text/csv;q=0", "*/*;q=0.0", ",;"])
 def test_unknown_accept_is_refused_before_the_model_runs(accept):
     with pytest.raises(NotAcceptable, match=r"text/csv.*output_fn"):
-        bound(None).check_accept(accept)
+        bound(None).check_accept(request(b"", accept=accept))
 
 
 def test_highest_quality_wins_in_any_order():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from sagemaker_inference import encoder
-from support.defaults import CSV, JSON, JSON_LINES, NPY, NPZ, bound, encode
+from support.defaults import CSV, JSON, JSON_LINES, NPY, NPZ, bound, encode, request
 
 from sageserve.backends.codecs.json_text import to_json
 from sageserve.errors import NotAcceptable, SageserveError
@@ -134,16 +134,20 @@ def test_one_line_for_each_record(prediction, csv, lines):
 @pytest.mark.parametrize("prediction", [LABELS, LABELS[None]])
 def test_one_record_gets_one_line_even_without_a_row_axis(prediction):
     defaults = bound(None, batch_transform=True)
-    assert defaults.encode(prediction, CSV, one_record=True)[0] == b"7,8\n"
-    assert defaults.encode(prediction, JSON_LINES, one_record=True)[0] == b"[7,8]\n"
+    assert defaults.write(prediction, CSV, one_record=True)[0] == b"7,8\n"
+    assert defaults.write(prediction, JSON_LINES, one_record=True)[0] == b"[7,8]\n"
 
 
 def test_only_a_single_line_of_a_batch_job_is_one_record():
-    job = bound(None, batch_transform=True)
-    assert job.is_one_record(b"1,2\r\n", CSV)
-    assert not job.is_one_record(b"1\n2", CSV)
-    assert not job.is_one_record(b"[[1],[2]]", JSON)
-    assert not bound(None).is_one_record(b"1,2", CSV)
+    def is_one_record(body, content_type, batch_transform=True):
+        backend = bound(None, batch_transform=batch_transform)
+        backend.decode(record := request(body, content_type))
+        return record.is_one_record
+
+    assert is_one_record(b"1,2\r\n", CSV)
+    assert not is_one_record(b"1\n2", CSV)
+    assert not is_one_record(b"[[1],[2]]", JSON)
+    assert not is_one_record(b"1,2", CSV, batch_transform=False)
 
 
 def test_several_outputs_as_numpy():

@@ -13,10 +13,10 @@ import pytest
 from support.mock_server import mock_server, point_aws_at
 from support.trees import read_tree, write_tree
 
-from sageserve.backends.script.hooks import SIGNATURES
 from sageserve.errors import ModelError
 from sageserve.models.layout.contents import Script
 from sageserve.models.layout.find import find_layout, find_shared
+from sageserve.models.source import HOOKS
 
 HOOK = "def model_fn(model_dir): ...\n"
 MANIFEST = "MAR-INF/MANIFEST.json"
@@ -177,7 +177,7 @@ def test_hooks_in_an_unnamed_script_are_refused_with_two_ways_out(
 @pytest.mark.parametrize(
     "source",
     [
-        *(f"def {hook}(*arguments): ..." for hook in SIGNATURES),
+        *(f"def {hook}(*arguments): ..." for hook in HOOKS),
         "async def predict_fn(data, model): ...",
         "from shop.serving import load as model_fn",
         "import torch\nmodel_fn = torch.load",

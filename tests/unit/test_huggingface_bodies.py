@@ -4,14 +4,17 @@ import base64
 import io
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from support.defaults import request
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.bodies import decode, encode
 from sageserve.backends.huggingface.grouping import by_length
+from sageserve.backends.interface import ModelSetup
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
 from sageserve.models.source import HUGGINGFACE, may_load_model, needs_huggingface
@@ -54,10 +57,11 @@ def test_an_empty_text_in_csv_is_a_record():
 
 
 def test_batch_transform_gets_one_line_for_each_record():
-    defaults = HuggingFaceBackend(Settings(batch_transform=True), None)
-    is_one = defaults.is_one_record(b'{"inputs": "a"}', "application/json")
+    backend = HuggingFaceBackend(ModelSetup(Path(), Settings(batch_transform=True)), print)
+    record = request(b'{"inputs": "a"}', accept="application/jsonlines")
+    backend.decode(record)
     for entities in ([], [{"word": "Anna"}, {"word": "Paris"}]):
-        body, _ = defaults.encode(entities, "application/jsonlines", is_one)
+        body = backend.encode(record, entities).body
         assert list(map(json.loads, body.splitlines())) == [entities]
     with pytest.raises(BadRequest, match="Send JSON Lines"):
         decode(b"good\nbad\n", "text/plain", Settings(batch_transform=True))

@@ -7,12 +7,10 @@ import zipfile
 
 import pytest
 import torch
-from support.defaults import JSON
+from support.defaults import JSON, backend_for
 from torch import nn
 
-from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.loader import load_model
-from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -31,10 +29,8 @@ def save_export(path):
 
 
 def serve(folder, body="[[1, 2]]"):
-    defaults = PyTorchBackend(Settings(), None)
-    model = defaults.load(str(folder))
-    defaults.bind(model, default_predict=True, default_loader=True)
-    return defaults.predict(defaults.decode(body, JSON), model)
+    backend = backend_for(folder)
+    return backend.call_model(backend.read(body, JSON))
 
 
 @pytest.mark.parametrize("save", [save_script, save_export])

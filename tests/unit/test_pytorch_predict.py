@@ -62,7 +62,7 @@ def test_embedding_gets_ids(form):
     model = form(layers, ids)
     for body, content_type in (("[[1, 4]]", JSON), ("1,4", CSV), (npy([[1.0, 4.0]]), NPY)):
         torch.testing.assert_close(run(model, body, content_type), layers(ids))
-    assert bound(model).decode(f"[[{2**60 + 1}]]", JSON).item() == 2**60 + 1
+    assert bound(model).read(f"[[{2**60 + 1}]]", JSON).item() == 2**60 + 1
 
 
 @pytest.mark.parametrize("row", [[1, 2, 3], [1, 2.5, 3]])
@@ -153,7 +153,7 @@ def test_data_from_a_scripts_input_fn():
     ids, features = torch.tensor([3]), torch.tensor([[0.5, 1]], dtype=torch.float64)
     expected = model(ids, features.float())
     for data in ((ids, features), {"ids": ids.numpy(), "features": features}):
-        assert torch.equal(bound(model).predict(data, model), expected)
+        assert torch.equal(bound(model).call_model(data), expected)
 
 
 def test_only_the_default_predict_turns_off_training_and_gradients():
@@ -201,17 +201,17 @@ def test_default_predict_moves_the_model_to_the_workers_gpu(meta_gpu):
 def test_a_model_that_its_loader_placed_stays_there():
     model = nn.Linear(1, 1, device="meta")
     placement.prepare(model, torch.device("cuda:1"))
-    assert bound(model).predict(torch.ones(1), model).is_meta
+    assert bound(model).call_model(torch.ones(1)).is_meta
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_scripts_input_goes_where_the_weights_are(meta_gpu, device):
     defaults = bound(nn.Linear(1, 1, device=device), default_predict=False, gpu_id=2)
-    assert defaults.decode("[1]", JSON).device.type == device
+    assert defaults.read("[1]", JSON).device.type == device
 
 
 def test_input_of_an_opaque_model_goes_to_plain_cuda(meta_gpu):
-    assert bound(("net", "vocabulary"), default_predict=False, gpu_id=2).decode("[1]", JSON).is_meta
+    assert bound(("net", "vocabulary"), default_predict=False, gpu_id=2).read("[1]", JSON).is_meta
     assert meta_gpu == [None]
 
 

@@ -16,7 +16,7 @@ TABLE = torch.ones(2, 4)
 def refusal(model, *shape):
     data = torch.ones(shape)
     with pytest.raises(Exception) as caught:
-        bound(model).predict(data, model)
+        bound(model).call_model(data)
     return str(wrong_shape(data, caught.value)), str(caught.value)
 
 

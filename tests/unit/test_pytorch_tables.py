@@ -51,7 +51,7 @@ def random_body(chance):
 
 def outcome(defaults, body):
     try:
-        data = defaults.decode(body, JSON)
+        data = defaults.read(body, JSON)
     except BadRequest as error:
         return str(error)
     return repr((data.dtype, data.tolist()) if torch.is_tensor(data) else data)
@@ -61,6 +61,6 @@ def outcome(defaults, body):
 def test_a_table_is_read_as_the_general_reader_would(name):
     make, is_quick = DEFAULTS[name]
     chance, defaults = random.Random(3), make()
-    assert bool(defaults.decode_tables([b"[[1, 2]]"], JSON)) is is_quick
+    assert bool(defaults.read_tables([b"[[1, 2]]"], JSON)) is is_quick
     for body in (random_body(chance) for _ in range(500)):
         assert outcome(defaults, body) == outcome(defaults, codecs.BOM_UTF8 + body), body

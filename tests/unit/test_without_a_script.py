@@ -6,14 +6,10 @@ import types
 
 import pytest
 import torch
-from support.defaults import CSV, JSON, NPY, npy
+from support.defaults import CSV, JSON, NPY, executor_for, npy
 from torch import nn
-from ts.context import Context
 
-from sageserve.backends import executor
-from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.request import DECODE, ENCODE, PREDICT, WAIT, Headers, Request
-from sageserve.config.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 
@@ -34,10 +30,7 @@ def negate(module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.T
 
 
 def runner(folder, script=None, **options):
-    context = Context("m", str(folder), None, 1, None, "0")
-    pipeline = Pipeline(script, context, Settings(**options))
-    pipeline.load()
-    return executor.choose(pipeline, "loop", 1)[1]
+    return executor_for(script, folder, **options)[0].run
 
 
 def answer(run, *fields):

@@ -1,14 +1,31 @@
-"""Joining several requests' inputs along the first axis, and splitting the output again."""
+"""The concat batch mode, which joins inputs along their first axis and splits the output again."""
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from sageserve.backends.codecs.json_text import to_json
+from sageserve.backends.interface import Backend, Failure, Tables
+from sageserve.backends.request import ENCODE, WAIT, Reply, Request
+from sageserve.backends.snapshot import Snapshot, holds_arrays, is_dense
+from sageserve.logs.loggers import Throttle, log
+
 _MAX_INPUT_SHAPES = 4096  # Callers choose the shapes, so only the latest are remembered.
+_MAX_WARNINGS = 20
 
 
 class NotJoinable(Exception):
@@ -19,24 +36,138 @@ class Ambiguous(Exception):
     """This one output could be read in two ways, though the next may be clear."""
 
 
-def shape_of(data: Any) -> tuple[Hashable, int]:
-    """What another input must match to be joined with this one, and this one's rows."""
-    rows: set[int] = set()
-    try:
-        description = _describe_input(data, rows)
-    except RecursionError:
-        raise NotJoinable("the input is nested too deeply") from None
-    if len(rows) != 1 or 0 in rows:
-        raise NotJoinable("the input is empty, or its parts differ in their number of rows")
-    return description, rows.pop()
+class _Rows(NamedTuple):
+    """One request's input, with what decides whether it can be joined with another."""
+
+    data: Any
+    shape: Hashable  # What another input must match. It is None if this one cannot be joined.
+    length: int
 
 
-def join(inputs: Sequence[Any]) -> Any:
-    """Join inputs of one `shape_of`. The result shares no memory with them."""
-    first = inputs[0]
-    if isinstance(first, Mapping | tuple):
-        return _rebuild(first, lambda key: join([data[key] for data in inputs]))
-    return torch.cat(list(inputs)) if isinstance(first, torch.Tensor) else np.concatenate(inputs)
+class ConcatBackend(Backend):
+    """Makes one call of another backend's `predict` for inputs that agree in dtype and shape."""
+
+    def __init__(self, inner: Backend) -> None:
+        self.capabilities = replace(inner.capabilities, batch_mode="concat", fuses_batches=True)
+        self.reuses_inputs = inner.reuses_inputs
+        self.needs_own_predictions = inner.needs_own_predictions
+        self._inner = inner
+        self._row_axis = RowAxisCheck()
+        self._gives_rows = True  # Once an output is not made of rows, nothing is joined again.
+        self._warnings = Throttle(max_keys=_MAX_WARNINGS)
+
+    def group(self, inputs: dict[Request, Any]) -> Iterator[dict[Request, Any]]:
+        """Group inputs by shape. They run alone until a joined call could be checked.
+
+        For a new shape that takes one lone call, which is given to the input with the fewest rows.
+        """
+        by_shape: dict[Hashable, list[tuple[Request, _Rows]]] = defaultdict(list)
+        for request in list(inputs):
+            rows = self._measure(inputs.pop(request))
+            if rows.shape is None:
+                yield {request: rows}
+            else:
+                by_shape[rows.shape].append((request, rows))
+            del rows  # The last input must not outlive its call.
+        for shape in list(by_shape):
+            alike = deque(sorted(by_shape.pop(shape), key=lambda pair: pair[1].length))
+            while alike and not (len(alike) > 1 and self._may_join(shape, alike[0][1].length)):
+                yield dict([alike.popleft()])
+            if alike:
+                joined = dict(alike)
+                alike.clear()
+                yield joined
+
+    def predict(self, inputs: list[_Rows]) -> Sequence[Any]:
+        if len(inputs) == 1:
+            return [self._predict_alone(inputs[0])]
+        data, shapes, counts = zip(*inputs, strict=True)
+        return split(self._predict_joined(join(data), shapes[0], sum(counts)), counts)
+
+    def fast_path(self, requests: list[Request]) -> Callable[[], Sequence[Any]] | None:
+        """Decode and encode a batch of JSON tables in one piece.
+
+        For a small model, making a tensor for each request costs more than the model does.
+        """
+        if not (self._gives_rows and (tables := self._inner.decode_tables(requests))):
+            return None
+        shape, _ = shape_of(tables.data)
+        if not self._may_join(shape, min(tables.rows)):
+            Request.begin_all(requests, WAIT)
+            return None
+        return lambda: self._answer_tables(requests, tables, shape)
+
+    def check_accept(self, request: Request) -> None:
+        self._inner.check_accept(request)
+
+    def decode(self, request: Request) -> Any:
+        return self._inner.decode(request)
+
+    def encode(self, request: Request, prediction: Any) -> Reply:
+        return self._inner.encode(request, prediction)
+
+    def snapshot(self, request: Request, value: Any) -> Snapshot:
+        return self._inner.snapshot(request, value)
+
+    def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
+        return self._inner.converse(request, messages)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def _measure(self, data: Any) -> _Rows:
+        try:
+            return _Rows(data, *shape_of(data))
+        except Exception as reason:
+            self._warn(reason)
+            return _Rows(data, None, 0)
+
+    def _may_join(self, shape: Hashable, fewest_rows: int) -> bool:
+        return self._gives_rows and self._row_axis.covers(shape, fewest_rows)
+
+    def _predict_alone(self, rows: _Rows) -> Any:
+        """Predict one input, and learn from its output how a joined one must look."""
+        (output,) = self._inner.predict([rows.data])
+        if self._gives_rows and rows.shape is not None and type(output) is not Failure:
+            try:
+                self._row_axis.record_alone(rows.shape, rows.length, output)
+            except Exception as reason:
+                self._stop_joining(reason)
+        return output
+
+    def _predict_joined(self, data: Any, shape: Hashable, rows: int) -> Any:
+        """Predict joined inputs, and raise unless the output has one row for each of theirs."""
+        (output,) = self._inner.predict([data])
+        if type(output) is Failure:
+            raise output.error
+        try:
+            self._row_axis.check_joined(shape, rows, output)
+        except NotJoinable as reason:
+            self._stop_joining(reason)
+            raise
+        return output
+
+    def _answer_tables(self, requests: list[Request], tables: Tables, shape: Hashable) -> list[Any]:
+        """Return the finished replies, or each request's prediction if the output is no table."""
+        output = self._predict_joined(tables.data, shape, sum(tables.rows))
+        if not _is_table(output):
+            return split(output, tables.rows)
+        Request.begin_all(requests, ENCODE)
+        values, last = iter(output.tolist()), requests[-1]
+        bodies = [to_json(list(itertools.islice(values, count))) for count in tables.rows]
+        return [
+            request.reply(body, tables.reply_type, is_followed=request is not last)
+            for request, body in zip(requests, bodies, strict=True)
+        ]
+
+    def _stop_joining(self, reason: Exception) -> None:
+        """Stop for good, since one day the output's size would match the rows by chance."""
+        self._gives_rows = False
+        self._warn(reason)
+
+    def _warn(self, reason: Exception) -> None:
+        if self._warnings.allow(str(reason)):
+            log.warning("Some requests run one by one instead of joined, because %s.", reason)
 
 
 class _Layout(NamedTuple):
@@ -56,7 +187,8 @@ class RowAxisCheck:
     """
 
     def __init__(self) -> None:
-        self._alone: dict[int, tuple[int, _Layout]] = {}  # By hash, as a shape can be large.
+        # The fewest rows that have run alone, and their layout. The key is the shape's hash.
+        self._alone: dict[int, tuple[int, _Layout]] = {}
 
     def covers(self, shape: Hashable, rows: int) -> bool:
         """Whether a request of this shape, and of at most this many rows, has run alone.
@@ -83,8 +215,28 @@ class RowAxisCheck:
             raise Ambiguous("the length of a list's items may depend on the number of rows")
 
 
+def shape_of(data: Any) -> tuple[Hashable, int]:
+    """Return what another input must match to be joined with this one, and its number of rows."""
+    rows: set[int] = set()
+    try:
+        description = _describe_input(data, rows)
+    except RecursionError:
+        raise NotJoinable("the input is nested too deeply") from None
+    if len(rows) != 1 or 0 in rows:
+        raise NotJoinable("the input is empty, or its parts differ in their number of rows")
+    return description, rows.pop()
+
+
+def join(inputs: Sequence[Any]) -> Any:
+    """Join inputs of one `shape_of`. The result shares no memory with them."""
+    first = inputs[0]
+    if isinstance(first, Mapping | tuple):
+        return _rebuild(first, lambda key: join([data[key] for data in inputs]))
+    return torch.cat(list(inputs)) if isinstance(first, torch.Tensor) else np.concatenate(inputs)
+
+
 def split(output: Any, rows: Sequence[int]) -> list[Any]:
-    """Each request's share of an output that `RowAxisCheck` has passed."""
+    """Return each request's share of an output that `RowAxisCheck` has passed."""
     if output is None:
         return [None] * len(rows)
     if is_dense(output) or _is_plain_list(output):
@@ -94,24 +246,14 @@ def split(output: Any, rows: Sequence[int]) -> list[Any]:
     return [_rebuild(output, lambda key, i=i: parts[key][i]) for i in range(len(rows))]  # type: ignore[misc]
 
 
-def is_table(value: Any) -> bool:
-    """A tensor whose `tolist` has an item of plain numbers for each row."""
+def _is_table(value: Any) -> bool:
+    """Whether this is a tensor whose `tolist` has an item of plain numbers for each row."""
     is_plain = type(value) is torch.Tensor and is_dense(value) and value.ndim > 0
     return is_plain and not (value.is_quantized or value.is_complex())
 
 
-def holds_arrays(value: Any) -> bool:
-    """Whether this is a tensor or an array, or has one in its dicts, lists and tuples."""
-    if isinstance(value, Mapping):
-        return any(map(holds_arrays, value.values()))
-    if isinstance(value, tuple | list):
-        # A long list of numbers is not searched.
-        return bool(value) and not isinstance(value[0], float) and any(map(holds_arrays, value))
-    return isinstance(value, torch.Tensor | np.ndarray)
-
-
 def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
-    """An input's types and trailing shapes. It adds each array's number of rows to `rows`."""
+    """Describe an input's types and trailing shapes, and add its arrays' row counts to `rows`."""
     if is_dense(value):
         if len(shape := tuple(value.shape)) < 2:
             raise NotJoinable("the input has fewer than two dimensions")
@@ -127,6 +269,7 @@ def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
 
 
 def _layout_of(output: Any, rows: int) -> _Layout:
+    """Describe an output, or raise NotJoinable unless each part of it has so many rows."""
     if is_dense(output):
         if (shape := tuple(output.shape))[:1] == (rows,):
             return _Layout(shape[1:])
@@ -147,7 +290,7 @@ def _layout_of(output: Any, rows: int) -> _Layout:
 
 
 def _item_shape(item: Any) -> tuple[Any, ...]:
-    """The lengths of the lists within one row's item, judging each list by its first element."""
+    """Return the lengths of the lists within one row's item, judging each by its first element."""
     if isinstance(item, list | tuple):
         return (len(item), *_item_shape(item[0])) if item else (0,)
     return tuple(map(_item_shape, item.values())) if isinstance(item, dict) else ()
@@ -158,14 +301,8 @@ def _check_same_structure(one: _Layout, other: _Layout) -> None:
         raise NotJoinable("the output's shape changes in more than its first axis")
 
 
-def is_dense(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.layout is torch.strided and not value.is_nested
-    return type(value) is np.ndarray
-
-
 def _is_plain_list(value: Any) -> bool:
-    """Such a list has an item for each row, as from `tolist()`. Tensors are several outputs."""
+    """Whether this is a list of rows, as from `tolist()`. A list of tensors is several outputs."""
     return isinstance(value, list) and not holds_arrays(value)
 
 
@@ -174,11 +311,11 @@ def _keys(container: Any) -> Any:
 
 
 def _rebuild(container: Any, item: Callable[[Any], Any]) -> Any:
-    """A container of the same type and keys, with other items."""
+    """Make a container of the same type and keys, with other items."""
     if isinstance(container, MutableMapping):
         # A copy keeps what Hugging Face's containers hold beside their items.
         rebuilt = copy.copy(container)
-        if not isinstance(container, dict):  # Its copies must not share the dict that it wraps.
+        if not isinstance(container, dict):  # A copy must not share the dict that it wraps.
             wrapped = {k: v for k, v in getattr(rebuilt, "__dict__", {}).items() if type(v) is dict}
             for name, items_by_key in wrapped.items():
                 vars(rebuilt)[name] = dict(items_by_key)

@@ -1,6 +1,7 @@
-"""What the context gains with concurrency, sessions or a `stream_fn`.
+"""TorchServe's context, through which a script or a handler sees its requests.
 
-It stays the one object that `model_fn` was given, so only its class changes.
+A worker has one context, not one for each request, because scripts keep the one that `model_fn`
+was given and hang their own state on it.
 """
 
 import linecache
@@ -9,64 +10,86 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from ts.context import Context
+
+from sageserve.backends.request import current_requests
 from sageserve.errors import ModelError, SageserveError
 
-_OWN_SESSION = (
-    "The script sets context.session, which holds a session's state when "
-    "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use another name."
-)
+_SESSION_NAMES = ("session", "session_id")
+# With concurrency, these attributes have a value for each request's thread, which tasks inherit.
+_PER_THREAD: dict[str, ContextVar[Any]] = {
+    name: ContextVar(name) for name in ("request_ids", "_request_processor")
+}
 
 
-def add_session_names(context: Any, script: ModuleType | None) -> None:
-    """Both are None outside a session, even with sessions off.
+class ScopedContext(Context):  # type: ignore[misc]
+    """A context that also serves concurrent requests, sessions or a `stream_fn`."""
 
-    But a script that sets one has its own use for it, and may first ask `hasattr`.
-    """
-    source = "".join(linecache.getlines(getattr(script, "__file__", None) or ""))
-    own = re.findall(r"(?<!self)\.(session|session_id)\s*=(?!=)", source)
-    vars(context).update(dict.fromkeys({"session", "session_id"} - set(own)))
+    _is_concurrent = _has_had_requests = False
+    _from_request: tuple[str, ...] = ()  # The attributes that are read from the current request.
 
+    def __init__(self, is_concurrent: bool, from_request: tuple[str, ...], **facts: Any) -> None:
+        self._is_concurrent = is_concurrent
+        self._from_request = from_request
+        super().__init__(**facts)
 
-def extend(context: Any, *, is_concurrent: bool, has_sessions: bool, has_stream_fn: bool) -> None:
-    """Call it after the load. What a script has hung on the context keeps its meaning otherwise."""
-    properties: dict[str, property] = {}
-    if is_concurrent:
-        properties |= {name: _per_request(name) for name in ("request_ids", "_request_processor")}
-    if has_sessions:
-        if getattr(context, "session", None) is not None:
-            raise ModelError(_OWN_SESSION)
-        properties["session"] = _of_current_request("session").setter(_refuse)
-        properties["session_id"] = _of_current_request("session_id")
-    if has_stream_fn:
-        properties["query_string"] = _of_current_request("query_string")
-    if properties:
-        context.__class__ = type("Context", (type(context),), properties)
-
-
-def _per_request(name: str) -> property:
-    """A value for each request's thread, which its tasks inherit."""
-    variable: ContextVar[Any] = ContextVar(name)
-
-    def get(_: Any) -> Any:
-        try:
-            return variable.get()
-        except LookupError:
+    def __getattr__(self, name: str) -> Any:
+        if name in self._from_request:  # A session's request and a WebSocket always run alone.
+            requests = self.request_processor
+            return getattr(requests[0], name) if requests else None
+        if name not in _PER_THREAD:
+            raise AttributeError(f"'Context' object has no attribute {name!r}")
+        value = _PER_THREAD[name].get(None)
+        if value is None and self._has_had_requests:
             raise SageserveError(
                 "This thread belongs to no request, so the context cannot tell which one is meant. "
                 "Start it with `target=contextvars.copy_context().run, args=(function,)`."
-            ) from None
+            )
+        return value
 
-    def set(_: Any, value: Any) -> None:
-        variable.set(value)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _PER_THREAD and self._is_concurrent:
+            _PER_THREAD[name].set(value)
+            if value is not None and not self._has_had_requests:
+                self._has_had_requests = True
+        elif name in _SESSION_NAMES and name in self._from_request:
+            if value is not getattr(self, name):  # `context.session |= more` assigns it to itself.
+                raise ModelError(
+                    f"The script sets context.{name}, which holds a session's state when "
+                    "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use "
+                    "another name."
+                )
+        else:
+            super().__setattr__(name, value)
 
-    return property(get, set)
+
+def new_context(is_concurrent: bool, has_sessions: bool, has_stream_fn: bool, **facts: Any) -> Any:
+    """Make a context from TorchServe's arguments. Where nothing more is needed, it is its own."""
+    from_request = _SESSION_NAMES if has_sessions else ()
+    if has_stream_fn:
+        return ScopedContext(is_concurrent, (*from_request, "query_string"), **facts)
+    if is_concurrent or has_sessions:
+        return ScopedContext(is_concurrent, from_request, **facts)
+    return Context(**facts)
 
 
-def _of_current_request(name: str) -> property:
-    """A session's requests and connections run alone, so there is only one."""
-    return property(lambda context: getattr((context.request_processor or [None])[0], name, None))
+def add_session_names(context: Any, script: ModuleType | None) -> None:
+    """Let `session` and `session_id` read as None outside a session, even with sessions off.
+
+    A script that sets one of them has its own use for the name, and may first ask `hasattr`.
+    """
+    source = "".join(linecache.getlines(getattr(script, "__file__", None) or ""))
+    own = re.findall(r"(?<!self)\.(session|session_id)\s*=(?!=)", source)
+    for name in _SESSION_NAMES:
+        if name not in own:
+            setattr(context, name, None)
 
 
-def _refuse(context: Any, value: Any) -> None:
-    if value is not context.session:  # `context.session |= more` assigns it to itself.
-        raise ModelError(_OWN_SESSION)
+def focus(context: Any) -> None:
+    """Point the context at this thread's current requests, as TorchServe's worker does."""
+    requests = current_requests.get()
+    ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate([r.id for r in requests]))
+    context.request_ids = ids
+    context.request_processor = requests
+    if (metrics := context.metrics) is not None:
+        metrics.request_ids = ids

@@ -10,7 +10,7 @@ import torch
 
 from sageserve.errors import SageserveError, text_of
 
-# The errors of which CUDA's manual says that the process must be relaunched. Out of memory is none.
+# CUDA's manual says that the process must be relaunched after these. Out of memory is not one.
 _LASTING = re.compile(
     r"(?:CUDA (?:\w+ )?(?:error|failure)|cudaError)[^\n]{0,40}?(?:device-side assert"
     r"|illegal (?:memory access|instruction)|misaligned address|unspecified launch failure"
@@ -27,14 +27,14 @@ class CudaUnusable(SageserveError):
 
 
 def gpus_in_use() -> list[int]:
-    """The ids of the GPUs on which torch holds memory. Asking neither starts CUDA nor takes any."""
+    """List the GPUs on which torch holds memory. Asking neither starts CUDA nor takes any."""
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return []
     return [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
 
 
 def warning_if_unusable() -> str | None:
-    """For a worker that was given a card."""
+    """Explain to the user, if torch cannot use the GPU that this worker was given."""
     if torch.cuda.is_available():
         return None
     reason = "CUDA is not available"
@@ -55,11 +55,12 @@ def warning_if_unusable() -> str | None:
 
 
 def damage_in(text: str) -> str | None:
+    """Find the words with which CUDA reports a lasting error, if the text has them."""
     return found[0] if (found := _LASTING.search(text)) else None
 
 
 def damage_from(error: BaseException | None) -> str | None:
-    """What has broken CUDA, if this error or one behind it tells of that, or a trial does."""
+    """Say what has broken CUDA, if this error or its causes tell of that, or else a trial does."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -17,15 +17,15 @@ from ts.utils.util import PredictionException
 import sageserve
 from sageserve.backends import cuda
 from sageserve.backends.request import WAIT, Reply, Request
-from sageserve.backends.script.hooks import SIGNATURES
 from sageserve.errors import FAILED_ALLOCATION, SageserveError, error_body, text_of
 from sageserve.logs.loggers import log
+from sageserve.models.source import HOOKS
 
 _MAX_MESSAGE = 2000
 # These exceptions are written for callers. The text of any other may hold a secret.
 _FOR_CALLERS = (
-    SageserveError, BaseInferenceToolkitError, PredictionException, UnsupportedFormatError,
-)  # fmt: skip
+    SageserveError | BaseInferenceToolkitError | PredictionException | UnsupportedFormatError
+)
 _KNOWN_PACKAGES = sys.stdlib_module_names | {
     "sageserve", "torch", "torchaudio", "torchvision", "numpy", "pandas", "PIL", "transformers",
     "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm",
@@ -38,22 +38,27 @@ _PLUMBING = (
     os.path.join(os.path.dirname(os.__file__), "asyncio"),
     threading.__file__,
 )
-_export_log: Any = logging.getLogger("torch.export")
-_hidden_by_export: list[BaseException] = []
+_hidden_by_export: list[BaseException] = []  # The latest error that torch.export has only logged.
 
 
-def _warn_and_keep(*args: Any, **options: Any) -> None:
-    """Not a filter or a handler, which a script's log level would switch off."""
-    logging.Logger.warning(_export_log, *args, **options)
-    if options.get("exc_info") and (error := sys.exc_info()[1]):
-        _hidden_by_export[:] = [error.with_traceback(None)]  # Its frames hold the weights.
+def keep_export_errors() -> None:
+    """Remember the error that `torch.export.load` only logs, so that `real_cause` finds it.
 
+    torch raises an error that says nothing, and does not chain the real one. A log filter or
+    handler would not see that once a script has raised the log level or disabled logging.
+    """
+    logger: Any = logging.getLogger("torch.export")
 
-_export_log.warning = _warn_and_keep
+    def warn_and_keep(*args: Any, **options: Any) -> None:
+        logging.Logger.warning(logger, *args, **options)
+        if options.get("exc_info") and (error := sys.exc_info()[1]):
+            _hidden_by_export[:] = [error.with_traceback(None)]  # Its frames hold the weights.
+
+    logger.warning = warn_and_keep
 
 
 def _leaf_errors(error: BaseException) -> Iterator[BaseException]:
-    """The error itself, or those that it only stands for."""
+    """Yield the error itself, or the errors that it only stands for."""
     # Python 3.10 has exception groups only through a backport, so they are known by name.
     if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
         for member in error.exceptions:  # type: ignore[attr-defined]
@@ -65,12 +70,12 @@ def _leaf_errors(error: BaseException) -> Iterator[BaseException]:
 
 
 def real_cause(error: BaseException) -> BaseException:
-    """The error to report. Of a group, that is the first one meant for callers, or the first."""
+    """Return the error to report. In a group, one that is meant for callers comes first."""
     return min(_leaf_errors(error), key=lambda each: not isinstance(each, _FOR_CALLERS))
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether this error says so, or one that it was raised from."""
+    """Whether this error, or one that it was raised from, reports a failed allocation."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -90,7 +95,7 @@ def _is_failed_allocation(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and the whole message. `log_failure` decides what a caller sees of it."""
+    """Return the HTTP status and the whole message. `log_failure` decides what a caller sees."""
     cause = real_cause(error)
     if isinstance(cause, SageserveError):
         return cause.status, text_of(cause)
@@ -106,7 +111,7 @@ def describe(error: BaseException) -> tuple[int, str]:
 
 
 def complaint_in(error: BaseException) -> str:
-    """An exception's text, without the source code that TorchScript puts before it."""
+    """Return an exception's text, without the source code that TorchScript puts before it."""
     text = text_of(error).strip()
     if "Traceback of TorchScript" in text:
         return text.splitlines()[-1].removeprefix("RuntimeError: ")
@@ -114,11 +119,13 @@ def complaint_in(error: BaseException) -> str:
 
 
 def valid_status(status: object) -> int:
+    """Return the status that a script has given, or 500 if no reply can have it."""
     code = int(status) if isinstance(status, int) or str(status).isdecimal() else 0  # type: ignore[call-overload]
     return code if 200 <= code <= 599 else 500
 
 
 def is_plumbing(frame: FrameType) -> bool:
+    """Whether a frame is of the code that only calls a user's, and is left out of tracebacks."""
     return frame.f_code.co_filename.startswith(_PLUMBING)
 
 
@@ -130,7 +137,7 @@ def is_from_libraries(error: BaseException) -> bool:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from the user's first frame on. Empty where the message says it all."""
+    """Format the traceback from the user's first frame on, unless the message says it all."""
     if isinstance(error, SageserveError):
         return "" if error.__cause__ is None else users_traceback(error.__cause__)
     frame = error.__traceback__
@@ -147,7 +154,7 @@ def users_traceback(error: BaseException) -> str:
 def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     """Log a request's failure in full, and return the status and the message for its caller."""
     step = request.begin(WAIT)
-    request.cuda_damage = cuda.damage_from(error)
+    request.note_cuda_damage(cuda.damage_from(error))
     status, message = describe(error)
     message = message[:_MAX_MESSAGE]
     is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _leaf_errors(error))
@@ -159,7 +166,7 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     cause, policy = real_cause(error), request.error_policy
     if policy.shows_details or isinstance(cause, _FOR_CALLERS):
         return status, message
-    hook = _hook_in_traceback(error) or policy.hooks.get(step) or "A hook"
+    hook = _hook_in_traceback(error) or policy.steps.get(step) or "A hook"
     lack = ", for lack of memory" if status == 507 else ""
     # The summary is short enough for a WebSocket's reason, which takes 123 bytes.
     summary = f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}."
@@ -167,12 +174,12 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
 
 
 def _hook_in_traceback(error: BaseException) -> str | None:
-    """The innermost hook. The request's step can mislead, as a generator runs in the next one."""
+    """Name the innermost hook. The request's step can mislead, as a generator runs in the next."""
     names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((name for name in reversed(names) if name in SIGNATURES), None)
+    return next((name for name in reversed(names) if name in HOOKS), None)
 
 
-def failure(request: Request, error: BaseException) -> Reply:
+def error_reply(request: Request, error: BaseException) -> Reply:
     """Log a request's failure, and make its reply."""
     status, message = log_failure(request, error)
     headers = request.get_response_headers()

@@ -1,5 +1,6 @@
-"""One request, and the TorchServe context through which hooks see it."""
+"""A request as a backend sees it, and its reply."""
 
+from asyncio import Task
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,16 +11,18 @@ from typing import Any
 from ts.context import RequestProcessor
 
 from sageserve.errors import SageserveError
+from sageserve.protocol.frames import INVOCATIONS
 
-BYTES = (bytes, bytearray)  # A union would be built anew for each check.
-DECODE, PREDICT, ENCODE, WAIT = range(4)  # What a request's time goes to.
+DECODE, PREDICT, ENCODE, WAIT = range(4)  # The steps among which a request's time is divided.
 
-# For log lines. A thread that a script starts belongs to no request.
+# The requests that this thread or task is working on. A script's own thread belongs to none.
 current_requests: ContextVar[Sequence["Request"]] = ContextVar("current_requests", default=())
+
+ReplyBody = bytes | bytearray | Iterator[bytes | bytearray]  # An iterator is streamed.
 
 
 class Headers(dict[str, Any]):
-    """Keeps the sender's spelling of each name, and finds it in any letter case."""
+    """A dict that keeps the sender's spelling of each name, and finds it in any letter case."""
 
     def _spelling(self, name: object) -> Any:
         if not self or dict.__contains__(self, name) or not isinstance(name, str):
@@ -42,9 +45,12 @@ class Headers(dict[str, Any]):
 
 @dataclass(slots=True)
 class Reply:
+    """The answer to one request."""
+
     status: int
     headers: dict[str, Any]
-    body: bytes | bytearray | Iterator[bytes | bytearray]  # An iterator is streamed.
+    body: ReplyBody
+    is_followed: bool = False  # Another reply comes straight after it, so both can share a write.
 
 
 @dataclass(frozen=True)
@@ -52,23 +58,25 @@ class ErrorPolicy:
     """What a caller is told of an exception that was not written for callers."""
 
     shows_details: bool = False  # Otherwise its text, which may hold a secret, is only logged.
-    hooks: Mapping[int, str | None] = field(default_factory=dict)  # By the step that each runs in.
+    steps: Mapping[int, str | None] = field(default_factory=dict)  # The name of each step.
 
 
 class Request(RequestProcessor):  # type: ignore[misc]
-    """TorchServe's record of a request's headers and reply status, with its id and body."""
+    """A request's body and headers, the head of its reply, its timing and its cancellation.
 
-    cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
-    error_policy = ErrorPolicy()
-    session: dict[Any, Any] | None = None
-    session_id: str | None = None
+    It extends TorchServe's record of a request, through which the context reads and sets headers.
+    """
+
+    route = INVOCATIONS
     query = b""
-    is_followed = False  # Another reply comes straight after its own, with no hook in between.
+    session_id: str | None = None
+    session: dict[Any, Any] | None = None
     is_one_record = False  # A batch transform job expects just one line back.
+    cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
     cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
-    on_cancel: tuple[Callable[[], None], ...] = ()
-    thread = 0  # The one that runs its present step.
-    task: Any = None  # Its latest async hook's.
+    thread = 0  # The id of the thread that runs its present step.
+    task: "Task[Any] | None" = None  # The task of the async hook that it is in.
+    _on_cancel: tuple[Callable[[], None], ...] = ()
     _step, _step_began = WAIT, 0.0
 
     def __init__(
@@ -78,13 +86,15 @@ class Request(RequestProcessor):  # type: ignore[misc]
         body: bytes | bytearray,
         content_type: str | None,
         accept: str | None,
+        error_policy: ErrorPolicy = ErrorPolicy(),
     ) -> None:
         self.id = id
         self.body = body
         self.content_type = content_type
         self.accept = accept
+        self.error_policy = error_policy
+        self.seconds = [0.0, 0.0, 0.0, 0.0]  # The time in each step.
         self._request_header = headers
-        self.seconds = [0.0, 0.0, 0.0, 0.0]  # By step.
         self.reset_reply()
 
     @property
@@ -96,52 +106,79 @@ class Request(RequestProcessor):  # type: ignore[misc]
         inference_id = self._request_header.get("X-Amzn-SageMaker-Inference-Id")
         return {"request_id": self.id, "inference_id": inference_id}
 
+    def accept_or(self, default: str) -> str:
+        """Return the Accept header, or the default if the caller takes anything."""
+        accept = self.accept
+        return accept if accept and accept != "*/*" else default
+
+    def drop_body(self) -> None:
+        """Free the body's memory, once the request cannot be decoded again."""
+        self.body = b""
+
+    def mark_as_one_record(self) -> None:
+        self.is_one_record = True
+
+    def note_cuda_damage(self, damage: str | None) -> None:
+        """Remember what has broken CUDA, if anything has. The first cause is kept."""
+        self.cuda_damage = self.cuda_damage or damage
+
+    # The reply.
+
+    def reply(
+        self, body: ReplyBody, content_type: str | None = None, is_followed: bool = False
+    ) -> Reply:
+        """Make a reply with the status and headers that hooks have set through the context."""
+        if content_type is not None:
+            self._response_header["content-type"] = content_type
+        return Reply(self._status_code or 200, self._response_header, body, is_followed)
+
+    def reset_reply(self) -> None:
+        """Forget the status and headers that hooks have set."""
+        self._status_code = 200
+        self._reason_phrase = None
+        self._response_header = Headers()
+
+    # Timing.
+
     def begin(self, step: int) -> int:
-        """Returns the step that this ends."""
+        """Count the time from now on towards this step, and return the step that has ended."""
         now, ended = perf_counter(), self._step
         self.seconds[ended] += now - self._step_began
         self._step, self._step_began = step, now
         return ended
 
+    @staticmethod
+    def begin_all(requests: Sequence["Request"], step: int) -> None:
+        """Begin a step of these requests on this thread, whose current requests they become."""
+        current_requests.set(requests)
+        now, thread = perf_counter(), get_ident()
+        for request in requests:  # Calling `begin` on each would cost twice as much.
+            request.seconds[request._step] += now - request._step_began
+            request._step, request._step_began, request.thread = step, now, thread
+
+    def follow_task(self, task: "Task[Any]") -> None:
+        """Remember an async hook's task until it ends, after which it would hold on to a result."""
+        self.task = task
+        task.add_done_callback(self._forget_task)
+
+    def _forget_task(self, _: object) -> None:
+        self.task = None
+
+    # Cancellation.
+
     def cancel(self, why: SageserveError) -> None:
+        """Have whatever waits on this request's behalf end with this error."""
         self.cancellation = self.cancellation or why
-        for callback in self.on_cancel:
+        for callback in self._on_cancel:
             callback()
 
     def when_cancelled(self, callback: Callable[[], None]) -> None:
-        """Another thread cancels, so the callback may run twice."""
-        self.on_cancel += (callback,)
+        """Call back on cancellation. Another thread cancels, so the callback may run twice."""
+        self._on_cancel += (callback,)
         if self.cancellation:
             callback()
 
-    def reset_reply(self) -> None:
-        self._status_code = 200
-        self._reason_phrase = None
-        self._response_header = Headers()
-
-    def reply(self, body: bytes | bytearray | Iterator[bytes | bytearray]) -> Reply:
-        """A reply with the status and headers that hooks have set through the context."""
-        return Reply(self._status_code or 200, self._response_header, body)
-
-
-def focus(context: Any, requests: Sequence[Request], step: int) -> None:
-    """Make index i of the context mean `requests[i]`, and have them begin a step on this thread.
-
-    A worker has one context, not one for each request, because scripts keep the one that
-    `model_fn` was given and hang their own state on it. See `scope` for concurrency.
-    """
-    ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate([r.id for r in requests]))
-    context.request_ids = ids
-    context.request_processor = requests
-    if (metrics := context.metrics) is not None:
-        metrics.request_ids = ids
-    current_requests.set(requests)
-    begin_all(requests, step)
-
-
-def begin_all(requests: Sequence[Request], step: int) -> None:
-    """`Request.begin` for each, on this thread. A call for each would cost twice as much."""
-    now, thread = perf_counter(), get_ident()
-    for request in requests:
-        request.seconds[request._step] += now - request._step_began
-        request._step, request._step_began, request.thread = step, now, thread
+    def release(self) -> None:
+        """Free what an answered request holds, as the context points at it until the next one."""
+        self._on_cancel = ()
+        self.body = b""

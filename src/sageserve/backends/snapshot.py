@@ -12,14 +12,12 @@ import dataclasses
 import inspect
 import io
 from collections import UserDict, deque
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-
-from sageserve.backends.concat import holds_arrays
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _PASSED_ON = (Iterator, AsyncIterable, Exception, ModuleType)
@@ -32,13 +30,13 @@ class Snapshot:
     def __init__(
         self, prediction: Any, keep: Iterable[Any] = (), model_state: Iterable[Any] = ()
     ) -> None:
-        """The objects in `keep` and `model_state` are passed on as they are, wherever they occur.
+        """Copy the prediction. Objects in `keep` and `model_state` are passed on as they are.
 
-        The next call of the model may change the latter, so they make the snapshot incomplete.
+        The model's next call may change those in `model_state`, so they make the copy incomplete.
         """
         self.is_complete = True  # False if the model's next call could still change it.
         self._model_state = {id(each) for each in model_state}
-        # By the original's id. The original is held as well, so that its id stays its own.
+        # The key is the original's id. The original is held as well, so that its id is not reused.
         self._copies = {id(kept): (kept, kept) for kept in keep}
         self.value = self._copy(prediction)
 
@@ -98,7 +96,7 @@ class Snapshot:
         elif isinstance(value, np.generic):
             return value.copy()
         elif hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
-            return copy.deepcopy(value)  # Such as a DataFrame or an image, which may wrap a buffer.
+            return copy.deepcopy(value)  # A DataFrame or an image may wrap a buffer.
         elif isinstance(value, SimpleNamespace) or holds_arrays(getattr(value, "__dict__", None)):
             names = list(vars(value))
         else:
@@ -107,19 +105,36 @@ class Snapshot:
             self.is_complete &= hash_method not in (None, object.__hash__)
             return value
         result = self._shallow_copy(value)
-        for name in names:
-            object.__setattr__(result, name, self._copy(getattr(value, name)))  # It may be frozen.
+        for name in names:  # A frozen dataclass refuses a plain `setattr`.
+            object.__setattr__(result, name, self._copy(getattr(value, name)))
         return result
 
     def _shallow_copy(self, value: Any) -> Any:
-        """Remembered before its items are copied, since they may refer back to it."""
+        """Copy a container, and remember the copy now, since its items may refer back to it."""
         result = copy.copy(value)
         self._copies[id(value)] = value, result
         return result
 
 
+def holds_arrays(value: Any) -> bool:
+    """Whether this is a tensor or an array, or has one in its dicts, lists and tuples."""
+    if isinstance(value, Mapping):
+        return any(map(holds_arrays, value.values()))
+    if isinstance(value, tuple | list):
+        # A long list of numbers is not searched.
+        return bool(value) and not isinstance(value[0], float) and any(map(holds_arrays, value))
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def is_dense(value: Any) -> bool:
+    """Whether this is an ordinary tensor or array, and not a sparse or a nested one."""
+    if isinstance(value, torch.Tensor):
+        return value.layout is torch.strided and not value.is_nested
+    return type(value) is np.ndarray
+
+
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain `clone` of a leaf is no leaf, so a script could not read its gradient."""
+    """Copy a tensor. A leaf stays a leaf, so that a script can still read its gradient."""
     if not (tensor.requires_grad and tensor.is_leaf):
         return tensor.clone()
     leaf = tensor.detach().clone().requires_grad_()

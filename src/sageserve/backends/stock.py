@@ -2,30 +2,29 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ts.handler_utils.utils import send_intermediate_predict_response
-from ts.model_loader import TsModelLoader
 from ts.utils.util import get_yaml_config
 
-from sageserve.backends import executor
-from sageserve.backends.failures import failure, valid_status
-from sageserve.backends.guards import pickles, tracebacks
-from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.executor import Executor
+from sageserve.backends.failures import error_reply, valid_status
+from sageserve.backends.loader import import_code, load_backend
 from sageserve.backends.request import ErrorPolicy, Headers, Reply, Request
-from sageserve.backends.script.importer import import_handler, import_script, put_first
+from sageserve.backends.script.importer import put_first
+from sageserve.backends.torchserve import Handle, initialize_handler, read_archive
 from sageserve.config.settings import Settings
 from sageserve.logs.loggers import log
+from sageserve.protocol.spec import ModelSpec
 
-Handle = Callable[[list[dict[str, Any]], Any], list[Any]]
-
-_NEED_OUR_WORKER = ("shareModel", "warmupRequests", "workerConcurrency")
+_KEYS_FOR_OUR_WORKER = ("shareModel", "warmupRequests", "workerConcurrency")
 _handles: list[Handle] = []  # TorchServe's worker holds one model, loaded once.
 
 
-def handle(data: list[dict[str, Any]] | None, context: Any) -> list[Any] | None:
-    """TorchServe calls this once with no data to load the model, and then with each batch."""
+def handle(data: list[dict[str, Any]] | None, context: Any) -> Any:
+    """Load the model when TorchServe gives no data, which it does once, and else run a batch."""
     if data is None:
         _handles[:] = [_load(context)]
         return None
@@ -33,68 +32,48 @@ def handle(data: list[dict[str, Any]] | None, context: Any) -> list[Any] | None:
 
 
 def _load(context: Any) -> Handle:
-    archive, root = context.manifest["sageserve"], context.system_properties["model_dir"]
-    if "root" in archive:  # A staged folder, which only links to the model.
-        root = context.system_properties["model_dir"] = os.path.realpath(
-            f"{root}/{archive['root']}"
-        )
-        os.chdir(root)
+    """Load the model that the manifest's `sageserve` key describes."""
+    archive, facts = context.manifest["sageserve"], context.system_properties
+    if "root" in archive:  # A staged folder only links to the model.
+        facts["model_dir"] = os.path.realpath(f"{facts['model_dir']}/{archive['root']}")
+        os.chdir(facts["model_dir"])
         own = get_yaml_config(archive["configFile"]) if archive["configFile"] else None
         context.model_yaml_config = (own or {}) | archive["configKeys"]
-    for key in filter((context.model_yaml_config or {}).get, _NEED_OUR_WORKER):
+    root, model_yaml = facts["model_dir"], context.model_yaml_config or {}
+    for key in filter(model_yaml.get, _KEYS_FOR_OUR_WORKER):
         log.warning("%s has no effect on TorchServe's own worker.", key)
     put_first([os.path.normpath(os.path.join(root, path)) for path in archive["importPaths"]])
-    pickles.install()
-    tracebacks.install()
-    if archive.get("handler") is not None:
-        return _load_handler(archive, context)
-    script = None
-    if archive["module"]:
-        script = import_script(
-            archive["module"], archive["file"] and os.path.join(root, archive["file"])
-        )
-    # The stock worker would parse JSON and text bodies first. It asks this for each request.
+    file = os.path.join(root, archive["file"]) if archive.get("file") else None
+    spec = ModelSpec(context.model_name, root, root, Settings(), facts["batch_size"])
+    spec = replace(spec, module=archive["module"], script_file=file, handler=archive.get("handler"))
+    code = import_code(spec)
+
+    if code and spec.handler is not None:  # It is called as if the model's own folder were served.
+        context.manifest, context.model_yaml_config = read_archive(root)
+        return initialize_handler(code, spec.handler, context)
+
+    # The stock worker would parse JSON and text bodies first. It reads this for each request.
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
-    settings = Settings.read(os.environ)
-    options = settings.for_model(context.model_yaml_config or {})
-    pipeline = Pipeline(script, context, options)
-    pipeline.load()
-    _, runner, notes = executor.choose(
-        pipeline, options.batch_mode, context.system_properties["batch_size"]
-    )
-    if "stream_fn" in pipeline.hooks:
-        notes.append("stream_fn has no effect on TorchServe's own worker.")
-    for line in [*pipeline.warnings, *pipeline.model_warnings, *notes]:
-        log.warning("%s", line)
-    return functools.partial(
-        _run, runner, ErrorPolicy(settings.error_details, dict(enumerate(pipeline.steps)))
-    )
+    # The settings are read only now, since the script's import may have set variables.
+    settings = replace(Settings.read(os.environ).for_model(model_yaml), stock_worker=True)
+    loaded = load_backend(replace(spec, settings=settings), code, context, _warn)
+    _warn(list(loaded.warnings))
+    return functools.partial(_run, Executor(loaded.backend), loaded.error_policy)
 
 
-def _load_handler(archive: dict[str, Any], context: Any) -> Handle:
-    """Load a handler that was written for TorchServe, as if the model's own folder were served."""
-    facts = context.system_properties
-    if archive["module"]:  # A handler service looks for the script itself, by this name.
-        os.environ["SAGEMAKER_PROGRAM"] = archive["module"]
-    service = TsModelLoader().load(
-        context.model_name, facts["model_dir"], import_handler(archive["handler"]), facts["gpu_id"],
-        facts["batch_size"], None, facts["limit_max_image_pixels"], context.metrics,
-    )  # fmt: skip
-    # The handler may have kept the context that it was loaded with, so the two become one.
-    context.__dict__ = service.context.__dict__
-    entry_point: Handle = service._entry_point
-    return entry_point
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)
 
 
 def _run(
-    runner: executor.Runner, policy: ErrorPolicy, data: list[dict[str, Any]], context: Any
+    executor: Executor, policy: ErrorPolicy, data: list[dict[str, Any]], context: Any
 ) -> list[Any]:
+    """Run a batch, and leave each reply's status and headers where TorchServe reads them."""
     ids, processors = context.request_ids, context.request_processor
-    requests = [_request(ids[i], processors[i], fields) for i, fields in enumerate(data)]
-    for request in requests:
-        request.error_policy = policy
+    requests = [_request(ids[i], processors[i], fields, policy) for i, fields in enumerate(data)]
     bodies = {}
-    for request, reply in runner(requests):
+    for request, reply in executor.run(requests):
         if isinstance(reply.body, Iterator):
             reply = _stream(request, reply, context)
         _set_head(request, reply)
@@ -103,15 +82,14 @@ def _run(
     return [bodies[request] for request in requests]
 
 
-def _request(id: str, processor: Any, fields: dict[str, Any]) -> Request:
+def _request(id: str, processor: Any, fields: dict[str, Any], policy: ErrorPolicy) -> Request:
+    """Make our request of TorchServe's record and data."""
     headers = Headers(processor.get_request_properties())
+    body, content_type = fields.get("body", b""), headers.get("content-type")
     # A file sent as the form field `data`, as in TorchServe's examples, counts as the body.
-    name = "data" if "data" in fields and not fields.get("body") else "body"
-    body = fields.get(name, b"")
-    content_type = headers.get("content-type")
-    if name == "data":
-        content_type = headers["data"]["content-type"] or content_type
-    return Request(id, headers, body, content_type, headers.get("accept"))
+    if "data" in fields and not body:
+        body, content_type = fields["data"], headers["data"]["content-type"] or content_type
+    return Request(id, headers, body, content_type, headers.get("accept"), policy)
 
 
 def _set_head(request: Request, reply: Reply) -> None:
@@ -123,11 +101,13 @@ def _set_head(request: Request, reply: Reply) -> None:
 
 
 def _stream(request: Request, reply: Reply, context: Any) -> Reply:
+    """Send a reply's chunks as intermediate responses, and return the reply that ends them."""
     _set_head(request, reply)
+    context.request_processor = [request]  # TorchServe reads the head from there.
     try:
         for chunk in reply.body:
             send_intermediate_predict_response([chunk], {0: request.id}, "", 200, context)
     except Exception as error:
         # TorchServe cannot break one stream of a batch, so the error becomes its last chunk.
-        return failure(request, error)
+        return error_reply(request, error)
     return request.reply(b"")

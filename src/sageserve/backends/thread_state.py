@@ -35,17 +35,17 @@ else:  # Before torch 2.4.
 
 
 class Modes:
-    """What `no_grad`, `inference_mode` and `autocast` have set on the thread that makes it."""
+    """Torch's modes from `no_grad`, `inference_mode` and `autocast`, captured on one thread."""
 
     def __init__(self) -> None:
         self._is_inference = torch.is_inference_mode_enabled()
         self._values = [read() for read, _ in _MODES]
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Whatever modes the work enters or leaves, the calling thread gets its own back."""
+        """Run the work in these modes. The calling thread then gets its own modes back."""
         own = Modes()
         try:
-            with torch.inference_mode(self._is_inference):  # This one has no other setter.
+            with torch.inference_mode(self._is_inference):  # This mode has no other setter.
                 self._set()
                 return work(*arguments)
         finally:
@@ -74,7 +74,7 @@ class ThreadState:
 
 
 def _selected_gpu() -> int | None:
-    """This thread's current GPU, unless that is GPU 0 only because every thread starts there.
+    """Return this thread's GPU, unless that is GPU 0 only because every thread starts there.
 
     `set_device(0)` would then create a context on a GPU that belongs to another worker.
     """

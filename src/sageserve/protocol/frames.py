@@ -31,7 +31,8 @@ Headers = list[tuple[bytes, bytes]]
 # A request is the pool's number for it, its id, its session's id, its route, the query string, the
 # headers, and the body unless that is in a memory file. marshal takes no named tuple.
 Request = tuple[int, str, str | None, str, bytes, Headers, bytes | None]
-ROUTE: Final = 3  # The index of the route in that tuple.
+SESSION_ID: Final = 2  # These two are indexes into that tuple.
+ROUTE: Final = 3
 # A message is its first request's number, and then the packed list of its requests. If that list
 # is too long, it lies in a memory file too, ahead of the bodies' files.
 NUMBER = struct.Struct("<Q")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from sageserve.backends import loader
 from sageserve.config.model import MODEL_NAME, resolve_for
 from sageserve.config.settings import Settings, misspellings
 from sageserve.config.user import UserConfig
@@ -26,7 +27,6 @@ from sageserve.server.pool.pool import Pool
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.testing.local_worker import LocalWorker
-from sageserve.worker import loading
 from sageserve.worker.metrics import Metrics
 from sageserve.worker.warmup import Warmup
 
@@ -107,14 +107,14 @@ class LocalServer:
     def _load(self, undo: contextlib.ExitStack) -> None:
         spec, gpu = self._spec, next(iter(self.config.gpu_ids), None)
         warmup, metrics = Warmup(spec), Metrics(spec.name, spec.settings.metrics_config)
-        loaded = loading.load(spec, loading.import_code(spec), gpu, metrics, _warn)
-        if loaded.pipeline:
-            undo.callback(self._isolation.running()(loaded.pipeline.close))
-        loading.extend_context(spec, loaded)
-        warmup.run(loaded.runner, loaded.summary["fuses_batches"], loaded.context, lambda _: None)
+        code = loader.import_code(spec)
+        context = loader.make_context(spec, code, gpu, metrics)
+        model = loader.load_backend(spec, code, context, _warn)
+        undo.callback(self._isolation.running()(model.backend.close))
+        warmup.run(model, lambda _: None)
 
         def fork(_: int | None, on_message: Any, __: Any) -> LocalWorker:
-            self._worker = LocalWorker(loaded, spec.settings.max_response_size, on_message)
+            self._worker = LocalWorker(model, on_message)
             return self._worker
 
         self._pool = Pool(spec.name, self.config, fork, lambda _: _StoppedTimer())

@@ -1,14 +1,15 @@
 """A worker that runs on the caller's thread, and so needs neither a process nor a channel."""
 
 from collections import deque
+from dataclasses import replace
 
-from sageserve.protocol import frames, messages
-from sageserve.protocol.frames import Control, Frame
+from sageserve.backends.loader import LoadedModel
+from sageserve.protocol import messages
+from sageserve.protocol.frames import Control
 from sageserve.server.pool.queue import Job
 from sageserve.server.pool.worker import OnMessage
-from sageserve.worker.loading import Loaded
-from sageserve.worker.local_end import LocalEnd
-from sageserve.worker.loop import Loop
+from sageserve.worker.channel import LocalEnd
+from sageserve.worker.loop import WorkerLoop
 
 
 class LocalWorker:
@@ -16,35 +17,29 @@ class LocalWorker:
 
     pid: int | None = None
 
-    def __init__(self, loaded: Loaded, limit: int, on_message: OnMessage) -> None:
-        def on_send(kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
-            if kind == frames.REPORT:
-                on_message(messages.decode(body))
-            else:
-                on_message(Frame(kind, number, status, 0, 0, lines, body))
-
-        self._loaded = loaded
+    def __init__(self, model: LoadedModel, on_message: OnMessage) -> None:
+        self._model = model
         self._inbox: deque[list[Job]] = deque()
-        self._end = LocalEnd(on_send)
-        self._loop = Loop(
-            self._end, limit, loaded.context, loaded.context.metrics.pending, loaded.error_policy
-        )
+        self._end = LocalEnd(on_message)
+        self._loop = WorkerLoop(self._end, model, model.error_policy)
 
     def report_load(self) -> None:
-        self._end.report(messages.Loaded(self._loaded.capabilities(False)))
+        capabilities = replace(self._model.backend.capabilities, supports_cancel=False)
+        self._end.report(messages.Warnings(self._model.warnings))
+        self._end.report(messages.Loaded(capabilities))
 
     def run(self) -> None:
         """Run all that it has been sent."""
-        self._loop.orders.catch_up()
+        self._loop.poll_controls()
         while self._inbox:
             jobs = self._inbox.popleft()
             requests = [job.caller.for_worker(job.number, job.session_id) for job in jobs]
-            self._loop.run(self._loaded.runner, requests, [])
+            self._loop.run(requests, [])
 
     def forget(self) -> None:
         """Drop what it was sent and has not answered."""
         self._inbox.clear()
-        self._loop.orders.running.clear()
+        self._loop.forget_running()
 
     def send(self, jobs: list[Job]) -> None:
         self._inbox.append(jobs)
@@ -53,7 +48,7 @@ class LocalWorker:
         return ()
 
     def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
-        self._end.orders.append((order, number, data))
+        self._end.add_control((order, number, data))
 
     def poll(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Batches in a worker that holds many requests.
+"""Forming batches inside a worker that runs many requests at once.
 
 Each request is decoded and encoded on its own thread. In between it waits here, and the main thread
 calls the model on whatever is ready. So the steps overlap, and there is one model call at a time.
@@ -9,91 +9,153 @@ prediction, and where no complete copy can be made, the next call waits until it
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from sageserve.backends.executor import Answers, Runner
-from sageserve.backends.failures import failure
+from sageserve.backends.executor import Answers, Executor
+from sageserve.backends.failures import error_reply
 from sageserve.backends.request import Reply, Request
 from sageserve.config.model import automatic_delay
 
-_CANCELLED = object()  # In the place of an outcome.
+_CANCELLED = object()  # A cancelled request gets this in place of an outcome.
 
 
-class _Entry(NamedTuple):
-    data: Any
-    since: float
+class BatchQueue:
+    """Decides which waiting requests form the next batch, and when. It has no thread or clock."""
+
+    def __init__(self, size: int, delay_ms: int | None) -> None:
+        """Take the batch's size and its delay. With no delay given, it is automatic."""
+        self._size = size
+        self._delay_ms = delay_ms
+        self._waiting: dict[Request, tuple[Any, float]] = {}  # Each input, and when it was ready.
+        self._decoding = 0  # The requests that will be ready soon.
+        self._last_call_seconds = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def begin_decoding(self) -> None:
+        self._decoding += 1
+
+    def end_decoding(self) -> None:
+        self._decoding -= 1
+
+    def add(self, request: Request, data: Any, now: float) -> None:
+        self._waiting[request] = data, now
+
+    def remove(self, request: Request) -> bool:
+        """Take a request out, and return whether it was still waiting."""
+        return self._waiting.pop(request, None) is not None
+
+    def record_call(self, seconds: float) -> None:
+        self._last_call_seconds = seconds
+
+    def due_time(self, free_since: float) -> float:
+        """Return when the next batch should start, for a model that is free since that time."""
+        if not (batch := self._next_batch()):
+            return math.inf
+        if len(batch) == self._size or batch[0].session_id:
+            return free_since
+        if self._delay_ms is not None:
+            delay = self._delay_ms / 1000
+        elif self._decoding:
+            delay = automatic_delay(self._last_call_seconds)
+        else:
+            return free_since
+        _, ready_since = self._waiting[batch[0]]
+        return max(ready_since, free_since) + delay
+
+    def take(self) -> dict[Request, Any]:
+        """Remove the next batch, and return its inputs."""
+        return {request: self._waiting.pop(request)[0] for request in self._next_batch()}
+
+    def _next_batch(self) -> list[Request]:
+        """List the oldest requests. One of a session runs alone, as the context has one session."""
+        if (oldest := next(iter(self._waiting), None)) and oldest.session_id:
+            return [oldest]
+        return [request for request in self._waiting if not request.session_id][: self._size]
 
 
 class Batcher:
+    """Passes inputs from the requests' threads to the main thread, and their outcomes back."""
+
     def __init__(
         self,
-        runner: Runner,
+        executor: Executor,
         size: int,
         delay_ms: int | None,
         on_batch: Callable[[int, list[Request]], None],
     ) -> None:
         """`on_batch` gets a batch's size, and the requests that are in it or wait behind it."""
-        self._runner = runner
-        self._size = size
-        self._delay_ms = delay_ms
+        self._executor = executor
         self._on_batch = on_batch
+        self._queue = BatchQueue(size, delay_ms)
         self._changed = threading.Condition()
-        self._decoding = 0
-        self._waiting: dict[Request, _Entry] = {}  # The oldest first.
-        self._outcomes: dict[Request, SimpleQueue[Any]] = {}  # Of those that wait or are running.
-        self._last_seconds = 0.0
+        # Where each request that waits or is in the running call gets its outcome.
+        self._mailboxes: dict[Request, SimpleQueue[Any]] = {}
         self._blocking: Request | None = None  # The next call waits until this one is encoded.
 
-    def __call__(self, requests: Iterable[Request]) -> Answers:
+    def run(self, requests: Iterable[Request]) -> Answers:
+        """Do what `Executor.run` does, on a request's own thread."""
         for request in requests:
             try:
-                outcome = self._predict(request)
+                outcome = self._decode_and_wait(request)
             except Exception as error:
-                outcome = failure(request, error)
+                outcome = error_reply(request, error)
             yield request, self._encode(request, outcome)
 
     def call_the_model(self) -> NoReturn:
+        """Run each batch as it becomes due. This is the main thread's work."""
         while True:
-            inputs = self._next_batch()
-            self._on_batch(len(inputs), list(self._outcomes))
+            inputs = self._wait_for_batch()
+            self._on_batch(len(inputs), list(self._mailboxes))
             began = time.monotonic()
-            for request, outcome in self._runner.predict(inputs):
+            for request, outcome in self._executor.predict(inputs):
                 self._hand_over(request, outcome)
-                del request, outcome  # A wait for the next batch must not keep this one.
-            self._last_seconds = time.monotonic() - began
+                del request, outcome  # The wait for the next batch must not keep this one.
+            self._queue.record_call(time.monotonic() - began)
             del inputs
 
-    def _predict(self, request: Request) -> Any:
-        outcome: SimpleQueue[Any] = SimpleQueue()
+    def _decode_and_wait(self, request: Request) -> Any:
+        """Decode a request, queue it, and return its outcome once its batch has run."""
+        mailbox: SimpleQueue[Any] = SimpleQueue()
         with self._changed:
-            self._decoding += 1
+            self._queue.begin_decoding()
         try:
-            entry = _Entry(self._runner.decode(request), time.monotonic())
+            data = self._executor.decode(request)
             with self._changed:
-                self._waiting[request], self._outcomes[request] = entry, outcome
-            del entry
+                self._queue.add(request, data, time.monotonic())
+                self._mailboxes[request] = mailbox
+            del data
         finally:
             with self._changed:
-                self._decoding -= 1
+                self._queue.end_decoding()
                 self._changed.notify()
-        request.when_cancelled(functools.partial(self._leave, request))
-        if (result := outcome.get()) is _CANCELLED:
+        request.when_cancelled(functools.partial(self._on_cancel, request))
+        if (outcome := mailbox.get()) is _CANCELLED:
             assert request.cancellation
             raise request.cancellation
-        return result
+        return outcome
 
     def _encode(self, request: Request, outcome: Any) -> Reply:
         try:
-            return self._runner.reply(request, outcome)
+            return self._executor.encode(request, outcome)
         finally:
             if self._blocking is request:
                 with self._changed:
                     self._blocking = None
                     self._changed.notify()
+
+    def _wait_for_batch(self) -> dict[Request, Any]:
+        with self._changed:
+            free_since = time.monotonic()
+            while (left := self._queue.due_time(free_since) - time.monotonic()) > 0:
+                self._changed.wait(None if left == math.inf else left)
+            return self._queue.take()
 
     def _hand_over(self, request: Request, outcome: Any) -> None:
         """Give a request its outcome, and return when the model may be called again."""
@@ -101,48 +163,26 @@ class Batcher:
         if not is_safe:
             # If the copy fails, as for want of memory, the original is encoded while we wait.
             with contextlib.suppress(Exception):
-                snapshot = self._runner.snapshot(request, outcome)
+                snapshot = self._executor.backend.snapshot(request, outcome)
                 outcome, is_safe = snapshot.value, snapshot.is_complete
         with self._changed:
-            if not is_safe and request in self._outcomes:
+            if not is_safe and request in self._mailboxes:
                 self._blocking = request
-            self._answer(request, outcome)
+            self._post(request, outcome)
             while self._blocking:
                 self._changed.wait()
 
-    def _answer(self, request: Request, outcome: Any) -> None:
-        with self._changed:
-            if waiting := self._outcomes.pop(request, None):
-                waiting.put(outcome)
+    def _on_cancel(self, request: Request) -> None:
+        """Let a cancelled request leave.
 
-    def _leave(self, request: Request) -> None:
-        """The last request of a running call stays, so that the pool sees if that call is stuck."""
+        The last request of a running call stays, so that the pool sees if that call is stuck.
+        """
         with self._changed:
-            is_running = self._waiting.pop(request, None) is None
-            is_last = is_running and len(self._outcomes) - len(self._waiting) == 1
+            is_running = not self._queue.remove(request)
+            is_last = is_running and len(self._mailboxes) - len(self._queue) == 1
             if not is_last:
-                self._answer(request, _CANCELLED)
+                self._post(request, _CANCELLED)
 
-    def _next_batch(self) -> dict[Request, Any]:
-        with self._changed:
-            free_since = time.monotonic()
-            while not (batch := self._ready()) or (left := self._time_left(batch, free_since)) > 0:
-                self._changed.wait(left if batch else None)
-            return {request: self._waiting.pop(request).data for request in batch}
-
-    def _ready(self) -> list[Request]:
-        """A session's request runs alone, so that `context.session` has one meaning."""
-        if (oldest := next(iter(self._waiting), None)) and oldest.session_id:
-            return [oldest]
-        return [request for request in self._waiting if not request.session_id][: self._size]
-
-    def _time_left(self, batch: list[Request], free_since: float) -> float:
-        if len(batch) == self._size or batch[0].session_id:
-            return 0
-        if self._delay_ms is not None:
-            delay = self._delay_ms / 1000
-        elif self._decoding:
-            delay = automatic_delay(self._last_seconds)
-        else:
-            return 0
-        return max(self._waiting[batch[0]].since, free_since) + delay - time.monotonic()
+    def _post(self, request: Request, outcome: Any) -> None:
+        if mailbox := self._mailboxes.pop(request, None):
+            mailbox.put(outcome)

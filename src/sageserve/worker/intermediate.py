@@ -10,7 +10,7 @@ from sageserve.errors import SageserveError
 
 
 def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
-    """Each request's id and chunk. Raises if the frame makes no sense."""
+    """Return each request's id and chunk, or raise if the frame makes no sense."""
     read = io.BytesIO(frame).read
 
     def exactly(size: int) -> bytes:
@@ -26,11 +26,13 @@ def read_chunks(frame: bytes | bytearray) -> list[tuple[str, bytes]]:
 
     if (code := number()) != 200:
         raise SageserveError(f"An intermediate response has the code {code}: {field()!r}")
-    field()
+    field()  # The frame's message.
     chunks = []
     while (length := number()) != -1:
         request_id = exactly(length).decode()
-        field(), number(), field()  # The content type, the status and its phrase.
+        field()  # The content type.
+        number()  # The status.
+        field()  # The status's phrase.
         for _ in range(2 * number()):  # The headers.
             field()
         chunks.append((request_id, field()))

@@ -1,28 +1,50 @@
-"""A request as a worker holds it."""
+"""A request that a worker has begun, and the state of its reply on the channel."""
 
 import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from sageserve.backends.request import Headers, Request
+from sageserve.backends.failures import valid_status
+from sageserve.backends.request import WAIT, ErrorPolicy, Headers, Reply, Request
+from sageserve.errors import SageserveError
 from sageserve.protocol import frames
-from sageserve.worker.websocket import Messages
+from sageserve.protocol.frames import Control
+from sageserve.worker.channel import read_file
+from sageserve.worker.websocket import IncomingMessages
+
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+# The gateway writes these headers itself.
+_RESERVED = {"connection", "content-length", "transfer-encoding", "ts_stream_next", "x-request-id"}
 
 
 class Invocation(Request):
-    """A request, with the state of its reply."""
+    """A request from the inbox, with what the pool has said about it and what it has sent."""
 
-    is_streaming = is_paused = False
-    is_over = False  # Nothing more can reach its caller.
-    unread = 0  # The bytes that it has sent since it was paused.
-    place: str | None = None  # Where it was when it became slow.
-    messages: Messages | None = None  # Those that come in, on a WebSocket.
+    is_streaming = False  # The head of its reply has gone out.
+    is_paused = False  # Its caller is behind with reading.
+    is_abandoned = False  # Nothing more can reach its caller.
+    incoming: IncomingMessages | None = None  # Only a WebSocket has these.
+    _unread = 0  # The bytes that it has sent since it was paused.
 
-    def __init__(self, request: frames.Request, began: float) -> None:
-        self.number, self.id, self.session_id, route, self.query, pairs, body = request
-        self.is_websocket = route == frames.WEBSOCKET
+    def __init__(
+        self,
+        packed: frames.Request,
+        began: float,
+        error_policy: ErrorPolicy,
+        session: dict[Any, Any] | None,
+    ) -> None:
+        """Unpack a request. It skips `Request.__init__`, so as to decode headers only on demand."""
+        self.number, self.id, self.session_id, self.route, self.query, pairs, body = packed
+        self.began = began
+        self.error_policy = error_policy
+        self.session = session
         self.body, self.has_file = body or b"", body is None
-        self.began, self.seconds = began, [0.0, 0.0, 0.0, 0.0]
+        self.seconds = [0.0, 0.0, 0.0, 0.0]
         self.content_type = self.accept = None
-        self._pairs = pairs
+        self._header_pairs = pairs
         for name, value in pairs:
             if (name := name.lower()) == b"content-type":
                 self.content_type = value.decode(errors="replace")
@@ -32,9 +54,64 @@ class Invocation(Request):
 
     @functools.cached_property
     def _request_header(self) -> Headers:  # type: ignore[override]
-        """Few hooks ask for them."""
-        return Headers((name.decode(), text.decode(errors="replace")) for name, text in self._pairs)
+        pairs = self._header_pairs
+        return Headers((name.decode(), text.decode(errors="replace")) for name, text in pairs)
+
+    @property
+    def is_websocket(self) -> bool:
+        return self.route == frames.WEBSOCKET
+
+    def read_body(self, fd: int, and_empty: bool) -> None:
+        """Take a large body from its memory file."""
+        self.body = read_file(fd, and_empty)
+
+    def accept_websocket(self, ask_for_message: Callable[[], None]) -> IncomingMessages:
+        """Make this request an open WebSocket, and return the messages that will come in."""
+        self.error_policy = replace(self.error_policy, steps={WAIT: "stream_fn"})
+        self.incoming, self.is_streaming = IncomingMessages(ask_for_message), True
+        return self.incoming
+
+    def apply(self, control: Control) -> None:
+        """Pause, resume or abandon the reply, as the pool says. Abandoning it ends a pause."""
+        self.is_paused = control == Control.PAUSE
+        if control in (Control.CANCEL, Control.ABORT):
+            self.abandon()
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+
+    def count_unread(self, size: int) -> int:
+        """Count a chunk, and return the bytes that have been sent since the reply was paused."""
+        self._unread = self._unread + size if self.is_paused else 0
+        return self._unread
+
+    def begin_stream(self, reply: Reply | None) -> tuple[int, bytes]:
+        """Return the status and header lines for a chunk. Only the first chunk has them."""
+        head = encode_head(reply) if reply and not self.is_streaming else (0, b"")
+        self.is_streaming = True
+        return head
 
     def reset_reply(self) -> None:
         super().reset_reply()
-        self.is_over |= self.is_streaming  # Running it again would repeat the chunks sent.
+        if self.is_streaming:  # Running the request again would repeat the chunks already sent.
+            self.abandon()
+
+
+def encode_head(reply: Reply) -> tuple[int, bytes]:
+    """Return a reply's status and header lines, made safe to put on the wire."""
+    lines = b""
+    for name, value in reply.headers.items():
+        lines += _header_line(str(name), str(value))
+    if len(lines) > frames.MAX_HEAD:
+        raise SageserveError(f"The reply's headers are over the limit of {frames.MAX_HEAD} bytes.")
+    return 200 if reply.status == 200 else valid_status(reply.status), lines
+
+
+@functools.lru_cache(maxsize=64)
+def _header_line(name: str, value: str) -> bytes:
+    if not _TOKEN.fullmatch(name):
+        raise SageserveError(f"{name!r} cannot be the name of a reply header.")
+    if name.lower() in _RESERVED:
+        return b""
+    text = _CONTROL_CHARACTERS.sub(" ", value).strip()
+    return f"{name}: {text}\r\n".encode(errors="replace")

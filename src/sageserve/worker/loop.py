@@ -1,4 +1,8 @@
-"""Running one message from the inbox, and sending each reply. Several threads may do so at once."""
+"""A worker's life once its model is loaded: take requests, run them, and send their replies.
+
+A worker has a number of slots, and each is a thread that reads the inbox and runs what it finds.
+With one slot, that is the main thread.
+"""
 
 import asyncio
 import contextlib
@@ -6,225 +10,357 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from sageserve.backends import cuda
-from sageserve.backends.executor import Answers
-from sageserve.backends.failures import failure, log_failure
-from sageserve.backends.pipeline import Pipeline
+from sageserve.backends.executor import Executor
+from sageserve.backends.failures import error_reply, log_failure
+from sageserve.backends.loader import LoadedModel
 from sageserve.backends.replies import to_bytes
-from sageserve.backends.request import BYTES, WAIT, ErrorPolicy, Reply, Request
-from sageserve.errors import CallerGone, SageserveError
+from sageserve.backends.request import WAIT, ErrorPolicy, Reply, Request
+from sageserve.backends.thread_state import ThreadState
+from sageserve.errors import CallerGone, SageserveError, TimedOut
 from sageserve.protocol import frames, messages
-from sageserve.worker.channel import read_file
-from sageserve.worker.headers import head_of
+from sageserve.protocol.frames import Control
+from sageserve.protocol.spec import WorkerSpec
+from sageserve.worker.batcher import Batcher
+from sageserve.worker.channel import LocalEnd, WorkerEnd
+from sageserve.worker.diagnostics.profiler import Profiler
+from sageserve.worker.diagnostics.slow import SlowRequests
 from sageserve.worker.intermediate import read_chunks
-from sageserve.worker.invocation import Invocation
-from sageserve.worker.orders import Orders, Outlet
-from sageserve.worker.websocket import Messages
+from sageserve.worker.invocation import Invocation, encode_head
+from sageserve.worker.metrics import Metrics
+from sageserve.worker.spawn import forking, shutdown
 
-Run = Callable[[Iterable[Request]], Answers]
 Bytes = bytes | bytearray
-
-_UNREAD = (
-    "Its caller has left over {} bytes unread, and to wait would hold up other requests. "
-    "Yield the pieces instead of sending them, or raise TS_MAX_RESPONSE_SIZE."
-)
+_BYTES = (bytes, bytearray)  # `isinstance` is quicker with a tuple than with a union.
+# Control messages for requests that never stream would pile up, if not read after so many batches.
+_BATCHES_BETWEEN_POLLS = 64
 
 
-class Loop:
+class WorkerLoop:
+    """Runs the requests of one loaded model, and carries out the pool's control messages.
+
+    A worker calls `start_threads` and then `serve`. The warm-up and `sageserve.testing` have no
+    inbox, and call `run` themselves.
+    """
+
     def __init__(
-        self,
-        channel: Outlet,
-        limit: int,
-        context: Any,
-        samples: list[Any],
-        error_policy: ErrorPolicy,
+        self, channel: WorkerEnd | LocalEnd, model: LoadedModel, error_policy: ErrorPolicy
     ) -> None:
-        """`limit` is for each reply or chunk, and `samples` fills with the script's metrics."""
-        self.orders = Orders(channel)
-        self.on_end: Callable[[Invocation], None] | None = None
-        self.is_concurrent = False
         self._channel = channel
-        self._limit = limit
-        self._samples = samples
+        self._backend = model.backend
+        self._executor = Executor(model.backend)
+        self._metrics: Metrics = model.context.metrics
         self._error_policy = error_policy
-        self._running = self.orders.running
-        self._messages = itertools.count()
-        self._lock = channel.lock
-        context.cl_socket = self
+        self._max_reply_size = model.settings.max_response_size
+        self._running: dict[int, Invocation] = {}  # By the pool's number.
+        self._sessions: dict[str, dict[Any, Any]] = {}
+        self._batch_numbers = itertools.count()
+        self._pause_changed = threading.Condition(channel.lock)
+        # `start_threads` sets these.
+        self._is_concurrent = self._has_control_thread = False
+        self._batcher: Batcher | None = None
+        self._slow_requests: SlowRequests | None = None
+        self._profiler: Profiler | None = None
+        model.context.cl_socket = self  # See `sendall`.
 
-    def run(self, run: Run, requests: list[frames.Request], files: list[int]) -> None:
-        """Run one message to its end. `files` has the bodies that are large."""
-        began = time.monotonic()
-        calls = [self._admit(request, began) for request in requests]
-        if next(self._messages) % 64 == 0:
-            self.orders.catch_up()  # Or those for requests that never streamed would pile up.
-        call: Any
-        for call, reply in run(self._with_bodies(calls, files) if files else calls):
-            self._deliver(call, reply)
-            if reply.status != 200 and not call.cuda_damage:
-                call.cuda_damage = cuda.damage_from(None)
-            if call.cuda_damage:
-                raise cuda.CudaUnusable(call.cuda_damage)
+    # Threads.
 
-    def converse(self, pipeline: Pipeline, request: frames.Request) -> None:
-        """Serve a WebSocket to its end."""
-        call = self._admit(request, time.monotonic())
-        ask = functools.partial(self._channel.send, frames.RECEIVE, call.number, call.began)
-        call.error_policy = replace(call.error_policy, hooks={WAIT: "stream_fn"})
-        call.messages, call.is_streaming = Messages(ask), True
-        self._channel.send(frames.CHUNK, call.number, call.began, 101)
-        try:
-            outgoing: Any = pipeline.converse(call, call.messages)
-            with contextlib.closing(outgoing):
-                all(self._say(call, message) for message in outgoing)
-        except Exception as error:
-            reason = log_failure(call, error)[1]
-            self._finish(call, frames.BREAK, 0, b"", reason.encode(errors="replace"))
+    def start_threads(self, spec: WorkerSpec, profiler: Profiler | None) -> messages.Capabilities:
+        """Start every thread that the worker needs, and return what it can do with them.
+
+        They all start now, so that a limit on threads fails the load and not some later request.
+        """
+        capabilities, state = self._backend.capabilities, ThreadState()
+        self._is_concurrent, self._profiler = spec.slots > 1, profiler
+        if limit_ms := spec.settings.slow_request_ms:
+            self._slow_requests = SlowRequests(limit_ms, capabilities.steps)
+            self._start("slow", functools.partial(self._slow_requests.watch, self._running), state)
+        if capabilities.supports_cancel or self._is_concurrent or spec.settings.sessions:
+            self._has_control_thread = True
+            self._start("control", self._read_controls, state)
+        if self._is_concurrent:
+            if spec.batch_size > 1:
+                size = spec.batch_size if capabilities.fuses_batches else 1
+                self._batcher = Batcher(self._executor, size, spec.batch_delay, self._report_batch)
+            for number in range(spec.slots):
+                self._start(f"request-{number}", self._read_inbox, state)
+        return replace(capabilities, supports_cancel=self._has_control_thread)
+
+    def serve(self) -> NoReturn:
+        """Do the main thread's part until the worker ends."""
+        if self._batcher:
+            self._until_cuda_fails(self._batcher.call_the_model)
+        elif self._is_concurrent:  # An idle main thread still runs a script's signal handlers.
+            self._until_cuda_fails(threading.Event().wait)
         else:
-            self._finish(call, frames.END)
-        finally:
-            call.messages.put(None)  # The hook may have left a task or a thread that reads them.
-        if call.cuda_damage:
-            raise cuda.CudaUnusable(call.cuda_damage)
+            self._until_cuda_fails(self._read_inbox)
 
-    def _admit(self, request: frames.Request, began: float) -> Invocation:
-        call = self._running[request[0]] = Invocation(request, began)
-        call.error_policy = self._error_policy
-        if call.session_id:
-            call.session = self.orders.sessions.setdefault(call.session_id, {})
-        return call
+    def _start(self, name: str, work: Callable[[], object], state: ThreadState) -> None:
+        """Start a thread whose end is the worker's end, as the main thread's would be."""
+        run = functools.partial(state.run, self._until_cuda_fails, work)
+        threading.Thread(target=forking.exit_after, args=[run], name=name, daemon=True).start()
 
-    def _with_bodies(self, calls: list[Invocation], files: list[int]) -> Iterator[Invocation]:
-        for call in calls:
-            try:
-                if call.has_file:
-                    call.body = read_file(files.pop(0), and_empty=len(calls) == 1)
-            except (OSError, MemoryError) as error:
-                self._deliver(call, failure(call, error))
-            else:
-                yield call
-
-    def _deliver(self, call: Invocation, reply: Reply) -> None:
-        body, step = reply.body, call.begin(WAIT)
+    def _until_cuda_fails(self, work: Callable[[], object]) -> NoReturn:
+        """Do the work. If it leaves CUDA unusable, tell the pool and wait to be replaced."""
         try:
-            if not isinstance(body, BYTES):
-                with contextlib.closing(body):  # type: ignore[type-var]
-                    chunks = _timed(body, call, step)
-                    is_whole = all(self._send_chunk(call, reply, chunk) for chunk in chunks)
-            elif call.is_streaming:
-                is_whole = reply.status < 400 and self._send_chunk(call, reply, body)
+            work()
+        except cuda.CudaUnusable as error:
+            # Another worker runs the rest of a fused batch again, unless it has sent chunks.
+            rest = () if self._is_concurrent else self._running.values()
+            retry = [request.number for request in rest if not request.is_streaming]
+            self._channel.report(messages.Failed(str(error), retry=retry))
+            shutdown.wait_for_request()
+        raise SystemExit(1)
+
+    def _read_inbox(self) -> NoReturn:
+        """Be one slot: run each message that this thread gets from the inbox."""
+        assert isinstance(self._channel, WorkerEnd)
+        run = self._profiler.around(self.run) if self._profiler else self.run
+        while True:
+            batch, files = self._channel.receive()
+            if batch[0][frames.ROUTE] == frames.WEBSOCKET:
+                self._converse(batch[0])
             else:
-                if (
-                    reply.status == 200 or len(body) > frames.INLINE_LIMIT
-                ):  # An error needs to be read.
+                run(batch, files)
+            del batch  # The wait for the next message must not keep these bodies.
+
+    # Requests.
+
+    def run(self, batch: list[frames.Request], files: list[int]) -> None:
+        """Run the requests of one inbox message to their end. `files` holds the large bodies."""
+        began = time.monotonic()
+        admitted = [self._admit(packed, began) for packed in batch]
+        if next(self._batch_numbers) % _BATCHES_BETWEEN_POLLS == 0:
+            self.poll_controls()
+        requests = self._with_bodies(admitted, files) if files else admitted
+        request: Any
+        for request, reply in (self._batcher or self._executor).run(requests):
+            self._deliver(request, reply)
+            if reply.status != 200 and not request.cuda_damage:
+                request.note_cuda_damage(cuda.damage_from(None))
+            if request.cuda_damage:
+                raise cuda.CudaUnusable(request.cuda_damage)
+
+    def forget_running(self) -> None:
+        """Drop the unanswered requests, after `run` has been left by an exception."""
+        self._running.clear()
+
+    def _admit(self, packed: frames.Request, began: float) -> Invocation:
+        session_id = packed[frames.SESSION_ID]
+        session = self._sessions.setdefault(session_id, {}) if session_id else None
+        request = Invocation(packed, began, self._error_policy, session)
+        self._running[request.number] = request
+        return request
+
+    def _with_bodies(self, requests: list[Invocation], files: list[int]) -> Iterator[Invocation]:
+        """Yield each request once its body is read, and answer those whose body cannot be."""
+        for request in requests:
+            try:
+                if request.has_file:  # Only a batch is ever sent again, and needs its files then.
+                    request.read_body(files.pop(0), and_empty=len(requests) == 1)
+            except (OSError, MemoryError) as error:
+                self._deliver(request, error_reply(request, error))
+            else:
+                yield request
+
+    def _converse(self, packed: frames.Request) -> None:
+        """Serve a WebSocket to its end."""
+        request = self._admit(packed, time.monotonic())
+        ask = functools.partial(self._channel.send, frames.RECEIVE, request.number, request.began)
+        incoming = request.accept_websocket(ask)
+        self._channel.send(frames.CHUNK, request.number, request.began, 101)
+        try:
+            Request.begin_all([request], WAIT)
+            outgoing: Any = self._backend.converse(request, incoming)
+            with contextlib.closing(outgoing):
+                for message in outgoing:
+                    if not self._send_message(request, message):
+                        break
+        except Exception as error:
+            _, reason = log_failure(request, error)
+            self._finish(request, frames.BREAK, body=reason.encode(errors="replace"))
+        else:
+            self._finish(request, frames.END)
+        finally:
+            incoming.end()  # The hook may have left a task or a thread that reads them.
+        if request.cuda_damage:
+            raise cuda.CudaUnusable(request.cuda_damage)
+
+    # Replies.
+
+    def _deliver(self, request: Invocation, reply: Reply) -> None:
+        """Send a reply whole or chunk by chunk, and end its request."""
+        body, step = reply.body, request.begin(WAIT)
+        try:
+            if not isinstance(body, _BYTES):
+                is_whole = self._send_stream(request, reply, body, step)
+            elif request.is_streaming:  # The hook has sent intermediate responses before it.
+                is_whole = reply.status < 400 and self._send_chunk(request, reply, body)
+            else:
+                # A small error is sent even over the limit, since it has to be read.
+                if reply.status == 200 or len(body) > frames.INLINE_LIMIT:
                     self._check_size(body)
-                self._finish(call, frames.REPLY, *head_of(reply), body)
+                self._finish(request, frames.REPLY, *encode_head(reply), body, reply.is_followed)
                 return
         except Exception as error:
-            if not call.is_streaming:
-                call.reset_reply()
-                self._deliver(call, failure(call, error))
+            if not request.is_streaming:
+                request.reset_reply()
+                self._deliver(request, error_reply(request, error))
                 return
             if not isinstance(error, CallerGone):
-                log_failure(call, error)
+                log_failure(request, error)
             is_whole = False
-        self._finish(call, frames.END if is_whole else frames.BREAK)
+        self._finish(request, frames.END if is_whole else frames.BREAK)
 
-    def _finish(
-        self, call: Invocation, kind: int, status: int = 0, lines: bytes = b"", body: Bytes = b""
-    ) -> None:
-        with self._lock:
-            if self.on_end:
-                self.on_end(call)
-            report_metrics(self._channel, self._samples)
-            del self._running[call.number]
-            call.on_cancel = ()  # They refer back to it.
-            call.body = b""  # The context points at it until this thread's next request.
-            may_hold = call.is_followed and not self.is_concurrent
-            send = self._channel.send
-            send(kind, call.number, call.began, status, lines, body, call.seconds, may_hold)
+    def _send_stream(self, request: Invocation, reply: Reply, chunks: Any, step: int) -> bool:
+        """Send a stream's chunks, close it, and return whether its caller has got them all.
+
+        Making a chunk counts towards `step`. Waiting for the caller does not.
+        """
+        with contextlib.closing(chunks):
+            request.begin(step)
+            for chunk in chunks:
+                request.begin(WAIT)
+                if not self._send_chunk(request, reply, chunk):
+                    return False
+                request.begin(step)
+            request.begin(WAIT)
+        return True
 
     def _send_chunk(
         self,
-        call: Invocation,
+        request: Invocation,
         reply: Reply | None,
         chunk: Bytes,
         kind: int = frames.CHUNK,
         may_wait: bool = True,
     ) -> bool:
-        """False if the caller is gone. An empty chunk only tells the pool of progress."""
+        """Send a chunk, or return False if the caller is gone. An empty one only shows progress."""
         self._check_size(chunk)
-        with self._lock:
-            self.orders.catch_up(call if may_wait else None)
-            call.unread = call.unread + len(chunk) if call.is_paused else 0
-            if call.unread > self._limit and not call.is_over:
-                call.is_over = True
-                log_failure(call, SageserveError(_UNREAD.format(self._limit)))
-            if call.is_over:
+        with self._channel.lock:
+            self.poll_controls(request if may_wait else None)
+            if request.count_unread(len(chunk)) > self._max_reply_size and not request.is_abandoned:
+                request.abandon()
+                log_failure(request, _left_unread(self._max_reply_size))
+            if request.is_abandoned:
                 return False
-            head = head_of(reply) if reply and not call.is_streaming else (0, b"")
-            call.is_streaming = True
-            self._channel.send(kind, call.number, call.began, *head, chunk)
+            head = request.begin_stream(reply)
+            self._channel.send(kind, request.number, request.began, *head, chunk)
         return True
 
-    def _say(self, call: Invocation, message: Any) -> bool:
+    def _send_message(self, request: Invocation, message: Any) -> bool:
+        """Send a WebSocket message, or return False if the caller is gone."""
         is_binary = isinstance(message, bytes | bytearray | memoryview | torch.Tensor)
-        report_metrics(self._channel, self._samples)  # A connection may last half an hour.
+        self._report_samples()  # A connection may last half an hour.
         kind = frames.SEND_BYTES if is_binary else frames.SEND_TEXT
-        return self._send_chunk(call, None, to_bytes(message), kind)
+        return self._send_chunk(request, None, to_bytes(message), kind)
 
     def sendall(self, frame: Bytes) -> None:
-        """Stands in for the socket that `send_intermediate_predict_response` writes to."""
+        """Stand in for the socket that `send_intermediate_predict_response` writes to."""
         pieces = read_chunks(frame)
-        may_wait = not (self.is_concurrent and _is_every_requests_thread())
-        with self._lock:
-            calls = {call.id: call for call in list(self._running.values())}
+        may_wait = not (self._is_concurrent and _is_shared_thread())
+        with self._channel.lock:
+            by_id = {request.id: request for request in list(self._running.values())}
             # A request that was cancelled leaves its batch, and the others go on.
-            chunks = [(calls[id], chunk) for id, chunk in pieces if id in calls]
-            if any(call.is_websocket for call, _ in chunks):
+            chunks = [(by_id[id], chunk) for id, chunk in pieces if id in by_id]
+            if any(request.is_websocket for request, _ in chunks):
                 raise SageserveError(
                     "stream_fn cannot send intermediate responses. Yield each message."
                 )
             sent = [
-                self._send_chunk(call, call.reply(b""), chunk, may_wait=may_wait)
-                for call, chunk in chunks
+                self._send_chunk(request, request.reply(b""), chunk, may_wait=may_wait)
+                for request, chunk in chunks
             ]
         if pieces and not any(sent):
             raise CallerGone("The caller has hung up.")
 
+    def _finish(
+        self,
+        request: Invocation,
+        kind: int,
+        status: int = 0,
+        lines: bytes = b"",
+        body: Bytes = b"",
+        is_followed: bool = False,
+    ) -> None:
+        """Send a request's last frame, and forget the request."""
+        channel, number = self._channel, request.number
+        with channel.lock:
+            if self._slow_requests:
+                self._slow_requests.on_end(request)
+            self._report_samples()
+            del self._running[number]
+            request.release()
+            may_hold = is_followed and not self._is_concurrent
+            channel.send(
+                kind, number, request.began, status, lines, body, request.seconds, may_hold
+            )
+
     def _check_size(self, body: Bytes) -> None:
-        if len(body) > self._limit:
+        if len(body) > self._max_reply_size:
             raise SageserveError(
-                f"The reply is {len(body)} bytes, over the limit of {self._limit}. "
+                f"The reply is {len(body)} bytes, over the limit of {self._max_reply_size}. "
                 "Send less, or raise TS_MAX_RESPONSE_SIZE."
             )
 
+    def _report_samples(self) -> None:
+        if self._metrics.pending:
+            with self._channel.lock:
+                self._channel.report(messages.Samples(self._metrics.take_pending()))
 
-def _is_every_requests_thread() -> bool:
-    """Under concurrency, those are the event loop's and the one that calls the model."""
-    return (
-        bool(asyncio._get_running_loop()) or threading.current_thread() is threading.main_thread()
+    def _report_batch(self, size: int, requests: list[Any]) -> None:
+        self._channel.report(messages.BatchStarted(size, [each.number for each in requests]))
+
+    # Control messages.
+
+    def poll_controls(self, sender: Invocation | None = None) -> None:
+        """Carry out the control messages that have come, and wait while `sender` is paused."""
+        if not self._has_control_thread:
+            while message := self._channel.next_control(wait=bool(sender and sender.is_paused)):
+                self._handle_control(*message)
+        elif sender and sender.is_paused:
+            with self._pause_changed:  # The wait releases the channel for all other requests.
+                self._pause_changed.wait_for(lambda: not sender.is_paused)
+
+    def _read_controls(self) -> NoReturn:
+        """Carry out each control message as it comes, so that a running hook can be cancelled."""
+        while True:
+            if message := self._channel.next_control(wait=True):
+                self._handle_control(*message)
+
+    def _handle_control(self, control: Control, number: int, data: bytes) -> None:
+        if control == Control.END_SESSION:
+            self._sessions.pop(data.decode(), {}).clear()  # The context may still point at it.
+        elif not (request := self._running.get(number)):
+            return
+        elif request.incoming and control == Control.NO_MORE:
+            request.incoming.end()
+        elif request.incoming and control in (Control.TEXT, Control.BYTES):
+            request.incoming.put(data.decode() if control == Control.TEXT else data)
+        else:
+            with self._pause_changed:
+                request.apply(control)
+                self._pause_changed.notify_all()
+            if control == Control.ABORT:
+                request.cancel(TimedOut("Its time was up, so its hook was cancelled."))
+            elif control == Control.CANCEL and request.is_streaming and not request.is_websocket:
+                request.cancel(CallerGone("The caller has hung up."))
+
+
+def _is_shared_thread() -> bool:
+    """Whether, under concurrency, every request needs this thread: the event loop's or the main."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main or asyncio._get_running_loop() is not None
+
+
+def _left_unread(limit: int) -> SageserveError:
+    return SageserveError(
+        f"Its caller has left over {limit} bytes unread, and to wait would hold up other requests. "
+        "Yield the pieces instead of sending them, or raise TS_MAX_RESPONSE_SIZE."
     )
-
-
-def _timed(chunks: Iterator[Bytes], call: Invocation, step: int) -> Iterator[Bytes]:
-    """Making a chunk is the hook's time. Waiting for the caller is not."""
-    call.begin(step)
-    for chunk in chunks:
-        call.begin(WAIT)
-        yield chunk
-        call.begin(step)
-    call.begin(WAIT)
-
-
-def report_metrics(channel: Outlet, samples: list[Any]) -> None:
-    if samples:
-        with channel.lock:
-            channel.report(messages.Samples(taken := samples[:]))
-            del samples[: len(taken)]  # Other threads may have added more.

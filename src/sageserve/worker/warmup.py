@@ -1,67 +1,64 @@
-"""Running a model's `warmupRequests` through the loop that will serve its callers."""
+"""Running a model's `warmupRequests` through the same loop that will serve its callers."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from sageserve.backends.executor import Runner
+from sageserve.backends.loader import LoadedModel
 from sageserve.backends.request import ErrorPolicy
 from sageserve.config.model_yaml import WarmupRequest
 from sageserve.errors import ModelError, OutOfResources, message_in
-from sageserve.protocol import frames
+from sageserve.protocol import frames, messages
 from sageserve.protocol.spec import WorkerSpec
-from sageserve.worker.local_end import LocalEnd
-from sageserve.worker.loop import Loop
+from sageserve.worker.channel import LocalEnd
+from sageserve.worker.loop import WorkerLoop
 
 
 class Warmup:
+    """A model's warm-up requests. No reply, chunk or metric of theirs reaches the pool."""
+
     def __init__(self, spec: WorkerSpec) -> None:
-        """Reads the files, so that a missing one need not wait for the model's load."""
-        self._spec = spec
+        """Read the files now, so that a missing one need not wait for the model's load."""
+        self._batch_size = spec.batch_size
         self._bodies = [(request, _read(spec.root, request.file)) for request in spec.warmup]
         self._failure: ModelError | None = None
 
-    def run(
-        self, runner: Runner, fuses_batches: bool, context: Any, on_file: Callable[[str], None]
-    ) -> None:
-        """Raises if a request fails. `on_file` is told of each file before it runs."""
-        # No reply, chunk or metric of these reaches the pool.
+    def run(self, model: LoadedModel, on_file: Callable[[str], None]) -> None:
+        """Run each request, and raise if one fails. `on_file` is told of a file before it runs."""
         policy = ErrorPolicy(shows_details=True)  # A failure here is the cause of a failed load.
-        loop = Loop(
-            LocalEnd(self._judge), self._spec.settings.max_response_size, context, [], policy
-        )
-        while self._bodies:  # Each is let go once it has run.
+        loop = WorkerLoop(LocalEnd(self._check), model, policy)
+        while self._bodies:  # Each body is freed once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)
-            for message in self._messages(request, body, fuses_batches):
-                loop.run(runner, message, [])
+            for batch in self._batches(request, body, model.backend.capabilities.fuses_batches):
+                loop.run(batch, [])
                 if self._failure:
                     raise self._failure
 
-    def _judge(self, kind: int, number: int, status: int, lines: bytes, body: bytes) -> None:
-        if kind == frames.BREAK:
-            error = ModelError("The streamed reply broke off. The log has the cause.")
-        elif status >= 300:
-            text = f"The reply has status {status}: {message_in(body)}"
-            error = OutOfResources(text) if status == 507 else ModelError(text)
-        else:
+    def _check(self, frame: frames.Frame | messages.Report) -> None:
+        """Note the first frame that tells of a failure."""
+        if self._failure or not isinstance(frame, frames.Frame):
             return
-        self._failure = self._failure or error
+        if frame.kind == frames.BREAK:
+            self._failure = ModelError("The streamed reply broke off. The log has the cause.")
+        elif frame.status >= 300:
+            text = f"The reply has status {frame.status}: {message_in(frame.body)}"
+            self._failure = OutOfResources(text) if frame.status == 507 else ModelError(text)
 
-    def _messages(
-        self, request: WarmupRequest, body: bytes, fuses_batches: bool
+    def _batches(
+        self, request: WarmupRequest, body: bytes, is_fused: bool
     ) -> Iterator[list[frames.Request]]:
-        """The request alone, and then a full batch of it, as the pool would hand them over."""
+        """Yield the request alone and then a full batch of it, as the pool would hand them over."""
         named = {b"Content-Type": request.content_type, b"Accept": request.accept}
         headers = [(name, value.encode()) for name, value in named.items() if value]
-        size = self._spec.batch_size
         copies: list[frames.Request] = [
-            (n, f"warmup-{n}", None, frames.INVOCATIONS, b"", headers, body)
-            for n in range(size + 1)
+            (number, f"warmup-{number}", None, frames.INVOCATIONS, b"", headers, body)
+            for number in range(self._batch_size + 1)
         ]
         yield copies[:1]
-        if size > 1:
-            yield from [copies[1:]] if fuses_batches else ([each] for each in copies[1:])
+        if self._batch_size > 1 and is_fused:
+            yield copies[1:]
+        elif self._batch_size > 1:
+            yield from ([each] for each in copies[1:])
 
 
 def _read(root: str, file: str) -> bytes:

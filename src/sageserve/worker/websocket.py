@@ -1,4 +1,4 @@
-"""The first argument of `stream_fn`."""
+"""The messages that come in on a WebSocket, which `stream_fn` gets as its first argument."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sageserve.errors import SageserveError
 
 
-class Messages:
+class IncomingMessages:
     """A WebSocket's incoming messages, for `for` and for `async for`.
 
     Each is fetched from the gateway when the hook asks. A wait that is cancelled, as by
@@ -24,20 +24,25 @@ class Messages:
         self._waiting: set[asyncio.Event] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def put(self, message: str | bytes | None) -> None:
-        """None ends them."""
+    def put(self, message: str | bytes) -> None:
         with self._changed:
-            if message is None:
-                self._has_ended = True
-            else:
-                self._arrived.append(message)
-            self._has_asked = False
-            self._changed.notify_all()
-            with contextlib.suppress(RuntimeError):  # A plain hook's own loop may have closed.
-                for event in self._waiting if self._loop else ():
-                    self._loop.call_soon_threadsafe(event.set)  # type: ignore[union-attr]
+            self._arrived.append(message)
+            self._wake_readers()
 
-    def __iter__(self) -> "Messages":
+    def end(self) -> None:
+        with self._changed:
+            self._has_ended = True
+            self._wake_readers()
+
+    def _wake_readers(self) -> None:
+        self._has_asked = False
+        self._changed.notify_all()
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # A plain hook's own loop may have closed.
+                for event in self._waiting:
+                    self._loop.call_soon_threadsafe(event.set)
+
+    def __iter__(self) -> "IncomingMessages":
         return self
 
     def __next__(self) -> str | bytes:
@@ -49,7 +54,7 @@ class Messages:
                 raise StopIteration
             return self._arrived.popleft()
 
-    def __aiter__(self) -> "Messages":
+    def __aiter__(self) -> "IncomingMessages":
         return self
 
     async def __anext__(self) -> str | bytes:
@@ -69,6 +74,7 @@ class Messages:
                 self._waiting.discard(event)
 
     def _is_ready(self) -> bool:
+        """Whether a read would not wait. If it would, the gateway is asked for a message."""
         if self._arrived or self._has_ended:
             return True
         if not self._has_asked:

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import csv
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from sageserve.backends.codecs.bodies import write_body
@@ -12,6 +12,7 @@ from sageserve.backends.codecs.json_text import parse_json, parse_json_lines, si
 from sageserve.backends.codecs.numpy_files import read_npy
 from sageserve.backends.codecs.parsing import Body, body_text, not_a_record
 from sageserve.backends.codecs.values import as_numbers
+from sageserve.backends.interface import Lines
 from sageserve.backends.replies import to_bytes
 from sageserve.config import media_types
 from sageserve.config.media_types import HUGGINGFACE_WRITABLE, WRITABLE, Format, MediaType
@@ -24,23 +25,6 @@ REPLY_TYPES = tuple(HUGGINGFACE_WRITABLE)
 _COLUMNS = ("inputs", "question", "context")
 _STREAM_FORMATS = (Format.JSON, Format.JSON_LINES, Format.EVENT_STREAM, Format.PLAIN_TEXT)
 _STREAM_TYPES = tuple(name for name in REPLY_TYPES if HUGGINGFACE_WRITABLE[name] in _STREAM_FORMATS)
-
-
-class Lines(list[Any]):
-    """The records of a JSON Lines body, each like a request of its own, or their results."""
-
-    def map(self, predict: Callable[[Any], Any]) -> "Lines":
-        results = Lines()
-        for number, record in enumerate(self, 1):
-            try:
-                results.append(result := predict(record))
-                if isinstance(result, Exception):  # From batch_predict_fn.
-                    raise result
-            except BadRequest as error:
-                raise BadRequest(f"Record {number}: {error}") from error.__cause__
-            if isinstance(result, Iterator):
-                raise BadRequest("JSON Lines cannot be streamed. Send one record as JSON.")
-        return results
 
 
 def decode(body: Body | str, content_type: str | None, options: Settings) -> Any:

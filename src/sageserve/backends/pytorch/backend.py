@@ -1,4 +1,4 @@
-"""The hooks that stand in for those an inference script leaves out."""
+"""The PyTorch backend, whose steps are the default model_fn, input_fn, predict_fn and output_fn."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,101 +6,143 @@ from typing import Any
 import torch
 
 from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
-from sageserve.backends.codecs.json_text import read_tables
+from sageserve.backends.codecs.json_text import read_tables, to_json
 from sageserve.backends.huggingface.calls import PipelineCaller, is_pipeline
+from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
 from sageserve.backends.pytorch.channels_last import in_usual_layout, put_channels_last
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
-from sageserve.backends.pytorch.placement import CPU, input_device, prepare, worker_device
-from sageserve.backends.pytorch.predict import Predictor
+from sageserve.backends.pytorch.placement import input_device, prepare, worker_device
+from sageserve.backends.pytorch.predict import Predictor, unwrapped
+from sageserve.backends.pytorch.shape_errors import wrong_shape
 from sageserve.backends.pytorch.signature import Signature, read_signature
+from sageserve.backends.request import DECODE, WAIT, Reply, Request
 from sageserve.config.media_types import Format, negotiate, parse_content_type
-from sageserve.config.settings import Settings
+from sageserve.errors import SageserveError
+
+_MAX_BYTES_PARSED_TOGETHER = 2**20  # Parsed numbers take several times the memory of their text.
 
 
-class PyTorchBackend:
-    """The default model_fn, input_fn, predict_fn and output_fn of one model."""
+class PyTorchBackend(ModelBackend):
+    """Serves a model file, or whatever callable a script's model_fn returns."""
 
-    def __init__(self, options: Settings, gpu_id: int | None) -> None:
-        self._options = options
-        self._gpu_id = gpu_id
-        self._dtype = getattr(torch, options.input_dtype) if options.input_dtype else None
-        self._default_predict = False
-        self._channels_last = False
-        self._signature = Signature()
-        self._reads_tables = False
-        self._inputs: ModelInputs | ScriptInputs = ScriptInputs(self._dtype, CPU)
-        self._predictor = Predictor(Signature(), self._dtype, CPU)
-        self._caller: PipelineCaller | None = None  # For a transformers pipeline.
+    @staticmethod
+    def recognizes(setup: ModelSetup) -> bool:
+        return True  # `load_model` explains what is wrong with a folder that holds no model.
 
-    def load(self, model_dir: str) -> Any:
-        return load_model(model_dir, worker_device(self._gpu_id))
+    @staticmethod
+    def load_model(setup: ModelSetup) -> Any:
+        return load_model(str(setup.model_dir), worker_device(setup.gpu_id))
 
-    def bind(self, model: Any, *, default_predict: bool, default_loader: bool) -> None:
-        """Work out once what the loaded model takes and where it is."""
-        self._default_predict = default_predict
-        if default_predict:
-            prepare(model, worker_device(self._gpu_id))
-        if default_predict and default_loader and self._options.channels_last:
-            self._channels_last = put_channels_last(model)
-        # A model that a script placed out of sight is most likely on plain `cuda`.
-        placed_here = default_loader or (default_predict and hasattr(model, "to"))
-        device = input_device(model, worker_device(self._gpu_id if placed_here else None))
-        signature = read_signature(model) if default_predict else Signature()
-        self._predictor = Predictor(signature, self._dtype, device)
-        self._signature = signature
-        if default_predict and is_pipeline(model):
-            self._caller = PipelineCaller(model, self._options)
-        if default_predict:
-            self._inputs = ModelInputs(signature, self._dtype, device)
-        else:
-            self._inputs = ScriptInputs(self._dtype, device)
-        takes_floats = self._inputs.table_dtype is torch.float32
-        self._reads_tables = takes_floats and not self._options.csv_columns
+    def __init__(self, setup: ModelSetup, model: Any) -> None:
+        """Place the model, and work out once what inputs it takes."""
+        super().__init__(setup, model)
+        self._settings = settings = setup.settings
+        predicts, has_loaded = not setup.script_predicts, not setup.has_hook("model_fn")
+        if predicts:
+            prepare(model, worker_device(setup.gpu_id))
+        self._is_channels_last = False
+        if predicts and has_loaded and settings.channels_last:
+            self._is_channels_last = put_channels_last(model)
+        # A model that a script has placed out of sight is most likely on plain `cuda`.
+        is_placed_here = has_loaded or (predicts and hasattr(model, "to"))
+        device = input_device(model, worker_device(setup.gpu_id if is_placed_here else None))
 
-    def decode(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
-        if not isinstance(body, str) and (table := self.decode_tables([body], content_type)):
+        dtype = getattr(torch, settings.input_dtype) if settings.input_dtype else None
+        self._signature = read_signature(model) if predicts else Signature()
+        self._predictor = Predictor(self._signature, dtype, device)
+        self._inputs = (
+            ModelInputs(self._signature, dtype, device) if predicts else ScriptInputs(dtype, device)
+        )
+        self._reads_tables = self._inputs.table_dtype is torch.float32 and not settings.csv_columns
+        # A script's model_fn may return a transformers pipeline.
+        self._pipeline = (
+            PipelineCaller(model, settings) if predicts and is_pipeline(model) else None
+        )
+        # Without a script, nothing can add a hook to the module later.
+        self._forward = model if setup.script or setup.hooks else unwrapped(model)
+
+    def check_accept(self, request: Request) -> None:
+        default = self._settings.default_accept
+        negotiate(request.accept_or(default), default)
+
+    def decode(self, request: Request) -> Any:
+        body, content_type = request.body, request.content_type
+        data = self.read(body, content_type)
+        if self._settings.batch_transform and is_one_line(body, parse_content_type(content_type)):
+            request.mark_as_one_record()
+        return data
+
+    def predict(self, inputs: list[Any]) -> Sequence[Any]:
+        (data,) = inputs
+        try:
+            return [self.call_model(data)]
+        except Exception as error:
+            # With no input_fn in between, a wrong shape is the caller's doing.
+            if not self.setup.has_hook("input_fn") and (refusal := wrong_shape(data, error)):
+                raise refusal from error
+            raise
+
+    def encode(self, request: Request, prediction: Any) -> Reply:
+        accept = request.accept_or(self._settings.default_accept)
+        body, content_type = self.write(prediction, accept, request.is_one_record)
+        return request.reply(body, content_type)
+
+    def decode_tables(self, requests: list[Request]) -> Tables | None:
+        first, bodies = requests[0], [request.body for request in requests]
+        types = {(request.content_type, request.accept) for request in requests}
+        if len(types) > 1 or sum(map(len, bodies)) > _MAX_BYTES_PARSED_TOGETHER:
+            return None
+        Request.begin_all(requests, DECODE)
+        default = self._settings.default_accept
+        try:
+            media = negotiate(first.accept_or(default), default)
+            if media.format is Format.JSON and (
+                read := self.read_tables(bodies, first.content_type)
+            ):
+                return Tables(*read, media.name)
+        except SageserveError:
+            pass  # When it is decoded alone, each request gets its own refusal.
+        Request.begin_all(requests, WAIT)
+        return None
+
+    # The three steps on plain values, which the incumbent's default handler offers to scripts too.
+
+    def read(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
+        """Turn a body into the input of the model, or of a script's predict_fn."""
+        if not isinstance(body, str) and (table := self.read_tables([body], content_type)):
             return table[0]
         media = parse_content_type(content_type)
-        value = read_body(body, media, self._options, allow_missing=not self._default_predict)
-        if self._caller and self._is_for_caller(value):
+        value = read_body(body, media, self._settings, allow_missing=self.setup.script_predicts)
+        if self._pipeline and self._is_pipeline_call(value):
             return value
         return self._inputs.convert(value, media.format)
 
-    def decode_tables(
+    def read_tables(
         self, bodies: Sequence[bytes | bytearray], content_type: str | None
     ) -> tuple[torch.Tensor, list[int]] | None:
-        """The input for all these bodies joined, and their rows, if they are tables in JSON."""
+        """Return one input for all these bodies, and each one's rows, if they are JSON tables."""
         is_json = self._reads_tables and parse_content_type(content_type).format is Format.JSON
         if not (is_json and (read := read_tables(bodies))):
             return None
         return self._inputs.place(torch.from_numpy(read[0])), read[1]
 
-    def predict(self, data: Any, model: Any) -> Any:
-        if self._caller and self._is_for_caller(data):
-            return self._caller.predict(data)
-        prediction = self._predictor.predict(data, model)
-        return in_usual_layout(prediction) if self._channels_last else prediction
+    def call_model(self, data: Any) -> Any:
+        """Return the model's prediction for one input."""
+        if self._pipeline and self._is_pipeline_call(data):
+            return self._pipeline.predict(data)
+        prediction = self._predictor.predict(data, self._forward)
+        return in_usual_layout(prediction) if self._is_channels_last else prediction
 
-    def _is_for_caller(self, data: Any) -> bool:
-        """Whether it has `parameters`, or `inputs` for a pipeline that calls them otherwise."""
+    def write(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
+        """Return the body for a prediction, and its Content-Type."""
+        media = negotiate(accept, self._settings.default_accept)
+        if media.format is Format.JSON:
+            return to_json(prediction), media.name
+        return write_body(prediction, media, self._settings, one_record=one_record), media.name
+
+    def _is_pipeline_call(self, data: Any) -> bool:
+        """Whether a request has `parameters`, or `inputs` where the pipeline has no such name."""
         return isinstance(data, dict) and (
             "parameters" in data or ("inputs" in data and not self._signature.accepts(data))
         )
-
-    def check_accept(self, accept: str) -> None:
-        negotiate(accept, self._options.default_accept)
-
-    def is_one_record(self, body: bytes | bytearray, content_type: str | None) -> bool:
-        """Whether a batch transform job expects just one line back for this decoded body."""
-        return self._options.batch_transform and is_one_line(body, parse_content_type(content_type))
-
-    def json_type(self, accept: str) -> str | None:
-        """The reply's Content-Type, if that is JSON."""
-        media = negotiate(accept, self._options.default_accept)
-        return media.name if media.format is Format.JSON else None
-
-    def encode(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
-        """The reply's body and its Content-Type."""
-        media = negotiate(accept, self._options.default_accept)
-        return write_body(prediction, media, self._options, one_record=one_record), media.name

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.failures import is_out_of_memory, real_cause
+from sageserve.backends.failures import is_out_of_memory, keep_export_errors, real_cause
 from sageserve.backends.pytorch.compiled import load_compiled
 from sageserve.backends.pytorch.training_mode import refuse_recorded_training
 from sageserve.errors import ModelError
@@ -21,6 +21,7 @@ _OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
 
 def load_model(model_dir: str, device: torch.device) -> Any:
     """Load the folder's model onto `device`, in evaluation mode."""
+    keep_export_errors()
     try:
         path = _find_file(Path(model_dir))
         kind = _identify(path)

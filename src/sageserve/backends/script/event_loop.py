@@ -14,7 +14,7 @@ from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from sageserve.backends.request import Request
-from sageserve.backends.script.isolated_tasks import Threads, new_loop, thread_work
+from sageserve.backends.script.isolated_tasks import HookThreads, new_loop, thread_work
 from sageserve.backends.thread_state import ThreadState
 from sageserve.errors import SageserveError
 
@@ -22,23 +22,26 @@ _CLOSING_SECONDS = 1
 
 
 class EventLoop:
-    """It is made at the first async call, so other scripts get neither a loop nor a thread."""
+    """Runs async hooks. Its loop and its thread are made only at the first async call."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._state: ThreadState | None = None  # Once the load is over.
+        self._state: ThreadState | None = None  # It is captured when the load is over.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
     def end_load(self) -> None:
-        """Until now the loop ran on this thread, so that what the load has set applies here."""
+        """Move the loop to a thread of its own.
+
+        During the load it runs on this thread, so that the modes that the load sets apply here.
+        """
         self._state = ThreadState()
         if self._loop:
             self._running_loop()  # The load may have left tasks of its own.
 
     def close(self) -> None:
-        """Cancel the script's tasks, and end the thread. A worker has no need to."""
+        """Cancel the script's tasks, and end the loop's thread."""
         if loop := self._loop:
             if self._thread:
                 loop.call_soon_threadsafe(loop.stop)
@@ -50,18 +53,20 @@ class EventLoop:
             loop.close()
 
     def settle(self, result: Any) -> Any:
-        """A hook's result, in a form that a plain hook can use too."""
+        """Await a hook's coroutine, and make its async generator readable by plain code."""
         if type(result) is CoroutineType:
             result = self._run(result)
         return self.iterate(result) if type(result) is AsyncGeneratorType else result
 
     def iterate(self, source: AsyncIterable[Any]) -> "AsyncPieces":
+        """Wrap an async iterable so that plain code can read it."""
         return AsyncPieces(source, self._running_loop(), self._context.request_processor or ())
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Run a coroutine on the loop, and wait for its result."""
         if self._state is None:
             self._loop = self._loop or new_loop()
-            # Not `create_task`, since the modes that the load sets must stay on this thread.
+            # `create_task` would isolate the modes that the load sets, which must stay in force.
             return self._loop.run_until_complete(asyncio.Task(coroutine, loop=self._loop))
         task = _Task(
             coroutine, self._running_loop(), self._context.request_processor, SimpleQueue()
@@ -82,9 +87,9 @@ class EventLoop:
 
 
 def _run_forever(loop: asyncio.AbstractEventLoop, state: ThreadState) -> None:
-    loop.set_default_executor(Threads(state))
+    loop.set_default_executor(HookThreads(state))
     while True:
-        # These two pass through the loop, and also reach the thread that waits for their task.
+        # These two exceptions leave the loop, but also reach the thread that awaits their task.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             state.run(loop.run_forever)
             return
@@ -105,20 +110,21 @@ class _Task:
         self._requests = requests
         self._is_cancelled = False
         self._thread_work: set[concurrent.futures.Future[Any]] = set()
-        loop.call_soon_threadsafe(self._start, coroutine)  # With a copy of our context variables.
+        loop.call_soon_threadsafe(self._start, coroutine)  # This copies our context variables.
         for request in requests:
             request.when_cancelled(self._cancel_if_unwanted)
 
     def cancel(self) -> None:
-        """Once only, since a second time would cut its clean-up short."""
+        """Cancel the task, but only once, since a second time would cut its clean-up short."""
         if not self._is_cancelled:
             self._is_cancelled = True
             self._loop.call_soon_threadsafe(self._cancel)
 
     def result(self) -> Any:
+        """Return the result of the task, which has ended, or raise its error."""
         task, requests, self._requests = self._task, self._requests, ()
-        del self._task  # The requests hold on to us, and would so keep the result.
-        if self._is_cancelled:  # Its threads go on, and one that is stuck must cost the worker.
+        del self._task  # The requests refer to this object, and would keep the result alive.
+        if self._is_cancelled:  # The task's threads go on, and a stuck one must cost the worker.
             concurrent.futures.wait(self._thread_work.copy())
         try:
             return task.result()
@@ -129,14 +135,9 @@ class _Task:
     def _start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         thread_work.set(self._thread_work)
         self._task = self._loop.create_task(coroutine)
-        self._task.add_done_callback(self._on_done)
         for request in self._requests:
-            request.task = self._task
-
-    def _on_done(self, task: object) -> None:
-        for request in self._requests:
-            request.task = None  # It holds the result.
-        self.outbox.put(self)
+            request.follow_task(self._task)
+        self._task.add_done_callback(lambda _: self.outbox.put(self))
 
     def _cancel(self) -> None:
         with contextlib.suppress(AttributeError):
@@ -205,6 +206,7 @@ class AsyncPieces(Iterator[Any]):
 
 
 async def _read(source: Any, outbox: "SimpleQueue[Any]", wanted: asyncio.Semaphore) -> None:
+    """Pass on each piece of the source, and read the next one only when it is wanted."""
     try:
         async for piece in source:
             outbox.put(piece)

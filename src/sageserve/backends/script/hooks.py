@@ -1,4 +1,4 @@
-"""The functions that a script defines, each bound so that it takes just its standard arguments."""
+"""Finding and checking the hooks that a script defines."""
 
 import asyncio
 import inspect
@@ -7,33 +7,42 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from sageserve.backends.context import add_session_names
 from sageserve.backends.script.event_loop import EventLoop
 from sageserve.backends.script.misspellings import is_misspelling, is_unused, nearest_hook
+from sageserve.config.settings import Settings
 from sageserve.errors import ModelError, SageserveError
+from sageserve.models.source import HOOKS
 
-SIGNATURES = {
-    "pre_model_fn": ("model_dir",),
-    "model_fn": ("model_dir",),
-    "model_warmup_fn": ("model_dir", "model"),
-    "input_fn": ("body", "content_type"),
-    "predict_fn": ("data", "model"),
-    "batch_predict_fn": ("inputs", "model"),
-    "output_fn": ("prediction", "accept"),
-    "transform_fn": ("model", "body", "content_type", "accept"),
-    "stream_fn": ("messages", "model"),
-}
 _EXCLUDED_BY_TRANSFORM = ("input_fn", "predict_fn", "batch_predict_fn", "output_fn")
 
 
 @dataclass(frozen=True)
 class Hook:
+    """A function of the script, bound so that it takes just its standard arguments."""
+
     call: Callable[..., Any]
     takes_context: bool
-    is_async: bool  # As far as its definition tells. A plain one may return a coroutine too.
+    is_async: bool  # As far as its definition tells. A plain hook may return a coroutine too.
 
 
-def find_hooks(script: ModuleType | None, context: Any, loop: EventLoop) -> dict[str, Hook]:
-    found = {name: getattr(script, name, None) for name in SIGNATURES}
+class UserScript:
+    """A model's script, with its checked hooks. For a model without a script, there are none."""
+
+    def __init__(self, module: ModuleType | None, context: Any, settings: Settings) -> None:
+        add_session_names(context, module)
+        self.module = module
+        self.context = context
+        self.event_loop = EventLoop(context)
+        self.hooks = _find_hooks(module, context, self.event_loop) if module else {}
+        self.warnings = list(_warnings_about(module)) if module else []
+        if settings.csv_columns and ("input_fn" in self.hooks or "transform_fn" in self.hooks):
+            self.warnings.append("csvColumns has no effect, since the script reads bodies itself.")
+
+
+def _find_hooks(script: ModuleType, context: Any, loop: EventLoop) -> dict[str, Hook]:
+    """Bind the script's hooks by their names, or raise if they cannot work as they are."""
+    found = {name: getattr(script, name, None) for name in HOOKS}
     if _fault_in_stream_fn(script):
         del found["stream_fn"]
     hooks = {name: _hook(name, fn, context, loop) for name, fn in found.items() if fn is not None}
@@ -43,14 +52,13 @@ def find_hooks(script: ModuleType | None, context: Any, loop: EventLoop) -> dict
             f"The script defines transform_fn and also {', '.join(clashing)}. transform_fn "
             "replaces the input, predict and output hooks, so remove one or the other."
         )
-    if script:
-        _refuse_misspelt_hooks(script, hooks)
+    _refuse_misspelt_hooks(script, hooks)
     return hooks
 
 
-def warnings_about(script: ModuleType) -> Iterator[str]:
-    """For a script with no hooks, and for each function that is named almost like a missing one."""
-    if all(getattr(script, name, None) is None for name in SIGNATURES):
+def _warnings_about(script: ModuleType) -> Iterator[str]:
+    """Warn of a script with no hooks, and of functions named almost like a missing one."""
+    if all(getattr(script, name, None) is None for name in HOOKS):
         yield (
             f"The script {getattr(script, '__file__', None) or script.__name__} has no hooks, so "
             "the default ones are used. Define model_fn or another at its top level."
@@ -63,11 +71,11 @@ def warnings_about(script: ModuleType) -> Iterator[str]:
 
 
 def _near_misses(script: ModuleType) -> Iterator[tuple[str, str]]:
-    """Each public callable that is named almost like a missing hook, with that hook's name."""
+    """Yield each public callable that is named almost like a missing hook, and that hook."""
     for name, value in vars(script).items():
-        if name in SIGNATURES or name.startswith("_") or not callable(value):
+        if name in HOOKS or name.startswith("_") or not callable(value):
             continue
-        if (hook := nearest_hook(name, SIGNATURES)) and not hasattr(script, hook):
+        if (hook := nearest_hook(name, HOOKS)) and not hasattr(script, hook):
             yield name, hook
 
 
@@ -96,8 +104,8 @@ def _is_replaced(hook: str, defined: Collection[str]) -> bool:
     return hook in _EXCLUDED_BY_TRANSFORM and "transform_fn" in defined
 
 
-def _fault_in_stream_fn(script: ModuleType | None) -> ModelError | None:
-    """It is no failure, since a script may have a helper of that name."""
+def _fault_in_stream_fn(script: ModuleType) -> ModelError | None:
+    """Say why `stream_fn` cannot be a hook. The load goes on, as it may be a helper's name."""
     try:
         if (function := getattr(script, "stream_fn", None)) is not None:
             _bind("stream_fn", function, None)
@@ -107,13 +115,14 @@ def _fault_in_stream_fn(script: ModuleType | None) -> ModelError | None:
 
 
 def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
-    (call, takes_context), settle = _bind(name, function, context), loop.settle
+    """Wrap a function so that plain code can call it, even if it is async."""
+    call, takes_context = _bind(name, function, context)
     inner = inspect.unwrap(function)
     is_async = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
 
     def run(*args: Any) -> Any:
         try:
-            return settle(call(*args))
+            return loop.settle(call(*args))
         except asyncio.CancelledError as error:  # As a BaseException, it would end the worker.
             raise SageserveError(f"{name} awaited a task that was cancelled.") from error
 
@@ -121,8 +130,8 @@ def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
 
 
 def _bind(name: str, function: Any, context: Any) -> tuple[Callable[..., Any], bool]:
-    """The function of the standard arguments, and whether it gets the context."""
-    standard = SIGNATURES[name]
+    """Return a function of the standard arguments, and whether it passes on the context."""
+    standard = HOOKS[name]
     wanted = f"def {name}({', '.join(standard)}), with an optional context after those"
     if not callable(function):
         raise ModelError(f"{name} must be a function: {wanted}.")

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -16,7 +17,7 @@ _ALIASES = os.path.join(_BACKENDS, "huggingface", "aliases")
 
 
 def own_modules(folders: Sequence[str]) -> set[str]:
-    """The top-level modules and packages in these folders."""
+    """List the names of the top-level modules and packages in these folders."""
     names = set()
     for folder in filter(os.path.isdir, folders):
         for entry in os.listdir(folder):
@@ -28,7 +29,7 @@ def own_modules(folders: Sequence[str]) -> set[str]:
 
 
 def leading(folders: Sequence[str]) -> list[str]:
-    """Those that come before installed packages.
+    """Return those of a model's import paths that come before the installed packages.
 
     A `lib` that is a package is the project's own code, so `lib/yaml` is not meant to be `yaml`.
     """
@@ -54,15 +55,15 @@ def import_script(name: str, file: str | None = None) -> ModuleType:
             return importlib.import_module(name)
         return _import_file(name, file)
     except ModuleNotFoundError as error:
-        raise missing_module(error) from error
+        raise _explain_missing_module(error) from error
 
 
-def import_handler(handler: str) -> str:
-    """Import a handler's module, and return the handler as TorchServe's loader should be given it.
+def import_handler(handler: str) -> ModuleType:
+    """Import the module of a TorchServe handler, which is named as in a manifest.
 
-    Left to itself, that loader hides a failed import behind a search of its built-in handlers.
+    TorchServe's own loader would hide a failed import behind a search of its built-in handlers.
     """
-    location, colon, function = handler.partition(":")
+    location = handler.partition(":")[0]
     name = os.path.basename(location).removesuffix(".py")
     file = next((f for f in (location, f"{location}.py") if os.path.isfile(f)), None)
     if not name:
@@ -79,18 +80,14 @@ def import_handler(handler: str) -> str:
         name = f"ts.torch_handler.{name}"
     if file and (folder := os.path.dirname(os.path.abspath(file))) not in sys.path:
         sys.path.append(folder)  # As in TorchServe, a handler may import its neighbours.
-    return import_script(name, file and os.path.abspath(file)).__name__ + colon + function
+    return import_script(name, file and os.path.abspath(file))
 
 
-def missing_module(error: ModuleNotFoundError) -> ModelError:
-    importer = None
-    frame = error.__traceback__
-    while frame:
-        file = frame.tb_frame.f_code.co_filename
-        if "importlib" not in file and not file.startswith(_BACKENDS):
-            importer = file
-        frame = frame.tb_next
-    where = f", which {importer} imports" if importer else ""
+def _explain_missing_module(error: ModuleNotFoundError) -> ModelError:
+    """Say which of the user's files imports the missing module, and how to add it."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [file for file in files if "importlib" not in file and not file.startswith(_BACKENDS)]
+    where = f", which {own[-1]} imports" if own else ""
     return ModelError(
         f"ModuleNotFoundError: {error}{where}. Add its package to the model's requirements file "
         "(code/requirements.txt, or `torch-model-archiver --requirements-file`) or to the image."
@@ -98,6 +95,7 @@ def missing_module(error: ModuleNotFoundError) -> ModelError:
 
 
 def _file_of(name: str) -> str | None:
+    """Return the file that an import of this name would run."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

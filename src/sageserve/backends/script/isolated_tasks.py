@@ -13,11 +13,13 @@ from sageserve.backends.thread_state import Modes, ThreadState
 
 _MAX_THREADS = 1024  # The default of `asyncio.to_thread` would cap the concurrency.
 
-# What the present hook has handed to threads, and is not done. Its tasks share the set.
+# The unfinished work that the present hook has handed to threads. Its tasks share the set.
 thread_work: ContextVar[set["Future[Any]"]] = ContextVar("thread_work")
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
+    """Make an event loop on which each task has its own torch modes."""
+
     def create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         steps = _WithOwnModes(coroutine) if asyncio.iscoroutine(coroutine) else coroutine
         return asyncio.Task(steps, loop=loop, **options)
@@ -30,8 +32,8 @@ def new_loop() -> asyncio.AbstractEventLoop:
 class _WithOwnModes(Coroutine[Any, Any, Any]):
     """A coroutine that takes torch's modes along when it waits.
 
-    They belong to the thread. So an `await` inside `torch.autocast` would change the answers of
-    other requests, and for good if two left theirs in the wrong order.
+    The modes belong to the thread. Otherwise an `await` inside `torch.autocast` would change the
+    answers of other requests, and for good if two tasks left their modes in the wrong order.
     """
 
     def __init__(self, coroutine: Any) -> None:
@@ -39,7 +41,7 @@ class _WithOwnModes(Coroutine[Any, Any, Any]):
         self._modes = Modes()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)  # Its name and frame, for tracebacks.
+        return getattr(self._coroutine, name)  # Tracebacks ask for its name and frame.
 
     def __await__(self) -> Any:
         return self._coroutine.__await__()
@@ -58,11 +60,11 @@ class _WithOwnModes(Coroutine[Any, Any, Any]):
             return resume(*arguments)
         finally:
             self._modes = Modes()
-            torch.clear_autocast_cache()  # It knows no dtype, and the next task's may differ.
+            torch.clear_autocast_cache()  # The cache ignores the dtype, which differs by task.
 
 
-class Threads(ThreadPoolExecutor):
-    """The loop's default executor."""
+class HookThreads(ThreadPoolExecutor):
+    """The loop's default executor, whose threads take on the state that the load has left."""
 
     def __init__(self, state: ThreadState) -> None:
         super().__init__(_MAX_THREADS)

@@ -1,4 +1,4 @@
-"""Find the functions of a script that are named almost like a hook."""
+"""Finding the functions of a script that are named almost like a hook."""
 
 import ast
 import difflib
@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 
+from sageserve.models.source import parse
+
 # These are the ways to write or mistype `_fn`. Endings such as `_df` and `_nn` mean other things.
 _FN_SUFFIX = re.compile(r"(_f|_nf|_fm|_?(fn|fnn|fnc|fun|func|funct|function))s?_*$")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def nearest_hook(name: str, hooks: Collection[str]) -> str | None:
-    """The hook that a name resembles, with or without `_fn`."""
+    """Return the hook that a name resembles, with or without `_fn`."""
     spelling = _FN_SUFFIX.sub("_fn", name.lower())
     return next(iter(difflib.get_close_matches(spelling, hooks, n=1, cutoff=0.82)), None)
 
@@ -44,7 +46,7 @@ def _defines(node: ast.AST, name: str) -> bool:
 
 
 def _references(module: ast.Module, skipped_function: str) -> Iterator[object]:
-    """The names that a module reads or imports, and its strings, which `getattr` may be given."""
+    """Yield the names that a module reads or imports, and its strings, which `getattr` may get."""
     nodes: list[ast.AST] = [module]
     while nodes:
         match node := nodes.pop():
@@ -59,7 +61,4 @@ def _references(module: ast.Module, skipped_function: str) -> Iterator[object]:
 
 
 def _parse(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return ast.parse("")
+    return parse(file) or ast.parse("")

@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from sageserve.backends.guards import pickles, tracebacks
+from sageserve.backends import guards
 from sageserve.errors import FAILED_ALLOCATION, text_of
 from sageserve.protocol import lifecycle, messages
 from sageserve.system import processes
@@ -69,8 +69,7 @@ def _run_worker(engine: socket.socket) -> None:
         create_response = otf.create_load_model_response
         otf.create_load_model_response = answer_load
         logging.root.addFilter(on_log)
-        pickles.install()
-        tracebacks.install()
+        guards.install()
         runpy.run_path(worker_file, run_name="__main__")
     except BaseException as error:
         report(_describe_failure(error))

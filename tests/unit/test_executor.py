@@ -9,22 +9,21 @@ import types
 import numpy as np
 import pytest
 import torch
-from ts.context import Context
+from support.defaults import executor_for
 
-from sageserve.backends import executor
-from sageserve.backends.pipeline import Pipeline
 from sageserve.backends.request import Headers, Request
-from sageserve.config.settings import Settings
 
 Pair = collections.namedtuple("Pair", "low high")
 
 
-def runner(mode="concat", toolkit=None, **hooks):
+def load(mode="concat", toolkit=None, **hooks):
     script = types.ModuleType("script")
     vars(script).update({"model_fn": lambda model_dir: double, **hooks})
-    pipeline = Pipeline(script, Context("m", "/", None, 8, None, "0"), Settings(toolkit=toolkit))
-    pipeline.load()
-    return executor.choose(pipeline, mode, 8)
+    return executor_for(script, batch_size=8, batch_mode=mode, toolkit=toolkit)
+
+
+def runner(*arguments, **hooks):
+    return load(*arguments, **hooks)[0].run
 
 
 def answers(run, bodies):
@@ -77,10 +76,10 @@ SCRIPTS = {
 @pytest.mark.parametrize("mode", ["loop", "concat"])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_each_caller_gets_what_it_would_have_got_alone(script, mode):
-    chance, alone = random.Random(1), runner("loop", **SCRIPTS[script])[1]
+    chance, alone = random.Random(1), runner("loop", **SCRIPTS[script])
     statuses = set()
     for _ in range(60):
-        run = runner(mode, **SCRIPTS[script])[1]
+        run = runner(mode, **SCRIPTS[script])
         bodies = [random_request(chance) for _ in range(chance.randrange(1, 9))]
         together = answers(run, bodies)
         assert together == [answers(alone, [body])[0] for body in bodies]
@@ -115,18 +114,18 @@ TABLE_SCRIPTS = {
 
 @pytest.mark.parametrize("script", TABLE_SCRIPTS)
 def test_tables_in_json_get_together_what_each_would_have_got_alone(script):
-    chance, alone = random.Random(2), runner("loop", **TABLE_SCRIPTS[script])[1]
+    chance, alone = random.Random(2), runner("loop", **TABLE_SCRIPTS[script])
     for _ in range(100):
-        run = runner(**TABLE_SCRIPTS[script])[1]
+        run = runner(**TABLE_SCRIPTS[script])
         bodies = [random_table(chance) for _ in range(chance.randrange(2, 6))]
         assert answers(run, bodies) == [answers(alone, [body])[0] for body in bodies]
 
 
 def test_only_the_last_reply_of_a_batch_is_followed_by_none():
     requests = [Request("id", Headers(), b"[[1, 2]]", "application/json", None) for _ in range(3)]
-    run = runner()[1]
+    run = runner()
     answers(run, [[[1, 2]]])
-    assert [request.is_followed for request, _ in run(requests)] == [True, True, False]
+    assert [reply.is_followed for _, reply in run(requests)] == [True, True, False]
 
 
 def recording(calls, predict=lambda data: data):
@@ -135,7 +134,7 @@ def recording(calls, predict=lambda data: data):
 
 def test_only_matching_inputs_of_two_dimensions_are_joined(caplog):
     calls = []
-    run = runner(predict_fn=recording(calls))[1]
+    run = runner(predict_fn=recording(calls))
     answers(run, [[[1, 2]]])
     calls.clear()
     answers(run, [[[1, 2]], [[1, 2, 3]], [1, 2], [[3, 4], [5, 6]], [3, 4]])
@@ -144,27 +143,27 @@ def test_only_matching_inputs_of_two_dimensions_are_joined(caplog):
 
 
 def test_an_output_without_rows_is_never_split_later_by_chance(caplog):
-    run = runner(predict_fn=lambda data, model: data.sum(0))[1]
+    run = runner(predict_fn=lambda data, model: data.sum(0))
     assert [body for *_, body in answers(run, [[[1, 2]]] * 3)] == [b"[1.0,2.0]"] * 3
     assert [body for *_, body in answers(run, [[[1, 2]]] * 2)] == [b"[1.0,2.0]"] * 2
     assert caplog.text.count("one row for each input row") == 1
 
 
 def test_a_list_of_columns_is_not_taken_for_rows():
-    run = runner(predict_fn=lambda data, model: data.T.tolist())[1]
+    run = runner(predict_fn=lambda data, model: data.T.tolist())
     replies = [json.loads(body) for *_, body in answers(run, [[[1, 2]], [[3, 4]]])]
     assert replies == [[[1], [2]], [[3], [4]]]
 
 
 def test_a_squeezed_lone_row_ends_the_joining():
-    run = runner(predict_fn=lambda data, model: data.squeeze())[1]
+    run = runner(predict_fn=lambda data, model: data.squeeze())
     answers(run, [[[1, 2]] * 3])
     assert [body for *_, body in answers(run, [[[1, 2]]] * 2)] == [b"[1.0,2.0]"] * 2
 
 
 def test_a_new_shape_costs_one_call_once_and_no_row_runs_twice():
     calls = []
-    run = runner(predict_fn=recording(calls))[1]
+    run = runner(predict_fn=recording(calls))
     for _ in range(2):
         answers(run, [[[1, 2]] * count for count in (2, 1, 3)])
     answers(run, [[[1, 2, 3]]] * 3)
@@ -174,7 +173,7 @@ def test_a_new_shape_costs_one_call_once_and_no_row_runs_twice():
 def test_lists_of_any_length_for_each_row_stay_joined():
     calls = []
     predict = recording(calls, lambda data: [["word"] * int(row) for row in data])
-    run = runner(predict_fn=predict)[1]
+    run = runner(predict_fn=predict)
     for lengths in ([1], [2, 2], [3, 0, 1]):
         replies = answers(run, [[[n]] for n in lengths])
         assert [json.loads(body) for *_, body in replies] == [[["word"] * n] for n in lengths]
@@ -218,7 +217,7 @@ def test_no_axis_is_taken_for_the_rows_because_its_size_matches(hooks):
         def predict_fn(data, model, case=(container, leaves, size)):
             return case[0](*[leaf(data, case[2]) for leaf in case[1]])
 
-        run, alone = (runner(m, predict_fn=predict_fn, **hooks)[1] for m in ("concat", "loop"))
+        run, alone = (runner(m, predict_fn=predict_fn, **hooks) for m in ("concat", "loop"))
         shapes = [chance.choices([1, 2, 3, 4], k=chance.choice([1, 1, 2])) for _ in range(2)]
         for _ in range(4):
             shape = chance.choice(shapes)
@@ -232,13 +231,13 @@ def test_arrays_from_batch_predict_fn_are_not_shared_out_by_chance(returns):
     def two_layers(inputs, model):
         return returns([torch.cat(inputs), -torch.cat(inputs)])
 
-    run = runner(batch_predict_fn=two_layers)[1]
+    run = runner(batch_predict_fn=two_layers)
     for _ in range(2):
         for status, _, body in answers(run, [[[1]], [[2]]]):
             assert (status, b"returned 2 predictions for 1 inputs" in body) == (500, True)
 
     sizes = []
-    run = runner(batch_predict_fn=lambda xs, model: sizes.append(len(xs)) or returns(xs))[1]
+    run = runner(batch_predict_fn=lambda xs, model: sizes.append(len(xs)) or returns(xs))
     for _ in range(2):
         assert [body for *_, body in answers(run, [[1], [2]])] == [b"[1.0]", b"[2.0]"]
     assert sizes == [2, 1, 1, 2]
@@ -264,7 +263,7 @@ def test_a_mapping_of_the_scripts_own_class_is_split():
         def __len__(self):
             return len(self.fields)
 
-    run = runner(predict_fn=lambda data, model: Fields(y=data))[1]
+    run = runner(predict_fn=lambda data, model: Fields(y=data))
     replies = answers(run, [[[n]] for n in range(3)])
     assert [json.loads(body) for *_, body in replies] == [{"y": [[n]]} for n in range(3)]
 
@@ -276,7 +275,7 @@ def reusing(model_dir):
 
 
 def test_a_generator_from_batch_predict_fn_may_yield_the_same_buffer():
-    run = runner(model_fn=reusing, batch_predict_fn=lambda xs, model: map(model, xs))[1]
+    run = runner(model_fn=reusing, batch_predict_fn=lambda xs, model: map(model, xs))
     assert [body for *_, body in answers(run, [[[1]], [[2]]])] == [b"[[2.0]]", b"[[4.0]]"]
 
 
@@ -296,7 +295,7 @@ def test_output_fn_may_call_the_model_while_other_predictions_wait(hook):
         model(torch.zeros(8, 1))
         return values
 
-    run = runner(model_fn=lambda model_dir: model, output_fn=output_fn, **hook)[1]
+    run = runner(model_fn=lambda model_dir: model, output_fn=output_fn, **hook)
     replies = answers(run, [[[n]] for n in range(4)])
     assert [json.loads(body) for *_, body in replies] == [[[2 * n]] for n in range(4)]
 
@@ -305,7 +304,7 @@ def test_the_model_and_the_session_reach_output_fn_uncopied():
     model, request = {"index": torch.ones(9)}, Request("id", Headers(), b"", None, None)
     request.session = {"history": []}
     prediction = model, request.session, request.session["history"]
-    copied = runner(model_fn=lambda model_dir: model)[1].snapshot(request, prediction).value
+    copied = load(model_fn=lambda model_dir: model)[0].backend.snapshot(request, prediction).value
     assert list(map(id, copied)) == list(map(id, prediction))
 
 
@@ -316,12 +315,12 @@ def test_a_reply_is_not_changed_by_the_next_use_of_its_buffer():
         buffer[0] = int(prediction)
         return buffer
 
-    run = runner("loop", output_fn=output_fn)[1]
+    run = runner("loop", output_fn=output_fn)
     assert [body for *_, body in answers(run, [[1], [2]])] == [b"\2", b"\4"]
 
 
 def test_a_saved_tensor_holds_nothing_that_an_earlier_call_left_in_its_buffer():
-    run = runner("loop", model_fn=reusing, output_fn=lambda prediction, accept: prediction)[1]
+    run = runner("loop", model_fn=reusing, output_fn=lambda prediction, accept: prediction)
     *_, body = answers(run, [[[1], [2]], [[3]]])[1]
     assert torch.load(io.BytesIO(body)).untyped_storage().nbytes() == 4
 
@@ -336,7 +335,7 @@ def test_each_record_of_json_lines_keeps_its_own_prediction(hook):
 
     hooks = {"predict_fn": lambda record, model: model(record["inputs"]), "output_fn": output_fn}
     chosen = {hook: hooks[hook]} if hook else {}
-    run = runner("loop", "huggingface", model_fn=lambda model_dir: buffer.fill_, **chosen)[1]
+    run = runner("loop", "huggingface", model_fn=lambda model_dir: buffer.fill_, **chosen)
     kind = "application/jsonlines"
     ((*_, body),) = answers(run, [(b'{"inputs": 1}\n{"inputs": 2}', kind, kind)])
     expected = [{"value": [n]} if hook == "output_fn" else [n] for n in (1, 2)]
@@ -344,7 +343,7 @@ def test_each_record_of_json_lines_keeps_its_own_prediction(hook):
 
 
 def test_a_deeply_nested_input_harms_no_other():
-    run = runner(input_fn=lambda body, kind: json.loads(body), predict_fn=lambda data, model: 1)[1]
+    run = runner(input_fn=lambda body, kind: json.loads(body), predict_fn=lambda data, model: 1)
     deep = (b'{"a":' * 600 + b"1" + b"}" * 600, "application/json", None)
     assert [status for status, *_ in answers(run, [deep, [1]])] == [200, 200]
 
@@ -352,7 +351,7 @@ def test_a_deeply_nested_input_harms_no_other():
 def test_a_call_that_runs_out_of_memory_is_halved():
     calls = []
     predict = recording(calls, lambda data: data if len(data) <= 2 else torch.empty(2**50))
-    replies = answers(runner(predict_fn=predict)[1], [[[n]] for n in range(9)])
+    replies = answers(runner(predict_fn=predict), [[[n]] for n in range(9)])
     assert [json.loads(body) for *_, body in replies] == [[[n]] for n in range(9)]
     assert [rows for rows, _ in calls] == [1, 8, 4, 2, 2, 4, 2, 2]
 
@@ -366,7 +365,7 @@ def test_a_call_that_runs_out_of_memory_is_halved():
     ],
 )
 def test_a_saved_tensor_holds_no_other_callers_rows(hook):
-    run = runner(output_fn=lambda prediction, accept: prediction, **hook)[1]
+    run = runner(output_fn=lambda prediction, accept: prediction, **hook)
     for *_, body in answers(run, [[[1, 2]], [[3, 4]], [[5, 6]]]) + answers(run, [[[1, 2]]] * 2):
         assert torch.load(io.BytesIO(body)).untyped_storage().nbytes() == 8
 
@@ -387,7 +386,7 @@ def test_hugging_face_containers_go_in_and_out():
         input_fn=lambda body, kind: BatchEncoding({"input_ids": torch.tensor(json.loads(body))}),
         predict_fn=predict_fn,
         output_fn=lambda out, accept: [out.last_hidden_state, out["hidden_states"][0], out[0]],
-    )[1]
+    )
     replies = [json.loads(body) for *_, body in answers(run, [[[0]], [[1]], [[5]]])]
     assert replies[1:] == [[[[2]], [[1]], [[2]]], [[[6]], [[5]], [[6]]]]
     assert calls == [[[0]], [[1], [5]]]
@@ -401,13 +400,13 @@ def test_hugging_face_containers_go_in_and_out():
     ],
 )
 def test_some_scripts_are_never_joined(hooks, reason):
-    mode, _, (note,) = runner(**hooks)
-    assert mode == "loop"
+    executor, (note,) = load(**hooks)
+    assert executor.backend.capabilities.batch_mode == "loop"
     assert reason in note
 
 
 def test_the_wrong_number_of_predictions_is_an_error():
-    ((status, _, body),) = answers(runner(batch_predict_fn=lambda inputs, model: [])[1], [[1]])
+    ((status, _, body),) = answers(runner(batch_predict_fn=lambda inputs, model: []), [[1]])
     assert status == 500
     assert b"returned 0 predictions for 1 inputs" in body
 
@@ -418,7 +417,7 @@ def test_input_fn_may_reuse_its_buffer(mode):
     hooks = {"input_fn": lambda body, _: buffer.copy_(torch.tensor(json.loads(body)))}
     if mode == "list":
         hooks["batch_predict_fn"] = lambda inputs, model: list(map(model, inputs))
-    replies = answers(runner(**hooks)[1], [[[n]] for n in range(4)])
+    replies = answers(runner(**hooks), [[[n]] for n in range(4)])
     assert [json.loads(body) for *_, body in replies] == [[[2 * n]] for n in range(4)]
 
 
@@ -428,5 +427,5 @@ def test_a_list_of_two_heads_is_not_shared_out_between_two_callers(convert, rows
     def heads(inputs, model):
         return [convert(torch.cat(inputs) * factor) for factor in (2, 3)]
 
-    replies = answers(runner(batch_predict_fn=heads)[1], [[[1]] * rows, [[2]]])
+    replies = answers(runner(batch_predict_fn=heads), [[[1]] * rows, [[2]]])
     assert [status for status, *_ in replies] == [500, 500]

@@ -1,1 +1,0 @@
-"""Patches that keep `sagemaker_inference` from loading pickles and sending tracebacks."""

@@ -1,0 +1,155 @@
+"""Choosing and loading a model's backend, for a worker, stock TorchServe and `sageserve.testing`.
+
+A load has three steps, between which a worker may start again in a fresh interpreter:
+`import_code`, `make_context` and `load_backend`.
+"""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import ts
+import yaml
+
+from sageserve.backends import guards
+from sageserve.backends.concat import ConcatBackend
+from sageserve.backends.context import new_context
+from sageserve.backends.failures import keep_export_errors
+from sageserve.backends.huggingface.backend import HuggingFaceBackend
+from sageserve.backends.interface import Backend, ModelBackend, ModelSetup
+from sageserve.backends.pytorch.backend import PyTorchBackend
+from sageserve.backends.pytorch.training_mode import training_mode_warnings
+from sageserve.backends.request import ErrorPolicy
+from sageserve.backends.script.backend import ScriptBackend
+from sageserve.backends.script.hooks import UserScript
+from sageserve.backends.script.importer import import_handler, import_script
+from sageserve.backends.torchserve import TorchServeBackend, read_archive
+from sageserve.config.settings import Settings
+from sageserve.errors import ModelError, needs_direct_engine
+from sageserve.protocol.spec import ModelSpec
+
+# The first of these that recognizes a model serves it. The last one recognizes every model.
+BACKENDS: list[type[ModelBackend]] = [HuggingFaceBackend, PyTorchBackend]
+
+_HOW_TO_FUSE = (
+    "A batch's requests run one by one. For one model call a batch, set "
+    "SAGESERVE_BATCH_MODE=concat if rows are independent, or define batch_predict_fn."
+)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A backend that is ready for requests, with what its load has found."""
+
+    backend: Backend
+    context: Any
+    settings: Settings
+    warnings: Sequence[str] = ()
+    load_seconds: Mapping[str, float] = field(default_factory=dict)  # By the hook's name.
+
+    @property
+    def error_policy(self) -> ErrorPolicy:
+        steps = self.backend.capabilities.steps
+        return ErrorPolicy(self.settings.error_details, dict(enumerate(steps)))
+
+
+def import_code(spec: ModelSpec) -> ModuleType | None:
+    """Import a model's TorchServe handler, or else its script if it has one."""
+    guards.install()
+    keep_export_errors()
+    if spec.decode_input is not None:
+        # From here on the variable decides, since a handler may change it. TorchServe takes only
+        # the exact text "true" for true.
+        os.environ["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
+    if spec.handler is None:
+        return import_script(spec.module, spec.script_file) if spec.module else None
+    code = import_handler(spec.handler)
+    if spec.module:  # A handler service looks for the script itself, by this name.
+        os.environ["SAGEMAKER_PROGRAM"] = spec.module
+    return code
+
+
+def make_context(spec: ModelSpec, code: ModuleType | None, gpu: int | None, metrics: Any) -> Any:
+    """Make the context that TorchServe's own worker would give this handler or script."""
+    if spec.handler is not None:
+        folder, (manifest, config) = spec.root, read_archive(spec.root)
+    else:
+        own = yaml.safe_load(Path(spec.config_file).read_bytes()) if spec.config_file else None
+        folder, manifest, config = spec.model_dir, None, (own or {}) | spec.config_keys
+    return new_context(
+        model_name=spec.name,
+        model_dir=folder,
+        manifest=manifest,
+        batch_size=spec.batch_size,
+        gpu=gpu,
+        mms_version=ts.__version__,
+        limit_max_image_pixels=spec.settings.limit_max_image_pixels,
+        metrics=metrics,
+        model_yaml_config=config,
+        is_concurrent=spec.slots > 1,
+        has_sessions=spec.settings.sessions,
+        has_stream_fn=spec.handler is None and hasattr(code, "stream_fn"),
+    )
+
+
+def load_backend(
+    spec: ModelSpec, code: ModuleType | None, context: Any, warn: Callable[[list[str]], None]
+) -> LoadedModel:
+    """Load a model, given what `import_code` has returned.
+
+    `warn` gets the warnings about a script before its model loads, since a misspelt model_fn is a
+    likely reason for that to fail.
+    """
+    settings = spec.settings
+    if code and spec.handler is not None:
+        return LoadedModel(TorchServeBackend(spec, code, context), context, settings)
+
+    script = UserScript(code, context, settings)
+    warn(script.warnings)
+    if "stream_fn" in script.hooks and settings.stock_worker:
+        warn(["stream_fn has no effect on TorchServe's own worker."])
+    elif "stream_fn" in script.hooks and settings.engine != "direct":
+        raise ModelError(needs_direct_engine("The script's stream_fn"))
+
+    model_backend, seconds = _load_model(spec, script)
+    warnings = training_mode_warnings(model_backend.model) if "model_fn" in script.hooks else []
+    script.event_loop.end_load()
+
+    backend: Backend = ScriptBackend(script, model_backend) if code else model_backend
+    if spec.batch_size > 1 and not backend.capabilities.fuses_batches:
+        if settings.batch_mode == "concat" and not backend.unfused_warning:
+            backend = ConcatBackend(backend)
+        else:
+            warnings.append(backend.unfused_warning or _HOW_TO_FUSE)
+    return LoadedModel(backend, context, settings, warnings, seconds)
+
+
+def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict[str, float]]:
+    """Choose the backend and run the hooks of the load. The dict has each hook's seconds."""
+    hooks, seconds = script.hooks, {}
+
+    def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments)
+        seconds[name] = time.perf_counter() - began
+        return result
+
+    if "pre_model_fn" in hooks:  # It may fetch the files by which the backend is chosen.
+        timed("pre_model_fn", hooks["pre_model_fn"].call, spec.model_dir)
+    gpu = script.context.system_properties["gpu_id"]
+    setup = ModelSetup(
+        Path(spec.model_dir), spec.settings, gpu, spec.batch_size, script.module, tuple(hooks)
+    )
+    kind = next(each for each in BACKENDS if each.recognizes(setup))
+    if "model_fn" in hooks:
+        model = timed("model_fn", hooks["model_fn"].call, spec.model_dir)
+    else:
+        model = timed("model_fn", kind.load_model, setup)
+    backend = kind(setup, model)
+    if "model_warmup_fn" in hooks:
+        timed("model_warmup_fn", hooks["model_warmup_fn"].call, spec.model_dir, model)
+    return backend, seconds
