@@ -67,7 +67,7 @@ def as_if_saved_on_a_gpu(path):
 
     def rewritten(data):
         if not data.startswith(b"PK"):
-            data = re.sub(rb'"type": ?"cpu", ?"index": ?null', b'"type":"cuda","index":0', data)
+            data = re.sub(rb'"type": ?"cpu"(, ?"index": ?null)?', b'"type":"cuda","index":0', data)
             return data.replace(cpu, gpu)
         result = io.BytesIO()
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
