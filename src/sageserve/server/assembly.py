@@ -47,8 +47,10 @@ def assemble(
 
         engine = StockEngine(settings, user, environment, folder, gpus, spawn)
         workers = engine.workers
+        footprint = Footprint()
     else:
         workers = Spawner(environment, folder, settings.preload, spawn)
+        footprint = Footprint(workers.templates)
         if settings.engine == "direct":
             engine = direct.DirectEngine(settings.sources["engine"])
             for warning in direct.unused_settings(settings, user):
@@ -61,7 +63,7 @@ def assemble(
         folder,
         Installer(settings, environ, folder / "environments"),
         Launcher(settings, gpus, resolve, workers, engine),
-        Memory(settings.memory_limit_mb, machine.memory_limits, Footprint()),
+        Memory(settings.memory_limit_mb, machine.memory_limits, footprint),
         descriptors,
         spawn,
     )

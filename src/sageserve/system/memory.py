@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from sageserve.system.processes import children, descendants, template_of
+from sageserve.system.processes import children, descendants, mark_of
 
 _REMEASURE_BYTES = 256 * 1024
 _REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
@@ -27,7 +27,13 @@ class _Pages(NamedTuple):
 
 
 class Footprint:
+    """Adds up the memory of processes, so that the pages which they share count once."""
+
     def __init__(self, templates: Mapping[int, int | None] | None = None) -> None:
+        """`templates` has the pid of each worker's template, which may have ended, or None.
+
+        Its owner keeps it up to date. Leave it out where no fork server starts the workers.
+        """
         self._templates = templates
         # For each pid: when it was measured, and its page faults, resident size and pages then.
         self._known: dict[int, tuple[float, int, int, _Pages]] = {}
@@ -53,9 +59,29 @@ class Footprint:
                 parent, faults = _parent_and_faults(pid)
                 resident, anonymous = _sizes(pid)
                 pages = self._pages(pid, faults, resident)
-                total += _own_size(pid, parent, pages.private, anonymous)
+                total += pages.private + self._share_of(pid, parent, anonymous - pages.private)
                 files |= Counter(pages.files)  # All who map a file share its pages.
         return total + (files.total() if with_files else 0)
+
+    def _share_of(self, pid: int, parent: int, shared: int) -> int:
+        """Return how many of a process's shared bytes count as its own.
+
+        What it has inherited counts with its parent or its template. What it shares with its own
+        forks is private to none of them, and counts here.
+        """
+        inherited, sharers = _sizes(parent)[1], 1
+        if (templates := self._templates) is not None:
+            worker = mark_of(pid)
+            if worker == pid and pid not in templates:
+                return 0  # This fork is so new that it is not yet reported, so it has no forks.
+            template = templates.get(worker or pid)
+            if template and template != pid:
+                if size := _sizes(template)[1]:
+                    inherited = max(inherited, size)
+                else:  # The template has ended, so its workers divide the weights between them.
+                    origins = [templates.get(mark_of(each) or each) for each in children(parent)]
+                    sharers = max(origins.count(template), 1)
+        return max(0, shared - inherited) // sharers
 
     def _pages(self, pid: int, faults: int, resident: int) -> _Pages:
         """Walking a process's pages is slow, so a figure is kept until its resident size moves.
@@ -90,18 +116,6 @@ def _large_mapped_files(pid: int) -> set[str]:
     with open(f"/proc/{pid}/maps", errors="surrogateescape") as file:
         found = _MAPPED_DATA.findall(file.read())
     return {path for start, end, path in found if int(end, 16) - int(start, 16) > _LARGE_FILE}
-
-
-def _own_size(pid: int, parent: int, private: int, anonymous: int) -> int:
-    """What it holds beyond its parent, and beyond the template that it comes from, if any."""
-    inherited, sharers = _sizes(parent)[1], 1
-    if template := template_of(pid):
-        if templates_size := _sizes(template)[1]:
-            inherited = max(inherited, templates_size)
-        else:  # It has ended, so its workers divide the weights between them.
-            sharers = sum(template_of(each) == template for each in children(parent)) or 1
-    # What it shares with its own forks is private to none of them, and is counted here.
-    return private + max(0, anonymous - inherited - private) // sharers
 
 
 def _parent_and_faults(pid: int) -> tuple[int, int]:

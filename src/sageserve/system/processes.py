@@ -19,7 +19,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 # Linux has not enforced this limit since 2.4, and a process keeps it through fork, exec and setsid.
 _RLIMIT_LOCKS = 10
-_TEMPLATE_MARK = 2**32  # Added to a template's pid, to keep the hard limit above any soft one.
 _KILL_SECONDS = 3  # A process that is stuck in a driver may never end.
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now: between fork and exec, the dynamic loader's lock may be held by a lost thread.
@@ -94,36 +93,32 @@ def descendants(pid: int) -> list[int]:
 
 
 def mark_descendants() -> None:
-    """Give every process that comes from this one a mark, by which `kill_orphans_of` knows it."""
+    """Mark this process and all that come from it with its pid, in an unused resource limit.
+
+    A helper that starts its own session and loses its parent has no other tie to its worker.
+    """
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
-def mark_as_template() -> None:
-    """Give every process that comes from this one a second mark, for `template_of`."""
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), _TEMPLATE_MARK + os.getpid()))
-
-
-def template_of(pid: int) -> int | None:
-    """The template that this process comes from, which may have ended since."""
+def mark_of(pid: int) -> int | None:
+    """Return the pid of the worker or template that this process is, or descends from."""
     with contextlib.suppress(OSError):
-        template = resource.prlimit(pid, _RLIMIT_LOCKS)[1] - _TEMPLATE_MARK
-        if 0 < template < _TEMPLATE_MARK and template != pid:
-            return template
+        if (mark := resource.prlimit(pid, _RLIMIT_LOCKS)[0]) > 0:
+            return mark
     return None
 
 
 def kill_orphans_of(pid: int) -> None:
-    """End what a dead child had started, also in other sessions. We must have adopted it."""
+    """Kill what a dead child had started, also in other sessions. We must adopt orphans."""
 
-    def is_marked(orphan: int) -> bool:
+    def is_its_own(orphan: int) -> bool:
         with contextlib.suppress(OSError):
-            return os.getpgid(orphan) == pid or resource.prlimit(orphan, _RLIMIT_LOCKS)[0] == pid
+            return os.getpgid(orphan) == pid or mark_of(orphan) == pid
         return False
 
     kill_group(pid)
-    _kill_children(is_marked)
+    _kill_children(is_its_own)
 
 
 def kill_descendants() -> None:

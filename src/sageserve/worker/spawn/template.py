@@ -40,7 +40,6 @@ class TemplateProcess:
         self._holdings = ForkSafety()
         self._is_loading = False
         self._name = _rename("template")
-        processes.mark_as_template()
         _make_progress_bars_safe()
 
     @contextlib.contextmanager
