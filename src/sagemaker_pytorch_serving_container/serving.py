@@ -1,4 +1,4 @@
-"""What the Deep Learning Container's entrypoint calls."""
+"""The function that the Deep Learning Container's entrypoint calls."""
 
 from typing import NoReturn
 

@@ -20,9 +20,9 @@ def start_torchserve(handler_service: str = DEFAULT_HANDLER_SERVICE) -> NoReturn
 
     `handler_service` is a module name or a file path. SAGEMAKER_HANDLER overrules it.
 
-    Serving in the caller's process would inherit its ways. The Deep Learning Container's script
-    holds torch in memory, reaps every child so that failures read as successes, and lingers
-    without a server if we return.
+    The caller's process is unfit to serve in. The Deep Learning Container's script holds torch in
+    memory, reaps every child so that failures read as successes, and lingers without a server if
+    we return.
     """
     environ = dict(os.environ)
     handler = environ.pop("SAGEMAKER_HANDLER", "").strip() or str(handler_service)
@@ -34,13 +34,13 @@ def start_torchserve(handler_service: str = DEFAULT_HANDLER_SERVICE) -> NoReturn
 
     sys.stdout.flush()
     sys.stderr.flush()
-    # The mask survives exec. This drops the caller's, and holds a stop until `serve` can take it.
+    # A signal mask survives exec. Replace the caller's, and block a stop until `serve` handles it.
     signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM, signal.SIGINT})
     os.execve(sys.executable, python_command(sys.executable, "sageserve.entrypoint"), environ)
 
 
 def _own_import_paths(python_path: str) -> list[str]:
-    """The caller's folders. Python's own are left out, or they would beat a model's packages."""
+    """List the caller's import paths without Python's own, which would hide a model's packages."""
     pythons = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
     added = [os.path.abspath(path) for path in sys.path if not path.startswith(pythons)]
     return list(dict.fromkeys(filter(os.path.exists, [*added, *python_path.split(os.pathsep)])))

@@ -12,7 +12,7 @@ DEFAULT_TS_RESPONSE_TIMEOUT = 60
 
 
 class TorchServeEnvironment:
-    """An unset variable reads as the constant above. The server has further sources for it."""
+    """Reads the variables, with the defaults above. The server also has other sources for them."""
 
     def __init__(self) -> None:
         settings = Settings.read(os.environ)

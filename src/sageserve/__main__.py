@@ -4,7 +4,7 @@ import os
 import sys
 
 if __name__ == "__main__":
-    if sys.path[0] == os.getcwd():  # `-m` put it there, where it could hide what we import.
+    if sys.path[0] == os.getcwd():  # `-m` adds the working folder, which could hide our imports.
         del sys.path[0]
 
     from sageserve.entrypoint import main

@@ -18,20 +18,22 @@ All settings are environment variables: `sageserve config` lists them."""
 
 
 def main() -> NoReturn:
+    """Run the server, and exit with a code that says why it ended."""
     # SageMaker adds the word `serve` to whatever the image's entrypoint is.
     arguments = [word for word in sys.argv[1:] if word != "serve"]
     if arguments:
-        wanted = arguments[0] in ("-h", "--help")
-        print(_USAGE, file=sys.stdout if wanted else sys.stderr)
-        sys.exit(0 if wanted else 2)
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a socket would pass for closed output.
+        wants_help = arguments[0] in ("-h", "--help")
+        print(_USAGE, file=sys.stdout if wants_help else sys.stderr)
+        sys.exit(0 if wants_help else 2)
+    # Fill closed standard streams, or a socket would get such a number and receive our output.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
-    # Held until the supervisor can take them, so that an early stop is as clean as a late one.
+    # Block stop signals until the server handles them, so that an early stop is a clean one too.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it would hide every exit code.
-    if os.getpid() == 1 and (supervisor := os.fork()):
-        _act_as_init(supervisor)
+    if os.getpid() == 1 and (server_pid := os.fork()):
+        _act_as_init(server_pid)
 
     from sageserve.server.main import run
 
@@ -45,21 +47,22 @@ def main() -> NoReturn:
         details = error.details.rstrip() or (str(error) if len(lines) > 1 else "")
         output.finish_with_failure(handler, details, " ".join(map(str.strip, lines)))
         code = error.exit_code
-    os._exit(code)  # A thread may still be unpacking or downloading.
+    os._exit(code)  # Do not wait for a thread that is still unpacking or downloading.
 
 
 def _explain(fault: Exception) -> SageserveError:
+    """Turn an unexpected exception into an error for the user, with its traceback for the log."""
     error = SageserveError(str(shortage(fault) or f"A fault in sageserve: {fault!r}"))
     error.details = "".join(traceback.format_exception(fault))
     return error
 
 
-def _act_as_init(supervisor: int) -> NoReturn:
-    """As PID 1, reap orphans here, so that the supervisor's own waits stay its own."""
+def _act_as_init(server_pid: int) -> NoReturn:
+    """As PID 1, forward signals and reap orphans, apart from the server and its own waits."""
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda received, _: os.kill(supervisor, received))
+        signal.signal(number, lambda received, _: os.kill(server_pid, received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    while (ended := os.wait())[0] != supervisor:
+    while (ended := os.wait())[0] != server_pid:
         pass
     code = os.waitstatus_to_exitcode(ended[1])
     os._exit(code if code >= 0 else 128 - code)

@@ -1,4 +1,4 @@
-"""Putting a server's parts together."""
+"""Choosing a server's engine and endpoint by the settings, and wiring them together."""
 
 import functools
 import getpass
@@ -37,6 +37,7 @@ def assemble(
     descriptors: Descriptors,
     spawn: Spawn,
 ) -> tuple[BaseEndpoint, Engine]:
+    """Build the endpoint and its engine. Nothing runs until the endpoint is started."""
     gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
     environment = _workers_environment(settings, environ) | user.for_workers
     engine: Engine
@@ -71,6 +72,7 @@ def assemble(
 
 
 def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that workers get: ours without the hidden ones, and a few more."""
     try:
         hidden = re.compile(settings.hidden_variables or "(?!)")
     except re.error as error:
@@ -82,8 +84,8 @@ def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict
         if not hidden.fullmatch(name) and (value or not name.startswith("SAGEMAKER_"))
     }
     if settings.toolkit == "huggingface" and (token := environment.get("HF_API_TOKEN")):
-        environment.setdefault("HF_TOKEN", token)  # That toolkit signs its scripts in.
-    if settings.multi_model:  # Models share the cores, so an idle pool must not spin.
+        environment.setdefault("HF_TOKEN", token)  # Scripts expect to be signed in to the Hub.
+    if settings.multi_model:  # Models share the cores, so idle OpenMP threads must not spin.
         environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if (compat := settings.cuda_compat_dir) and machine.needs_cuda_compat(compat, environ):
         log.info("The GPU's driver is older than the image's CUDA, so workers use %s.", compat)

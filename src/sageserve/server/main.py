@@ -34,7 +34,8 @@ from sageserve.system.tasks import Tasks
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM.
-_HOOK_SECONDS = 5
+_HOOK_SECONDS = 5  # For a stream_fn to end at a stop.
+_WORKSPACE_PREFIX = "sageserve-run-"
 
 
 def run(environ: Mapping[str, str]) -> None:
@@ -47,9 +48,9 @@ def run(environ: Mapping[str, str]) -> None:
     if ignored := [f"{name} ({why})" for name, why in IGNORED.items() if environ.get(name)]:
         log.info("Ignoring %s.", ", ".join(ignored))
     processes.adopt_orphans()
-    with workspace(environ) as folder:
+    with _workspace(environ) as folder:
         try:
-            # The loop is left as it is: its tasks own nothing that outlives the lines below.
+            # The loop is never closed, since the clean-up here ends all that its tasks own.
             uvloop.new_event_loop().run_until_complete(_serve(settings, user, environ, folder))
         finally:
             processes.kill_descendants()
@@ -58,6 +59,7 @@ def run(environ: Mapping[str, str]) -> None:
 async def _serve(
     settings: Settings, user: UserConfig, environ: Mapping[str, str], folder: Path
 ) -> None:
+    """Start all parts, and wait for a signal or a fatal error. Then drain, and stop the workers."""
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in processes.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -92,11 +94,12 @@ async def _serve(
     await gateway.wait_until_quiet(1)
     await until_fatal(exits)
     if tasks.fatal.done():
-        await asyncio.wait([exits], timeout=1)  # A dead fork server would never report them.
+        await asyncio.wait([exits], timeout=1)  # A dead fork server would never report the exits.
         raise tasks.fatal.result()
 
 
 async def _drain(gateway: Gateway, endpoint: BaseEndpoint) -> None:
+    """Give the requests in progress, and the hooks of open WebSockets, time to finish."""
     hooks = asyncio.create_task(endpoint.wait_for_stream_fns())
     await asyncio.gather(
         gateway.wait_until_quiet(_DRAIN_SECONDS), asyncio.wait([hooks], timeout=_HOOK_SECONDS)
@@ -104,6 +107,7 @@ async def _drain(gateway: Gateway, endpoint: BaseEndpoint) -> None:
 
 
 async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> None:
+    """Start the endpoint, admit requests, and log the time since this process began."""
     await endpoint.start()
     endpoint.start_admitting()
     with open("/proc/uptime") as uptime:
@@ -112,16 +116,14 @@ async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> Non
     log.info("Ready on %s:%d after %.1f s, with %s.", settings.host, settings.port, seconds, engine)
 
 
-_PREFIX = "sageserve-run-"
-
-
 @contextlib.contextmanager
-def workspace(environ: Mapping[str, str]) -> Iterator[Path]:
+def _workspace(environ: Mapping[str, str]) -> Iterator[Path]:
+    """Create and later remove the private temp folder, the only one that we write to."""
     chosen = (environ.get(name, "").strip() for name in ("TMPDIR", "TEMP", "TMP"))
     temp = Path(next(filter(None, chosen), "/tmp")).absolute()
     try:
         _remove_leftovers(temp)
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=temp))
+        folder = Path(tempfile.mkdtemp(prefix=_WORKSPACE_PREFIX, dir=temp))
     except OSError as error:
         raise SageserveError(
             f"Cannot write to the temp folder {temp}: {error.strerror}. "
@@ -140,7 +142,8 @@ def workspace(environ: Mapping[str, str]) -> Iterator[Path]:
 
 
 def _remove_leftovers(temp: Path) -> None:
-    for folder in temp.glob(f"{_PREFIX}*"):
+    """Remove the workspaces of servers that were killed, which nobody holds a lock on."""
+    for folder in temp.glob(f"{_WORKSPACE_PREFIX}*"):
         with contextlib.suppress(OSError):
             status = folder.lstat()
             # A folder made a moment ago may not have its lock yet.
@@ -154,6 +157,7 @@ def _remove_leftovers(temp: Path) -> None:
 
 
 def _conflict_warnings() -> Iterator[str]:
+    """Warn of other toolkits, which pip lets overwrite our files without a word."""
     for folder in sys.path:  # Listing folders spares the import of `importlib.metadata`.
         with contextlib.suppress(OSError):
             if any(name.startswith("sagemaker_pytorch_inference-") for name in os.listdir(folder)):

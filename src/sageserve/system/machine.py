@@ -1,4 +1,4 @@
-"""The cores, cards and memory that this container may really use."""
+"""The cores, GPUs and memory that this container may really use."""
 
 import math
 import os
@@ -12,51 +12,49 @@ _NO_LIMIT = 2**60  # cgroup v1 spells "none" as a huge number.
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask, cut down to the tightest CPU quota."""
+    """Count the cores in the affinity mask, cut down to the tightest CPU quota."""
     cores = len(os.sched_getaffinity(0))
     for group in _cgroups(root, "cpu"):
-        words = _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]
+        version_1 = _read_words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        words = _read_words(group / "cpu.max") or version_1  # The quota and its period.
         if len(words) == 2 and words[0].isdigit():
             cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
     return max(cores, 1)
 
 
 def memory_limits(root: Path = Path("/")) -> list[tuple[int, int]]:
-    """The size and the headroom, in bytes, of the machine and of each cgroup limit above us."""
-    info = _table((root / "proc/meminfo").read_text())
+    """Return the size and the headroom, in bytes, of the machine and of each cgroup limit."""
+    info = _parse_table((root / "proc/meminfo").read_text())
     limits = [(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024)]
     for group in _cgroups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
+        used = _read_words(group / "memory.current") or _read_words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit() and int(limit[0]) < _NO_LIMIT:
-            table = _table(_text(group / "memory.stat"))
+            table = _parse_table(_read_text(group / "memory.stat"))
             # Version 1 has each figure twice; the later, "total_", one includes child groups.
             stat = {k.removeprefix("total_"): v for k, v in table.items()}
             cache = stat.get("active_file", 0) + stat.get("inactive_file", 0)
-            # Mapped files, such as torch's own code, would only have to be read back.
+            # The cache counts as free, except for mapped files such as torch's own code.
             mapped = stat.get("file_mapped", stat.get("mapped_file", 0))
             limits.append((int(limit[0]), int(limit[0]) - int(used[0]) + max(0, cache - mapped)))
     return limits
 
 
 def visible_gpus(environ: Mapping[str, str]) -> list[str]:
-    """The cards, each as `CUDA_VISIBLE_DEVICES` would name it. Asking torch would start CUDA."""
+    """List the GPUs by their names in `CUDA_VISIBLE_DEVICES`. Asking torch would start CUDA."""
     indexes = re.findall(r"^GPU (\d+):", _nvidia_smi(environ, "-L"), re.MULTILINE)
     if "CUDA_VISIBLE_DEVICES" not in environ or not indexes:
         return indexes
-    cards = []
+    gpus = []
     for entry in map(str.strip, environ["CUDA_VISIBLE_DEVICES"].split(",")):
         if entry not in indexes and not entry.startswith(("GPU-", "MIG-")):
-            break  # As CUDA does, at the first entry that is not a card.
-        cards.append(entry)
-    return cards
+            break  # CUDA too stops at the first entry that is not a GPU.
+        gpus.append(entry)
+    return gpus
 
 
 def needs_cuda_compat(folder: Path, environ: Mapping[str, str]) -> bool:
-    """Whether the driver is of an older series than the `libcuda` in this folder."""
+    """Return whether the driver is of an older series than the `libcuda` in this folder."""
     ours = re.fullmatch(r"libcuda\.so\.(\d+)\..+", (folder / "libcuda.so.1").resolve().name)
     asked = _nvidia_smi(environ, "--query-gpu=driver_version", "--format=csv,noheader")
     driver = re.match(r"\d+", asked)
@@ -64,6 +62,7 @@ def needs_cuda_compat(folder: Path, environ: Mapping[str, str]) -> bool:
 
 
 def _nvidia_smi(environ: Mapping[str, str], *arguments: str) -> str:
+    """Return the tool's output, or nothing if it is missing or hangs."""
     if not (tool := shutil.which("nvidia-smi", path=environ.get("PATH"))):
         return ""
     try:
@@ -73,8 +72,8 @@ def _nvidia_smi(environ: Mapping[str, str], *arguments: str) -> str:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Our cgroup and those above it. In a container, often only the topmost is mounted."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    """Yield the folders of our cgroup and its parents. A container may mount only the top one."""
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -82,16 +81,16 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / group for group in (own, *own.parents))
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     try:
         return file.read_text()
     except OSError:
         return ""
 
 
-def _words(file: Path) -> list[str]:
-    return _text(file).split()
+def _read_words(*files: Path) -> list[str]:
+    return [word for file in files for word in _read_text(file).split()]
 
 
-def _table(text: str) -> dict[str, int]:
+def _parse_table(text: str) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, text.splitlines())}

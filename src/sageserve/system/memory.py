@@ -14,15 +14,16 @@ from sageserve.system.processes import children, descendants, mark_of
 
 _REMEASURE_BYTES = 256 * 1024
 _REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
-_MAX_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _LARGE_FILE = 16 * 2**20
+# A line of /proc/PID/maps for a file that is neither code nor a device.
 _MAPPED_DATA = re.compile(r"(?m)^(\w+)-(\w+) r.-. \S+ \S+ \d+ +(/(?!dev/|.*\.so\b).*)")
 
 
 class _Pages(NamedTuple):
-    """What only a walk through a process's pages can tell."""
+    """The figures that only a slow walk through a process's pages can give."""
 
-    private: int  # Apart from those of `files`.
+    private: int  # The bytes that it shares with no other process, apart from those of `files`.
     files: dict[str, int]  # The resident bytes of each large file that it has mapped.
 
 
@@ -36,26 +37,27 @@ class Footprint:
         """
         self._templates = templates
         # For each pid: when it was measured, and its page faults, resident size and pages then.
-        self._known: dict[int, tuple[float, int, int, _Pages]] = {}
+        self._cache: dict[int, tuple[float, int, int, _Pages]] = {}
 
     def of_server(self) -> int:
-        """Our children in full, and the forks below them by what they do not share."""
+        """Measure this process and its children in full, and their forks by what those add."""
         direct = children(os.getpid())
         forks = [pid for child in direct for pid in descendants(child)]
         return sum(_sizes(pid)[0] for pid in [os.getpid(), *direct]) + self._total(forks, True)
 
     def of_workers(self, pids: Iterable[int], *, with_files: bool = True) -> int:
-        """Without mapped files, it is what one more such worker would add."""
+        """Measure workers and their helpers. Without files, more workers would add as much."""
         return self._total([each for pid in pids for each in (pid, *descendants(pid))], with_files)
 
     def forget(self, pids: Iterable[int]) -> None:
+        """Drop the cached figures of these processes, so that the next ones are fresh."""
         for pid in pids:
-            self._known.pop(pid, None)
+            self._cache.pop(pid, None)
 
     def _total(self, pids: list[int], with_files: bool) -> int:
         total, files = 0, Counter[str]()
         for pid in pids:
-            with contextlib.suppress(psutil.Error, OSError, ValueError):  # It has ended.
+            with contextlib.suppress(psutil.Error, OSError, ValueError):  # The process has ended.
                 parent, faults = _parent_and_faults(pid)
                 resident, anonymous = _sizes(pid)
                 pages = self._pages(pid, faults, resident)
@@ -84,26 +86,28 @@ class Footprint:
         return max(0, shared - inherited) // sharers
 
     def _pages(self, pid: int, faults: int, resident: int) -> _Pages:
-        """Walking a process's pages is slow, so a figure is kept until its resident size moves.
+        """Walk a process's pages, or reuse the last walk if its resident size has not moved.
 
-        Writing to shared pages takes memory too, but shows only in the count of page faults.
+        Writing to shared pages takes memory too, but shows only in the count of page faults. So
+        a walk expires sooner once that count has changed.
         """
-        if len(self._known) > _MAX_REMEMBERED:
-            self._known.clear()
+        if len(self._cache) > _MAX_CACHED:
+            self._cache.clear()
         now = time.monotonic()
-        if known := self._known.get(pid):
-            when, faults_then, resident_then, pages = known
+        if cached := self._cache.get(pid):
+            when, faults_then, resident_then, pages = cached
             seconds = _REMEASURE_IDLE_SECONDS if faults == faults_then else _REMEASURE_SECONDS
             if now - when < seconds and abs(resident - resident_then) < _REMEASURE_BYTES:
                 return pages
         pages = _walk(psutil.Process(pid))
-        self._known[pid] = now, faults, resident, pages
+        self._cache[pid] = now, faults, resident, pages
         return pages
 
 
 def _walk(process: psutil.Process) -> _Pages:
     private, files = process.memory_full_info().uss, {}
-    # transformers, for one, leaves weights in their file. Listing every mapping is slower still.
+    # transformers, for one, leaves weights in their file. `memory_maps` is slower still than the
+    # walk above, so it runs only if there is such a file.
     if paths := _large_mapped_files(process.pid):
         for each in process.memory_maps():
             if each.path in paths:
@@ -125,7 +129,7 @@ def _parent_and_faults(pid: int) -> tuple[int, int]:
 
 
 def _sizes(pid: int) -> tuple[int, int]:
-    """Its resident bytes, and those of them that no file stands behind."""
+    """Return a process's resident bytes and its anonymous ones, or zeros if it has ended."""
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
             resident, from_files = map(int, file.read().split()[1:3])

@@ -1,4 +1,4 @@
-"""Small Linux facilities that tie processes to the life of their parent."""
+"""Starting, finding, signalling and killing processes on Linux."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-# These stop the server in good order. A closed terminal sends SIGHUP, unless `nohup` ignores it.
+# Signals that stop the server cleanly. A closed terminal sends SIGHUP, unless `nohup` ignores it.
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
     STOP_SIGNALS.add(signal.SIGHUP)
@@ -21,7 +21,7 @@ _MFD_CLOEXEC = 1
 _RLIMIT_LOCKS = 10
 _KILL_SECONDS = 3  # A process that is stuck in a driver may never end.
 _libc = ctypes.CDLL(None, use_errno=True)
-# Looked up now: between fork and exec, the dynamic loader's lock may be held by a lost thread.
+# Look it up now. Between fork and exec, a thread that no longer exists may hold the loader's lock.
 _prctl = _libc.prctl
 
 
@@ -43,7 +43,7 @@ def adopt_orphans() -> bool:
 
 
 def use_batch_scheduling() -> None:
-    """Let a running process finish its turn when this one wakes, and so for all its children.
+    """Keep this process and its children from preempting a running process when they wake.
 
     A request passes through a dozen threads. If each one preempts the last, caches never get warm.
     """
@@ -73,7 +73,7 @@ def paused(pids: list[int]) -> Iterator[None]:
 
 
 def children(pid: int) -> list[int]:
-    """psutil reads every process on the machine for this; most kernels have the list."""
+    """List a process's children from the kernel's own list, where psutil would scan them all."""
     found: list[int] = []
     if not os.path.exists("/proc/thread-self/children"):
         import psutil
@@ -83,7 +83,7 @@ def children(pid: int) -> list[int]:
         return found
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError):  # It has just ended.
+            with contextlib.suppress(OSError):  # The thread has just ended.
                 found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
     return found
 
@@ -122,14 +122,16 @@ def kill_orphans_of(pid: int) -> None:
 
 
 def kill_descendants() -> None:
-    """End every process below this one, which must adopt orphans."""
+    """Kill every process below this one, which must adopt orphans."""
     _kill_children(lambda _: True)
 
 
-def _kill_children(is_wanted: Callable[[int], bool]) -> None:
-    """Each round's orphans are our children in the next."""
+def _kill_children(is_chosen: Callable[[int], bool]) -> None:
+    """Kill the chosen children and all below them, in rounds, since orphans become children."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while time.monotonic() < deadline and (pids := [*filter(is_wanted, children(os.getpid()))]):
+    while time.monotonic() < deadline:
+        if not (pids := [pid for pid in children(os.getpid()) if is_chosen(pid)]):
+            return
         for pid in pids:
             for each in (*descendants(pid), pid):
                 with contextlib.suppress(OSError):
@@ -150,7 +152,7 @@ def describe_exit(code: int) -> str:
 
 
 def memory_file(name: str) -> int:
-    """`os.memfd_create`, which conda's builds of Python lack."""
+    """Create a file in memory. conda's builds of Python lack `os.memfd_create`."""
     fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -158,12 +160,12 @@ def memory_file(name: str) -> int:
 
 
 def descriptor_path(fd: int) -> str:
-    """A short path by which this user's other processes can open one of our descriptors."""
+    """Return a short path by which this user's other processes can open one of our descriptors."""
     return f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
 
 
 def activated(environ: Mapping[str, str], python: str | Path | None) -> dict[str, str]:
-    """The variables that `activate` would leave, if `python` is in a virtual environment."""
+    """Return the variables as `activate` would leave them for the environment of `python`."""
     if python is None:
         return dict(environ)
     commands = Path(python).parent
@@ -172,6 +174,6 @@ def activated(environ: Mapping[str, str], python: str | Path | None) -> dict[str
 
 
 def python_command(python: str, module: str, *arguments: str) -> list[str]:
-    """Run a module's `main`. Unlike `-m`, this lets nothing in the working folder shadow ours."""
+    """Build a command for a module's `main`. With `-m`, the working folder could shadow it."""
     code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.main()"
     return [python, "-c", code, *arguments]

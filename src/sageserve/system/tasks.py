@@ -1,6 +1,6 @@
-"""Work that must not fail: background tasks, and every callback of the event loop.
+"""Background tasks and threads of the event loop.
 
-After an exception in one of them, nothing says which requests it has lost. So the server stops.
+An exception in a task or a callback stops the server, since nothing says which requests it lost.
 """
 
 import _thread
@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+T = TypeVar("T")
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
@@ -19,6 +20,8 @@ def report_fatal(error: Exception) -> None:
 
 
 class Tasks:
+    """Keeps tasks alive, and puts the first exception of any task or callback in `fatal`."""
+
     def __init__(self) -> None:
         self.fatal: asyncio.Future[BaseException] = asyncio.Future()
         self._running: set[asyncio.Task[None]] = set()
@@ -47,11 +50,8 @@ class Tasks:
             self.fatal.set_result(error)
 
 
-T = TypeVar("T")
-
-
 async def in_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Like `asyncio.to_thread`, but a stop never has to wait for the thread."""
+    """Run a function in a thread. Unlike with `asyncio.to_thread`, no exit waits for it."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -63,13 +63,13 @@ async def in_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
     try:
         threading.Thread(target=run, daemon=True).start()
-    except RuntimeError:  # At the limit of processes, an unload is the way out and has to work.
+    except RuntimeError:  # No thread can start at the limit of processes, but unloads must work.
         run()
     return await asyncio.wrap_future(result)
 
 
 async def to_the_end(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Work on files in a thread. If cancelled, wait for it, lest it undo the cleaning up."""
+    """Run a function in a thread, and wait for it even if cancelled, so no clean-up races it."""
     task = asyncio.ensure_future(in_thread(function, *args, **kwargs))
     try:
         return await asyncio.shield(task)
@@ -78,7 +78,7 @@ async def to_the_end(function: Callable[..., T], *args: Any, **kwargs: Any) -> T
 
 
 def check_room_for_threads(count: int) -> None:
-    """Raises RuntimeError unless so many can run. Limits on processes count threads too."""
+    """Raise RuntimeError unless `count` more threads can run. Limits on processes count them."""
     done = threading.Event()
     try:
         for _ in range(count):

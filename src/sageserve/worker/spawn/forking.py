@@ -1,4 +1,4 @@
-"""What the fork server and a model's template both do in their forks."""
+"""The steps around a fork that the fork server and a model's template have in common."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from sageserve.worker.spawn import shutdown
 
 
 def exit_after(work: Callable[[], int | None]) -> NoReturn:
-    """End this process with the work's exit code, whatever threads and exit hooks there are."""
+    """Run `work` and exit with its code, without waiting for threads or running exit hooks."""
     code = 1
     try:
         code = work() or 0
@@ -28,14 +28,14 @@ def exit_after(work: Callable[[], int | None]) -> NoReturn:
 
 
 def flush_output() -> None:
-    """Also before a fork, or each child would print it again."""
+    """Flush the standard streams. After a fork, each child would print their contents again."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # A script may have replaced or closed it.
             stream.flush()
 
 
 def become_worker() -> None:
-    """For a new child of the fork server, be it forked or adopted."""
+    """Give a new child of the fork server, forked or adopted, its own session, mark and seeds."""
     os.setsid()
     processes.die_with_parent()
     processes.mark_descendants()
@@ -44,6 +44,7 @@ def become_worker() -> None:
 
 
 def reseed() -> None:
+    """Seed the random generators anew, or all forks would draw the same numbers."""
     import numpy
     import torch
 
@@ -52,7 +53,7 @@ def reseed() -> None:
 
 
 def probe(work: Callable[[], int | None], seconds: float) -> int:
-    """Try something in a fork, and return its exit code. One that hangs is killed."""
+    """Run `work` in a fork and return the exit code. The fork is killed after `seconds`."""
     flush_output()
     if (pid := os.fork()) == 0:
         exit_after(work)
@@ -65,12 +66,12 @@ def probe(work: Callable[[], int | None], seconds: float) -> int:
 
 
 def run_parallel_operation() -> None:
-    """This hangs in the fork of a process that has run one."""
+    """Compute on torch's threads, which hangs in the fork of a process that has done so."""
     import torch
 
     torch.ones(1_000_000).exp().sum()
 
 
 def thread_ids() -> set[int]:
-    """Ask right after a fork, since libraries that know about forks end their threads for one."""
+    """List our threads. Call it right after a fork, for which fork-aware libraries end theirs."""
     return set(map(int, os.listdir("/proc/self/task")))

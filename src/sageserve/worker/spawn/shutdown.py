@@ -1,9 +1,9 @@
 """The orderly exit of a worker or a template, in which a script gets to save its work.
 
-It takes the steps of Python's own exit, which cannot be used as it is. That would also destroy
-the objects that a fork has inherited and its siblings still need, such as a temporary folder. It
-would copy the shared pages of torch to do so, and yet skip any file that a daemon thread holds.
-The standard library has no public names for these steps.
+This module repeats the steps of Python's own exit, for which the standard library has no public
+names. The real exit would also destroy objects that a fork has inherited and its siblings still
+need, such as a temporary folder. It would copy torch's shared pages to do so, and yet skip any
+file that a daemon thread holds.
 """
 
 import _io
@@ -26,7 +26,7 @@ from sageserve.protocol import frames
 
 _THREAD_SECONDS = frames.EXIT_SECONDS / 2  # The other half is for the exit hooks.
 
-# The garbage collector does not list the objects that a parent has frozen before its fork.
+# The files and log handlers that a parent froze before its fork. `gc.get_objects` omits them.
 _frozen_buffers: list[weakref.ref[Any]] = []
 
 
@@ -39,7 +39,7 @@ def on_request() -> Iterator[None]:
     """Let the pool's signal interrupt this block, and then end the process in good order."""
 
     def interrupt(*_: object) -> NoReturn:
-        signal.signal(frames.STOP, signal.SIG_IGN)  # The pool repeats it.
+        signal.signal(frames.STOP, signal.SIG_IGN)  # The pool repeats the signal.
         raise StopRequested(0)
 
     signal.signal(frames.STOP, interrupt)
@@ -54,7 +54,7 @@ def on_request() -> Iterator[None]:
 
 
 def wait_for_request() -> NoReturn:
-    """Block in a process that has nothing more to do."""
+    """Block until the pool asks this process to exit."""
     while True:
         threading.Event().wait()
 
@@ -112,7 +112,7 @@ def _finalize_objects() -> None:
             except Exception:
                 traceback.print_exc()
     _flush_buffers()
-    # A plain file needs no more than a flush, and stays open for the ones that write into it.
+    # Close only wrappers such as GzipFile. The plain files that they write into must stay open.
     for each in objects:
         if issubclass(type(each), _io._IOBase) and type(each).__module__ != "_io":
             with contextlib.suppress(Exception):
@@ -121,14 +121,16 @@ def _finalize_objects() -> None:
 
 
 def _own_buffers() -> list[Any]:
+    """List the files and log handlers that this process has not inherited frozen."""
     # `io.IOBase` would be slower to check, and `isinstance` would wake lazy proxies.
     kinds = (_io._IOBase, logging.Handler)
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
 def _flush_buffers() -> None:
+    """Flush every file and log handler, the inherited ones and those of C libraries too."""
     frozen: list[Any] = [reference() for reference in _frozen_buffers]
     for buffer in [*_own_buffers(), *frozen]:
         with contextlib.suppress(Exception):  # Many are closed or gone.
             buffer.flush()
-    ctypes.CDLL(None).fflush(None)  # The files of C libraries.
+    ctypes.CDLL(None).fflush(None)

@@ -24,54 +24,65 @@ from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
 from sageserve.worker.spawn import forking, shutdown
 
-_NAME = Path("/proc/self/comm")  # What `ps` and `top` show.
+_NAME = Path("/proc/self/comm")  # The name that `ps` and `top` show.
+_PROBE_SECONDS = 10
+_ENDING_SECONDS = 0.5  # For threads that have been told to end.
+_STATELESS_DEVICES = 1  # The major number of /dev/null, /dev/urandom and the like.
+_COMPRESSED_FILES = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
+# The flags of an open file that mean the same when it is opened again.
+_LASTING_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
 
 
 class TemplateProcess:
+    """The template's own side: it keeps the load fit for forking, and then forks the workers."""
+
     def __init__(self, channel: WorkerEnd, births: int) -> None:
-        """On `births`, the fork server hears of each new worker."""
+        """`births` is the socket on which each new worker announces itself to the fork server."""
         self.pid = os.getpid()
         self._channel = channel
         self._births = socket.socket(fileno=births)
         self._births.set_inheritable(False)
-        self._threads = torch.get_num_threads()  # For each worker.
-        # The first call sizes the pool of QNNPACK and XNNPACK for good. A fork makes it anew.
+        self._threads = torch.get_num_threads()  # The count that each worker will have.
+        # The first call fixes the size of QNNPACK's and XNNPACK's thread pool, also for forks.
         torch.set_num_threads(self._threads)
-        self._holdings = ForkSafety()
-        self._is_loading = False
-        self._name = _rename("template")
+        self._safety = ForkSafety()
+        self._worker_name = _rename("template")
         _make_progress_bars_safe()
 
     @contextlib.contextmanager
     def on_one_thread(self) -> Iterator[None]:
-        """Torch's threads would be missing in a fork. A script sees and sets the workers' count."""
+        """Compute on one thread during the load, since torch's threads would be missing in a fork.
+
+        Scripts and libraries set the count themselves, and torch has no other way to overrule
+        that. So its two functions are replaced meanwhile, and get and set the workers' count.
+        """
         get_threads, set_threads = torch.get_num_threads, torch.set_num_threads
 
         def get_num_threads() -> int:
-            return self._threads if self._is_loading else get_threads()
+            return self._threads if is_loading else get_threads()
 
         def set_num_threads(count: int) -> None:
             set_threads(count)
-            if self._is_loading:
+            if is_loading:
                 self._threads = count
                 set_threads(1)
 
-        self._is_loading = True
+        is_loading = True
         set_threads(1)
         torch.get_num_threads, torch.set_num_threads = get_num_threads, set_num_threads  # type: ignore[assignment]
         try:
             yield
         finally:
-            self._is_loading = False  # For a script that has imported those two by name.
+            is_loading = False  # A script may have imported the two replacements by name.
             torch.get_num_threads, torch.set_num_threads = get_threads, set_threads
 
     def unsafe_reason(self) -> str | None:
-        """Why no worker can be forked from what the load has left, if none can."""
+        """Return why no worker can be forked after this load, or None if that is safe."""
         gc.collect()  # What the load has dropped may hold sockets, or a second copy of the weights.
-        return self._holdings.unsafe_reason(self._threads)
+        return self._safety.unsafe_reason(self._threads)
 
     def fork_workers(self) -> WorkerEnd:
-        """Returns only in a new worker, with that worker's channel."""
+        """Fork a worker for each channel that arrives. Returns only in a worker, with its own."""
         shutdown.freeze_for_forks()
         self._channel.report(messages.Shared())
         while True:
@@ -85,16 +96,16 @@ class TemplateProcess:
             for fd in fds:
                 os.close(fd)
         forking.become_worker()
-        _rename(self._name)
+        _rename(self._worker_name)
         with self._births:
             self._births.send(lifecycle.encode(lifecycle.Forked(id, os.getpid(), self.pid)))
-        self._holdings.reopen_files()
+        self._safety.reopen_files()
         torch.set_num_threads(self._threads)
         return WorkerEnd(*fds)
 
     def _fork(self) -> bool:
-        """True in the worker, once the fork server has adopted it."""
-        forking.reseed()  # For a script's own handlers, which run first in the fork.
+        """Fork twice. Returns True in the worker, once adopted, and False in the template."""
+        forking.reseed()  # A script's fork handlers run before the worker's own reseeding.
         try:
             if middle := os.fork():
                 with contextlib.suppress(ChildProcessError):  # The script may ignore SIGCHLD.
@@ -110,21 +121,21 @@ class TemplateProcess:
             if os.fork():
                 os._exit(0)
         except OSError as error:
-            os._exit(error.errno or 1)  # A fork has no channel to report on.
+            os._exit(error.errno or 1)  # This fork has no channel, so its code is the errno.
         while os.getppid() == middle:
             time.sleep(0.0005)
         return True
 
 
 def _make_progress_bars_safe() -> None:
-    """Many loaders show one, and tqdm's first would leave a thread and a shared semaphore."""
+    """Keep a loader's first tqdm bar from leaving a thread and a shared semaphore behind."""
     if module := sys.modules.get("tqdm"):  # torch imports it, if it is installed.
         module.tqdm.monitor_interval = 0
         module.tqdm.set_lock(threading.RLock())
 
 
 def _rename(name: str) -> str:
-    """Returns the earlier name."""
+    """Set this process's name, and return the earlier one."""
     with contextlib.suppress(OSError):
         earlier = _NAME.read_text().strip()
         _NAME.write_text(name)
@@ -132,32 +143,27 @@ def _rename(name: str) -> str:
     return name
 
 
-_PROBE_SECONDS = 10
-_ENDING_SECONDS = 0.5  # For threads that have been told to end.
-_STATELESS_DEVICES = 1  # The major number of /dev/null, /dev/urandom and the like.
-_COMPRESSED_FILES = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
-# Of a file's flags, those that mean the same when it is opened again.
-_LASTING_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
-
-
 class ForkSafety:
-    """Make it before the load: what the process holds by then is the same in any worker."""
+    """Finds what a load has left in this process that forks of it could not live with.
+
+    Create it before the load: what the process holds by then is the same in any worker.
+    """
 
     def __init__(self) -> None:
         self._files = _open_files()
         self._mappings = _shared_mappings()
         self._threads = forking.thread_ids()
-        self._offsets: dict[int, int] = {}  # Of the files that each fork must open for itself.
+        self._offsets: dict[int, int] = {}  # By descriptor, for the files that forks must reopen.
 
     def unsafe_reason(self, threads: int) -> str | None:
-        """Why workers of so many threads cannot be forked from this process, if they cannot."""
+        """Return the first reason not to fork workers with this many threads, if there is one."""
         try:
-            return next(self._obstacles(threads), None)
+            return next(self._unsafe_reasons(threads), None)
         except OSError as error:
             return f"it could not be tried in a fork: {error}"
 
     def reopen_files(self) -> None:
-        """In a fork, which would otherwise share each file's offset with all the others."""
+        """Open the load's files anew in a fork, which would otherwise share their offsets."""
         for fd, offset in self._offsets.items():
             flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _LASTING_FLAGS
             own = os.open(f"/proc/self/fd/{fd}", flags)
@@ -165,14 +171,14 @@ class ForkSafety:
             os.dup2(own, fd, inheritable=os.get_inheritable(fd))
             os.close(own)
 
-    def _obstacles(self, threads: int) -> Iterator[str]:
+    def _unsafe_reasons(self, threads: int) -> Iterator[str]:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             yield "its load has started CUDA"
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     yield f"its load has left a child process running ({child.name()})"
-        yield from self._files_in_the_way()
+        yield from self._check_files()
         if _has_open_compressor():
             yield "its load has left a compressed file open for writing"
         for _, name in _shared_mappings() - self._mappings:
@@ -191,15 +197,17 @@ class ForkSafety:
             yield f"a trial fork after its load {'hung' if hung else processes.describe_exit(code)}"
 
     def _new_threads(self) -> list[str]:
+        """Name the threads that the load has started, and that do not end by themselves."""
         if forking.thread_ids() - self._threads:
-            forking.probe(lambda: None, _PROBE_SECONDS)  # OpenBLAS, for one, ends its own for this.
+            forking.probe(lambda: None, _PROBE_SECONDS)  # A fork makes OpenBLAS end its threads.
         deadline = time.monotonic() + _ENDING_SECONDS
         while (new := forking.thread_ids() - self._threads) and time.monotonic() < deadline:
             time.sleep(0.005)
         known = {thread.native_id: thread.name for thread in threading.enumerate()}
         return sorted({known.get(id, "a library's own") for id in new})
 
-    def _files_in_the_way(self) -> Iterator[str]:
+    def _check_files(self) -> Iterator[str]:
+        """Yield a reason for each new descriptor that cannot be reopened, and note the others."""
         for fd, file in _open_files().items():
             is_device = stat.S_ISCHR(file.st_mode) and os.major(file.st_rdev) == _STATELESS_DEVICES
             earlier = [self._files[each] for each in (fd, 1, 2) if each in self._files]
@@ -220,19 +228,19 @@ class ForkSafety:
 def _open_files() -> dict[int, os.stat_result]:
     files = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # The listing's own.
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
             files[fd] = os.fstat(fd)
     return files
 
 
 def _has_open_compressor() -> bool:
-    """Forks would each continue the one compressed stream, and so corrupt it."""
+    """Look for a compressed file being written, which forks would corrupt by continuing it."""
     files = (each for each in gc.get_objects() if type(each).__name__ in _COMPRESSED_FILES)
     return any(not file.closed and file.writable() for file in files)
 
 
 def _shared_mappings() -> set[tuple[str, str]]:
-    """By address and name. A write to one of these would reach every fork."""
+    """List writable shared mappings by address and name. A write there reaches every fork."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     rows = (line.split(maxsplit=5) for line in lines)
     return {(row[0], row[-1].removesuffix(" (deleted)")) for row in rows if row[1][1::2] == "ws"}

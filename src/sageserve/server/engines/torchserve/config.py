@@ -24,7 +24,7 @@ _FOR_STOCK_WORKER = (
     "max_request_size", "max_response_size", "decode_input_request", "limit_max_image_pixels",
     "service_envelope", "default_service_handler", "metrics_config",
 )  # fmt: skip
-# These would bypass our workers or our model, or they only concern a public listener.
+# Properties that would bypass our workers or our model, or that concern only a public listener.
 _DROPPED = re.compile(
     r"debug|python|load_models|model_server_home|workflow_store|plugins_path"
     r"|metrics_address|cpu_launcher_\w+|cors_allowed_\w+|keystore\w*|certificate_file"
@@ -33,7 +33,7 @@ _DROPPED = re.compile(
 
 
 class Paths:
-    """TorchServe's places inside a private folder."""
+    """The paths of TorchServe's files and sockets inside a private folder."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -47,6 +47,7 @@ class Paths:
 
 
 def model_keys(model: ModelConfig) -> dict[str, int]:
+    """Return the settings of a model that the JVM acts on, under TorchServe's names."""
     keys = {name: value for name, value in model.yaml_keys().items() if name in _MODEL_KEYS}
     # TorchServe reads 0 as unset. One millisecond comes closest to taking what is waiting.
     return keys | {"maxBatchDelay": max(keys["maxBatchDelay"], 1)}
@@ -54,6 +55,8 @@ def model_keys(model: ModelConfig) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """All that goes into `config.properties`."""
+
     paths: Paths
     user: UserConfig
     model: ModelConfig | None  # The single model's settings; None on a multi-model endpoint.
@@ -62,6 +65,7 @@ class EngineConfig:
     settings: Settings = field(default_factory=Settings)
 
     def render(self) -> str:
+        """Write the file's text. The user's keys beat our tuning, and our own keys beat both."""
         tuning = {"number_of_netty_threads": 1, "netty_client_threads": 1}
         passed_on = {
             key: value
@@ -75,8 +79,8 @@ class EngineConfig:
             yield f"TorchServe is kept private, so these settings are overruled: {keys}."
 
     def _overruled(self) -> Iterator[str]:
-        """The keys of the user's configuration that have no effect."""
-        # Callers need no key, which is what a user means by this property.
+        """Yield the keys of the user's configuration that have no effect."""
+        # A user who sets this property wants callers to need no key, and that is so already.
         owned = self._owned() | {"disable_token_authorization": "true"}
         for key, value in self.user.for_jvm.items():
             differs = key in owned and str(owned[key]) != value.lower()
@@ -84,6 +88,7 @@ class EngineConfig:
                 yield key
 
     def _owned(self) -> dict[str, object]:
+        """Return the keys that keep TorchServe private and in step with us."""
         owned: dict[str, object] = {
             "inference_address": f"unix:{self.paths.inference}",
             "management_address": f"unix:{self.paths.management}",

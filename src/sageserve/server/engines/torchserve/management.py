@@ -1,6 +1,4 @@
-"""TorchServe's private management API."""
-
-from __future__ import annotations
+"""TorchServe's private management API, and the keys that it asks of every client."""
 
 import asyncio
 import contextlib
@@ -15,8 +13,29 @@ from urllib.parse import urlencode
 from sageserve.errors import SageserveError, shortage
 
 
+class ApiKeys:
+    """The value of the `Authorization` header for each API. Both are empty until `read`.
+
+    Our own connections use private sockets and would need no key. But TorchServe's gRPC services
+    cannot be turned off, and the same check is all that keeps other local processes out of them.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self.inference = self.management = ""
+        self._file = file
+
+    def read(self) -> None:
+        """Read the keys, which the JVM has written by the time that it reports its start."""
+        try:
+            keys = json.loads(self._file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SageserveError(f"TorchServe's API keys cannot be read: {error}.") from None
+        self.inference = f"Bearer {keys['inference']['key']}"
+        self.management = f"Bearer {keys['management']['key']}"
+
+
 class Management:
-    """Every change is asynchronous: a synchronous one stalls other models' requests."""
+    """The API's client. It asks for no synchronous change, which would stall other models."""
 
     def __init__(self, path: Path, keys: ApiKeys) -> None:
         self._path = path
@@ -25,7 +44,7 @@ class Management:
         self._thread = ThreadPoolExecutor(1)
 
     async def ping(self) -> None:
-        """Returns once the JVM reacts in any way. It does not wait behind the other calls."""
+        """Wait until the JVM reacts in any way. A ping does not queue behind the other calls."""
         with contextlib.suppress(OSError):
             reader, writer = await asyncio.open_unix_connection(self._path)
             with contextlib.closing(writer):
@@ -37,10 +56,8 @@ class Management:
         return bool((await self._call("GET", "/models"))["models"])
 
     async def register(self, name: str, folder: Path, workers: int) -> None:
-        await self._call(
-            "POST", "/models",
-            url=folder, model_name=name, initial_workers=workers, synchronous="false",
-        )  # fmt: skip
+        model = {"url": folder, "model_name": name, "initial_workers": workers}
+        await self._call("POST", "/models", **model, synchronous="false")
 
     async def scale(self, name: str, workers: int) -> None:
         await self._call("PUT", f"/models/{name}", min_worker=workers, synchronous="false")
@@ -69,20 +86,3 @@ class Management:
         if response.status >= 400:
             raise SageserveError(f"TorchServe refused {method} {target}: {answer.get('message')}")
         return answer
-
-
-class ApiKeys:
-    """The value of the `Authorization` header for each API. Both are empty until `read`."""
-
-    def __init__(self, file: Path) -> None:
-        self.inference = self.management = ""
-        self._file = file
-
-    def read(self) -> None:
-        """Read the keys, which the JVM has written by the time that it reports its start."""
-        try:
-            keys = json.loads(self._file.read_bytes())
-        except (OSError, ValueError) as error:
-            raise SageserveError(f"TorchServe's API keys cannot be read: {error}.") from None
-        self.inference = f"Bearer {keys['inference']['key']}"
-        self.management = f"Bearer {keys['management']['key']}"

@@ -25,7 +25,7 @@ _NEVER = MAX_INT // 1000  # Seconds, which TorchServe may turn into milliseconds
 def stage(
     folder: Path, name: str, layout: Layout, config: ModelConfig, handler: str | None
 ) -> None:
-    """`handler` is one written for TorchServe, which then takes the place of the hooks."""
+    """Write the folder. A `handler`, written for TorchServe, takes the place of the hooks."""
     (folder / MANIFEST).parent.mkdir(parents=True)
     (folder / _LINK).symlink_to(layout.root)
     model = Model(
@@ -49,7 +49,7 @@ def stage(
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, default=str))
     keys = {
         **{key: config.file[key] for key in ("deviceType", "deviceIds") if key in config.file},
-        # A yaml beats the `models=` block, even with keys that it leaves out, so it has them all.
+        # The yaml overrides the `models=` property even for keys that it lacks, so give it all.
         **model_keys(config),
         # The pool times loads and each request, and never gives up on replacing a worker.
         **dict.fromkeys(("responseTimeout", "startupTimeout", "maxRetryTimeoutInSec"), _NEVER),
