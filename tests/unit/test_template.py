@@ -230,3 +230,12 @@ def test_closing_ends_the_template_and_starts_no_other(caplog, is_loaded, signal
     process.end(*KILLED)
     rig.clock.run(60)
     assert (rig.templates, rig.unshared, caplog.text) == ([process], [], "")
+
+
+def test_a_worker_whose_birth_is_reported_after_its_templates_end_is_not_forked_twice():
+    rig = Rig()
+    process, (first, second) = rig.load(), rig.workers
+    first.begin()
+    process.end(*KILLED)
+    second.begin()
+    assert rig.load().asked_to_fork == []

@@ -65,6 +65,8 @@ class Template:
         """Go on, now that the template or a worker has its pid."""
         if process is self._forking:
             self._has_forked, self._forking = True, None
+        elif process in self._waiting:  # A template forked it just before that template's end.
+            self._waiting.remove(process)
         self._advance()
 
     def on_early_kill(self, worker: WorkerProcess, is_overdue: bool) -> None:
