@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from sageserve.protocol import messages
+
 STOCK_SCRIPT = Path(__file__).parents[1] / "worker/spawn/ts_worker.py"  # The JVM runs a copy.
 STOCK_PLAN_FILE = "sageserve-worker.json"  # A `StockPlan`, in the staged model's folder.
 
@@ -105,8 +107,7 @@ _MESSAGES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(
 
 
 def encode(message: Message) -> bytes:
-    """Write a message as one line of JSON, without the line's end."""
-    return json.dumps([type(message).__name__, vars(message)]).encode()
+    return messages.encode(message)
 
 
 def decode(data: bytes) -> Message:

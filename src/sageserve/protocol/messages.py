@@ -124,8 +124,8 @@ Report = (
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in get_args(Report)}
 
 
-def encode(report: Report) -> bytes:
-    """Write a report as one line of JSON, without the line's end."""
+def encode(report: object) -> bytes:
+    """Write a report, or a message of `lifecycle`, as one line of JSON without the line's end."""
     return json.dumps([type(report).__name__, vars(report)], default=asdict).encode()
 
 
