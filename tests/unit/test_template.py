@@ -58,8 +58,7 @@ class Rig:
     """A `Template` with workers that wait for it. The rig stands in for its `Spawner`."""
 
     def __init__(self, workers=2):
-        self.clock = Clock()
-        self.clock.callback = self._on_time
+        self.clock = Clock().make_timer(self._on_time)
         self.templates, self.unshared, self.heard = [], [], {}
         self._processes, self._timers = [], []
         config = dataclasses.replace(DEFAULTS, startup_timeout=7)
@@ -93,14 +92,14 @@ class Rig:
 
     def call_later(self, seconds, callback):
         self._timers.append((self.clock.now() + seconds, callback))
-        self.clock.by(self._timers[-1][0])
+        self.clock.call_by(self._timers[-1][0])
 
     def _on_time(self):
         for timer in [each for each in self._timers if each[0] <= self.clock.now()]:
             self._timers.remove(timer)
             timer[1]()
         for when, _ in self._timers:
-            self.clock.by(when)
+            self.clock.call_by(when)
 
 
 def test_one_load_serves_all_workers_which_are_forked_one_at_a_time():

@@ -20,31 +20,31 @@ class Descriptors:
         self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Kept free for replacing workers, reading /proc, and the connection that brings a ping.
         self.reserve = min(self.limit // 8, _MAX_RESERVE)
-        self.for_callers = 0
-        self.close_idle: Callable[[int], None] = lambda _: None
+        self._held = 0  # By callers.
+        self._close_idle: Callable[[int], None] = lambda _: None
         self.recount()
 
     def reclaim_with(self, close_idle: Callable[[int], None]) -> None:
         """Name the function that closes up to a given number of idle connections."""
-        self.close_idle = close_idle
+        self._close_idle = close_idle
 
     def take(self) -> None:
-        self.for_callers += 1
+        self._held += 1
 
     def release(self) -> None:
-        self.for_callers -= 1
+        self._held -= 1
 
     def recount(self) -> None:
         """Count the server's own descriptors, and so find how many are left for callers."""
         try:
-            ours = len(os.listdir("/proc/self/fd")) - self.for_callers
+            ours = len(os.listdir("/proc/self/fd")) - self._held
         except OSError:
-            ours = self.limit - self.for_callers
+            ours = self.limit - self._held
         self._callers_share = max(self.limit - self.reserve - ours, self.reserve // 2)
 
     def make_room(self, count: int = 0) -> bool:
         """Return whether `count` more can be spared, after closing idle connections if need be."""
-        if (lack := self.for_callers + count - self._callers_share) <= 0:
+        if (lack := self._held + count - self._callers_share) <= 0:
             return True
-        self.close_idle(lack + self.reserve // 8)  # Finding them is slow, so close a few more.
-        return self.for_callers + count <= self._callers_share
+        self._close_idle(lack + self.reserve // 8)  # Finding them is slow, so close a few more.
+        return self._held + count <= self._callers_share

@@ -38,7 +38,7 @@ class TemplateProcess:
 
     def __init__(self, channel: WorkerEnd, births: int) -> None:
         """`births` is the socket on which each new worker announces itself to the fork server."""
-        self.pid = os.getpid()
+        self._pid = os.getpid()
         self._channel = channel
         self._births = socket.socket(fileno=births)
         self._births.set_inheritable(False)
@@ -98,7 +98,7 @@ class TemplateProcess:
         forking.become_worker()
         _rename(self._worker_name)
         with self._births:
-            self._births.send(lifecycle.encode(lifecycle.Forked(id, os.getpid(), self.pid)))
+            self._births.send(lifecycle.encode(lifecycle.Forked(id, os.getpid(), self._pid)))
         self._safety.reopen_files()
         torch.set_num_threads(self._threads)
         return WorkerEnd(*fds)

@@ -1,5 +1,0 @@
-"""Moved to `management`."""
-
-from sageserve.server.engines.torchserve.management import ApiKeys
-
-__all__ = ["ApiKeys"]
