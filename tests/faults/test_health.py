@@ -159,9 +159,9 @@ def handle(data, context):
         (f"try: raise RuntimeError('{ASSERT}')\nexcept Exception: raise KeyError('wrapped')", True),
         (f"def pieces(): yield 'a'; raise RuntimeError('{ASSERT}')\nreply = pieces()", True),
         (
-            "def fail(card): raise RuntimeError('CUDA error: unknown error')\n"
+            "def fail(gpu): raise RuntimeError('CUDA error: unknown error')\n"
             "vars(torch.cuda).update(is_initialized=lambda: True, device_count=lambda: 1,"
-            " memory_reserved=lambda card: 1, synchronize=fail)\n"
+            " memory_reserved=lambda gpu: 1, synchronize=fail)\n"
             "context.set_response_status(400); reply = 'The script has caught it.'",
             True,
         ),
