@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Container
+from dataclasses import dataclass
 
 from sageserve.config.settings import Settings
 from sageserve.models.layout.contents import Layout
@@ -19,25 +20,17 @@ log = logging.getLogger(__name__)
 _STREAM_SECONDS = 50  # How long an unload waits for streams to end.
 
 
+@dataclass(eq=False)
 class ServedModel:
     """A model's pool, scheduler and template, which start and end together."""
 
-    def __init__(
-        self,
-        url: str,
-        layout: Layout,
-        handler: str | None,
-        pool: Pool,
-        scheduler: Scheduler,
-        template: Template | None,
-    ) -> None:
-        self.url = url
-        self.layout = layout
-        self.pool = pool
-        self.template = template
-        self._scaling: asyncio.Task[None] | None = None
-        self._handler = handler
-        self._scheduler = scheduler
+    url: str
+    layout: Layout
+    _handler: str | None
+    pool: Pool
+    _scheduler: Scheduler
+    template: Template | None
+    _scaling: asyncio.Task[None] | None = None
 
     @property
     def is_shared(self) -> bool:

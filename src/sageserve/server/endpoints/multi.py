@@ -194,9 +194,8 @@ class MultiModel(BaseEndpoint):
         while name in self._reservations and self._reservations[name].is_leaving:
             await self._reservations[name].gone.wait()
         if name in self._reservations:
-            raise Conflict(
-                f"The model {name!r} is {'loaded' if name in self.models else 'loading'}."
-            )
+            state = "loaded" if name in self.models else "loading"
+            raise Conflict(f"The model {name!r} is {state}.")
         began = time.monotonic()
         reservation = self._reservations[name] = Reservation(self._reservations.values())
         try:
@@ -236,11 +235,7 @@ class MultiModel(BaseEndpoint):
 
     async def stop_workers(self) -> None:
         """Stop all workers, and wait also for the models that an unload has taken off `models`."""
-        leaving = [
-            reservation.gone.wait()
-            for reservation in self._reservations.values()
-            if reservation.is_leaving
-        ]
+        leaving = [each.gone.wait() for each in self._reservations.values() if each.is_leaving]
         unloads = asyncio.gather(*leaving)
         await asyncio.gather(
             super().stop_workers(), asyncio.wait([unloads], timeout=_UNLOAD_SECONDS)

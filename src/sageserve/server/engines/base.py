@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from sageserve.models.layout.contents import Layout
-from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.pool import Dispatcher, Pool
 from sageserve.server.pool.worker import Worker
 
 
-class Scheduler(ABC):
-    """An engine's decisions for one model."""
+class Scheduler(Dispatcher):
+    """An engine's decisions for one model. The pool calls its `dispatch` in every turn."""
 
     can_choose_gpu: bool
     can_remove_workers: bool
@@ -36,10 +36,6 @@ class Scheduler(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Ask for no more workers, and leave nothing behind. The pool has no workers by now."""
-
-    @abstractmethod
-    def dispatch(self, now: float) -> float:
-        """Act on the pool's state. Returns when to be called again, should nothing happen."""
 
 
 class Engine(ABC):

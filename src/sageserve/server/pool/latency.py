@@ -4,6 +4,7 @@ import math
 
 # A round trip costs more than a small model does, so a worker is handed this much work at once.
 PREFETCH_SECONDS = 0.008
+# However quick they are, no more than this many requests go to a worker at once.
 MAX_PREFETCH = 16
 
 

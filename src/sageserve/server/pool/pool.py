@@ -12,6 +12,7 @@ import itertools
 import logging
 import math
 import signal
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -41,6 +42,7 @@ _STUCK = "One of the worker's requests ran past the timeout and cannot be cancel
 class Dispatcher(Protocol):
     """The part of an engine's `Scheduler` that the pool calls."""
 
+    @abstractmethod
     def dispatch(self, now: float) -> float:
         """Act on the pool's state, and return when to be called again should nothing happen."""
 
@@ -328,7 +330,7 @@ class Pool:
 
     def _remove(self, worker: Worker) -> None:
         self.workers.remove(worker)
-        worker.end()
+        worker.enter(State.ENDED)
         self.wake()
 
     # What workers send.
@@ -406,7 +408,7 @@ class Pool:
             case messages.WarmupStarted():
                 worker.begin_warmup(report.file)
             case messages.Unshared() if worker.state is State.LOADING:
-                worker.begin_load()  # Until now it has waited for its template's load.
+                worker.enter(State.LOADING)  # Until now it has waited for its template's load.
                 self.wake()
             case messages.Loaded() if worker.state is State.LOADING:
                 self.capabilities = report.capabilities

@@ -143,12 +143,15 @@ def as_messages(jobs: list[Job], is_fused: bool) -> list[list[Job]]:
     if not is_fused:
         return [[job] for job in jobs]
     messages: list[list[Job]] = []
-    files = frames.MAX_FILES  # So the first job opens a message.
+    room = 0  # How many more files the last message can carry. At 0, it takes no further job.
     for job in jobs:
-        if files == frames.MAX_FILES or job.runs_alone or messages[-1][0].runs_alone:
+        runs_alone = job.runs_alone
+        if runs_alone or not room:
             messages.append([])
-            files = 0
+            room = frames.MAX_FILES
         messages[-1].append(job)
-        if job.caller.file is not None:
-            files += 1
+        if runs_alone:
+            room = 0
+        elif job.caller.file is not None:
+            room -= 1
     return messages

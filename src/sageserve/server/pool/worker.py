@@ -108,13 +108,15 @@ class Worker:
 
     # Its life.
 
+    def enter(self, state: State) -> None:
+        """Move to a state, or begin the present one anew. Either counts as progress."""
+        self.state = state
+        self.state_since = self.progress_at = self._clock.now()
+
     def launch(self, fork: Fork, on_message: OnMessage, on_exit: OnExit) -> None:
         """Start the process. Raises OSError if it cannot be forked."""
-        self.begin_load()
+        self.enter(State.LOADING)
         self.process = fork(self.gpu, on_message, on_exit)
-
-    def begin_load(self) -> None:
-        self._enter(State.LOADING)
 
     def begin_warmup(self, file: str) -> None:
         self._warmup_file = file
@@ -122,7 +124,7 @@ class Worker:
     def finish_load(self, report: messages.Loaded) -> None:
         self.has_loaded, self.size_at_load = True, report.size
         self.supports_cancel = report.capabilities.supports_cancel
-        self._enter(State.READY)
+        self.enter(State.READY)
         self.idle_since = self.state_since
 
     def begin_drain(self, reason: SageserveError) -> None:
@@ -143,10 +145,7 @@ class Worker:
 
     def begin_stop(self, failure: SageserveError | None) -> None:
         self.failure = self.failure or failure
-        self._enter(State.STOPPING)
-
-    def end(self) -> None:
-        self._enter(State.ENDED)
+        self.enter(State.STOPPING)
 
     def load_failure(self, code: int | None, exit_reason: str) -> SageserveError:
         """Explain why the process has ended before its model had loaded."""
@@ -155,10 +154,6 @@ class Worker:
         if self._warmup_file:
             error.args = (f"The warm-up request {self._warmup_file} failed. {error}",)
         return error
-
-    def _enter(self, state: State) -> None:
-        self.state = state
-        self.state_since = self.progress_at = self._clock.now()
 
     # Its requests and sessions.
 
@@ -213,7 +208,8 @@ class Worker:
     def finish(self, job: Job) -> None:
         """Record that this job's last frame has arrived."""
         del self.held[job.number]
-        self.timed_out.pop(job.number, None)
+        if self.timed_out:
+            self.timed_out.pop(job.number, None)
         self.has_answered, self.ignored_seconds = True, 0
         self.progress_at = self._busy_since = self._clock.now()
         if not self.held:
