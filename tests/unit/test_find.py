@@ -388,7 +388,7 @@ def test_among_many_models_a_missing_program_is_a_warning(find, tmp_path):
 
 
 def test_start_up_imports_nothing_heavy():
-    ours = "sageserve.models.layout.find, sageserve.models.requirements.environments"
+    ours = "sageserve.models.layout.find, sageserve.models.requirements.installer"
     source = f"import sys, {ours}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", source], text=True).split()
     assert not {"boto3", "numpy", "packaging", "tarfile", "torch"} & set(modules)

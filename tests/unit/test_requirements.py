@@ -16,7 +16,7 @@ from support.trees import read_tree, write_tree
 from support.wheels import build_wheel
 
 from sageserve.errors import ModelError
-from sageserve.models.requirements.environments import Environments
+from sageserve.models.requirements.installer import Environments
 
 ARN = "arn:aws:codeartifact:eu-west-1:123456789012:repository/shop/wheels"
 TOKEN = "made-up.token"

@@ -13,7 +13,7 @@ from botocore.config import Config
 
 from sageserve.errors import ModelError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -62,5 +62,5 @@ def _is_transient(doing: str, error: BaseException) -> bool:
     else:
         transient = isinstance(error, _NETWORK_ERRORS)
     if transient:
-        logger.info("An attempt to %s failed: %s", doing, error)
+        log.info("An attempt to %s failed: %s", doing, error)
     return transient

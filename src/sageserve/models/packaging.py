@@ -14,13 +14,13 @@ from model_archiver.manifest_components.manifest import Manifest
 from model_archiver.manifest_components.model import Model
 
 from sageserve.errors import ModelError
+from sageserve.models.archive import DATE, Contents, Progress, write_tarball, write_zip
 from sageserve.models.files import by_name, file_error, mirror, walk
 from sageserve.models.formats import is_pretrained, loads_by_itself
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_root
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
 from sageserve.models.layout.program import DEFAULT_PROGRAM, Program
-from sageserve.models.writers import DATE, Contents, Progress, write_tarball, write_zip
 
 _WORK_PREFIX = ".sageserve-package-"
 _BUNDLE = "_sageserve"

@@ -8,21 +8,22 @@ from pathlib import Path
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, file_error, is_weights, name_some
 from sageserve.models.layout.contents import Layout, Script
-from sageserve.models.layout.manifest import has_manifest, read_manifest
-from sageserve.models.layout.prebuilt import (
+from sageserve.models.layout.manifest import (
     find_archives,
+    has_manifest,
     has_torchscript,
     open_archive,
+    read_manifest,
     refuse_workflows,
 )
 from sageserve.models.layout.program import (
     DEFAULT_PROGRAM,
     Found,
     Program,
+    fetch_submitted,
     list_scripts,
     refuse_unnamed_script,
 )
-from sageserve.models.layout.submitted import fetch_submitted
 from sageserve.models.source import is_blank, mentions_hook
 
 REQUIREMENTS = "requirements.txt"

@@ -1,15 +1,25 @@
 """Installing a model's requirements, if it has any and the settings allow it."""
 
+import asyncio
 import logging
+import shutil
+import site
+import sys
+import tempfile
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sageserve.config.settings import Settings
+from sageserve.errors import ModelError
+from sageserve.models.files import file_error
 from sageserve.models.layout.contents import Layout
+from sageserve.system.tasks import in_thread, to_the_end
 
-if TYPE_CHECKING:
-    from sageserve.models.requirements.environments import Environments
+if TYPE_CHECKING:  # Most models have no requirements, so `packaging` is imported on demand.
+    from sageserve.models.requirements.reader import RequirementsFile
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +27,9 @@ log = logging.getLogger(__name__)
 class Installer:
     def __init__(self, settings: Settings, environ: Mapping[str, str], folder: Path) -> None:
         self._settings = settings
-        self._environ = environ
-        self._folder = folder
-        self._environments: Environments | None = None
+        self._environments = Environments(
+            folder, environ=environ, repository_arn=settings.repository_arn
+        )
 
     async def install(self, layout: Layout, base: Path | None = None) -> Path | None:
         """The Python that has a layout's requirements, if ours (or `base`) does not."""
@@ -28,15 +38,159 @@ class Installer:
         if not self._settings.install_requirements:
             log.info("SAGESERVE_INSTALL_REQUIREMENTS is false: skipping %s.", layout.requirements)
             return None
-        if self._environments is None:
-            # Imported here, since most models never need it.
-            from sageserve.models.requirements.environments import Environments
-
-            self._environments = Environments(
-                self._folder, environ=self._environ, repository_arn=self._settings.repository_arn
-            )
         return await self._environments.acquire(layout.requirements, base=base)
 
     def release(self, python: Path | None) -> None:
-        if python and self._environments:
+        if python:
             self._environments.release(python)
+
+
+@dataclass
+class _Environment:
+    build: "asyncio.Task[Path | None]"
+    base: Path | None
+    users: int = 0  # Callers that wait for it or hold it.
+
+    @property
+    def python(self) -> Path | None:
+        built = self.build.done() and not self.build.cancelled() and not self.build.exception()
+        return self.build.result() if built else None
+
+
+class Environments:
+    """A bounded cache of virtual environments, all inside `folder`. Use it from one event loop."""
+
+    def __init__(
+        self, folder: Path, *, environ: Mapping[str, str], repository_arn: str | None, keep: int = 8
+    ) -> None:
+        self._folder = folder.absolute()
+        self._environ = environ
+        self._repository_arn = repository_arn
+        self._keep = keep
+        self._known: dict[tuple[str, Path | None], _Environment] = {}  # Longest unused first.
+        self._removals: set[asyncio.Future[None]] = set()
+
+    async def acquire(self, requirements: Path, *, base: Path | None = None) -> Path | None:
+        """A Python that meets the requirements, or None if this one (or `base`) already does.
+
+        `base` is a Python returned earlier, whose packages are visible in the new one too.
+        """
+        missing = await in_thread(self._read, requirements.absolute(), base)
+        if missing is None:
+            log.info("Everything in %s is installed already.", requirements)
+            return None
+        wanted, fingerprint = missing
+        key = (fingerprint, base)
+        if key not in self._known:
+            self._known[key] = _Environment(asyncio.create_task(self._build(wanted, base)), base)
+        environment = self._known[key]
+        environment.users += 1
+        try:
+            # Shielded, since other callers may be waiting for the same build.
+            python = await asyncio.shield(environment.build)
+        except BaseException:
+            environment.users -= 1
+            if environment.python is None and (environment.build.done() or not environment.users):
+                if self._known.get(key) is environment:
+                    del self._known[key]
+                environment.build.cancel()
+                await asyncio.wait([environment.build])
+            raise
+        if python is None:  # Remembered all the same, so that pip is not asked again.
+            environment.users -= 1
+            self._trim()
+        return python
+
+    def release(self, python: Path) -> None:
+        """Give back what `acquire` returned."""
+        for key, environment in self._known.items():
+            if environment.python == python:
+                environment.users -= 1
+                self._known[key] = self._known.pop(key)
+                break
+        self._trim()
+
+    def _trim(self) -> None:
+        while True:
+            bases = {environment.base for environment in self._known.values()} - {None}
+            unused = [
+                key
+                for key, environment in self._known.items()
+                if not environment.users and environment.python not in bases
+            ]
+            if len(unused) <= self._keep:
+                return
+            if python := self._known.pop(unused[0]).python:
+                removal = asyncio.ensure_future(in_thread(_remove, python.parents[1]))
+                self._removals.add(removal)
+                removal.add_done_callback(self._removals.discard)
+
+    def _read(self, path: Path, base: Path | None) -> "tuple[RequirementsFile, str] | None":
+        """The file and its fingerprint, unless it is satisfied already."""
+        from sageserve.models.requirements.reader import read_requirements
+        from sageserve.models.requirements.satisfied import is_satisfied
+
+        try:
+            wanted = read_requirements(path, self._environ)
+            visible = [str(_site_folder(base)), *sys.path] if base else sys.path
+            return None if is_satisfied(wanted, visible) else (wanted, wanted.fingerprint())
+        except OSError as error:
+            raise file_error(f"read {path}", error) from error
+        except ModelError as error:
+            raise _skippable(error) from error
+
+    async def _build(self, wanted: "RequirementsFile", base: Path | None) -> Path | None:
+        from sageserve.models.requirements.pip import Pip, list_versions, protect, sign_in
+
+        log.info("Installing %s.", wanted.path)
+        started = time.monotonic()
+        try:
+            index = await in_thread(sign_in, self._repository_arn) if self._repository_arn else None
+        except ModelError as error:
+            raise _skippable(error) from error
+        home: Path | None = None
+        installed: dict[str, str] = {}
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            home = Path(tempfile.mkdtemp(prefix="env-", dir=self._folder))
+            python, work = home / "bin" / "python", home / "work"
+            await to_the_end(_create, python, work, base)
+            copy = await to_the_end(wanted.write_copy, work / "requirements")
+            pip = Pip(python, copy, wanted.path, work, self._environ, index)
+            await pip.install()
+            installed = await protect(pip, _site_folder(python), wanted.path)
+            await to_the_end(_remove, work)
+        except OSError as error:
+            raise _skippable(file_error(f"install {wanted.path}", error)) from error
+        finally:
+            if home is not None and not installed:
+                await to_the_end(_remove, home)
+        names = list_versions(installed) or "nothing"
+        log.info("Installed %s in %.1f s.", names, time.monotonic() - started)
+        return python if installed else None
+
+
+def _create(python: Path, work: Path, base: Path | None) -> None:
+    import venv
+
+    venv.EnvBuilder(symlinks=True).create(python.parents[1])
+    work.mkdir()
+    # --system-site-packages would miss the packages of a virtual environment that we run in.
+    ours = {*site.getsitepackages(), site.getusersitepackages()}
+    folders = [str(_site_folder(base))] if base else [path for path in sys.path if path in ours]
+    # addsitedir also reads the .pth files there, on which editable installs depend. The name
+    # sorts last, so that whatever is installed here comes first.
+    lines = [f"import site; site.addsitedir({folder!a})\n" for folder in folders]
+    (_site_folder(python) / "~image.pth").write_text("".join(lines))
+
+
+def _site_folder(python: Path) -> Path:
+    return next(python.parents[1].glob("lib/python*/site-packages"))
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _skippable(error: ModelError) -> ModelError:
+    return type(error)(f"{error} SAGESERVE_INSTALL_REQUIREMENTS=false skips this step.")

@@ -3,21 +3,28 @@
 import asyncio
 import collections
 import contextlib
+import importlib.metadata
 import logging
 import os
 import re
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from sageserve.errors import ModelError, OutOfResources
-from sageserve.models.requirements.codeartifact import Index
+from sageserve.models.requirements.satisfied import versions_in
 from sageserve.system.processes import describe_exit, die_with_parent, kill_group
 from sageserve.system.tasks import in_thread
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PAUSES = (0.5, 2.0)  # Seconds before each further attempt.
 _HEARTBEAT = 15  # Seconds of silence before the log says that pip is still at work.
@@ -40,6 +47,21 @@ _TRANSIENT = re.compile(
     r"connection error|Connection(Reset|Error| broken| aborted)|timed out|IncompleteRead"
     r"|incomplete-download|too many \d+ error|(429 Client|5\d\d Server) Error|HTTP error (429|5)"
 )
+
+_ARN = re.compile(
+    r"arn:[^:]+:codeartifact:(?P<region>[a-z0-9]+(?:-[a-z0-9]+)*):(?P<owner>[^:]+)"
+    r":repository/(?P<domain>[^/]+)/(?P<repository>[^/]+)"
+)
+# Not torch or numpy: those are the model's to choose, since its answers depend on them.
+_NEEDED = ("orjson", "psutil", "sagemaker-inference", "torchserve")
+# Any other copy would hide our own.
+_TOOLKITS = ("sagemaker-pytorch-inference", "sageserve", "torchserve-nightly")
+
+
+@dataclass(frozen=True)
+class Index:
+    url: str
+    token: str = field(repr=False)
 
 
 class Pip:
@@ -88,7 +110,7 @@ class Pip:
             reason = "\n".join([*await in_thread(self._unreachable_pages), *output])
             if pause is None or not _TRANSIENT.search(reason):
                 raise _failure(self._original, code, reason)
-            logger.warning("pip met a network failure. Trying again in %g s.", pause)
+            log.warning("pip met a network failure. Trying again in %g s.", pause)
             await asyncio.sleep(pause)
 
     async def uninstall(self, names: Iterable[str]) -> None:
@@ -143,7 +165,7 @@ class Pip:
             while not (await asyncio.wait([reader], timeout=_HEARTBEAT))[0]:
                 if process.returncode is not None:
                     break  # Something that a build left behind holds the pipe open.
-                logger.info("pip is still at work after %.0f s.", time.monotonic() - started)
+                log.info("pip is still at work after %.0f s.", time.monotonic() - started)
             return await process.wait(), list(output)
         finally:
             kill_group(process.pid)
@@ -155,7 +177,7 @@ class Pip:
             line = self._redact(raw.decode(errors="replace").rstrip())
             line = line.replace(str(self._copy), str(self._original))
             if _PROGRESS.match(line.lstrip()):
-                logger.info("pip: %s", line.lstrip())
+                log.info("pip: %s", line.lstrip())
             if not _NOISE.match(line.lstrip()):
                 output.append(line[:1000])
 
@@ -198,3 +220,85 @@ def _gist(output: str) -> str:
             reason = str(found[-1]).strip().rstrip(".?")[:500]
             return f"It cannot build {built[1]}: {reason}" if built else reason
     return "It printed nothing"
+
+
+def sign_in(arn: str) -> Index:
+    from sageserve.models.aws import AwsService
+
+    parts = _ARN.fullmatch(arn.strip())
+    if parts is None:
+        raise ModelError(
+            f"CA_REPOSITORY_ARN is {arn!r}, which is not a repository's ARN. Its form is "
+            "arn:aws:codeartifact:REGION:ACCOUNT:repository/DOMAIN/REPOSITORY."
+        )
+    domain = {"domain": parts["domain"], "domainOwner": parts["owner"]}
+
+    def ask(client: Any) -> Index:
+        token = client.get_authorization_token(**domain)["authorizationToken"]
+        reply = client.get_repository_endpoint(
+            **domain, repository=parts["repository"], format="pypi"
+        )
+        return Index(f"{reply['repositoryEndpoint'].rstrip('/')}/simple/", token)
+
+    return AwsService("codeartifact", parts["region"]).call(
+        ask,
+        doing=f"sign in to {arn} (CA_REPOSITORY_ARN)",
+        advice="The execution role needs codeartifact:GetAuthorizationToken, "
+        "codeartifact:GetRepositoryEndpoint, codeartifact:ReadFromRepository and "
+        "sts:GetServiceBearerToken.",
+    )
+
+
+async def protect(pip: Pip, site: Path, requirements: Path) -> dict[str, str]:
+    """Undo the pins that we cannot follow, and try the rest. Returns what is left in `site`."""
+    installed = await in_thread(versions_in, site)
+    if unfit := await in_thread(_unfit, installed):
+        log.warning(
+            "%s asks for %s, which our worker cannot run with. The image's own is used instead. "
+            "Remove the pin.", requirements, list_versions(unfit),
+        )  # fmt: skip
+        await pip.uninstall(unfit)
+        installed = await in_thread(versions_in, site)
+    replacing = await in_thread(_hiding, site)
+    if "torch" in replacing:
+        log.warning(
+            "%s replaces the image's torch with version %s. That slows every start, and the "
+            "new build may not suit this machine's GPU. Remove the pin if you can.",
+            requirements, installed["torch"],
+        )  # fmt: skip
+    if replacing and (output := await pip.try_import("sageserve.worker.main")):
+        named = {n: v for n, v in replacing.items() if n.replace("-", "_") in output.lower()}
+        error = ModelError(
+            f"{requirements} replaces the image's packages with {list_versions(named or replacing)}"
+            f", and then our worker cannot start: {output.splitlines()[-1].rstrip('.')}. "
+            "Loosen or remove that pin."
+        )
+        error.details = output
+        raise error
+    return installed
+
+
+def list_versions(packages: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in sorted(packages.items()))
+
+
+def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
+    ours = map(Requirement, importlib.metadata.requires("sageserve") or ())
+    limits = {canonicalize_name(need.name): need.specifier for need in ours}
+    return {
+        name: version
+        for name, version in installed.items()
+        if name in _TOOLKITS
+        or (name in _NEEDED and not limits[canonicalize_name(name)].contains(version, True))
+    }
+
+
+def _hiding(site: Path) -> dict[str, str]:
+    """The packages there with a module that the image has too, under whatever package name."""
+
+    def hides(package: importlib.metadata.Distribution) -> bool:
+        modules = {file.parts[0].partition(".")[0] for file in package.files or ()}
+        return any(map(find_spec, filter(str.isidentifier, modules - {"__pycache__"})))
+
+    found = filter(hides, importlib.metadata.Distribution.discover(path=[str(site)]))
+    return {canonicalize_name(package.name): package.version for package in found}
