@@ -1,4 +1,9 @@
-"""Fetching the model that HF_MODEL_ID names, once, before any worker starts."""
+"""Fetching the model that HF_MODEL_ID names, once, before any worker starts.
+
+The download runs in a child process (`main`), so that it uses the model's own packages and leaves
+no connection open in the server. The child's output goes to the log, and it writes its result to a
+memory file, which works even if the disk is full.
+"""
 
 import asyncio
 import contextlib
@@ -23,8 +28,8 @@ from sageserve.system import processes
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5
-_PICKLED = "pytorch_model*.bin*"
-# Repositories often hold the same weights several times.
+_PICKLED_WEIGHTS = "pytorch_model*.bin*"
+# These are not downloaded, since repositories often hold the same weights in several formats.
 _OTHER_FORMATS = [
     "*.ckpt", "*.gguf", "*.h5", "*.mlmodel", "*.msgpack", "*.onnx*", "*.ot", "*.pt", "*.pth",
     "*.tflite", "*openvino*", "consolidated*", "coreml/*", "onnx/*", "original/*", "checkpoint-*",
@@ -32,7 +37,10 @@ _OTHER_FORMATS = [
 
 
 def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
-    """A model that serves without HF_MODEL_ID stays as it is, for its script may read that."""
+    """Say why HF_MODEL_ID is not to be downloaded, if the model can be served without that.
+
+    Such a model's script may read the variable for its own purposes.
+    """
     script = layout.script
     if settings.handler_for(layout.native_handler) is not None:
         return "the model has a handler of its own"
@@ -51,7 +59,7 @@ def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
 async def with_download(
     layout: Layout, settings: Settings, python: Path | None, temp: Path
 ) -> Layout:
-    """The download runs in the model's own environment, and takes its connections with it."""
+    """Download the model that HF_MODEL_ID names, if any, and return the layout with its folder."""
     if not (name := settings.hf_model_id):
         return layout
     if reason := _reason_to_ignore(settings, layout):
@@ -61,46 +69,57 @@ async def with_download(
         return replace(layout, pretrained=Path(name))
     token, began = settings.hf_token or settings.hf_api_token, time.monotonic()
     log.info("Downloading %s at revision %s.", name, settings.hf_revision or "main")
+    with open(processes.memory_file("hub"), "rb") as file:
+        arguments = [str(file.fileno()), name, settings.hf_revision or "", str(temp / "hub")]
+        command = processes.python_command(str(python or sys.executable), __name__, *arguments)
+        code = await _run_logged(command, file.fileno(), token)
+        file.seek(0)
+        result = json.loads(file.read() or "{}")
+    if "folder" not in result:
+        cause = result.get("error") or f"The download {processes.describe_exit(code)}."
+        raise ModelError(f"Could not download {name} (HF_MODEL_ID). {_redact(cause, token)}")
+    log.info("Downloaded %s to %s in %.1f s.", name, result["folder"], time.monotonic() - began)
+    return replace(layout, pretrained=Path(result["folder"]))
+
+
+async def _run_logged(command: list[str], result_fd: int, token: str | None) -> int:
+    """Run the child with its output going to the log, and return its exit code."""
     process = await asyncio.create_subprocess_exec(
-        *processes.python_command(
-            str(python or sys.executable), "sageserve.models.hub",
-            name, settings.hf_revision or "", str(temp / "hub"),
-        ),
-        env={**os.environ, **({"HF_TOKEN": token} if token else {})},
+        *command,
+        env={**os.environ, "HF_TOKEN": token} if token else os.environ,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
+        pass_fds=[result_fd],
         start_new_session=True,
         preexec_fn=processes.die_with_parent,
-    )  # fmt: skip
+    )
     assert process.stdout is not None
-    outcome: dict[str, str] = {}
     async for raw in process.stdout:
-        line = raw.decode(errors="replace").strip()
-        line = line.replace(token, "****") if token else line
-        line = re.sub(r'(https?://[^\s"?]+)\?[^\s"\\]+', r"\1", line)  # Links are signed.
-        if line.startswith('{"'):
-            outcome = json.loads(line)
-        elif line:
-            log.info("%s", line)
-    code = await process.wait()
-    if "folder" not in outcome:
-        cause = outcome.get("error") or f"The download {processes.describe_exit(code)}."
-        raise ModelError(f"Could not download {name} (HF_MODEL_ID). {cause}")
-    log.info("Downloaded %s to %s in %.1f s.", name, outcome["folder"], time.monotonic() - began)
-    return replace(layout, pretrained=Path(outcome["folder"]))
+        if line := raw.decode(errors="replace").strip():
+            log.info("%s", _redact(line, token))
+    return await process.wait()
+
+
+def _redact(text: str, token: str | None) -> str:
+    """Hide the token, and the query of any link, which holds its signature."""
+    text = text.replace(token, "****") if token else text
+    return re.sub(r'(https?://[^\s"?]+)\?[^\s"\\]+', r"\1", text)
 
 
 def main() -> None:
+    """Download a model, and write its folder or the error to the given descriptor, as JSON."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    result_fd, *arguments = sys.argv[1:]
     try:
-        outcome = {"folder": str(_download(*sys.argv[1:]))}
+        result = {"folder": str(_download(*arguments))}
     except Exception as error:
-        outcome = {"error": _explain(error)}
-    print(f"\n{json.dumps(outcome)}", flush=True)
+        result = {"error": _explain(error)}
+    os.write(int(result_fd), json.dumps(result).encode())
 
 
 def _download(name: str, revision: str, spare_cache: str) -> Path:
+    """Fetch a snapshot, with pickled weights only if the repository has no safetensors."""
     from huggingface_hub import constants, snapshot_download
 
     cache = Path(constants.HF_HUB_CACHE)
@@ -118,19 +137,20 @@ def _download(name: str, revision: str, spare_cache: str) -> Path:
             )
         )
 
-    folder = fetch(*_OTHER_FORMATS, _PICKLED)
+    folder = fetch(*_OTHER_FORMATS, _PICKLED_WEIGHTS)
     return folder if any(folder.glob("*.safetensors")) else fetch(*_OTHER_FORMATS)
 
 
 def _report_progress(blobs: Path) -> None:
     while True:
         time.sleep(_PROGRESS_SECONDS)
-        with contextlib.suppress(OSError):  # A finished file is renamed.
+        with contextlib.suppress(OSError):  # A file is renamed when it is finished.
             size = sum(file.stat().st_size for file in blobs.glob("*"))
             print(f"Downloaded {size / 1e6:,.0f} MB so far.", flush=True)
 
 
 def _explain(error: Exception) -> str:
+    """Return advice on a failed download, followed by its cause."""
     if isinstance(error, ImportError):
         return NEEDS_TRANSFORMERS
     kind, cause = type(error).__name__, str(error)
