@@ -16,6 +16,7 @@ import yaml
 from sageserve.config import properties
 from sageserve.config.settings import variables
 from sageserve.errors import SettingError
+from sageserve.text import to_text
 
 # The keys that TorchServe 0.12.0 takes from a `TS_` variable, apart from those in `Settings`.
 # Other software uses that prefix too, and its secrets do not belong in our file.
@@ -74,10 +75,8 @@ class UserConfig:
 
 def _read_file(path: Path) -> dict[str, str]:
     try:
-        data = path.read_bytes()
-        # Java reads Latin-1. Only a byte order mark says for certain that an editor did otherwise.
-        marks = {b"\xef\xbb": "utf-8-sig", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
-        return properties.loads(data.decode(marks.get(data[:2], "latin-1")))
+        # Java reads Latin-1, so that is assumed unless the first bytes show another encoding.
+        return properties.loads(to_text(path.read_bytes(), default="latin-1"))
     except (OSError, ValueError) as error:
         raise SettingError(
             f"TS_CONFIG_FILE is {str(path)!r}, but it must be a readable properties file: {error}."

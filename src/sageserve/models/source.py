@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from sageserve.text import to_text
+
 # Each hook's name and standard parameters.
 HOOKS = {
     "pre_model_fn": ("model_dir",),
@@ -76,7 +78,7 @@ def may_load_model(script: Path) -> bool:
 
 
 def _text(file: Path) -> str:
-    return file.read_text("utf-8-sig", errors="replace")
+    return to_text(file.read_bytes(), errors="replace")
 
 
 def _function_names(statements: Iterable[ast.AST]) -> Iterator[str]:

@@ -7,7 +7,6 @@ folder, and refuse Windows' backslashes, quotes and legacy encodings.
 """
 
 import hashlib
-import json
 import os
 import re
 import shlex
@@ -20,6 +19,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from sageserve.errors import ModelError
 from sageserve.models.files import by_name, is_weights, mirror, walk
+from sageserve.text import to_text
 
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _INCLUDES = {"-r", "--requirement", "-c", "--constraint"}
@@ -125,9 +125,8 @@ def read_requirements(
 
 def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Lines without their comments, joined where they end with a backslash."""
-    data = path.read_bytes()
     # A stray byte is nearly always in a comment. Elsewhere pip names the line.
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = to_text(path.read_bytes(), errors="replace")
     pending, first = "", 0
     for number, row in enumerate([*text.splitlines(), ""], start=1):
         first = first or number
