@@ -1,1 +1,1 @@
-"""A model on disk: its layout, settings, requirements and archives."""
+"""A model on disk: its layout, its requirements, its download from the Hub, and its packaging."""

@@ -1,4 +1,11 @@
-"""Unpack zip and tar archives, having first checked that every entry is safe and fits."""
+"""Unpacking and writing zip and tar archives.
+
+Every entry is checked to be safe and to fit before any is unpacked.
+
+Writing streams the files, and the same contents always give the same bytes. Deflating float weights
+saves about 7% at some 25 MB a second, which is why ordinary archivers take so long over a model.
+So only what shrinks is compressed, and a few small samples tell which.
+"""
 
 import calendar
 import contextlib
@@ -18,22 +25,21 @@ from typing import IO
 from sageserve.errors import ModelError, OutOfResources
 from sageserve.models.files import file_error
 
+Contents = Mapping[str, Path | bytes]  # By name in the archive: a file, a folder or a file's bytes.
+Progress = Callable[[int, int], None]  # Gets the bytes packed so far, and their total.
 UnpackProgress = Callable[[int], None]  # Gets the size of each file written.
 
+DATE = (2000, 1, 1, 0, 0, 0)  # Of every entry. Zip knows none before 1980, and tar warns of 1970.
 _ZIP_UTF8_NAME = 0x800
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
-
-Contents = Mapping[str, Path | bytes]  # By name in the archive: a file, a folder or a file's bytes.
-Progress = Callable[[int, int], None]  # Gets the bytes read so far, and their total.
-DATE = (2000, 1, 1, 0, 0, 0)  # Of every entry. Zip knows none before 1980, and tar warns of 1970.
 _CHUNK = 1 << 20
 _LEVEL = 1
 _SAMPLES, _SAMPLE_SIZE = 5, 2048
-_WORTHWHILE = 0.7  # Compressed size over original size. bfloat16 weights reach about 0.8.
+_MAX_RATIO = 0.7  # Of compressed to original size, to be worth it. bfloat16 weights reach 0.8.
 
 
 def unpack(archive: Path, target: Path, progress: UnpackProgress | None = None) -> None:
-    """Unpack into an empty or new folder. `progress` gets the size of each file written."""
+    """Unpack a zip or tar archive into an empty or new folder."""
     try:
         target.mkdir(parents=True, exist_ok=True)
         with archive.open("rb") as file:
@@ -62,7 +68,7 @@ def _unzip(archive: Path, target: Path, progress: UnpackProgress) -> None:
             if not info.flag_bits & _ZIP_UTF8_NAME:  # macOS writes UTF-8 without saying so.
                 with contextlib.suppress(UnicodeError):
                     info.filename = info.filename.encode("cp437").decode()
-            info.filename = info.filename.replace("\\", "/")  # As PowerShell writes them.
+            info.filename = info.filename.replace("\\", "/")  # PowerShell writes backslashes.
         _check(archive, target, [(info.filename, info.file_size) for info in members], set())
         for info in filter(lambda info: info.filename, members):
             os.chmod(zipped.extract(info, target), _mode(info.external_attr >> 16, info.is_dir()))
@@ -72,7 +78,7 @@ def _unzip(archive: Path, target: Path, progress: UnpackProgress) -> None:
 def _untar(archive: Path, target: Path, progress: UnpackProgress) -> None:
     with tarfile.open(archive) as tar:
         members = tar.getmembers()
-        # tarfile takes any bad header for the end, and stops short of gzip's checksum.
+        # tarfile mistakes a bad header for the end and never reads gzip's checksum, so check both.
         assert tar.fileobj is not None
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -86,8 +92,8 @@ def _untar(archive: Path, target: Path, progress: UnpackProgress) -> None:
         for info in members:
             if info.isdev() or (info.islnk() and PurePosixPath(info.linkname) not in files):
                 raise _refusal(archive, info.name, "is a device, a pipe or a link to no file in it")
-            aim = posixpath.normpath(PurePosixPath(info.name).parent / info.linkname)
-            if info.issym() and aim.partition("/")[0] in ("", ".."):
+            linked = posixpath.normpath(PurePosixPath(info.name).parent / info.linkname)
+            if info.issym() and linked.partition("/")[0] in ("", ".."):
                 raise _refusal(archive, info.name)
         # Debian 12's Python has no filters, so the checks are ours, and tarfile makes no link.
         tar.extraction_filter = lambda info, _: info
@@ -100,7 +106,7 @@ def _untar(archive: Path, target: Path, progress: UnpackProgress) -> None:
 
 
 def _link(archive: Path, target: Path, links: list[tarfile.TarInfo]) -> None:
-    """Links come last, and symbolic ones last of all, so that nothing is written through one."""
+    """Make the links after the files, symbolic ones last, so nothing is written through one."""
     for info in sorted(links, key=tarfile.TarInfo.issym):
         path = target / info.name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +124,7 @@ def _link(archive: Path, target: Path, links: list[tarfile.TarInfo]) -> None:
 def _check(
     archive: Path, target: Path, sizes: list[tuple[str, int]], links: set[PurePosixPath]
 ) -> None:
+    """Raise if an entry's name leads outside the target, or the entries do not fit on the disk."""
     for name, _ in sizes:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or not links.isdisjoint(path.parents):
@@ -143,6 +150,8 @@ def _refusal(archive: Path, name: str, fault: str = "leads outside its folder") 
 
 
 class _Item:
+    """One entry of an archive that is being written."""
+
     def __init__(self, name: str, source: Path | bytes) -> None:
         self.name, self._source = name, source
         if isinstance(source, bytes):
@@ -159,7 +168,10 @@ class _Item:
         return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
 
     def estimate_compressed(self) -> float:
-        """Samples count one by one: tied weights repeat, but too far apart for deflate to gain."""
+        """Estimate the compressed size from a few samples.
+
+        Each is compressed alone: tied weights repeat, but too far apart for deflate to gain.
+        """
         share = max(self.size // _SAMPLES, _SAMPLE_SIZE)
         read = compressed = 0
         with self.open() as file:
@@ -172,7 +184,7 @@ class _Item:
 
 
 class _Meter:
-    """Count what is read from one file after another."""
+    """Reads from one file after another, and reports the progress over all of them."""
 
     def __init__(self, items: list[_Item], progress: Progress | None) -> None:
         self._total = sum(item.size for item in items)
@@ -219,12 +231,13 @@ def write_zip(contents: Contents, file: IO[bytes], progress: Progress | None) ->
             info.file_size = item.size  # From this, zipfile knows when to use Zip64.
             if _shrinks(item):
                 info.compress_type = zipfile.ZIP_DEFLATED
-                # It has a public name only from Python 3.13, which keeps this one too.
+                # This field is public only from Python 3.13, where this name works too.
                 info._compresslevel = _LEVEL  # type: ignore[attr-defined]
             with item.open() as source, zipped.open(info, "w") as target:
                 shutil.copyfileobj(meter.over(source), target, _CHUNK)
 
 
 def _shrinks(*items: _Item) -> bool:
+    """Return whether these entries together are worth compressing."""
     compressed = sum(item.estimate_compressed() for item in items)
-    return compressed < _WORTHWHILE * sum(item.size for item in items)
+    return compressed < _MAX_RATIO * sum(item.size for item in items)

@@ -29,7 +29,7 @@ _NETWORK_ERRORS = (
 
 
 class AwsService:
-    """Keeps its client from one call to the next, since making one takes longer than most calls."""
+    """One AWS service. Its client is kept, since making one takes longer than most calls."""
 
     def __init__(self, name: str, region: str | None = None) -> None:
         self._name = name
@@ -38,7 +38,7 @@ class AwsService:
 
     @functools.cached_property
     def _client(self) -> Any:
-        # A session of its own, because the default one is not safe to share between threads.
+        # boto3's default session is not safe to share between threads, so this makes a new one.
         return boto3.Session().client(self._name, region_name=self._region, config=_CONFIG)
 
     def call(self, work: Callable[[Any], T], *, doing: str, advice: str) -> T:
@@ -56,6 +56,7 @@ class AwsService:
 
 
 def _is_transient(doing: str, error: BaseException) -> bool:
+    """Return whether a failed call is worth retrying, and log the failure if so."""
     if isinstance(error, exceptions.ClientError):
         status: int = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         transient = status == 429 or status >= 500

@@ -9,7 +9,7 @@ _MENTION = re.compile(rf"(?<![\w.-]){_IN_CONTAINER}(?![\w-])")
 
 
 def container_path_advice(failure: str, model: Path) -> str | None:
-    """Why the model cannot run here, if the text of its failure names the container's folder.
+    """Say why the model cannot run here, if the text of its failure names the container's folder.
 
     `model` is the user's folder or tarball. The script's source is not searched, since many
     scripts name that folder only as an unused default.

@@ -1,4 +1,4 @@
-"""Look at a model's files, leaving out what editors and operating systems drop among them."""
+"""Listing a model's files, and explaining why they cannot be reached."""
 
 import errno
 import os
@@ -17,6 +17,7 @@ _WEIGHT_SUFFIXES = frozenset(
 
 
 def is_litter(name: str) -> bool:
+    """Return whether this is a name that editors, git or operating systems leave in a folder."""
     return name in _LITTER or name.startswith("._") or name.endswith(".sagemaker-uploaded")
 
 
@@ -25,14 +26,14 @@ def is_weights(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    """What lies directly in a folder, in order. A missing folder is an empty one."""
+    """List a folder in order, without litter. A missing folder counts as empty."""
     if not folder.is_dir():
         return []
     return [folder / name for name in sorted(os.listdir(folder)) if not is_litter(name)]
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file and folder below this one, in order, following links except in circles."""
+    """Yield every file and folder below this one, in order, following links except in circles."""
     above = _above | {folder.resolve()}
     for path in entries(folder):
         if not path.is_dir():
@@ -58,11 +59,12 @@ def mirror(
 
 
 def by_name(folder: Path) -> dict[str, Path]:
+    """Return everything below a folder, by its relative path."""
     return {path.relative_to(folder).as_posix(): path for path in walk(folder)}
 
 
 def name_some(paths: Sequence[Path], root: Path, limit: int = 12) -> str:
-    """List paths for a message."""
+    """List the first few paths for a message, relative to `root`."""
     names = ", ".join(os.path.relpath(path, root) for path in paths[:limit])
     return names if len(paths) <= limit else f"{names} and {len(paths) - limit} more"
 

@@ -9,6 +9,8 @@ SUFFIXES = (".pt", ".pth", ".pt2")  # Of the files that the default loader looks
 
 
 class FileFormat(enum.Enum):
+    """The formats that torch saves a model in, each with its description for messages."""
+
     SCRIPT = "TorchScript"
     EXPORTED = "a torch.export program"
     COMPILED = "an AOTInductor package"
@@ -16,7 +18,7 @@ class FileFormat(enum.Enum):
 
 
 def identify(path: Path) -> FileFormat | None:
-    """Reads only the first byte and a zip's table of contents."""
+    """Tell a file's format from its first byte or, for a zip, its table of contents."""
     with path.open("rb") as file:
         if file.read(1) == b"\x80":  # What torch.save wrote before it wrote zip files.
             return FileFormat.PICKLE
@@ -35,18 +37,18 @@ def identify(path: Path) -> FileFormat | None:
 
 
 def loads_by_itself(folder: Path) -> bool:
-    """Whether the folder has a model file that needs no code."""
+    """Return whether a folder has a model file that needs no code."""
     files = [f for f in folder.glob("*") if f.suffix.lower() in SUFFIXES and f.is_file()]
     return any(identify(file) not in (None, FileFormat.PICKLE) for file in files)
 
 
 def is_pretrained(folder: Path) -> bool:
-    """Whether it comes from `save_pretrained`. Many another model has a config.json of its own."""
+    """Return whether `save_pretrained` wrote a folder. Other models have a config.json too."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except OSError:
         return False
-    except (ValueError, RecursionError):  # transformers says what is wrong with it.
+    except (ValueError, RecursionError):  # Leave a broken config for transformers to explain.
         return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
     return isinstance(config, dict) and not config.keys().isdisjoint(
         ("model_type", "architectures")

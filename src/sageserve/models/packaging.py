@@ -41,7 +41,7 @@ from sageserve.backends.stock import handle
 
 @dataclass(frozen=True)
 class Package:
-    """What was written."""
+    """A written archive: its path, its size in bytes, the names of its files, and any warnings."""
 
     path: Path
     size: int
@@ -80,8 +80,8 @@ def package_mar(
         layout = draft.layout
         contents: dict[str, Path | bytes] = dict(_gather(layout.root, output))
         if not layout.native_handler:  # An archive with a handler of its own is only zipped.
-            made = (_BUNDLE, "MAR-INF")  # Left from an earlier packaging.
-            contents = {key: contents[key] for key in contents if key.split("/")[0] not in made}
+            ours = (_BUNDLE, "MAR-INF")  # These folders may be left from an earlier packaging.
+            contents = {key: contents[key] for key in contents if key.split("/")[0] not in ours}
             contents.update(_bundled_handler())
             contents[_ENTRY_NAME] = _ENTRY.encode()
             contents[MANIFEST] = _manifest(layout, name, program)
@@ -103,6 +103,7 @@ class _Draft:
     def open(
         cls, model: Path, output: Path, code: Path | None, program: str | None
     ) -> Iterator["_Draft"]:
+        """Gather and check a model's files, and yield them with a work folder."""
         for folder in (model, code or model, output.absolute().parent):
             if not folder.is_dir():
                 raise ModelError(f"{folder} does not exist or is not a folder. Check the path.")
@@ -114,7 +115,7 @@ class _Draft:
             if code is not None:
                 added = _gather(code.absolute(), output)
                 files |= {"code": code} | {f"code/{name}": path for name, path in added.items()}
-            # Beside the output, so that the finished file can be renamed into place.
+            # The work is done beside the output, so that the finished file can be renamed to it.
             with tempfile.TemporaryDirectory(prefix=_WORK_PREFIX, dir=output.parent) as work:
                 layout, warnings = _inspect(files, root, Path(work).absolute(), program)
                 yield cls(files, layout, warnings, output, Path(work))
@@ -127,6 +128,7 @@ class _Draft:
         contents: Contents,
         progress: Progress | None,
     ) -> Package:
+        """Write the archive. The output appears only once it is complete."""
         partial = self.work / "partial"
         with partial.open("wb") as file:
             writer(contents, file, progress)
@@ -139,7 +141,7 @@ class _Draft:
 
 
 def _gather(folder: Path, output: Path) -> dict[str, Path]:
-    """Files and folders by their names in the archive. A link stands for what it points to."""
+    """Return files and folders by their names in the archive. A link stands for its target."""
     files = {}
     for name, path in by_name(folder).items():
         if _WORK_PREFIX in name or os.path.realpath(path) == os.path.realpath(output):
@@ -153,7 +155,7 @@ def _gather(folder: Path, output: Path) -> dict[str, Path]:
 def _inspect(
     files: dict[str, Path], root: Path, work: Path, program: str | None
 ) -> tuple[Layout, list[str]]:
-    """Find the layout of a tree of links to the files. Messages speak of `root` instead."""
+    """Find the layout and the warnings, in a tree of links that messages call `root`."""
     view, scratch = work / "view", work / "scratch"
     mirror(files, view)
     scratch.mkdir()
@@ -180,7 +182,7 @@ def _inspect(
 
 
 def _bundled_handler() -> dict[str, Path]:
-    """Our handler's source, taken by path: importing it would import torch."""
+    """List the source files that a .mar carries, without importing them and so torch."""
     package = Path(__file__).parents[1]
     files = [package / name for name in _BUNDLED_MODULES]
     for name in _BUNDLED_PACKAGES:
@@ -195,8 +197,8 @@ def _manifest(layout: Layout, name: str, program: str | None) -> bytes:
     model = Model(name, serialized_file=None, handler=_ENTRY_NAME, model_version="1.0")
     manifest = json.loads(str(Manifest("python", model)))
     manifest["createdOn"] = datetime(*DATE).strftime("%d/%m/%Y %H:%M:%S")
-    # Set here because the archiver cuts paths down to their base names. Only the user's own yaml
-    # is named: any yaml at all overrules the timeouts in TorchServe's config.properties.
+    # These keys are set here because the archiver cuts paths down to their base names. Only a yaml
+    # of the user's own is named, since any yaml overrules the timeouts in config.properties.
     for key, path in ("requirementsFile", layout.requirements), ("configFile", layout.config_file):
         if path is not None:
             manifest["model"][key] = relative(path)

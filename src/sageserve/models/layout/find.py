@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, file_error, is_weights, name_some
-from sageserve.models.layout.contents import Layout, Script
+from sageserve.models.layout.contents import FoundScript, Layout, Script
 from sageserve.models.layout.manifest import (
     find_archives,
     has_manifest,
@@ -18,7 +18,6 @@ from sageserve.models.layout.manifest import (
 )
 from sageserve.models.layout.program import (
     DEFAULT_PROGRAM,
-    Found,
     Program,
     fetch_submitted,
     list_scripts,
@@ -40,7 +39,10 @@ def find_layout(
     shared: Layout | None = None,
     may_be_empty: bool = False,
 ) -> Layout:
-    """Describe the model in `folder`. Whatever has to be unpacked goes to `scratch`."""
+    """Describe the model in `folder`. Whatever has to be unpacked goes to `scratch`.
+
+    `shared` comes from `find_shared`. `may_be_empty` is for a model that will be downloaded.
+    """
     folder = folder.absolute()
     wanted = Program(program or DEFAULT_PROGRAM)
     with _reading(folder):
@@ -48,10 +50,10 @@ def find_layout(
         layout = _own_layout(root, wanted, scratch, multi_model=multi_model)
         if layout is None:
             if not multi_model:
-                shared = _outside(
-                    wanted, submit_directory, scratch, folder.with_name("code"),
-                    is_optional=wanted.is_default,
-                )  # fmt: skip
+                mounted = folder.with_name("code")
+                shared = _outside_layout(
+                    wanted, submit_directory, scratch, wanted.is_default, mounted
+                )
             elif shared is None and (found := wanted.installed()):
                 shared = Layout(root, found.script, import_paths=found.folders)
             if shared is not None:
@@ -62,25 +64,25 @@ def find_layout(
                 layout = _without_script(root, program, submit_directory, multi_model=multi_model)
         layout = _without_blank_script(layout)
     if root != folder:
-        layout = _noted(layout, f"The model lies under an extra top folder, in {root}.")
+        layout = layout.with_note(f"The model lies under an extra top folder, in {root}.")
     return layout
 
 
 def find_shared(
     *, program: str | None, submit_directory: str | None, scratch: Path
 ) -> Layout | None:
-    """The script that a multi-model endpoint lends to models that have none."""
+    """Find the script that a multi-model endpoint lends to models that have none."""
     wanted = Program(program or DEFAULT_PROGRAM)
     with _reading(submit_directory or program):
-        return _outside(wanted, submit_directory, scratch, is_optional=True)
+        return _outside_layout(wanted, submit_directory, scratch, is_optional=True)
 
 
 @contextlib.contextmanager
-def _reading(place: object) -> Iterator[None]:
+def _reading(what: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise file_error(f"read {place}", error) from error
+        raise file_error(f"read {what}", error) from error
 
 
 def find_root(folder: Path, wanted: Program) -> Path:
@@ -95,6 +97,7 @@ def find_root(folder: Path, wanted: Program) -> Path:
 
 
 def _leads_back(path: Path) -> bool:
+    """Return whether a path is a link to one of its own parents."""
     return path.resolve() in {parent.resolve() for parent in path.parents}
 
 
@@ -108,7 +111,7 @@ def _holds_model(folder: Path, wanted: Program) -> bool:
 
 
 def _own_layout(root: Path, wanted: Program, scratch: Path, *, multi_model: bool) -> Layout | None:
-    """The layout of a model that brings its own script or archive."""
+    """Return the layout of a model that brings its own script or archive, or else None."""
     # Scripts in an unzipped archive are its handler's files, whatever their names.
     unzipped = read_manifest(root, root) if has_manifest(root) else None
     if unzipped is not None and unzipped.native_handler != "":
@@ -122,11 +125,11 @@ def _own_layout(root: Path, wanted: Program, scratch: Path, *, multi_model: bool
         layout = _plain_layout(root, found)
         if archives:
             names = name_some(archives, root)
-            layout = _noted(layout, f"Ignoring {names}: a script beats an archive beside it.")
+            layout = layout.with_note(f"Ignoring {names}: a script beats an archive beside it.")
         return layout
     if unzipped is not None or not archives or has_torchscript(root):
         return unzipped
-    # On a multi-model endpoint the one name cannot fit every model, so it is never binding.
+    # One program name cannot fit every model of a multi-model endpoint, so there it is optional.
     if multi_model or wanted.is_default:
         return open_archive(archives, root, scratch)
     if wanted.installed():
@@ -135,23 +138,22 @@ def _own_layout(root: Path, wanted: Program, scratch: Path, *, multi_model: bool
     return layout if _own_script(layout.root, wanted) else None
 
 
-def _own_script(root: Path, wanted: Program) -> Found | None:
-    # Exact places come before the search by base name, which is a guess.
+def _own_script(root: Path, wanted: Program) -> FoundScript | None:
+    # Exact paths come before the search by base name, which is a guess.
     code = root / "code"
     return wanted.at(code) or wanted.at(root) or wanted.below(code) or wanted.by_base_name(root)
 
 
-def _outside(
+def _outside_layout(
     wanted: Program,
     submit_directory: str | None,
     scratch: Path,
-    mounted: Path | None = None,
-    *,
     is_optional: bool,
+    mounted: Path | None = None,
 ) -> Layout | None:
-    """The layout of a script that is in the image or in the submit directory.
+    """Return the layout of a script that is in the image or in the submit directory.
 
-    `is_optional` says that the defaults would take the place of a script that is missing.
+    `is_optional` says that the defaults would be used if the script is missing.
     """
     if found := wanted.installed():
         return Layout(scratch, found.script, import_paths=found.folders)
@@ -171,7 +173,8 @@ def _outside(
     )
 
 
-def _plain_layout(root: Path, found: Found | None = None) -> Layout:
+def _plain_layout(root: Path, found: FoundScript | None = None) -> Layout:
+    """Return the layout of a model that is not an archive."""
     code = root / "code"
     nested = [folder for folder in (found.folders if found else ()) if folder != root]
     layout = Layout(
@@ -182,14 +185,15 @@ def _plain_layout(root: Path, found: Found | None = None) -> Layout:
         config_file=_first_file(CONFIG, root, code),
     )
     if layout.requirements is None and (root / REQUIREMENTS).is_file():
-        # Often a training job's leftover, whose pins could break a model that works without them.
-        return _warned(
-            layout, f"{root / REQUIREMENTS} is not installed. Move it into code/ if it is needed."
+        # This file is often left from training, and its pins could break a model that works.
+        return layout.with_warning(
+            f"{root / REQUIREMENTS} is not installed. Move it into code/ if it is needed."
         )
     return layout
 
 
 def _borrow_script(root: Path, lender: Layout, scratch: Path, *, multi_model: bool) -> Layout:
+    """Return the layout of a model that uses the script of `lender`."""
     if not root.is_dir():
         # A script may fetch its own weights, but it still needs a working folder.
         root = scratch / "model"
@@ -204,8 +208,8 @@ def _borrow_script(root: Path, lender: Layout, scratch: Path, *, multi_model: bo
     if multi_model or lender.requirements is None:
         return layout
     if own.requirements is not None:
-        layout = _warned(
-            layout, f"{own.requirements} is not installed: the script has its own {REQUIREMENTS}."
+        layout = layout.with_warning(
+            f"{own.requirements} is not installed: the script has its own {REQUIREMENTS}."
         )
     return replace(layout, requirements=lender.requirements)
 
@@ -229,10 +233,10 @@ def _without_script(
     scripts = list_scripts(root)
     # A file in the root with no hook in it is a model's class or a training script.
     has_script = any(path.parent != root or mentions_hook(path) for path in scripts)
-    places = f"{root}, the installed modules"
+    searched = f"{root}, the installed modules"
     if submit_directory and not multi_model:
-        places += f", SAGEMAKER_SUBMIT_DIRECTORY ({submit_directory})"
-    missing = f"The program {wanted.name!r} was not found (looked in {places})."
+        searched += f", SAGEMAKER_SUBMIT_DIRECTORY ({submit_directory})"
+    missing = f"The program {wanted.name!r} was not found (looked in {searched})."
     if scripts:
         missing += f" The model's scripts are: {name_some(scripts, root)}."
         advice = "Set SAGEMAKER_PROGRAM (the SDK's entry_point) to the one that has your functions."
@@ -245,25 +249,24 @@ def _without_script(
     if program and not (multi_model or (wanted.is_default and not has_script)):
         if layout.requirements and wanted.module == program:
             note = f"{missing} Expecting {REQUIREMENTS} to install it."
-            return _warned(replace(layout, script=Script(program)), note)
+            return replace(layout, script=Script(program)).with_warning(note)
         raise ModelError(f"{missing} {advice}")
-    if archives := find_archives(root):  # Passed over for the TorchScript file.
-        layout = _warned(
-            layout,
+    if archives := find_archives(root):  # The TorchScript file has been preferred to these.
+        layout = layout.with_warning(
             f"Ignoring {name_some(archives, root)} and serving the TorchScript file beside it. "
             "To serve the archive, leave that file out of the model.",
         )
     if program or has_script:
-        return _warned(layout, f"{missing} Using the default handlers. {advice}")
-    return _noted(layout, "The model has no script, so the default handlers are used.")
+        return layout.with_warning(f"{missing} Using the default handlers. {advice}")
+    return layout.with_note("The model has no script, so the default handlers are used.")
 
 
 def _without_blank_script(layout: Layout) -> Layout:
-    """An empty inference.py asks for the defaults, so it is served as if there were no script."""
+    """Drop an empty inference.py from a layout, since that file asks for the defaults."""
     file = layout.script.file if layout.script else None
     if file and file.name == DEFAULT_PROGRAM and file.is_file() and is_blank(file):
         note = f"{file} is empty, so the default handlers are used."
-        return _noted(replace(layout, script=None), note)
+        return replace(layout, script=None).with_note(note)
     return layout
 
 
@@ -273,11 +276,3 @@ def _folders(*paths: Path) -> tuple[Path, ...]:
 
 def _first_file(name: str, *folders: Path) -> Path | None:
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def _noted(layout: Layout, note: str) -> Layout:
-    return replace(layout, notes=(*layout.notes, note))
-
-
-def _warned(layout: Layout, warning: str) -> Layout:
-    return replace(layout, warnings=(*layout.warnings, warning))

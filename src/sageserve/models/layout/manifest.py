@@ -1,4 +1,4 @@
-"""Read the manifest of an unpacked TorchServe archive."""
+"""TorchServe archives in a model folder: finding them, opening them and reading the manifest."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from sageserve.models.formats import FileFormat, identify
 from sageserve.models.layout.contents import Layout, Script
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-FORMAT = 1  # Of the "sageserve" key, which marks the archives that we package.
+FORMAT = 1  # The version of the manifest's "sageserve" key, which marks our own archives.
 
 _REBUILD = "Build the archive again with torch-model-archiver or sageserve package."
 
@@ -21,7 +21,7 @@ def has_manifest(folder: Path) -> bool:
 
 
 def read_manifest(root: Path, origin: Path) -> Layout:
-    """The layout of the archive in `root`. Messages call it `origin`, which the user knows."""
+    """Return the layout of the unpacked archive in `root`, which messages call `origin`."""
     where = f"{MANIFEST} in {origin}"
     try:
         manifest = json.loads((root / MANIFEST).read_bytes())
@@ -84,7 +84,7 @@ def _check_format(number: object, origin: Path) -> None:
 
 
 def find_archives(root: Path) -> list[Path]:
-    """The .mar files and unzipped archives that lie directly in a folder."""
+    """List the .mar files and unzipped archives that lie directly in a folder."""
     return [
         path
         for path in entries(root)
@@ -95,7 +95,7 @@ def find_archives(root: Path) -> list[Path]:
 def _is_unzipped(path: Path) -> bool:
     try:
         return has_manifest(path)
-    except PermissionError:  # A volume's lost+found, for one.
+    except PermissionError:  # Such as on a volume's lost+found.
         return False
 
 
@@ -108,6 +108,7 @@ def refuse_workflows(root: Path) -> None:
 
 
 def open_archive(archives: list[Path], root: Path, scratch: Path) -> Layout:
+    """Return the layout of a folder's only archive, unpacking it into `scratch` if need be."""
     from sageserve.models.archive import unpack
 
     if len(archives) > 1:
@@ -132,7 +133,7 @@ def open_archive(archives: list[Path], root: Path, scratch: Path) -> Layout:
 
 
 def has_torchscript(root: Path) -> bool:
-    """Whether sagemaker-pytorch-inference serves this folder with its defaults, archive or not."""
+    """Return whether sagemaker-pytorch-inference would serve a file here, and not an archive."""
     files = [path for path in entries(root) if path.suffix in (".pt", ".pth")]
     if root / "model.pt" in files:
         files = [root / "model.pt"]

@@ -1,4 +1,7 @@
-"""Find the script that SAGEMAKER_PROGRAM names, without running any of the user's code."""
+"""Finding the script that SAGEMAKER_PROGRAM names, without running any of the user's code.
+
+It may be in a model, in the image, or in the code that SAGEMAKER_SUBMIT_DIRECTORY names.
+"""
 
 import contextlib
 import importlib.machinery
@@ -12,27 +15,21 @@ from urllib.parse import unquote
 
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, name_some, walk
-from sageserve.models.layout.contents import Script
+from sageserve.models.layout.contents import FoundScript, Script
 from sageserve.models.source import defined_hooks, mentions_hook
 
 DEFAULT_PROGRAM = "inference.py"
 
 
 @dataclass(frozen=True)
-class Found:
-    script: Script
-    folders: tuple[Path, ...] = ()  # What the script needs first on the import path.
-
-
-@dataclass(frozen=True)
 class Program:
-    """A file name, a path or a module's name, with or without `.py`."""
+    """A value of SAGEMAKER_PROGRAM: a file name, a path or a module, with or without `.py`."""
 
     name: str
 
     @property
     def _path(self) -> PurePosixPath:
-        # The SDK passes on what the user typed, also on Windows.
+        # The SDK passes on what the user typed, which on Windows has backslashes.
         return PurePosixPath(self.name.strip().replace("\\", "/").removesuffix(".py"))
 
     @property
@@ -49,32 +46,32 @@ class Program:
         name = str(self._path)
         return name if all(part.isidentifier() for part in name.split(".")) else None
 
-    def at(self, folder: Path) -> Found | None:
-        """The script that lies exactly where the name says, counting from `folder`."""
+    def at(self, folder: Path) -> FoundScript | None:
+        """Find the script exactly where the name says, relative to `folder`."""
         path = self._path
         if path.is_absolute() and path.is_relative_to(folder):
             path = path.relative_to(folder)
         if path.is_absolute() or ".." in path.parts or not path.name:
             return None
         if self.module and (file := _module_file(folder, self.module)):
-            return Found(Script(self.module, file), (folder,))
+            return FoundScript(Script(self.module, file), (folder,))
         file = folder / f"{path}.py"
         return _by_file(file, folder) if file.is_file() else None
 
-    def by_base_name(self, folder: Path) -> Found | None:
-        """The script directly in `folder`, for a name whose folders exist only on the client."""
+    def by_base_name(self, folder: Path) -> FoundScript | None:
+        """Find the script directly in `folder`. The name's folders may exist only on the client."""
         return Program(self._path.name).at(folder)
 
-    def below(self, folder: Path) -> Found | None:
-        """The one script of this base name, however deep. The SDK drops the name's folders."""
+    def below(self, folder: Path) -> FoundScript | None:
+        """Find the one script of this base name at any depth, since the SDK drops its folders."""
         if found := self.by_base_name(folder):
             return found
         matches = [path for path in walk(folder) if path.name == self.file_name]
         if self.is_default or len(matches) > 1:
             # Many a library has an inference.py that has nothing to do with serving.
-            matches = [path for path in matches if mentions_hook(path)] or (
-                [] if self.is_default else matches
-            )
+            with_hooks = [path for path in matches if mentions_hook(path)]
+            if with_hooks or self.is_default:
+                matches = with_hooks
         if len(matches) > 1:
             raise ModelError(
                 f"The program {self.name!r} could be any of these in {folder}: "
@@ -82,8 +79,8 @@ class Program:
             )
         return _by_file(matches[0], folder) if matches else None
 
-    def installed(self) -> Found | None:
-        """The script in the image: an importable module, or a file given by its full path."""
+    def installed(self) -> FoundScript | None:
+        """Find the script in the image: an importable module, or a file given by its full path."""
         if self._path.is_absolute():
             return self.by_base_name(Path(self._path.parent))
         if self.module is None:
@@ -102,24 +99,28 @@ class Program:
         else:
             exists = spec.has_location
         # A missing code.py or test.py must not turn into the standard library's.
-        return Found(Script(self.module)) if exists and top not in sys.stdlib_module_names else None
+        return (
+            FoundScript(Script(self.module))
+            if exists and top not in sys.stdlib_module_names
+            else None
+        )
 
 
 def list_scripts(root: Path) -> list[Path]:
-    """The files in a model that the user may have meant as its script."""
+    """List the files in a model that the user may have meant as its script."""
     code = root / "code"
     in_code = [path for path in walk(code) if not path.is_relative_to(code / "lib")]
     return [path for path in in_code + entries(root) if path.suffix == ".py"]
 
 
 def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
-    """Fail if a file in `folder` defines hooks, since the defaults would answer in their place.
+    """Raise if a file in `folder` defines hooks, since the defaults would answer instead.
 
-    Call it once `wanted` is known to be missing. An empty file at `blank` chooses the defaults.
+    Call this once `wanted` is known to be missing. An empty file at `blank` chooses the defaults.
     """
     candidates = list_scripts(folder)
     for child in entries(folder):
-        with contextlib.suppress(PermissionError):  # A volume's lost+found, for one.
+        with contextlib.suppress(PermissionError):  # Such as on a volume's lost+found.
             candidates += filter(_may_be_script, walk(child) if child.is_dir() else [child])
     hooks = {path: names for path in dict.fromkeys(candidates) if (names := defined_hooks(path))}
     if not hooks:
@@ -128,41 +129,41 @@ def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
     code = folder / "code"
     name = first.relative_to(code if first.is_relative_to(code) else folder)
     also = f" Hooks are also defined in {name_some(others, folder)}." if others else ""
-    way = f"set SAGEMAKER_PROGRAM={name} (the SDK's entry_point)"
+    remedy = f"set SAGEMAKER_PROGRAM={name} (the SDK's entry_point)"
     if first.suffix != ".py":
-        way = f"rename it to {blank}"
+        remedy = f"rename it to {blank}"
     raise ModelError(
         f"The program {wanted.name!r} was not found, but {first} defines "
-        f"{', '.join(hooks[first])}.{also} To use that script, {way}. To keep the default hooks, "
+        f"{', '.join(hooks[first])}.{also} To use that script, {remedy}. To keep the default hooks, "
         f"add an empty {blank}."
     )
 
 
 def _may_be_script(path: Path) -> bool:
-    """Whether it is named as a Python file is, or as an editor may have saved inference.py."""
+    """Return whether a file is named like a Python file, or like a mis-saved inference.py."""
     name = path.name.lower()
     return name.endswith((".py", ".py.txt")) or name == Path(DEFAULT_PROGRAM).stem
 
 
 def _module_file(folder: Path, module: str) -> Path | None:
-    """Where an import would find a module: a package first, and compiled forms too."""
+    """Return the file that an import would load: a package first, and compiled forms too."""
     base = folder.joinpath(*module.split("."))
     suffixes = importlib.machinery.all_suffixes()
     candidates = (Path(f"{stem}{end}") for stem in (base / "__init__", base) for end in suffixes)
     return next((path for path in candidates if path.is_file()), None)
 
 
-def _by_file(file: Path, top: Path) -> Found:
-    """Import a script as a part of its package if it has one, so that relative imports work."""
+def _by_file(file: Path, top: Path) -> FoundScript:
+    """Name a script as a part of its package if it has one, so that relative imports work."""
     names, home = [file.stem.replace(".", "_")], file.parent
     while home != top and home.name != "code" and (home / "__init__.py").is_file():
         names.insert(0, home.name)
         home = home.parent
-    return Found(Script(".".join(names), file), (home, file.parent))
+    return FoundScript(Script(".".join(names), file), (home, file.parent))
 
 
 def fetch_submitted(location: str, scratch: Path, mounted: Path | None = None) -> Path | None:
-    """The folder of code, or None for a path that exists only on the client.
+    """Turn SAGEMAKER_SUBMIT_DIRECTORY into a local folder, or None if it is only on the client.
 
     `mounted` is where the SDK's local mode puts the folder of a `file://` location.
     """
@@ -171,7 +172,9 @@ def fetch_submitted(location: str, scratch: Path, mounted: Path | None = None) -
     name = location.removeprefix("file://")
     candidates = [Path(name)]
     if name != location:
-        candidates += [Path(unquote(name)), *([mounted] if mounted else [])]
+        candidates.append(Path(unquote(name)))
+        if mounted:
+            candidates.append(mounted)
     for path in candidates:
         if path.is_dir():
             return path.absolute()

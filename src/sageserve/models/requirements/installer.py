@@ -1,4 +1,4 @@
-"""Installing a model's requirements, if it has any and the settings allow it."""
+"""Giving each requirements file a virtual environment that holds what the image lacks."""
 
 import asyncio
 import logging
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Installer:
+    """Installs a model's requirements, if it has any and the settings allow it."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str], folder: Path) -> None:
         self._settings = settings
         self._environments = Environments(
@@ -32,7 +34,7 @@ class Installer:
         )
 
     async def install(self, layout: Layout, base: Path | None = None) -> Path | None:
-        """The Python that has a layout's requirements, if ours (or `base`) does not."""
+        """Return a Python that has a layout's requirements, or None if ours (or `base`) will do."""
         if layout.requirements is None:
             return None
         if not self._settings.install_requirements:
@@ -47,9 +49,17 @@ class Installer:
 
 @dataclass
 class _Environment:
+    """A virtual environment that is built or being built. The build's result is its Python."""
+
     build: "asyncio.Task[Path | None]"
     base: Path | None
-    users: int = 0  # Callers that wait for it or hold it.
+    users: int = 0  # The callers that await the build or hold its result.
+
+    def hold(self) -> None:
+        self.users += 1
+
+    def release(self) -> None:
+        self.users -= 1
 
     @property
     def python(self) -> Path | None:
@@ -67,11 +77,12 @@ class Environments:
         self._environ = environ
         self._repository_arn = repository_arn
         self._keep = keep
-        self._known: dict[tuple[str, Path | None], _Environment] = {}  # Longest unused first.
+        # By fingerprint and base, the least recently used first.
+        self._known: dict[tuple[str, Path | None], _Environment] = {}
         self._removals: set[asyncio.Future[None]] = set()
 
     async def acquire(self, requirements: Path, *, base: Path | None = None) -> Path | None:
-        """A Python that meets the requirements, or None if this one (or `base`) already does.
+        """Return a Python that meets the requirements, or None if ours (or `base`) does.
 
         `base` is a Python returned earlier, whose packages are visible in the new one too.
         """
@@ -84,20 +95,20 @@ class Environments:
         if key not in self._known:
             self._known[key] = _Environment(asyncio.create_task(self._build(wanted, base)), base)
         environment = self._known[key]
-        environment.users += 1
+        environment.hold()
         try:
             # Shielded, since other callers may be waiting for the same build.
             python = await asyncio.shield(environment.build)
         except BaseException:
-            environment.users -= 1
+            environment.release()
             if environment.python is None and (environment.build.done() or not environment.users):
                 if self._known.get(key) is environment:
                     del self._known[key]
                 environment.build.cancel()
                 await asyncio.wait([environment.build])
             raise
-        if python is None:  # Remembered all the same, so that pip is not asked again.
-            environment.users -= 1
+        if python is None:  # Nothing was installed. The entry stays, so pip is not run again.
+            environment.release()
             self._trim()
         return python
 
@@ -105,12 +116,13 @@ class Environments:
         """Give back what `acquire` returned."""
         for key, environment in self._known.items():
             if environment.python == python:
-                environment.users -= 1
+                environment.release()
                 self._known[key] = self._known.pop(key)
                 break
         self._trim()
 
     def _trim(self) -> None:
+        """Remove the least recently used of the unused environments, until `keep` are left."""
         while True:
             bases = {environment.base for environment in self._known.values()} - {None}
             unused = [
@@ -126,7 +138,7 @@ class Environments:
                 removal.add_done_callback(self._removals.discard)
 
     def _read(self, path: Path, base: Path | None) -> "tuple[RequirementsFile, str] | None":
-        """The file and its fingerprint, unless it is satisfied already."""
+        """Return a requirements file and its fingerprint, or None if it is satisfied already."""
         from sageserve.models.requirements.reader import read_requirements
         from sageserve.models.requirements.satisfied import is_satisfied
 
@@ -140,7 +152,8 @@ class Environments:
             raise _skippable(error) from error
 
     async def _build(self, wanted: "RequirementsFile", base: Path | None) -> Path | None:
-        from sageserve.models.requirements.pip import Pip, list_versions, protect, sign_in
+        """Install into a new environment, and return its Python, or None if nothing was missing."""
+        from sageserve.models.requirements.pip import Pip, list_versions, protect_worker, sign_in
 
         log.info("Installing %s.", wanted.path)
         started = time.monotonic()
@@ -158,7 +171,7 @@ class Environments:
             copy = await to_the_end(wanted.write_copy, work / "requirements")
             pip = Pip(python, copy, wanted.path, work, self._environ, index)
             await pip.install()
-            installed = await protect(pip, _site_folder(python), wanted.path)
+            installed = await protect_worker(pip, _site_folder(python), wanted.path)
             await to_the_end(_remove, work)
         except OSError as error:
             raise _skippable(file_error(f"install {wanted.path}", error)) from error
@@ -171,6 +184,7 @@ class Environments:
 
 
 def _create(python: Path, work: Path, base: Path | None) -> None:
+    """Create an empty environment that also sees the packages of `base`, or else ours."""
     import venv
 
     venv.EnvBuilder(symlinks=True).create(python.parents[1])
@@ -193,4 +207,5 @@ def _remove(folder: Path) -> None:
 
 
 def _skippable(error: ModelError) -> ModelError:
+    """Add to an error how the installation can be skipped."""
     return type(error)(f"{error} SAGESERVE_INSTALL_REQUIREMENTS=false skips this step.")

@@ -1,4 +1,4 @@
-"""Run pip in a virtual environment, and explain it when it fails."""
+"""One installation with pip: signing in to an index, running pip, and checking what it did."""
 
 import asyncio
 import collections
@@ -26,10 +26,10 @@ from sageserve.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_PAUSES = (0.5, 2.0)  # Seconds before each further attempt.
-_HEARTBEAT = 15  # Seconds of silence before the log says that pip is still at work.
-_REASON_LINES = 100
-# These would send packages somewhere other than the new environment.
+_BACKOFF_SECONDS = (0.5, 2.0)  # Before each retry.
+_HEARTBEAT_SECONDS = 15  # How often the log says that pip is still at work.
+_MAX_OUTPUT_LINES = 100
+# These variables would send packages somewhere other than the new environment.
 _REDIRECTS = {"PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER", "PIP_PYTHON", "PIP_SRC"}
 _OPTIONS = (
     "--no-input", "--no-user", "--no-cache-dir", "--disable-pip-version-check", "--no-color",
@@ -37,9 +37,9 @@ _OPTIONS = (
 )  # fmt: skip
 _PROGRESS = re.compile(r"Collecting |Downloading |Processing |Building |Installing |WARNING: Retry")
 _NOISE = re.compile(r"Using pip |Link requires a different|Requirement already satisfied|$")
-_REASONS = (  # The most telling first.
+_REASONS = (  # Patterns for the line that explains a failure, the most telling first.
     r"^Could not fetch URL (?!.*\b404\b).*",
-    r"^(.+)\n\s*error: subprocess-exited-with-error",  # A build's last words.
+    r"^(.+)\n\s*error: subprocess-exited-with-error",  # The last line of a failed build.
     r"^(?:ERROR: (?!.*for help visit)|(?=[\w.]+Error: ))(.+)",
     r".+",
 )
@@ -52,22 +52,24 @@ _ARN = re.compile(
     r"arn:[^:]+:codeartifact:(?P<region>[a-z0-9]+(?:-[a-z0-9]+)*):(?P<owner>[^:]+)"
     r":repository/(?P<domain>[^/]+)/(?P<repository>[^/]+)"
 )
-# Not torch or numpy: those are the model's to choose, since its answers depend on them.
+# The worker needs our versions of these. A model may pin torch and numpy: its answers need them.
 _NEEDED = ("orjson", "psutil", "sagemaker-inference", "torchserve")
-# Any other copy would hide our own.
+# Any copy of these would hide our own modules.
 _TOOLKITS = ("sagemaker-pytorch-inference", "sageserve", "torchserve-nightly")
 
 
 @dataclass(frozen=True)
 class Index:
+    """A private package index."""
+
     url: str
     token: str = field(repr=False)
 
 
 class Pip:
-    """One installation of `copy`, which messages call `original`, as the user knows it.
+    """Runs pip on `copy`, a requirements file that the user and our messages know as `original`.
 
-    Every file that it needs besides the packages goes to `work`.
+    Everything that pip writes, apart from the packages, goes to `work`.
     """
 
     def __init__(
@@ -96,10 +98,11 @@ class Pip:
         )
 
     async def install(self) -> None:
+        """Install the requirements, and retry after a network failure."""
         await in_thread(self._make_home)
         if self._index is not None:
             await in_thread(self._use_index, self._index)
-        for pause in (*_PAUSES, None):
+        for pause in (*_BACKOFF_SECONDS, None):
             code, output = await self._run(
                 *("-m", "pip", "install", "--requirement", str(self._copy), *_OPTIONS),
                 # Only the log says why an index gave nothing. With a log, builds need --verbose.
@@ -119,12 +122,12 @@ class Pip:
             raise _failure(self._original, code, "\n".join(output))
 
     async def try_import(self, module: str) -> str | None:
-        """The output, if it fails."""
+        """Import a module in the new environment, and return the output if that fails."""
         code, output = await self._run("-c", f"import {module}")
         return "\n".join(output or [f"Python {describe_exit(code)}"]) if code else None
 
     def _make_home(self) -> None:
-        """Build tools write to the home folder, and pip and git read their settings from it."""
+        """Make a writable home folder for build tools, with the user's pip and git settings."""
         home = self._work / "home"
         home.mkdir()
         with contextlib.suppress(OSError):
@@ -145,6 +148,7 @@ class Pip:
         self._environ.update(NETRC=str(netrc), PIP_INDEX_URL=index.url)
 
     async def _run(self, *arguments: str) -> tuple[int, list[str]]:
+        """Run the environment's Python, and return its exit code and its last lines."""
         process = await asyncio.create_subprocess_exec(
             self._python,
             *arguments,
@@ -158,11 +162,11 @@ class Pip:
             preexec_fn=die_with_parent,
         )
         assert process.stdout is not None
-        output: collections.deque[str] = collections.deque(maxlen=_REASON_LINES)
+        output: collections.deque[str] = collections.deque(maxlen=_MAX_OUTPUT_LINES)
         reader = asyncio.ensure_future(self._follow(process.stdout, output))
         started = time.monotonic()
         try:
-            while not (await asyncio.wait([reader], timeout=_HEARTBEAT))[0]:
+            while not (await asyncio.wait([reader], timeout=_HEARTBEAT_SECONDS))[0]:
                 if process.returncode is not None:
                     break  # Something that a build left behind holds the pipe open.
                 log.info("pip is still at work after %.0f s.", time.monotonic() - started)
@@ -173,6 +177,7 @@ class Pip:
             await process.wait()
 
     async def _follow(self, stream: asyncio.StreamReader, output: collections.deque[str]) -> None:
+        """Log the lines that show progress, and keep those that may explain a failure."""
         async for raw in stream:
             line = self._redact(raw.decode(errors="replace").rstrip())
             line = line.replace(str(self._copy), str(self._original))
@@ -182,10 +187,11 @@ class Pip:
                 output.append(line[:1000])
 
     def _unreachable_pages(self) -> list[str]:
+        """Return the last few lines of pip's log about URLs that it could not fetch."""
         if not self._log.exists():
             return []
-        with self._log.open(errors="replace") as log:
-            found = [m[0] for line in log if (m := re.search(r"Could not fetch URL .*", line))]
+        with self._log.open(errors="replace") as file:
+            found = [m[0] for line in file if (m := re.search(r"Could not fetch URL .*", line))]
         self._log.unlink()
         return [self._redact(line) for line in found[-3:]]
 
@@ -213,7 +219,7 @@ def _failure(requirements: Path, code: int, reason: str) -> ModelError:
 
 
 def _gist(output: str) -> str:
-    """The line of pip's output that says most, after the name of a package that it cannot build."""
+    """Pick the most telling line of pip's output, and name any package that it cannot build."""
     built = re.search(r"(?:^╰─>|Failed to build) '?([\w.-]+)'?( when .*)?$", output, re.MULTILINE)
     for pattern in _REASONS:
         if found := re.findall(pattern, output, re.MULTILINE):
@@ -223,6 +229,7 @@ def _gist(output: str) -> str:
 
 
 def sign_in(arn: str) -> Index:
+    """Get the URL and a token for the CodeArtifact repository that CA_REPOSITORY_ARN names."""
     from sageserve.models.aws import AwsService
 
     parts = _ARN.fullmatch(arn.strip())
@@ -249,23 +256,26 @@ def sign_in(arn: str) -> Index:
     )
 
 
-async def protect(pip: Pip, site: Path, requirements: Path) -> dict[str, str]:
-    """Undo the pins that we cannot follow, and try the rest. Returns what is left in `site`."""
+async def protect_worker(pip: Pip, site: Path, requirements: Path) -> dict[str, str]:
+    """Keep a model's pins from breaking the worker, and return the packages left in `site`.
+
+    Pins that are known not to work are undone. The rest are tested by importing the worker.
+    """
     installed = await in_thread(versions_in, site)
     if unfit := await in_thread(_unfit, installed):
         log.warning(
-            "%s asks for %s, which our worker cannot run with. The image's own is used instead. "
-            "Remove the pin.", requirements, list_versions(unfit),
-        )  # fmt: skip
+            f"{requirements} asks for {list_versions(unfit)}, which our worker cannot run with. "
+            "The image's own is used instead. Remove the pin."
+        )
         await pip.uninstall(unfit)
         installed = await in_thread(versions_in, site)
     replacing = await in_thread(_hiding, site)
     if "torch" in replacing:
         log.warning(
-            "%s replaces the image's torch with version %s. That slows every start, and the "
-            "new build may not suit this machine's GPU. Remove the pin if you can.",
-            requirements, installed["torch"],
-        )  # fmt: skip
+            f"{requirements} replaces the image's torch with version {installed['torch']}. That "
+            "slows every start, and the new build may not suit this machine's GPU. Remove the pin "
+            "if you can."
+        )
     if replacing and (output := await pip.try_import("sageserve.worker.main")):
         named = {n: v for n, v in replacing.items() if n.replace("-", "_") in output.lower()}
         error = ModelError(
@@ -283,6 +293,7 @@ def list_versions(packages: Mapping[str, str]) -> str:
 
 
 def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
+    """Select the packages that the worker is known not to run with."""
     ours = map(Requirement, importlib.metadata.requires("sageserve") or ())
     limits = {canonicalize_name(need.name): need.specifier for need in ours}
     return {
@@ -294,7 +305,7 @@ def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
 
 
 def _hiding(site: Path) -> dict[str, str]:
-    """The packages there with a module that the image has too, under whatever package name."""
+    """Find the packages in `site` that hide a module of the image, under any package name."""
 
     def hides(package: importlib.metadata.Distribution) -> bool:
         modules = {file.parts[0].partition(".")[0] for file in package.files or ()}

@@ -38,7 +38,7 @@ class Line:
     number: int
     text: str
     requirement: Requirement | None = None
-    is_option: bool = False  # It says where or how to install, and asks for nothing.
+    is_option: bool = False  # The line says where or how to install, and names no package.
     local: Path | None = None
     included: "RequirementsFile | None" = None
     rest: str = ""
@@ -46,11 +46,13 @@ class Line:
 
 @dataclass(frozen=True)
 class RequirementsFile:
+    """A parsed requirements file."""
+
     path: Path
     lines: tuple[Line, ...]
 
     def all_lines(self) -> Iterator[Line]:
-        """With each file of requirements in place of the line that includes it."""
+        """Yield the lines, with an included requirements file's own in place of its `-r` line."""
         for line in self.lines:
             if line.included and line.text in ("-r ", "--requirement "):
                 yield from line.included.all_lines()
@@ -58,7 +60,7 @@ class RequirementsFile:
                 yield line
 
     def fingerprint(self) -> str:
-        """Equal for files that ask for the same things, wherever they lie."""
+        """Return a hash that is equal for files that ask for the same things, wherever they lie."""
         digest = hashlib.sha256()
         for line in self.lines:
             inner = line.included.fingerprint() if line.included else ""
@@ -67,23 +69,23 @@ class RequirementsFile:
         return digest.hexdigest()
 
     def write_copy(self, folder: Path) -> Path:
-        """Write this for pip as UTF-8 with full paths, each line under its own number."""
+        """Write a copy for pip, as UTF-8 with full paths, in which each line keeps its number."""
         folder.mkdir()
         rows = [""] * (self.lines[-1].number if self.lines else 0)
         for line in self.lines:
-            place = folder / str(line.number)
+            subfolder = folder / str(line.number)
             if line.included:
-                target = shlex.quote(str(line.included.write_copy(place)))
+                target = shlex.quote(str(line.included.write_copy(subfolder)))
             elif line.local and line.local.is_dir() and not line.is_option:
                 # pip builds a project inside its folder, which is not ours to write to.
-                project = place / line.local.name
+                project = subfolder / line.local.name
                 mirror(by_name(line.local), project, lambda path: not is_weights(path))
                 target = project.as_uri()
             else:
                 target = line.local.as_uri() if line.local else ""
             rows[line.number - 1] = f"{line.text}{target}{line.rest}"
         copy = folder / self.path.name
-        # The mark keeps pip from trying the locale's encoding.
+        # The BOM keeps pip from trying the locale's encoding.
         copy.write_text("\n".join(rows) + "\n", encoding="utf-8-sig")
         return copy
 
@@ -91,6 +93,7 @@ class RequirementsFile:
 def read_requirements(
     path: Path, environ: Mapping[str, str], parents: tuple[Path, ...] = ()
 ) -> RequirementsFile:
+    """Parse a requirements file. `parents` are the files that include it, the innermost first."""
     if path.resolve() in (parent.resolve() for parent in parents):
         raise ModelError(f"{path} includes itself by way of {parents[-1]}. Remove that line.")
     lines = []
@@ -124,8 +127,8 @@ def read_requirements(
 
 
 def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Lines without their comments, joined where they end with a backslash."""
-    # A stray byte is nearly always in a comment. Elsewhere pip names the line.
+    """Yield numbered lines without comments, joined where they end with a backslash."""
+    # An undecodable byte is nearly always in a comment. If it is not, pip names the line.
     text = to_text(path.read_bytes(), errors="replace")
     pending, first = "", 0
     for number, row in enumerate([*text.splitlines(), ""], start=1):
@@ -144,25 +147,25 @@ def _unquoted(value: str) -> str:
 
 
 def _package_line(number: int, text: str, files: tuple[Path, ...]) -> Line:
+    """Parse a line that names a package, by a local path or as a requirement."""
     parts = _PATH.fullmatch(text)
     written = _unquoted(parts["path"]) if parts else ""
     is_path = written.startswith(".") or "/" in written or written.endswith(_PACKAGES)
     if parts and is_path and (local := _local_path(written, files)):
-        # One that is missing may be ruled out by its marker. Otherwise pip names it in full.
-        return Line(number, parts["name"] or "", local=local, rest=_after_url(parts["rest"]))
+        # A missing file is no error yet, since its marker may rule it out. If not, pip reports it.
+        rest = parts["rest"].replace(";", " ; ", 1)  # After a URL, a marker needs these spaces.
+        return Line(number, parts["name"] or "", local=local, rest=rest)
     try:
         return Line(number, text, Requirement(re.split(r"\s--", text)[0]))
     except InvalidRequirement:
         return Line(number, text)
 
 
-def _after_url(rest: str) -> str:
-    """A URL needs spaces around the semicolon of a marker."""
-    return rest.replace(";", " ; ", 1)
-
-
 def _local_path(value: str, files: tuple[Path, ...]) -> Path | None:
-    """A path counts from its own file or, as it does for pip run by hand, from the first one."""
+    """Resolve a path against its own file or else, as pip run by hand does, the outermost one.
+
+    A URL that is not `file:` gives None.
+    """
     if value.startswith("file:"):
         value = unquote(re.sub(r"^file:(//(localhost)?)?", "", value).partition("#")[0])
     elif "://" in value or not value:
@@ -173,6 +176,7 @@ def _local_path(value: str, files: tuple[Path, ...]) -> Path | None:
 
 
 def _contents(local: Path, only_packages: bool) -> Iterator[tuple[str, str]]:
+    """Yield the name and the digest of each file at or below a path."""
     if local.is_file():
         yield local.name, _digest(local)
     for path in walk(local):
@@ -181,7 +185,7 @@ def _contents(local: Path, only_packages: bool) -> Iterator[tuple[str, str]]:
 
 
 def _digest(file: Path) -> str:
-    if is_weights(file):  # Too large to read at every load.
+    if is_weights(file):  # Weights are too large to read at every load.
         return f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}"
     digest = hashlib.sha256()
     with file.open("rb") as stream:

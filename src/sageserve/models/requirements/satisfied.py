@@ -11,13 +11,13 @@ from sageserve.models.requirements.reader import RequirementsFile
 
 
 def versions_in(folder: Path) -> dict[str, str]:
-    """The packages that are installed in one site folder."""
+    """Return the version of each package that is installed in one site folder."""
     found = Distribution.discover(path=[str(folder)])
     return {canonicalize_name(package.name): package.version for package in found}
 
 
 def is_satisfied(wanted: RequirementsFile, path: list[str]) -> bool:
-    """Whether every line is plain, and met by the packages on `path`. pip judges all others."""
+    """Return whether the packages on `path` meet every line. Unusual lines are left to pip."""
     lines = [line for line in wanted.all_lines() if not line.is_option]
     needs = [line.requirement for line in lines if line.requirement]
     try:
@@ -32,7 +32,7 @@ def is_satisfied(wanted: RequirementsFile, path: list[str]) -> bool:
 def with_dependencies(
     needs: list[Requirement], path: list[str]
 ) -> Iterator[tuple[Requirement, Distribution | None]]:
-    """These requirements and all that they lead to, each with its package on `path`, if any."""
+    """Yield these requirements and their dependencies, each with its package on `path`, if any."""
     seen = set()
     while needs:
         need = needs.pop()
@@ -46,4 +46,5 @@ def with_dependencies(
 
 
 def _applying(requirements: Iterable[Requirement], extra: str = "") -> list[Requirement]:
+    """Select the requirements whose markers hold here."""
     return [r for r in requirements if r.marker is None or r.marker.evaluate({"extra": extra})]
