@@ -23,18 +23,22 @@ from sageserve.errors import ModelError, SettingError, needs_direct_engine
 
 MODEL_NAME = "model"  # Of an endpoint's only model.
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
-_MAX_RUNNING = 16_384  # Each such request holds a connection, and so a descriptor.
+_MAX_RUNNING = 16_384  # Requests at once. Each holds a connection, and so a descriptor.
+_MIN_AUTOMATIC_DELAY, _MAX_AUTOMATIC_DELAY = 0.002, 0.1  # Seconds.
 
 
 class _Key(NamedTuple):
+    """The sources that may set one field of `ModelConfig`."""
+
     name: str  # In model-config.yaml and the `models=` block.
-    kind: Validator
+    validator: Validator
     strong: str | None  # The field of `Settings` that beats the `models=` block.
     weak: tuple[str, ...] = ()  # The fields that it beats, strongest first.
     weakest: str | None = None  # The field that even the model's own yaml beats.
 
 
-_KEYS = {
+_WEAK_TIMEOUTS = ("default_timeout", "server_timeout_seconds", "server_timeout")
+_KEYS = {  # By the field of `ModelConfig`.
     "batch_size": _Key("batchSize", COUNT, "batch_size"),
     "max_batch_delay": _Key("maxBatchDelay", MILLISECONDS, "max_batch_delay"),
     "batch_mode": _Key("batchMode", BATCH_MODE, "batch_mode"),
@@ -44,29 +48,35 @@ _KEYS = {
     "max_workers": _Key("maxWorkers", COUNT, "max_workers"),
     "worker_concurrency": _Key("workerConcurrency", CONCURRENCY, "worker_concurrency"),
     "response_timeout": _Key(
-        "responseTimeout", SECONDS, "response_timeout",
-        ("default_timeout", "server_timeout_seconds", "server_timeout"), "mms_timeout",
+        "responseTimeout", SECONDS, "response_timeout", _WEAK_TIMEOUTS, "mms_timeout"
     ),
     "startup_timeout": _Key(
         "startupTimeout", SECONDS, None, ("default_startup_timeout", "startup_timeout")
     ),
     "queue_size": _Key("jobQueueSize", COUNT, None, ("queue_size",), "mms_queue_size"),
     "share_model": _Key("shareModel", FLAG, "share_model"),
-}  # fmt: skip
-_THE_FIVE = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
+}
+# The SAGEMAKER_TS_* variables. Setting any of them makes one worker the default.
+_TS_FIELDS = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
 # These modes need TorchServe's stock worker, or several processes for one worker.
 _STOCK_MODES = ("parallelType", "asyncCommunication", "continuousBatching", "sequenceBatching")
 _NO_FORK_ON_GPU = "the model has a GPU, and CUDA does not survive a fork"
+# The ranks of the sources, of which the lowest wins. Weak fields count up from `_WEAK`.
+_MULTI_MODEL_YAML, _STRONG, _BLOCK, _WEAK, _YAML, _WEAKEST, _DEFAULT = -1, 0, 1, 2, 9, 10, 99
 
 
 class _Value(NamedTuple):
+    """A value, with the source that gave it."""
+
     value: Any
     source: str
-    rank: int  # The lowest wins.
+    rank: int
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The values in force for one model."""
+
     batch_size: int
     max_batch_delay: int | None  # None leaves it to the direct engine.
     batch_mode: str
@@ -82,7 +92,7 @@ class ModelConfig:
     share_model: bool | None  # None leaves it to what the model's folder holds.
     warmup: tuple[WarmupRequest, ...]
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
-    gpu_ids: tuple[int, ...]  # The ids of the GPUs that its workers may use.
+    gpu_ids: tuple[int, ...]  # The GPUs that its workers may use.
     hides_gpus: bool  # The user has asked for the CPU.
     sources: Mapping[str, str]  # By field name.
     file: Mapping[str, Any]  # The model's own yaml.
@@ -94,7 +104,7 @@ class ModelConfig:
 
     @property
     def slots(self) -> int:
-        """The requests that a worker can have begun at one time."""
+        """How many requests a worker can be running at one time."""
         return max(self.worker_concurrency, self.batch_size)
 
     @property
@@ -103,10 +113,11 @@ class ModelConfig:
 
     @property
     def thread_variables(self) -> dict[str, str]:
-        """`torch.set_num_threads` would come too late for OpenBLAS."""
+        """The variable that limits threads. `torch.set_num_threads` is too late for OpenBLAS."""
         return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
 
     def yaml_keys(self) -> dict[str, Any]:
+        """Return the values in force, under the names that model-config.yaml uses."""
         keys = {key.name: getattr(self, name) for name, key in _KEYS.items()}
         return keys | {"maxBatchDelay": self.max_batch_delay or 0}
 
@@ -114,6 +125,7 @@ class ModelConfig:
 def resolve_for(
     settings: Settings, user: UserConfig, cores: int, gpus: int, name: str, file: Path | None
 ) -> ModelConfig:
+    """Settle the config of the model with this name, whose own yaml is `file`."""
     block = user.model_block(name, is_only_model=not settings.multi_model)
     return resolve(settings, block, file, cores=cores, gpus=gpus)
 
@@ -121,10 +133,11 @@ def resolve_for(
 def resolve(
     settings: Settings, block: Mapping[str, Any], file: Path | None, *, cores: int, gpus: int
 ) -> ModelConfig:
-    """`block` is the model's entry in a user's `models=` block, and `file` its own yaml."""
+    """Settle a model's config. `block` is its entry in `models=`, and `file` its own yaml."""
     own = model_yaml.read(file) if file else {}
-    keys = [key.name for key in _KEYS.values()]
-    warnings = list(model_yaml.near_misses(own, file.name, keys)) if file else []
+    warnings: list[str] = []
+    if file:
+        warnings += model_yaml.near_misses(own, file.name, [key.name for key in _KEYS.values()])
     modes = [key for key in _STOCK_MODES if str(own.get(key)).lower() not in ("none", "false", "")]
     if file and modes and not settings.stock_worker:
         engine = ", with the torchserve engine" if settings.engine == "direct" else ""
@@ -132,66 +145,32 @@ def resolve(
             f"{file.name} sets {modes[0]}, which only TorchServe's own worker supports. "
             f"Set SAGESERVE_STOCK_WORKER=true{engine}, or remove the key."
         )
-    one_worker = settings.multi_model or any(name in settings.sources for name in _THE_FIVE)
-    one_worker |= "parallelType" in modes  # That one takes several cards.
-    defaults = {
-        "batch_size": 1,
-        "max_batch_delay": None if settings.engine == "direct" else 100,
-        "batch_mode": "loop",
-        "min_workers": 1 if one_worker else gpus or cores,
-        "max_workers": 1,
-        "worker_concurrency": 1,
-        "response_timeout": 600 if settings.batch_transform else 120,
-        "startup_timeout": 3600,
-        "queue_size": 100,
-        "share_model": None,
-    }
+    # With parallelType, one worker takes several GPUs.
+    defaults = _defaults(settings, 1 if "parallelType" in modes else gpus or cores)
     chosen: dict[str, _Value] = {}
     for name, key in _KEYS.items():
         given = sorted(_given(key, settings, block, own, file), key=lambda value: value.rank)
-        winner = chosen[name] = given[0] if given else _Value(defaults[name], "default", 99)
+        winner = chosen[name] = given[0] if given else _Value(defaults[name], "default", _DEFAULT)
         # On a multi-model endpoint, the variables are there to be overruled by each model.
-        if winner.rank >= 0:
+        if winner.rank != _MULTI_MODEL_YAML:
             warnings += [_overruled(v, winner) for v in given if v.value != winner.value]
     for limit, fallback in SIZE_LIMITS.items():
         if getattr(settings, fallback) not in (None, getattr(settings, limit)):
             warnings.append(_overruled(_field(settings, fallback), _field(settings, limit)))
 
-    least, most = chosen["min_workers"], chosen["max_workers"]
-    if least.value > most.value:
-        # The minimum wins unless a stronger source set the maximum.
-        winner, loser = (most, least) if most.rank < least.rank else (least, most)
-        chosen["min_workers"] = chosen["max_workers"] = winner
-        if loser.source != "default" and (winner.rank >= 0 or loser.rank < 0):
-            warnings.append(
-                f"{_overruled(loser, winner)} The minimum of workers cannot be above the maximum."
-            )
-    if settings.stock_worker:  # TorchServe itself never adds a worker.
-        chosen["max_workers"] = chosen["min_workers"]
-    size, least, most = chosen["batch_size"], chosen["min_workers"], chosen["max_workers"]
-    if size.value * least.value > _MAX_RUNNING:
-        raise SettingError(
-            f"{size.source} ({size.value}) times the workers ({least.value}, from {least.source}) "
-            f"must be at most {_MAX_RUNNING}. Lower one of them."
-        )
-    if most.value > (room := _MAX_RUNNING // size.value):  # TorchServe never grows to it.
-        warnings.append(
-            f"{most.source} ({most.value}) is lowered to {room}, since at most {_MAX_RUNNING} "
-            "requests may run at once."
-        )
-        most = chosen["max_workers"] = most._replace(value=room)
-    delay = chosen["max_batch_delay"]
+    size, delay = chosen["batch_size"], chosen["max_batch_delay"]
+    chosen["min_workers"], chosen["max_workers"] = _settle_workers(chosen, settings, warnings)
     if size.value > 1 and (delay.value or 0) >= SAGEMAKER_WAIT_MS:
         warnings.append(
             f"{delay.source} is {delay.value} ms: a lone caller would wait for a full batch "
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
         )
     warnings += _check_concurrency(chosen["worker_concurrency"], size, settings)
-    requests = model_yaml.read_requests(own, file.name) if file else ()
+    requests = model_yaml.warmup_requests(own, file.name) if file else ()
     if requests and settings.stock_worker:
         warnings.append(
-            f"{model_yaml.KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up in its "
-            "handler's initialize, or in model_warmup_fn."
+            f"{model_yaml.WARMUP_KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up "
+            "in its handler's initialize, or in model_warmup_fn."
         )
     gpu_ids, share = model_yaml.gpu_ids(own, gpus), chosen["share_model"]
     if gpu_ids or settings.stock_worker:
@@ -207,7 +186,7 @@ def resolve(
         queue_timeout=settings.queue_timeout,
         max_sessions=settings.max_sessions if settings.sessions else 0,
         session_seconds=settings.session_seconds,
-        threads=None if settings.has_thread_count else max(1, cores // most.value),
+        threads=None if settings.has_thread_count else max(1, cores // chosen["max_workers"].value),
         gpu_ids=gpu_ids,
         hides_gpus=settings.number_of_gpu == 0 or model_yaml.asks_for_cpu(own),
         warmup=requests,
@@ -217,15 +196,63 @@ def resolve(
     )
 
 
+def _defaults(settings: Settings, workers: int) -> dict[str, Any]:
+    one_worker = settings.multi_model or any(name in settings.sources for name in _TS_FIELDS)
+    return {
+        "batch_size": 1,
+        "max_batch_delay": None if settings.engine == "direct" else 100,
+        "batch_mode": "loop",
+        "min_workers": 1 if one_worker else workers,
+        "max_workers": 1,
+        "worker_concurrency": 1,
+        "response_timeout": 600 if settings.batch_transform else 120,
+        "startup_timeout": 3600,
+        "queue_size": 100,
+        "share_model": None,
+    }
+
+
+def _settle_workers(
+    chosen: Mapping[str, _Value], settings: Settings, warnings: list[str]
+) -> tuple[_Value, _Value]:
+    """Return a minimum and a maximum of workers that fit each other and the batch size."""
+    size, low, high = chosen["batch_size"], chosen["min_workers"], chosen["max_workers"]
+    if low.value > high.value:
+        # The minimum wins unless a stronger source set the maximum.
+        winner, loser = (high, low) if high.rank < low.rank else (low, high)
+        low = high = winner
+        is_intended = winner.rank == _MULTI_MODEL_YAML and loser.rank != _MULTI_MODEL_YAML
+        if loser.rank != _DEFAULT and not is_intended:
+            warnings.append(
+                f"{_overruled(loser, winner)} The minimum of workers cannot be above the maximum."
+            )
+    if settings.stock_worker:  # TorchServe itself never adds a worker.
+        high = low
+    if size.value * low.value > _MAX_RUNNING:
+        raise SettingError(
+            f"{size.source} ({size.value}) times the workers ({low.value}, from {low.source}) "
+            f"must be at most {_MAX_RUNNING}. Lower one of them."
+        )
+    # A maximum that is too high is no error, since TorchServe itself would never grow to it.
+    if high.value > (room := _MAX_RUNNING // size.value):
+        warnings.append(
+            f"{high.source} ({high.value}) is lowered to {room}, since at most {_MAX_RUNNING} "
+            "requests may run at once."
+        )
+        high = high._replace(value=room)
+    return low, high
+
+
 def _check_concurrency(concurrency: _Value, size: _Value, settings: Settings) -> Iterator[str]:
+    """Raise if a concurrency cannot work, and yield a warning if it is too low for its batches."""
     if concurrency.value == 1:
         return
     if settings.engine != "direct":
         raise ModelError(needs_direct_engine(concurrency.source, settings.stock_worker))
-    if size.value > (most := MAX_CONCURRENCY):
+    if size.value > MAX_CONCURRENCY:
         raise SettingError(
             f"With {concurrency.source}, each request of a batch takes a thread, so "
-            f"{size.source} ({size.value}) must be at most {most}. Lower it."
+            f"{size.source} ({size.value}) must be at most {MAX_CONCURRENCY}. Lower it."
         )
     if size.value > 1 and concurrency.value < 2 * size.value:
         yield (
@@ -241,25 +268,28 @@ def _given(
     own: Mapping[str, Any],
     file: Path | None,
 ) -> Iterator[_Value]:
+    """Yield the value of each source that sets this key."""
+
     def parsed(value: object, source: str, rank: int) -> _Value:
-        return _Value(key.kind.parse(value, source), source, rank)
+        return _Value(key.validator.parse(value, source), source, rank)
 
     if key.strong and key.strong in settings.sources:
         yield _field(settings, key.strong)
-    # TorchServe reads 0 there as unset. A delay of 0 has a meaning of its own.
-    unset = (None, -1, 0) if key.kind in (COUNT, SECONDS) else (None, -1)
+    # TorchServe reads 0 in the block as unset, except for a delay, where 0 has a meaning.
+    unset = (None, -1, 0) if key.validator in (COUNT, SECONDS) else (None, -1)
     if block.get(key.name) not in unset:
-        yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", 1)
-    for rank, name in enumerate(key.weak, 2):
+        yield parsed(block[key.name], f"{key.name} in {block.get('source', 'models')}=", _BLOCK)
+    for rank, name in enumerate(key.weak, _WEAK):
         if getattr(settings, name):
             yield _field(settings, name, rank)
     if file and own.get(key.name) is not None:
-        yield parsed(own[key.name], f"{key.name} in {file.name}", -1 if settings.multi_model else 9)
+        rank = _MULTI_MODEL_YAML if settings.multi_model else _YAML
+        yield parsed(own[key.name], f"{key.name} in {file.name}", rank)
     if key.weakest and getattr(settings, key.weakest):
-        yield _field(settings, key.weakest, 10)
+        yield _field(settings, key.weakest, _WEAKEST)
 
 
-def _field(settings: Settings, name: str, rank: int = 0) -> _Value:
+def _field(settings: Settings, name: str, rank: int = _STRONG) -> _Value:
     return _Value(getattr(settings, name), settings.sources[name], rank)
 
 
@@ -267,9 +297,9 @@ def _overruled(loser: _Value, winner: _Value) -> str:
     return f"{loser.source} ({loser.value}) is overruled by {winner.source} ({winner.value})."
 
 
-_SHORTEST, _LONGEST = 0.002, 0.1
-
-
 def automatic_delay(batch_seconds: float) -> float:
-    """To go without the latecomers costs one more call of the model, so half of one is worth it."""
-    return min(max(batch_seconds / 2, _SHORTEST), _LONGEST)
+    """Return how many seconds to wait for a batch to fill, given how long one takes to run.
+
+    Leaving late requests out costs another call of the model, so waiting half of one pays off.
+    """
+    return min(max(batch_seconds / 2, _MIN_AUTOMATIC_DELAY), _MAX_AUTOMATIC_DELAY)

@@ -1,4 +1,4 @@
-"""A model's own `model-config.yaml`."""
+"""A model's own `model-config.yaml`: reading it, and the keys that no other source can set."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,13 +7,24 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from sageserve.config import model_yaml
 from sageserve.config.media_types import content_type_of
 from sageserve.config.validators import MEDIA_TYPE, csv_columns
 from sageserve.errors import SettingError
 
+WARMUP_KEY = "warmupRequests"
+_WARMUP_FIELDS = ("file", "contentType", "accept")
+
+
+class WarmupRequest(NamedTuple):
+    """A request that each worker runs before it takes any from callers."""
+
+    file: str  # The body, relative to the model's folder.
+    content_type: str
+    accept: str | None
+
 
 def read(file: Path) -> dict[str, Any]:
+    """Return the file's keys and values, or raise if they are malformed."""
     try:
         content = yaml.safe_load(file.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -22,15 +33,16 @@ def read(file: Path) -> dict[str, Any]:
         return {}
     if not isinstance(content, dict):
         raise SettingError(f"{file} must hold lines such as `batchSize: 8`, with the space.")
-    csv_columns(content)  # So that a bad list fails here, before any worker starts.
-    cards = content.get("deviceIds") or []
-    if not isinstance(cards, list) or not all(isinstance(card, int) for card in cards):
-        raise SettingError(f"deviceIds in {file.name} is {cards!r}, but it must be like [0, 1].")
+    csv_columns(content)  # A bad list must fail here, before any worker starts.
+    ids = content.get("deviceIds") or []
+    if not isinstance(ids, list) or not all(isinstance(gpu, int) for gpu in ids):
+        raise SettingError(f"deviceIds in {file.name} is {ids!r}, but it must be like [0, 1].")
     return content
 
 
 def near_misses(own: Mapping[str, Any], file: str, keys: Iterable[str]) -> Iterator[str]:
-    ours = [*keys, "csvColumns", "hfTask", model_yaml.KEY]
+    """Yield a warning for each key that looks like a misspelling of `keys` or of those here."""
+    ours = [*keys, "csvColumns", "hfTask", WARMUP_KEY]
     known = {name.lower(): name for name in ours}
     for name in own.keys() - known.values():
         for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
@@ -42,36 +54,27 @@ def asks_for_cpu(own: Mapping[str, Any]) -> bool:
 
 
 def gpu_ids(own: Mapping[str, Any], gpus: int) -> tuple[int, ...]:
-    """As in TorchServe, a list that names a missing card counts for nothing."""
+    """Return the GPUs that a model may use. As in TorchServe, a list with a bad id is ignored."""
     if asks_for_cpu(own):
         return ()
     named = own.get("deviceIds")
     return tuple(named if named and set(named) <= set(range(gpus)) else range(gpus))
 
 
-KEY = "warmupRequests"
-_FIELDS = ("file", "contentType", "accept")
-
-
-class WarmupRequest(NamedTuple):
-    file: str  # In the model's folder.
-    content_type: str
-    accept: str | None
-
-
-def read_requests(model_yaml: Mapping[str, Any], yaml_name: str) -> tuple[WarmupRequest, ...]:
-    """The files are read by the worker, which fails the load if one is missing."""
-    if (entries := model_yaml.get(KEY)) is None:
+def warmup_requests(own: Mapping[str, Any], file: str) -> tuple[WarmupRequest, ...]:
+    """Parse `warmupRequests`. The worker reads the bodies, and fails the load if one is missing."""
+    if (entries := own.get(WARMUP_KEY)) is None:
         return ()
-    source = f"{KEY} in {yaml_name}"
-    return tuple(_read(e, source) for e in (entries if isinstance(entries, list) else [entries]))
+    if not isinstance(entries, list):
+        entries = [entries]
+    return tuple(_warmup_request(entry, f"{WARMUP_KEY} in {file}") for entry in entries)
 
 
-def _read(entry: object, source: str) -> WarmupRequest:
+def _warmup_request(entry: object, source: str) -> WarmupRequest:
     fields = entry if isinstance(entry, dict) else {"file": entry}
     for name in fields:
-        if name not in _FIELDS:
-            near = difflib.get_close_matches(str(name), _FIELDS, n=1)
+        if name not in _WARMUP_FIELDS:
+            near = difflib.get_close_matches(str(name), _WARMUP_FIELDS, n=1)
             raise SettingError(
                 f"{source} has the key {name!r:.200}, but an entry's keys are file, contentType "
                 "and accept." + (f" Did you mean {near[0]}?" if near else "")
@@ -90,7 +93,7 @@ def _read(entry: object, source: str) -> WarmupRequest:
         )
     content_type, accept = (
         None if fields.get(name) is None else MEDIA_TYPE.parse(fields[name], f"{name} of {source}")
-        for name in _FIELDS[1:]
+        for name in ("contentType", "accept")
     )
     if not (content_type := content_type or content_type_of(path)):
         raise SettingError(

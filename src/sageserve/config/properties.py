@@ -23,6 +23,7 @@ def dumps(properties: Mapping[str, object]) -> str:
 
 
 def _logical_lines(text: str) -> Iterator[str]:
+    """Yield the lines that are not comments, joined where they end with a backslash."""
     parts: list[str] = []
     for line in [*re.split(r"\r\n|\r|\n", text), ""]:
         line = line.lstrip(_BLANKS)
@@ -44,10 +45,13 @@ def _unescape(text: str) -> str:
         return chr(int(escape[1:], 16)) if len(escape) == 5 else _CONTROLS.get(escape, escape)
 
     units = re.sub(r"\\(u[0-9a-fA-F]{4}|.)", replace, text, flags=re.DOTALL)
+    # The round trip joins surrogate pairs.
     return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _escape(text: str, special: str) -> str:
+    """Put a backslash before what matches `special`, and write the unprintable as UTF-16 units."""
+
     def as_units(match: re.Match[str]) -> str:
         units = match[0].encode("utf-16-be", "surrogatepass").hex(" ", 2)
         return "".join(f"\\u{unit}" for unit in units.split())

@@ -22,6 +22,7 @@ from sageserve.config.validators import (
     MAX_INT,
     MEDIA_TYPE,
     MILLISECONDS,
+    MODULES,
     PATH,
     PORT,
     PORT_RANGE,
@@ -43,18 +44,28 @@ SIZE_LIMITS = {
     "max_request_size": "mms_max_request_size",
     "max_response_size": "mms_max_response_size",
 }
+# Variables that AWS's containers read and sageserve does not, each with the reason.
+IGNORED = {
+    "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": "Elastic Inference is not supported",
+    "SM_TELEMETRY_LOG_REV_2022_12": "no telemetry is kept",
+    "LOG_LOCATION": "logs go to standard output",
+    "METRICS_LOCATION": "metrics are at /metrics",
+}
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
 class Variable:
+    """The declaration of one environment variable."""
+
     name: str
     kind: Validator
     help: str
-    shown_default: str | None  # For the docs, where the default is worked out later.
+    shown_default: str | None  # What the docs show in place of the field's default.
 
 
 def _var(name: str, kind: Validator, default: Any, help: str, shown: str | None = None) -> Any:
+    """Declare a field of `Settings`, and the variable that sets it."""
     variable = Variable(name, kind, help, shown)
     return field(default=default, repr=kind is not SECRET, metadata={"variable": variable})
 
@@ -92,15 +103,13 @@ class Settings:
     repository_arn: str | None = _var(
         "CA_REPOSITORY_ARN", TEXT, None, "The CodeArtifact repository to install from.")
     preload: tuple[str, ...] = _var(
-        "SAGESERVE_PRELOAD",
-        Validator("module names between commas", lambda text: tuple(text.replace(",", " ").split())), (),
-        "Modules to import once, so that all workers share them.")
+        "SAGESERVE_PRELOAD", MODULES, (), "Modules to import once, so that all workers share them.")
     share_model: bool | None = _var(
         "SAGESERVE_SHARE_MODEL", FLAG, None,
         "Load the model once, and fork workers that share its weights.",
         "`true` with no script, no GPU and several workers")
 
-    # Scripts read HF_ variables too, so only a model that follows them may refuse their values.
+    # Scripts read HF_ variables too, so these are plain text until a Hugging Face model uses them.
     toolkit: str | None = _var(
         "SAGESERVE_TOOLKIT", one_of("pytorch", "huggingface"), None,
         "Whose default hooks apply.", "by the model's files")
@@ -109,7 +118,7 @@ class Settings:
     hf_model_id: str | None = _var(
         "HF_MODEL_ID", TEXT, None, "A model to download from the Hugging Face Hub.")
     hf_revision: str | None = _var(
-        "HF_MODEL_REVISION", TEXT, None, "Its branch, tag or commit.", "`main`")
+        "HF_MODEL_REVISION", TEXT, None, "That model's branch, tag or commit.", "`main`")
     hf_token: str | None = _var("HF_TOKEN", SECRET, None, "For a private or gated model.")
     hf_api_token: str | None = _var("HF_API_TOKEN", SECRET, None, "A weaker source of that token.")
     hf_trust_remote_code: str | None = _var(
@@ -154,10 +163,10 @@ class Settings:
         "SAGEMAKER_MODEL_SERVER_WORKERS", whole(0, 100_000), None,
         "A still weaker source of the minimum. `0` means unset.")
     gpu_per_worker: bool = _var(
-        "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own card, as id 0.",
+        "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own GPU, as id 0.",
         "`true` with several GPUs and the default loader")
     number_of_gpu: int | None = _var(
-        "TS_NUMBER_OF_GPU", whole(0), None, "Use at most this many cards.", "all")
+        "TS_NUMBER_OF_GPU", whole(0), None, "Use at most this many GPUs.", "all")
     cuda_compat_dir: Path | None = _var(
         "SAGESERVE_CUDA_COMPAT_DIR", PATH, None,
         "CUDA's compatibility libraries, for workers to use if the driver is older.")
@@ -181,9 +190,11 @@ class Settings:
     default_timeout: int | None = _var(
         "TS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, None, "A weaker source of that timeout.")
     server_timeout_seconds: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, None, "A still weaker source of it.")
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, None,
+        "A still weaker source of that timeout.")
     server_timeout: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None, "A source of it that is weaker again.")
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None,
+        "A source of that timeout that is weaker again.")
     startup_timeout: int | None = _var(
         "SAGEMAKER_STARTUP_TIMEOUT", SECONDS, None,
         "Seconds that a worker may take to load its model.", "`3600`")
@@ -305,7 +316,7 @@ class Settings:
             if limit not in values and fallback in values:
                 values[limit], sources[limit] = values[fallback], sources[fallback]
         if (payload := values.get("max_payload_mb")) is not None:
-            raised = min(payload * MIB, MAX_INT) or MAX_INT
+            raised = min(payload * MIB, MAX_INT) if payload else MAX_INT
             for limit in SIZE_LIMITS:
                 if raised > values.get(limit, getattr(cls, limit)):
                     values[limit], sources[limit] = raised, sources["max_payload_mb"]
@@ -315,7 +326,7 @@ class Settings:
                 "SAGESERVE_STOCK_WORKER needs TorchServe's JVM, but SAGESERVE_ENGINE is direct. "
                 "Unset one of them."
             )
-        if values.get("multi_model"):  # There, a quick load counts for more.
+        if values.get("multi_model"):  # With many models, a quick load matters more.
             values.setdefault("channels_last", False)
         has_thread_count = any(environ.get(name, "").strip() for name in _THREAD_VARIABLES)
         return cls(**values, sources=sources, has_thread_count=has_thread_count)
@@ -344,18 +355,24 @@ class Settings:
         )
 
     def handler_for(self, archives_own: str | None) -> str | None:
-        """The TorchServe handler that serves a model in place of its hooks, if any."""
+        """Return the TorchServe handler that serves a model in place of its hooks, if any."""
         if archives_own is not None:
             return archives_own or self.default_service_handler or ""
         return self.handler if self.handler != BUILT_IN_SERVICE else None
 
 
 def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
-    """TorchServe can neither give a worker several requests, nor send one to a given worker."""
-    asked = {"worker_concurrency": values.get("worker_concurrency", 1) > 1}
-    asked["sessions"] = values.get("sessions", False)
-    source = next((sources[name] for name in asked if asked[name]), None)
-    if source is None or values.get("engine") == "direct":
+    """Switch to the direct engine for concurrency or sessions, or raise if another was chosen.
+
+    TorchServe can neither give a worker several requests, nor send one to a given worker.
+    """
+    if values.get("worker_concurrency", 1) > 1:
+        source = sources["worker_concurrency"]
+    elif values.get("sessions"):
+        source = sources["sessions"]
+    else:
+        return
+    if values.get("engine") == "direct":
         return
     if "engine" in values or values.get("stock_worker"):
         raise SettingError(needs_direct_engine(source, values.get("stock_worker", False)))
@@ -363,21 +380,15 @@ def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
 
 
 def variables() -> dict[str, Variable]:
-    """The declarations, by field name."""
+    """Return the declarations, by field name."""
     return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
 
 
 
-IGNORED = {
-    "SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": "Elastic Inference is not supported",
-    "SM_TELEMETRY_LOG_REV_2022_12": "no telemetry is kept",
-    "LOG_LOCATION": "logs go to standard output",
-    "METRICS_LOCATION": "metrics are at /metrics",
-}
 
 
 def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
-    """A warning for each name that looks like one of ours and is not."""
+    """Yield a warning for each variable that looks like one of ours and is not."""
     known = [variable.name for variable in variables().values()]
     for name in sorted(environ):
         if name in known:

@@ -30,19 +30,23 @@ _VARIABLE = re.compile(
     r"|DISABLE_TOKEN_AUTHORIZATION|ENABLE_MODEL_API)"
     r"|TS_HEADER_KEY_SEQUENCE_\w+"  # These keys keep the prefix.
 )
+# The properties that TorchServe passes on to handlers, as variables.
 FOR_WORKERS = ("ipex_enable", "ipex_gpu_enable")
 _PLACEHOLDER = re.compile(r"\$\$([^$]+)\$\$")
+
+_Models = dict[str, dict[str, dict[str, Any]]]  # Each model's settings, by name and version.
 
 
 @dataclass(frozen=True)
 class UserConfig:
+    """The user's TorchServe properties, with the per-model blocks parsed apart."""
+
     properties: dict[str, str] = field(default_factory=dict)
-    models: dict[str, dict[str, dict[str, Any]]] = field(
-        default_factory=dict
-    )  # By name and version.
+    models: _Models = field(default_factory=dict)
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "UserConfig":
+        """Read the file, and let the variables override it."""
         path = environ.get("TS_CONFIG_FILE", "").strip()
         merged = _read_file(Path(path)) if path else {}
         for name, value in environ.items():
@@ -65,8 +69,8 @@ class UserConfig:
         return {f"TS_{key.upper()}": self.properties.get(key, "false") for key in FOR_WORKERS}
 
     def model_block(self, name: str, *, is_only_model: bool = False) -> dict[str, Any]:
-        """A model's entry, in its default version or else its first."""
-        if is_only_model and len(self.models) == 1:  # It can mean no other, whatever its name.
+        """Return a model's entry, in its default version or else its first."""
+        if is_only_model and len(self.models) == 1:  # The entry applies, whatever its name.
             (name,) = self.models
         versions = self.models.get(name, {})
         entries = sorted(versions.values(), key=lambda entry: not entry.get("defaultVersion"))
@@ -84,6 +88,7 @@ def _read_file(path: Path) -> dict[str, str]:
 
 
 def _expand(key: str, value: str, environ: Mapping[str, str]) -> str:
+    """Replace each `$$NAME$$` in a value with that variable."""
     expanded = _PLACEHOLDER.sub(lambda match: environ.get(match[1], match[0]), value)
     if left := _PLACEHOLDER.search(expanded):
         raise SettingError(
@@ -92,8 +97,8 @@ def _expand(key: str, value: str, environ: Mapping[str, str]) -> str:
     return expanded
 
 
-def _parse_models(key: str, text: str) -> dict[str, dict[str, dict[str, Any]]]:
-    """A snapshot holds the same block as `models=`, one level down."""
+def _parse_models(key: str, text: str) -> _Models:
+    """Parse `models=`, or `model_snapshot=`, which holds the same block one level down."""
     example, mark = '{"model": {"1.0": {"batchSize": 8}}}', {}
 
     def entries(value: object) -> dict[str, Any]:

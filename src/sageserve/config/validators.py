@@ -1,4 +1,4 @@
-"""The kinds of values that settings have, in the environment and in model-config.yaml."""
+"""Validators for the values of settings, in the environment and in model-config.yaml."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from sageserve.errors import SettingError
 
 MAX_INT = 2**31 - 1  # TorchServe keeps every number in 32 bits.
-MAX_CONCURRENCY = 1024  # Each such request takes a thread.
+MAX_CONCURRENCY = 1024  # Each concurrent request takes a thread.
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,27 @@ class Validator:
     convert: Callable[[str], Any]
 
     def parse(self, value: object, source: str) -> Any:
+        """Convert a value, or raise an error that names its source and what is allowed."""
         try:
             return self.convert(str(value).strip())
         except (ValueError, KeyError):
             raise SettingError(f"{source} is {value!r}, but it must be {self.allowed}.") from None
 
 
-def whole(least: int, most: int = MAX_INT) -> Validator:
+def whole(low: int, high: int = MAX_INT) -> Validator:
+    """Allow the whole numbers from `low` to `high`."""
+
     def convert(text: str) -> int:
         number = int(text.removesuffix(".0"))
-        if not least <= number <= most:
+        if not low <= number <= high:
             raise ValueError
         return number
 
-    return Validator(f"a whole number from {least} to {most}", convert)
+    return Validator(f"a whole number from {low} to {high}", convert)
 
 
 def one_of(*words: str) -> Validator:
+    """Allow these words, in any letter case."""
     table = {word.lower(): word for word in words}
     return Validator("one of " + ", ".join(words), lambda text: table[text.lower()])
 
@@ -56,6 +60,10 @@ def _port_range(text: str) -> range:
     if low > high:
         raise ValueError
     return range(low, high + 1)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
 
 
 def _media_type(text: str) -> str:
@@ -78,16 +86,18 @@ LOG_FORMAT = one_of("text", "json")
 BATCH_MODE = one_of("loop", "concat")
 MEDIA_TYPE = Validator("a media type", _media_type)
 ARGUMENTS = Validator("words quoted as in a shell", lambda text: tuple(shlex.split(text)))
+MODULES = Validator("module names between commas", _names)
 LOG_LEVEL = Validator("a level such as 20 or INFO", _log_level)
 PORT_RANGE = Validator("two ports, such as 9000-9100", _port_range)
 
 
 def column_key(name: str) -> str:
-    """Names that differ only in letter case and spacing are the same."""
+    """Return the form in which CSV column names are compared: without letter case or spacing."""
     return "".join(name.casefold().split())
 
 
 def csv_columns(model_yaml: Mapping[str, Any]) -> tuple[str, ...]:
+    """Validate and return the `csvColumns` of a model-config.yaml."""
     names = model_yaml.get("csvColumns")
     if names is None:
         return ()

@@ -14,6 +14,8 @@ _INFERENCE_ID = b"x-amzn-sagemaker-inference-id"
 
 
 class TextFormatter(logging.Formatter):
+    """Formats a record as text, followed by the traceback that a worker has sent with it."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
@@ -23,6 +25,8 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def fields(self, record: logging.LogRecord) -> Mapping[str, Any]:
         return {name: getattr(record, name, None) for name in FIELDS}
 
@@ -43,6 +47,6 @@ class JsonFormatter(logging.Formatter):
 
 
 def inference_id(headers: frames.Headers) -> str | None:
-    """The id that a caller has given SageMaker, and that data capture records."""
+    """Return the id that a caller has given SageMaker, and that data capture records."""
     values = (value for name, value in headers if name.lower() == _INFERENCE_ID)
     return next(values, b"").decode(errors="replace") or None

@@ -1,4 +1,7 @@
-"""Our own log. All of it is written by the `serve` process, which must never wait for a reader."""
+"""Writing log lines to standard output, each in one piece though several processes share it.
+
+All of our own log is written by the `serve` process, which must never wait for a reader.
+"""
 
 import contextlib
 import fcntl
@@ -10,23 +13,23 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from sageserve.logs import events, output
+from sageserve.logs import events
 from sageserve.logs.formats import JsonFormatter, TextFormatter
 
-_MAX_WAITING = 2**20  # Bytes.
-_LAST_SECONDS = 1
+_MAX_WAITING = 2**20  # Bytes of lines that await the reader.
+_FINISH_SECONDS = 1
 
 
 class Output(logging.Handler):
-    """Lines for a descriptor. While its reader is too far behind, they are dropped and counted."""
+    """Writes lines to a descriptor, and drops and counts them while its reader is far behind."""
 
     def __init__(self, fd: int, formatter: logging.Formatter | None) -> None:
         super().__init__()
         self.setFormatter(formatter)
         self.dropped = 0
         self._fd = fd
-        self._waiting: deque[bytes | int] = deque()  # A number stands for so many dropped lines.
-        self._size = 0  # Of what waits, and of what is being written.
+        self._waiting: deque[bytes | int] = deque()  # A number counts lines dropped there.
+        self._size = 0  # The bytes that wait or are being written.
         self._changed = threading.Condition()
         self._writer: threading.Thread | None = None
         if not stat.S_ISREG(os.fstat(fd).st_mode):  # A file has no reader to wait for.
@@ -45,16 +48,19 @@ class Output(logging.Handler):
                 self._waiting.append(1)
 
     def finish(self, last: str = "") -> bool:
-        """Wait briefly for the reader, and return whether it got everything up to `last`."""
+        """Wait briefly for the reader, write `last`, and return whether the reader got that too.
+
+        Lines that are still waiting after the first wait are dropped, to make way for `last`.
+        """
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._size, _LAST_SECONDS):
+            if not self._changed.wait_for(lambda: not self._size, _FINISH_SECONDS):
                 lines = [item for item in self._waiting if isinstance(item, bytes)]
                 earlier = sum(item for item in self._waiting if isinstance(item, int))
                 self._size -= sum(map(len, lines))
                 self._waiting = deque([earlier + len(lines)] if earlier or lines else [])
             if last:
                 self._put(last)
-            return self._changed.wait_for(lambda: not self._size, _LAST_SECONDS)
+            return self._changed.wait_for(lambda: not self._size, _FINISH_SECONDS)
 
     def _put(self, text: str) -> None:
         line = f"{text}\n".encode(errors="backslashreplace")
@@ -82,22 +88,21 @@ class Output(logging.Handler):
     def _write(self, data: bytes) -> None:
         try:
             # A file takes any write in one piece, and the event loop must not wait for a lock.
-            with output.exclusive(self._fd) if self._writer else contextlib.nullcontext():
-                output.write_all(self._fd, data)
+            with exclusive(self._fd) if self._writer else contextlib.nullcontext():
+                write_all(self._fd, data)
         except OSError:
             self.dropped += 1
 
 
 def start() -> Output:
     """Take over this process's logging, that of libraries included."""
-    # Ahead of the settings, whose own errors must have this format too.
+    # This is read before the settings are, since their own errors must have this format too.
     is_json = os.environ.get("SAGESERVE_LOG_FORMAT", "").strip().lower() == "json"
     output = Output(1, JsonFormatter() if is_json else TextFormatter())
     ours = logging.getLogger("sageserve")
     ours.handlers, ours.propagate = [output], False
     if events.VARIABLE in os.environ:
-        ours.addHandler(events.LogEvents())
-        ours.handlers[-1].setFormatter(output.formatter)
+        ours.addHandler(events.LogEvents(output.formatter))
     logging.getLogger().handlers = [output]
     logging.captureWarnings(True)
     set_level(logging.INFO)
@@ -105,7 +110,7 @@ def start() -> Output:
 
 
 def set_level(level: int) -> None:
-    # The cause of a failure is never hidden.
+    """Set the level of our log, but never so high that the cause of a failure is hidden."""
     logging.getLogger("sageserve").setLevel(min(level, logging.ERROR))
 
 
@@ -115,7 +120,10 @@ def dropped_lines() -> int:
 
 
 def finish_with_failure(output: Output, details: str, cause: str) -> None:
-    """The last line is the one that people see first, so it must get out if anything can."""
+    """Log why the server has failed, as its last line.
+
+    People read that line first, so it goes to standard error if standard output does not take it.
+    """
     record = _record(logging.ERROR, cause)
     if isinstance(output.formatter, JsonFormatter):
         record.exception, details = details, ""
@@ -132,9 +140,9 @@ def _record(level: int, message: str) -> logging.LogRecord:
 
 @contextlib.contextmanager
 def exclusive(fd: int) -> Iterator[None]:
-    """Keep other processes out, since a pipe takes only 4 KB in one piece.
+    """Lock a descriptor against other processes, since a pipe takes only 4 KB in one piece.
 
-    The kernel lets go of this lock when its holder dies. It does not keep out other threads.
+    The kernel releases this lock when its holder dies. It does not keep out other threads.
     """
     with contextlib.suppress(OSError):  # Not every kind of file can be locked.
         fcntl.lockf(fd, fcntl.LOCK_EX)

@@ -134,8 +134,8 @@ def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
         remedy = f"rename it to {blank}"
     raise ModelError(
         f"The program {wanted.name!r} was not found, but {first} defines "
-        f"{', '.join(hooks[first])}.{also} To use that script, {remedy}. To keep the default hooks, "
-        f"add an empty {blank}."
+        f"{', '.join(hooks[first])}.{also} To use that script, {remedy}. To keep the default "
+        f"hooks, add an empty {blank}."
     )
 
 
@@ -163,7 +163,7 @@ def _by_file(file: Path, top: Path) -> FoundScript:
 
 
 def fetch_submitted(location: str, scratch: Path, mounted: Path | None = None) -> Path | None:
-    """Turn SAGEMAKER_SUBMIT_DIRECTORY into a local folder, or None if it is only on the client.
+    """Turn SAGEMAKER_SUBMIT_DIRECTORY into a local folder, or None if only the client has it.
 
     `mounted` is where the SDK's local mode puts the folder of a `file://` location.
     """

@@ -14,18 +14,23 @@ os.register_at_fork(after_in_child=_writing._at_fork_reinit)  # type: ignore[att
 
 
 def set_up() -> None:
-    # The second name keeps each, and so its buffer, open for a script that wraps that anew.
+    # A script may replace `sys.stdout` with a new wrapper around its buffer. `sys.__stdout__` then
+    # keeps ours alive, and so keeps that buffer open.
     sys.stdout = sys.__stdout__ = WholeLines(1, "<stdout>")  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = WholeLines(2, "<stderr>")  # type: ignore[misc]
 
 
 def write_lines(fd: int, data: bytes) -> None:
+    """Write in one piece, whatever other threads and processes are writing."""
     with _writing, output.exclusive(fd):
         output.write_all(fd, data)
 
 
 class WholeLines(io.TextIOWrapper):
-    """`print` writes its line's end apart, so each thread's text is held until then."""
+    """A text stream that holds each thread's text until its line ends.
+
+    `print` writes the line's end separately, so the lines of two threads would otherwise mix.
+    """
 
     mode = "w"
 
@@ -38,7 +43,7 @@ class WholeLines(io.TextIOWrapper):
         super().__init__(buffer, encoding, "backslashreplace", line_buffering=True)
         self._fd = fd
         self._unfinished: dict[threading.Thread, str] = {}
-        os.register_at_fork(after_in_child=self._unfinished.clear)  # The parent will write it.
+        os.register_at_fork(after_in_child=self._unfinished.clear)  # The parent writes that text.
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):  # Libraries try bytes, to tell what kind of stream this is.
@@ -57,7 +62,8 @@ class WholeLines(io.TextIOWrapper):
         self._put(self._unfinished.pop(threading.current_thread(), ""))
 
     def _put(self, text: str) -> None:
-        self.buffer.flush()  # What the script has written there comes first.
+        """Write text, after any unfinished lines of threads that have ended."""
+        self.buffer.flush()  # Bytes that the script has written to the buffer come first.
         for ended in [thread for thread in [*self._unfinished] if not thread.is_alive()]:
             if left := self._unfinished.pop(ended, ""):
                 text = f"{left}\n{text}"

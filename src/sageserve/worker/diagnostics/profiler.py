@@ -10,15 +10,17 @@ from typing import Any
 
 
 class Profiler:
-    """Make it before the load, which may start threads. It leaves out the first request."""
+    """Profiles every request but the first. Create it before the load, which may start threads."""
 
     def __init__(self, file: str) -> None:
         self._file = file
-        self._profiles: list[cProfile.Profile] = []  # This thread's comes first.
-        if sys.version_info < (3, 12):  # From then on, one profile sees every thread.
-            threading.setprofile(self._join)
+        self._profiles: list[cProfile.Profile] = []  # One for each thread, this thread's first.
+        if sys.version_info < (3, 12):  # From 3.12 on, one profile sees every thread.
+            threading.setprofile(self._profile_thread)
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
+        """Wrap the function that runs requests, so that its calls are profiled."""
+
         def profiled(*arguments: Any) -> None:
             if self._profiles:
                 self._profiles[0].runcall(run, *arguments)
@@ -29,13 +31,13 @@ class Profiler:
 
         return profiled
 
-    def _join(self, *_: object) -> None:
+    def _profile_thread(self, *_: object) -> None:
         if self._profiles:
             self._profiles.append(profile := cProfile.Profile())
             profile.enable()
 
     def _save(self) -> None:
-        """After each request, and in one step, since a worker may be killed at any time."""
+        """Replace the file atomically after each request, since a worker may be killed any time."""
         stats = pstats.Stats()
         for profile in filter(cProfile.Profile.getstats, self._profiles):
             stats.add(profile)
