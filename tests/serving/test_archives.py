@@ -1,11 +1,13 @@
 """Prebuilt archives with native handlers, odd folders and requirements, through the real server."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support.models import PUPPET, assert_predicts, base_with, write_files, write_model
+from support.old_archives import OLD_ARCHIVES
 from support.server import Server, answer
 from support.wheels import build_wheel
 
@@ -55,6 +57,15 @@ def test_a_single_archive_runs_under_our_settings(tmp_path):
         assert len(server.workers()) == 1
         assert "sageserve_custom_gauge_HandlerTime" in server.get("/metrics").body.decode()
         assert "[METRICS]" not in server.log
+
+
+@pytest.mark.parametrize("commit", OLD_ARCHIVES)
+def test_an_archive_of_an_earlier_version_serves(endpoint, commit):
+    folder = endpoint.folder()
+    folder.mkdir(exist_ok=True)
+    shutil.copy(OLD_ARCHIVES[commit], folder)
+    reply = endpoint.load(folder).invoke([1])
+    assert (reply.status, reply.body) == (200, b"format 1")
 
 
 def test_a_native_handler_gets_what_torchserve_would_give_it(endpoint):

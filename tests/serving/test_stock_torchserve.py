@@ -20,6 +20,7 @@ import torch
 import ts
 from support.defaults import JSON, NPY, npy
 from support.models import assert_predicts, base_with, write_files, write_model
+from support.old_archives import OLD_ARCHIVES
 from support.server import Answer, Server, free_port, together, until
 from support.trees import write_tree
 
@@ -170,6 +171,17 @@ def predict(home):
 def test_a_script_gets_its_files_and_the_usual_body_types(predict, content_type, kind):
     reply = predict("a", b"[1]", content_type, accept="a/b")
     assert (*head(reply), reply.json()) == (200, "a/b", ["HELLO!", kind])
+
+
+def test_archives_of_earlier_versions_serve(tmp_path):
+    store = write_tree(tmp_path / "store", {})
+    for archive in OLD_ARCHIVES.values():
+        shutil.copy(archive, store)
+    models = [f"old-{commit}={archive.name}" for commit, archive in OLD_ARCHIVES.items()]
+    with stock_torchserve(tmp_path, bare_python(tmp_path / "python"), models) as predict:
+        for commit in OLD_ARCHIVES:
+            reply = predict(f"old-{commit}", b"[1]", JSON)
+            assert (reply.status, reply.body) == (200, b"format 1")
 
 
 def test_a_failure_has_its_traceback_in_torchserves_log(predict, home):

@@ -1,9 +1,11 @@
+import ast
 import io
 import json
 import os
 import random
 import shutil
 import subprocess
+import sys
 import tarfile
 import tracemalloc
 import zipfile
@@ -11,6 +13,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from support.old_archives import OLD_ARCHIVES
 from support.trees import read_tree, write_tree
 
 from sageserve.errors import ModelError
@@ -214,8 +217,59 @@ def test_a_native_archive_keeps_its_handler(tmp_path):
     assert contents(mar) == files
 
 
-def test_a_mar_of_format_1_stays_readable(tmp_path):
-    layout = layout_of(Path(__file__).parents[1] / "fixtures" / "format-1.mar", tmp_path)
+# Third parties import what they like, so only the imports of the bundle's own code are blocked.
+IMPORT_BACKENDS = """
+import builtins, importlib, pkgutil, sys
+
+bundle, *allowed = sys.argv[1:]
+sys.path.insert(0, bundle)
+allowed, real_import = {*allowed, *sys.stdlib_module_names, "sageserve"}, builtins.__import__
+
+def guarded(name, globals=None, *rest, **more):
+    importer = (globals or {}).get("__name__", "")
+    if importer.startswith("sageserve") and name.partition(".")[0] not in allowed:
+        raise ModuleNotFoundError(f"{importer} imports {name}", name=name)
+    return real_import(name, globals, *rest, **more)
+
+builtins.__import__ = guarded
+import sageserve.backends
+assert sageserve.backends.__file__.startswith(bundle)
+for module in pkgutil.walk_packages(sageserve.backends.__path__, "sageserve.backends."):
+    try:
+        importlib.import_module(module.name)
+    except ImportError as error:
+        print(module.name, error.name)
+"""
+# What docs/models.md says that a machine with stock TorchServe needs.
+DOCUMENTED = ["ts", "torch", "numpy", "yaml", "orjson", "sagemaker_inference"]
+IMAGE_CODEC = "sageserve.backends.codecs.image"
+
+
+@pytest.fixture
+def bundle(model, tmp_path):
+    unpack(package_mar(model, tmp_path / "a.mar").path, tmp_path / "unpacked")
+    return tmp_path / "unpacked" / "_sageserve"
+
+
+def test_the_bundled_backends_import_with_only_the_documented_packages(bundle):
+    command = [sys.executable, "-Ic", IMPORT_BACKENDS, bundle, *DOCUMENTED]
+    for line in subprocess.check_output(command, text=True).splitlines():
+        module, missing = line.split()
+        assert (module, missing) == (IMAGE_CODEC, "PIL") or ".huggingface." in module, line
+    assert subprocess.check_output([*command, "PIL", "transformers"], text=True) == ""
+
+
+def test_the_bundle_has_what_the_backends_import_on_demand(bundle):
+    files = (bundle / "sageserve" / "backends").rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    needed = {name.split(".")[1] for name in modules if name.startswith("sageserve.")}
+    assert needed <= {path.stem for path in (bundle / "sageserve").iterdir()}
+
+
+@pytest.mark.parametrize("commit", OLD_ARCHIVES)
+def test_a_mar_of_format_1_stays_readable(tmp_path, commit):
+    layout = layout_of(OLD_ARCHIVES[commit], tmp_path)
     assert layout.script == Script("inference", layout.root / "code/inference.py")
     assert layout.script.file.is_file()
     assert layout.native_handler is None
