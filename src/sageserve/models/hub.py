@@ -86,7 +86,7 @@ async def _run_logged(command: list[str], result_fd: int, token: str | None) -> 
     """Run the child with its output going to the log, and return its exit code."""
     process = await asyncio.create_subprocess_exec(
         *command,
-        env={**os.environ, "HF_TOKEN": token} if token else os.environ,
+        env={**os.environ, "HF_TOKEN": token} if token else None,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
