@@ -8,20 +8,18 @@ import pytest
 from support.framing import MAGIC, recordio, tfrecord
 
 from sageserve.cli.feeder import in_order
-from sageserve.cli.inputs import text_of
-from sageserve.cli.media import structure_of
+from sageserve.cli.inputs import open_body
 from sageserve.cli.sample import Response
 from sageserve.cli.transform import records
 from sageserve.cli.transform.data_processing import DataProcessing, RecordFilter
 from sageserve.cli.transform.records import RecordError
-from sageserve.config.media_types import READABLE
 
 LINES = "application/jsonlines"
 RECORD = {"id": 7, "a": {"b": [1, 2, 3], "c": "x", "d.[e": 0}, "rows": [{"v": 1}, {"v": 2}]}
 
 
 def lines(body, delimiter=",", limit=1000):
-    return list(records.text_lines(text_of(body), delimiter, limit))
+    return list(records.text_lines(open_body(body), delimiter, limit))
 
 
 def stream(body):
@@ -30,12 +28,6 @@ def stream(body):
 
 def batch_of(*bodies):
     return next(records.batches(enumerate(bodies, 1), 1000, single=False))
-
-
-def test_the_types_agree_with_the_codecs():
-    for name, kind in READABLE.items():
-        found = structure_of(name)
-        assert (found and found.name) == (None if kind.name in ("NPZ", "IMAGE") else kind.name)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -14,10 +14,10 @@ from typing import Any
 import click
 import jsonpath
 
-from sageserve.cli.inputs import csv_rows, text_of
-from sageserve.cli.media import Structure, bare, delimiter_of, structure_of
+from sageserve.cli.inputs import open_body, split_rows
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
+from sageserve.config.media_types import Format, bare_type, delimiter_of, structure_of
 
 IGNORED = object()  # Takes the place of an item, so that those after it keep their indexes.
 
@@ -29,14 +29,14 @@ _REAL = re.compile(
 
 @dataclass
 class Parsed:
-    structure: Structure
+    structure: Format
     value: Any  # For CSV and JSON Lines, a list of the records.
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
 
     @property
     def has_records(self) -> bool:
-        return self.structure in (Structure.CSV, Structure.JSON_LINES)
+        return self.structure in (Format.CSV, Format.JSON_LINES)
 
 
 def parse(body: bytes, media_type: str) -> Parsed:
@@ -44,15 +44,15 @@ def parse(body: bytes, media_type: str) -> Parsed:
     structure = structure_of(media_type)
     if structure is None:
         raise ValueError("its type has no known structure")
-    if structure is Structure.NPY:
+    if structure is Format.NPY:
         return _array(body)
     try:
-        if structure is Structure.JSON:
+        if structure is Format.JSON:
             return Parsed(structure, json.loads(body))
         if delimiter := delimiter_of(media_type):
-            rows = csv_rows(text_of(body), delimiter)
+            rows = split_rows(open_body(body), delimiter)
             return Parsed(structure, [list(map(_cell, row)) for row in rows if row])
-        return Parsed(structure, [json.loads(line) for line in text_of(body) if line.strip()])
+        return Parsed(structure, [json.loads(line) for line in open_body(body) if line.strip()])
     except (csv.Error, RecursionError) as error:
         raise ValueError(error) from None
 
@@ -78,7 +78,7 @@ def _array(body: bytes) -> Parsed:
     # Neither the byte order nor the room for the longest string changes a value.
     is_text = array.dtype.kind in "SU"
     dtype = array.dtype.type.__name__ if is_text else str(array.dtype.newbyteorder("="))
-    return Parsed(Structure.NPY, _plain(array) if array.nbytes else [], dtype, array.shape)
+    return Parsed(Format.NPY, _plain(array) if array.nbytes else [], dtype, array.shape)
 
 
 def _plain(array: Any) -> Any:
@@ -103,7 +103,7 @@ class IgnoredFields:
         records = parsed.value if parsed.has_records else [parsed.value]
         places: list[tuple[str, Any, Any]] = []
         for text, path in self._paths.items():
-            if parsed.structure is Structure.CSV and records and text in records[0]:
+            if parsed.structure is Format.CSV and records and text in records[0]:
                 column = records[0].index(text)
                 places += [(text, row, column) for row in records if column < len(row)]
             for record in records:
@@ -205,7 +205,7 @@ class Comparer:
         if not (old.ok and new.ok):
             return Comparison(Difference("status", "status", status_of(old), status_of(new)))
         media_type = old.content_type or new.content_type
-        if bare(media_type) != bare(new.content_type):
+        if bare_type(media_type) != bare_type(new.content_type):
             types = old.content_type, new.content_type or "none"
             return Comparison(Difference("type", "Content-Type", *types))
         if old.body == new.body and not self.ignored:
@@ -217,7 +217,7 @@ class Comparer:
         try:
             after = parse(new.body, media_type)
         except ValueError as error:
-            name = before.structure.value
+            name = before.structure.value.label
             problem = f"not readable as {name}: {error!s:.{_MAX_SHOWN}}"
             return Comparison(Difference("type", "body", name, problem))
         largest = LargestGaps()
@@ -343,12 +343,12 @@ def _first_unequal(old: Sequence[object], new: Sequence[object]) -> int:
     return next(unequal, min(len(old), len(new)))
 
 
-def _place(keys: Keys, structure: Structure) -> str:
-    if structure is Structure.CSV:
+def _place(keys: Keys, structure: Format) -> str:
+    if structure is Format.CSV:
         units = zip(("row", "column"), keys, strict=False)
         return ", ".join(f"{unit} {int(index) + 1}" for unit, index in units)
-    if structure is Structure.JSON_LINES and keys:
-        return f"line {int(keys[0]) + 1}, {_place(keys[1:], Structure.JSON)}"
+    if structure is Format.JSON_LINES and keys:
+        return f"line {int(keys[0]) + 1}, {_place(keys[1:], Format.JSON)}"
     return "$" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
 
 

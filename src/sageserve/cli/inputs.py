@@ -3,17 +3,17 @@
 import csv
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
-from sageserve.cli.media import bare
 from sageserve.cli.terminal import printable
+from sageserve.config.media_types import bare_type
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
+from sageserve.text import csv_rows, open_text
 
 CORRUPTION_ERRORS = (
     gzip.BadGzipFile,
@@ -57,25 +57,25 @@ def unpacked_name(file: Path) -> Path:
 
 def unpacked(stream: io.BufferedReader, content_type: str = "") -> io.BufferedReader:
     """A body that is sent as gzip is for the script to unpack."""
-    if not bare(content_type).endswith("gzip") and stream.peek(3).startswith(b"\x1f\x8b\x08"):
+    if not bare_type(content_type).endswith("gzip") and stream.peek(3).startswith(b"\x1f\x8b\x08"):
         return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
     return stream
 
 
-def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
+def open_lines(stream: io.BufferedReader) -> io.TextIOWrapper:
     """Every line end becomes LF. Bytes of a legacy charset survive a round trip by `as_bytes`."""
-    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+    return open_text(stream, errors="surrogateescape")
 
 
-def text_of(body: bytes) -> io.TextIOWrapper:
-    return as_text(io.BufferedReader(io.BytesIO(body)))
+def open_body(body: bytes) -> io.TextIOWrapper:
+    return open_lines(io.BufferedReader(io.BytesIO(body)))
 
 
 def encode_text(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def csv_rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+def split_rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
     """Cells as the default `input_fn` splits them."""
     csv.field_size_limit(MAX_INT)  # The callers have limits of their own.
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    return csv_rows(lines, delimiter, strict=strict)

@@ -13,16 +13,16 @@ from typing import Any
 from sageserve.cli.inputs import (
     CORRUPTION_ERRORS,
     InputError,
-    as_text,
     encode_text,
     files_in,
     is_data,
+    open_lines,
     unpacked,
     unreadable,
 )
-from sageserve.cli.media import bare
 from sageserve.cli.sample import Response, Sample, fits_header
 from sageserve.cli.terminal import printable
+from sageserve.config.media_types import bare_type
 from sageserve.config.settings import MIB
 from sageserve.errors import ModelError
 
@@ -88,7 +88,7 @@ def read_lines(
                 "lists files, and holds no requests or replies. Score the job's input with "
                 "`sageserve transform`, or send it to the old image with --against."
             )
-        text = as_text(content)
+        text = open_lines(content)
         while line := text.readline(MAX_LINE):
             number += 1
             source = f"{name}:{number}"
@@ -120,7 +120,7 @@ def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
     try:
         (sent_type, sent), (got_type, got) = (_side(side, captured[side]) for side in _SIDES)
         # Accept is not recorded. The type that came back is the best sign of it.
-        headers = {"Content-Type": sent_type, "Accept": accept or bare(got_type)}
+        headers = {"Content-Type": sent_type, "Accept": accept or bare_type(got_type)}
         for key, name in _METADATA_HEADERS.items():
             headers[name] = _header(key, metadata.get(key))
     except ValueError as error:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from sageserve.cli.comparer import Difference, leaves, parse
-from sageserve.cli.media import Structure, bare, structure_of
 from sageserve.cli.sample import Response, Sample
+from sageserve.config.media_types import Format, bare_type, structure_of
 
 _ROUNDING = 1e-3
 _OBJECT_DTYPE = re.compile(rb"\x93NUMPY.{4}[^\n]*'\|O'", re.DOTALL)  # In an NPY file's header.
@@ -32,10 +32,10 @@ class Evidence:
 
     @property
     def sent_type(self) -> str:
-        return bare(self.sample.headers.get("Content-Type", ""))
+        return bare_type(self.sample.headers.get("Content-Type", ""))
 
     @property
-    def got(self) -> Structure | None:
+    def got(self) -> Format | None:
         """What both sides have answered in, if both have."""
         is_alike = self.difference.kind != "status" and self.difference.place != "Content-Type"
         return structure_of(self.new.content_type) if is_alike else None
@@ -68,9 +68,9 @@ def _has_empty_cell(e: Evidence) -> bool:
 
 
 def _is_csv_text(e: Evidence) -> bool:
-    has_text = b'"' in e.new.body or b"{" in e.old.body
-    is_recut = e.got is Structure.CSV and e.difference.kind != "value"
-    return is_recut and e.is_default("output_fn") and has_text
+    hopen_lines = b'"' in e.new.body or b"{" in e.old.body
+    is_recut = e.got is Format.CSV and e.difference.kind != "value"
+    return is_recut and e.is_default("output_fn") and hopen_lines
 
 
 def _is_spacing(e: Evidence) -> bool:
@@ -79,12 +79,12 @@ def _is_spacing(e: Evidence) -> bool:
 
 
 def _is_pickled_dict(e: Evidence) -> bool:
-    return e.got is Structure.NPY and b"torch._utils" in e.old.body and e.is_default("output_fn")
+    return e.got is Format.NPY and b"torch._utils" in e.old.body and e.is_default("output_fn")
 
 
 def _is_cast(e: Evidence) -> bool:
     is_changed = e.difference.place == "dtype" or (e.new.ok and e.old.status == 500)
-    return is_changed and structure_of(e.sent_type) is Structure.NPY and e.is_default("predict_fn")
+    return is_changed and structure_of(e.sent_type) is Format.NPY and e.is_default("predict_fn")
 
 
 def _is_rounding(e: Evidence) -> bool:

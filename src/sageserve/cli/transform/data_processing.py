@@ -14,12 +14,13 @@ import orjson
 from jsonpath.segments import JSONPathChildSegment
 from jsonpath.selectors import IndexSelector, NameSelector, SliceSelector, WildcardSelector
 
-from sageserve.cli.inputs import csv_rows, encode_text, text_of
-from sageserve.cli.media import Structure, delimiter_of, structure_of
+from sageserve.cli.inputs import encode_text, open_body, split_rows
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform.records import BLANK, MiniBatch, RecordError, text_lines
+from sageserve.config.media_types import Format, delimiter_of, structure_of
 from sageserve.config.validators import MAX_INT
+from sageserve.text import to_text
 
 _MAX_LENGTH = 63  # What the service's API takes.
 # The service lists these operators when it refuses a path. An underscore is not among them.
@@ -153,7 +154,7 @@ class _CsvRecords:
     def read(self, record: bytes, what: str) -> list[str]:
         text = record.decode(errors="surrogateescape")
         try:
-            return next(csv_rows([text], self._delimiter))
+            return next(split_rows([text], self._delimiter))
         except csv.Error as error:
             raise ValueError(f"{what} cannot be split into cells ({error})") from None
 
@@ -177,7 +178,7 @@ class _JsonRecords:
 
     def read(self, record: bytes, what: str) -> Any:
         try:
-            return self._decoder.decode(record.decode(json.detect_encoding(record)))
+            return self._decoder.decode(to_text(record))
         except json.JSONDecodeError as error:  # Its own words would call every line the first.
             raise ValueError(
                 f"{what} is not JSON ({error.msg}: character {error.pos + 1})"
@@ -205,7 +206,7 @@ class _JsonRecords:
 def _records_of(media_type: str) -> Any:
     if delimiter := delimiter_of(media_type):
         return _CsvRecords(delimiter)
-    is_json = structure_of(media_type) in (Structure.JSON, Structure.JSON_LINES)
+    is_json = structure_of(media_type) in (Format.JSON, Format.JSON_LINES)
     return _JsonRecords() if is_json else None
 
 
@@ -235,7 +236,7 @@ class DataProcessing:
             raise ValueError(
                 f"--join-source cannot join {content_type} with {accept}. Omit --accept"
             )
-        is_whole_json = split == "None" and structure_of(content_type) is Structure.JSON
+        is_whole_json = split == "None" and structure_of(content_type) is Format.JSON
         if (self.input_filter or self.joins) and split != "Line" and not is_whole_json:
             raise ValueError(f"Filtering or joining {content_type} needs --split-type Line")
 
@@ -301,11 +302,11 @@ def _require_commas(first_row: bytes) -> None:
 
 def answers_in(reply: Response, batch: MiniBatch) -> list[bytes]:
     """A reply's records. One record's JSON may take several lines."""
-    if len(batch.records) == 1 and structure_of(reply.content_type) is Structure.JSON:
+    if len(batch.records) == 1 and structure_of(reply.content_type) is Format.JSON:
         return [reply.body]
     delimiter = delimiter_of(reply.content_type)
     try:
-        lines = text_lines(text_of(reply.body), delimiter, MAX_INT)
+        lines = text_lines(open_body(reply.body), delimiter, MAX_INT)
         return [line for _, line in lines if line != BLANK]
     except (RecordError, UnicodeError) as error:
         raise batch.error(f"The reply cannot be read as {reply.content_type}. {error}") from None

@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 
 from sageserve.cli.inputs import files_in, is_data, unpacked_name
-from sageserve.cli.media import Structure, bare, structure_of
 from sageserve.cli.sample import headers_for, media_headers
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform.data_processing import DataProcessing
+from sageserve.config.media_types import Format, bare_type, structure_of
 from sageserve.errors import SageserveError
 
-BY_LINE = (Structure.CSV, Structure.JSON_LINES)
+BY_LINE = (Format.CSV, Format.JSON_LINES)
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ def _sources(given: Path, output: Path) -> list[Path]:
 def _usual_accept(content_type: str, processing: DataProcessing) -> str | None:
     """The same type back, where a reply can be paired with the records."""
     structure = structure_of(content_type)
-    if structure is Structure.CSV:
+    if structure is Format.CSV:
         return "text/csv"  # The default output_fn writes no tabs.
-    if structure is Structure.JSON_LINES:
-        return bare(content_type)
+    if structure is Format.JSON_LINES:
+        return bare_type(content_type)
     return "application/json" if processing.joins or processing.output_filter else None
 
 

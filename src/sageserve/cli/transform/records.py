@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sageserve.cli.inputs import InputError, csv_rows, encode_text
+from sageserve.cli.inputs import InputError, encode_text, split_rows
 
 Record = tuple[int, bytes]  # Its line or its position, from 1, and its bytes as they are sent.
 
@@ -139,9 +139,9 @@ def _row_from(line: str, rest: Iterator[str], delimiter: str, number: int, limit
         raise csv.Error("a quote is not closed")
 
     try:
-        next(csv_rows(taken(), delimiter))
+        next(split_rows(taken(), delimiter))
         if len(parts) > 1:  # A stray quote would swallow the rows up to the next one.
-            next(csv_rows(parts, delimiter, strict=True))
+            next(split_rows(parts, delimiter, strict=True))
     except csv.Error as error:
         raise RecordError(
             f"The row cannot be split into cells ({error}). Close its quotes, and double those "

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sageserve.cli.feeder import Feeder, in_order
-from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, as_text, unpacked, unreadable
-from sageserve.cli.media import Structure, delimiter_of, structure_of
+from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, open_lines, unpacked, unreadable
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform import job_files, records
 from sageserve.cli.transform.data_processing import DataProcessing, answers_in
 from sageserve.cli.transform.job_files import BY_LINE, FilePlan
 from sageserve.cli.transform.records import MiniBatch, Record, RecordError
+from sageserve.config.media_types import Format, delimiter_of, structure_of
 
 _PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
 _SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
@@ -118,7 +118,7 @@ class Scorer:
         if plan.split == "None":
             yield records.whole_file(stream, limit)
         elif plan.split == "Line":
-            with as_text(stream) as text:
+            with open_lines(stream) as text:
                 delimiter = delimiter_of(plan.content_type)
                 lines = records.text_lines(text, delimiter, limit)
                 if delimiter:
@@ -145,7 +145,7 @@ class Scorer:
         may_differ = plan.split == "Line" and structure in BY_LINE and not self._processing.joins
         if may_differ and not _is_paired(reply, batch):
             file.is_unpaired = True
-        is_text = structure not in (None, Structure.NPY) or reply.content_type.startswith("text/")
+        is_text = structure not in (None, Format.NPY) or reply.content_type.startswith("text/")
         usual = "Line" if is_text and plan.split != "None" else "None"
         if (self._batching.assemble or usual) == "Line" and not result.endswith(b"\n"):
             result += b"\n"
