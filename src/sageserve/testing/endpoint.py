@@ -1,4 +1,4 @@
-"""What a user's test calls."""
+"""The endpoint that a user's test calls, with no server or socket behind it."""
 
 import contextlib
 import dataclasses
@@ -26,19 +26,19 @@ class Endpoint:
         self._folder = Path(model_dir).absolute()
         self._env = {name: str(value) for name, value in (env or {}).items()}
         self._server: LocalServer | None = None
-        self._undo = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "Endpoint":
         if self._server:
             raise RuntimeError("This Endpoint is open already.")
-        with contextlib.ExitStack() as undo:
-            self._server = LocalServer(self._folder, self._env, undo)
-            self._undo = undo.pop_all()
+        with contextlib.ExitStack() as cleanup:
+            self._server = LocalServer(self._folder, self._env, cleanup)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._server = None
-        self._undo.close()
+        self._cleanup.close()
 
     def invoke(
         self,
@@ -47,7 +47,7 @@ class Endpoint:
         accept: str | None = None,
         headers: Headers = None,
     ) -> EndpointReply:
-        """Text and bytes are sent as they are, and anything else as JSON."""
+        """Send one request. Text and bytes are sent as they are, and anything else as JSON."""
         return self.invoke_batch([body], content_type, accept, headers)[0]
 
     def invoke_batch(
@@ -57,7 +57,7 @@ class Endpoint:
         accept: str | None = None,
         headers: Headers = None,
     ) -> list[EndpointReply]:
-        """Requests that reach the worker together. The model's batch size must allow so many."""
+        """Send requests that reach the worker as one batch, of at most the model's batch size."""
         server = self._open_server()
         if isinstance(bodies, str | bytes | bytearray | Mapping):
             raise TypeError("invoke_batch takes a list with a body for each request.")
@@ -66,10 +66,10 @@ class Endpoint:
                 f"{len(bodies)} requests are no batch, since the batch size is {size}. "
                 f'Pass env={{"SAGEMAKER_TS_BATCH_SIZE": "{len(bodies)}"}}.'
             )
-        named: dict[str, str | None] = {"Content-Type": content_type, "Accept": accept}
-        given = {name.lower() for name in headers or ()}
-        named = {name: named[name] for name in named if name.lower() not in given}
-        calls = [LocalExchange(body, {**named, **(headers or {})}) for body in bodies]
+        given = {name.lower() for name in headers or ()}  # These win, in any letter case.
+        defaults = {"Content-Type": content_type, "Accept": accept}
+        kept = {name: value for name, value in defaults.items() if name.lower() not in given}
+        calls = [LocalExchange(body, {**kept, **(headers or {})}) for body in bodies]
         server.run(calls)
         return [call.reply() for call in calls]
 
@@ -97,6 +97,8 @@ class Endpoint:
 
 @dataclasses.dataclass(frozen=True)
 class EndpointSession:
+    """An open stateful session, as `Endpoint.session` yields it."""
+
     _endpoint: Endpoint
     id: str
 
@@ -107,6 +109,6 @@ class EndpointSession:
         accept: str | None = None,
         headers: Headers = None,
     ) -> EndpointReply:
-        """As `Endpoint.invoke`, in this session."""
+        """Send one request in this session, as `Endpoint.invoke` does."""
         named = {**(headers or {}), _SESSION: self.id}
         return self._endpoint.invoke(body, content_type, accept, named)

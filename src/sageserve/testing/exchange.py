@@ -14,35 +14,40 @@ from sageserve.server.gateway.exchange import Exchange
 
 @dataclass(frozen=True)
 class EndpointReply:
+    """What a caller of the endpoint would receive."""
+
     status: int
     headers: http.client.HTTPMessage  # Names match in any letter case.
     body: bytes  # A stream's chunks are joined.
-    exception: BaseException | None  # What the request failed with.
+    exception: BaseException | None  # The exception that failed the request, if one did.
 
     def json(self) -> Any:
-        """The parsed body. That of an error has its `message`."""
+        """Parse the body. An error's body has a `message`."""
         return json.loads(self.body)
 
 
 class LocalExchange(Exchange):
-    """Its reply goes to memory."""
-
-    method, url = b"POST", b"/invocations"
-    exception: BaseException | None = None
+    """The gateway's exchange, writing its reply to memory instead of a socket."""
 
     def __init__(self, body: Any, headers: Mapping[str, str | None]) -> None:
+        self.exception: BaseException | None = None
         self._written = io.BytesIO()
+        data = _as_bytes(body)
+        named = {**headers, "Content-Length": str(len(data))}
+        encoded = [(name.encode(), text.encode()) for name, text in named.items() if text]
         peer: Any = SimpleNamespace(transport=self._written, on_answered=lambda *_: None)
-        super().__init__(peer, cast(Body, _SmallBody(_as_bytes(body))))
-        named = {**headers, "Content-Length": str(len(self.body.data))}
-        self.headers = [(name.encode(), text.encode()) for name, text in named.items() if text]
+        super().__init__(peer, cast(Body, _InMemoryBody(data)), b"POST", b"/invocations", encoded)
+
+    def record_exception(self, error: BaseException) -> None:
+        """Keep the script's own exception, which the error that the caller gets only describes."""
+        self.exception = error
 
     def fail(self, error: Exception) -> None:
         self.exception = self.exception or error
         super().fail(error)
 
     def reply(self) -> EndpointReply:
-        """Raises the cause if a stream broke off, as its start could pass for the whole."""
+        """Parse the reply. A broken stream raises its cause, or it could pass for a whole one."""
         self._written.seek(0)
         socket: Any = SimpleNamespace(makefile=lambda _: self._written)
         reply = http.client.HTTPResponse(socket)
@@ -54,8 +59,8 @@ class LocalExchange(Exchange):
 
 
 @dataclass
-class _SmallBody:
-    """A body of any size that stays in this process."""
+class _InMemoryBody:
+    """Stands in for the gateway's `Body`, and never moves to a memory file."""
 
     data: bytes
     file = None

@@ -1,7 +1,7 @@
-"""Giving a script the process that it would find in a worker, without changing the test's.
+"""Give a script the process that it would find in a worker, without changing the test's.
 
-Its variables, import path, working folder and torch settings hold only while it runs. So any number
-of endpoints can be open, as fixtures are, and close in any order.
+The script's variables, import path, working folder and torch settings hold only while it runs. Any
+number of endpoints can therefore be open at once, and close in any order.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -18,33 +19,37 @@ import torch
 from sageserve.backends.script import importer
 
 _torch: Any = torch  # Few of these functions have annotations.
-_turn = threading.RLock()
-_last: "Isolation | None" = None  # Its modules are in `sys.modules`, where a test can patch them.
-_open: dict["Isolation", None] = {}  # In the order of their last use.
+_lock = threading.RLock()
+# The endpoint that ran last. Its modules stay in `sys.modules`, where a test can patch them.
+_active: "Isolation | None" = None
+_open: dict["Isolation", None] = {}  # All open endpoints, the most recently used last.
 
 
 class Isolation:
+    """One endpoint's process-wide state, which is in force only inside `running()`."""
+
     def __init__(self, root: str, import_paths: Sequence[str], env: Mapping[str, str]) -> None:
         self._import_paths = import_paths
-        self._env: dict[str, str | None] = dict(env)  # None for one that the script has removed.
+        self._env: dict[str, str | None] = dict(env)  # None if the script has unset it.
         self._state = _read_state() | {"folder": root, "gradients": True, "no_bytecode": True}
-        self._path: list[str] = []
+        self._path: list[str] = []  # `sys.path` as the script has left it.
         self._packages: set[str] = set()  # The top-level names of the script's own modules.
-        self._aside: dict[str, ModuleType] = {}  # Those, or the modules that they displace.
+        # The script's modules while it is not active, and else the modules that they displace.
+        self._aside: dict[str, ModuleType] = {}
         importlib.invalidate_caches()  # A test may just have written the script.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with _turn, self._own_variables(), self._own_state(), self._own_imports():
+        with _lock, self._own_variables(), self._own_state(), self._own_imports():
             yield
 
     def close(self) -> None:
-        with _turn:
+        with _lock:
             _open.pop(self, None)
-            if _last is self:
-                _put_modules_aside()
+            if _active is self:
+                self._deactivate()
             self._aside = {}
-            if _open:  # Such as a fixture's, which the next test may patch before it invokes it.
+            if _open:  # Activate the previous endpoint, since a test may patch it before using it.
                 with next(reversed(_open))._own_imports():
                     pass
 
@@ -71,38 +76,39 @@ class Isolation:
     @contextlib.contextmanager
     def _own_imports(self) -> Iterator[None]:
         outer = sys.path[:]
-        if _last is not self:
-            self._bring_modules_back()
+        if _active is not self:
+            self._activate()
         sys.path[:] = first = self._path or sys.path[:]
         before = dict(sys.modules)
         try:
             yield
         finally:
-            # Libraries stay imported, as many cannot be imported twice. Some add a folder.
+            # Libraries stay imported, as many cannot be imported twice, so their paths stay too.
             outer += [each for each in sys.path if each not in first and "-packages" in str(each)]
             folders = {*self._import_paths, *(each for each in sys.path if each not in outer)}
             new = [name for name, each in [*sys.modules.items()] if before.get(name) is not each]
-            self._packages |= {name for name in new if "." not in name and _is_from(name, folders)}
+            self._packages |= {name for name in new if "." not in name and _lies_in(name, folders)}
             self._path, sys.path[:] = sys.path[:], outer
 
-    def _bring_modules_back(self) -> None:
-        global _last
-        _put_modules_aside()
+    def _activate(self) -> None:
+        """Put the script's modules in `sys.modules`, in place of any with the same names."""
+        global _active
+        if _active:
+            _active._deactivate()
         before, own = dict(sys.modules), self._aside
         importer.put_first(self._import_paths)
         _take_modules(self._packages)
         self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
         sys.modules.update(own)
-        _last = self
+        _active = self
         _open[self] = _open.pop(self, None)
 
-
-def _put_modules_aside() -> None:
-    global _last
-    if _last:
-        displaced, _last._aside = _last._aside, _take_modules(_last._packages)
+    def _deactivate(self) -> None:
+        """Take the script's modules out of `sys.modules`, and put back what they displaced."""
+        global _active
+        displaced, self._aside = self._aside, _take_modules(self._packages)
         sys.modules.update(displaced)
-        _last = None
+        _active = None
 
 
 def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
@@ -110,8 +116,8 @@ def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
-def _is_from(name: str, folders: set[str]) -> bool:
-    """Straight from one of them, so that a virtual environment inside it does not count."""
+def _lies_in(name: str, folders: set[str]) -> bool:
+    """Whether a module lies directly in one of the folders, and not in a venv below one."""
     attributes = getattr(sys.modules.get(name), "__dict__", {})
     places = [*attributes.get("__path__", ())] or [attributes.get("__file__") or ""]
     homes = {os.path.realpath(os.path.dirname(place)) for place in places if place}
@@ -130,17 +136,16 @@ def _set_device(device: torch.device) -> None:
     _torch.set_default_device(None if device.type == "cpu" else device)
 
 
+# Each piece of process-wide state, with its getter and its setter.
 _STATE: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "folder": (os.getcwd, os.chdir),
-    "no_bytecode": (
-        lambda: sys.dont_write_bytecode, lambda on: setattr(sys, "dont_write_bytecode", on)
-    ),
+    "no_bytecode": (lambda: sys.dont_write_bytecode, partial(setattr, sys, "dont_write_bytecode")),
     "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "device": (lambda: torch.empty(0).device, _set_device),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "determinism": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-}  # fmt: skip
+}
 
 
 def _read_state() -> dict[str, Any]:
@@ -148,6 +153,7 @@ def _read_state() -> dict[str, Any]:
 
 
 def _swap_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply a state, and return the one that it replaces."""
     earlier = _read_state()
     for name, (_, change) in _STATE.items():
         if state[name] != earlier[name]:
