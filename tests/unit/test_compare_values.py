@@ -11,7 +11,7 @@ from support.capture import CSV, JSON, NPY, event, npy
 
 from sageserve.cli.compare import capture
 from sageserve.cli.compare.capture import REASONS, Case, Skipped
-from sageserve.cli.compare.hints import Evidence, hint_for
+from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
 from sageserve.cli.comparer import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.inputs import InputError
@@ -115,6 +115,29 @@ def test_the_largest_gaps_are_found_within_the_tolerance_too(seed):
         assert (gap.size, gap.place) == (sizes.max(), f"$[{row}][{column}]")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "is_rounding"),
+    [
+        ("score: 0.123456", "score: 0.123457", True),
+        ('{"text": "p=1.00001"}', '{"text": "p=1.00002"}', True),
+        ("[100000]", "[100001]", True),
+        ("[1.0]", "[1.001]", False),
+        ("[1.0]", "[1.0,1.0]", False),
+        ('{"a": 1, "b": 1}', '{"b": 1, "a": 1}', False),
+        (npy([1, np.nan], "f4"), npy([1.00001, np.nan], "f8"), True),
+        (npy([100000]), npy([100001]), True),
+        (npy([1.0]), npy([[1.0]]), False),
+        (npy([True]), npy([False]), False),
+        (npy(["1.0"]), npy(["1.00"]), False),
+        (npy([None]), npy([None, None]), False),
+    ],
+    ids=range(12),
+)
+def test_rounding_is_recognised_in_a_body_of_any_type(old, new, is_rounding):
+    replies = (reply(body, "text/plain") for body in (old, new))
+    assert Comparer(1e-4, 1e-5).differ_only_by_rounding(*replies) == is_rounding
+
+
 def test_a_gap_counts_only_where_a_tolerance_could_cover_it():
     old = f'{{"a": [0.0, 10, NaN, 1.0, {10**400}, 8.0], "at": 1.0}}'
     new = '{"a": [0.5, 13, 1.0, Infinity, 1, 9.0], "at": 99.0}'
@@ -127,7 +150,8 @@ def test_a_gap_counts_only_where_a_tolerance_could_cover_it():
 @pytest.mark.parametrize(("matched", "skipped"), [(1, 99), (98, 1), (99, 1), (197, 2), (198, 2)])
 def test_a_pass_allows_one_request_in_a_hundred_not_to_be_compared(reason, matched, skipped):
     tally = Tally(examples=0)
-    tally.matched = matched
+    for _ in range(matched):
+        tally.add_match()
     for _ in range(skipped):
         tally.add_skipped(Skipped("f:1", reason, ""))
     passes = matched in (99, 198) and reason != "cut_short"
@@ -265,5 +289,5 @@ def test_an_archive_that_is_cut_short_gives_what_it_has():
 )
 def test_a_hint_comes_only_where_the_move_explains_it(sent, old, new, hooks, words):
     found = Comparer(1e-5, 1e-6, IgnoredFields([])).compare(old, new).difference
-    hint = hint_for(Evidence(found, Sample(b"1,2\n", {"Content-Type": sent}), old, new, hooks))
+    hint = hint_for(found, Sample(b"1,2\n", {"Content-Type": sent}), old, new, hooks)
     assert words in hint if words else hint is None

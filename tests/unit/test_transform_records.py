@@ -285,7 +285,7 @@ def test_reading_ahead_is_bounded_and_goes_on_past_a_slow_item(size, most):
         return number or last_began.wait(60)
 
     results = []
-    for number, result in in_order(work, items(), 2, lambda _: size, room=50):
+    for number, result in in_order(work, items(), 2, lambda _: size, budget=50):
         assert len(taken) - number <= most
         results.append(result)
     assert results == [True, *range(1, 200)]

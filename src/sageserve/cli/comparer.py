@@ -1,6 +1,10 @@
-"""A reply's body as plain values, less the fields that are to be ignored."""
+"""Compare two replies by value, within a tolerance. `compare` and `check` both use this.
+
+A body is first parsed into plain lists, dicts and numbers, and the two are then walked together.
+"""
 
 import cmath
+import contextlib
 import csv
 import io
 import json
@@ -19,8 +23,16 @@ from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.config.media_types import Format, bare_type, delimiter_of, structure_of
 
-IGNORED = object()  # Takes the place of an item, so that those after it keep their indexes.
+KINDS = ("status", "type", "shape", "value")  # The kinds of difference, the most serious first.
+MEASURES = {"absolute": "--atol", "relative": "--rtol"}  # Each with the option that bounds it.
 
+Keys = tuple[str | int, ...]  # The way from the top of a body to one value.
+
+_IGNORED = object()  # Replaces an ignored item, so that the items after it keep their indexes.
+_ABSENT = object()  # Stands for a key that only the other reply has.
+_MAX_SHOWN = 80
+_MAX_SHOWN_MESSAGE = 400
+_NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _REAL = re.compile(
     r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[0-9]+e[-+]?[0-9]+|nan|inf(inity)?)", re.I
@@ -29,6 +41,8 @@ _REAL = re.compile(
 
 @dataclass
 class Parsed:
+    """A body as plain values. Only an NPY array has a dtype and a shape."""
+
     structure: Format
     value: Any  # For CSV and JSON Lines, a list of the records.
     dtype: str | None = None
@@ -38,34 +52,42 @@ class Parsed:
     def has_records(self) -> bool:
         return self.structure in (Format.CSV, Format.JSON_LINES)
 
+    def remove(self, ignored: "IgnoredFields") -> None:
+        records = self.value if self.has_records else [self.value]
+        for container, key in ignored.find_in(records, self.structure is Format.CSV):
+            if isinstance(container, dict):
+                container.pop(str(key), None)
+            elif isinstance(key, int):
+                container[key] = _IGNORED
+
 
 def parse(body: bytes, media_type: str) -> Parsed:
-    """Raises ValueError if the body is not what its type says, or the type has no structure."""
+    """Parse a body. Raises ValueError if its type has no structure, or it is not of that type."""
     structure = structure_of(media_type)
     if structure is None:
         raise ValueError("its type has no known structure")
     if structure is Format.NPY:
-        return _array(body)
+        return _parse_npy(body)
     try:
         if structure is Format.JSON:
             return Parsed(structure, json.loads(body))
         if delimiter := delimiter_of(media_type):
             rows = split_rows(open_body(body), delimiter)
-            return Parsed(structure, [list(map(_cell, row)) for row in rows if row])
+            return Parsed(structure, [list(map(_parse_cell, row)) for row in rows if row])
         return Parsed(structure, [json.loads(line) for line in open_body(body) if line.strip()])
     except (csv.Error, RecursionError) as error:
         raise ValueError(error) from None
 
 
-def _cell(text: str) -> Any:
-    """A code such as 007 stays text."""
+def _parse_cell(text: str) -> Any:
+    """Turn a CSV cell into a number if it is one. A code such as 007 stays text."""
     number = text.strip()
     if _WHOLE.fullmatch(number):
         return int(number)
     return float(number) if _REAL.fullmatch(number) else text
 
 
-def _array(body: bytes) -> Parsed:
+def _parse_npy(body: bytes) -> Parsed:
     import numpy as np
 
     file = io.BytesIO(body)
@@ -75,47 +97,58 @@ def _array(body: bytes) -> Parsed:
         raise ValueError(error) from None
     if file.read(1):
         raise ValueError("more follows the array")
-    # Neither the byte order nor the room for the longest string changes a value.
+    # The byte order and a string's maximum length are left out, since neither changes a value.
     is_text = array.dtype.kind in "SU"
     dtype = array.dtype.type.__name__ if is_text else str(array.dtype.newbyteorder("="))
-    return Parsed(Format.NPY, _plain(array) if array.nbytes else [], dtype, array.shape)
+    return Parsed(Format.NPY, _array_values(array) if array.nbytes else [], dtype, array.shape)
 
 
-def _plain(array: Any) -> Any:
+def _array_values(array: Any) -> Any:
     if names := array.dtype.names:
-        return {name: _plain(array[name]) for name in names}
-    # As numbers, times would get the tolerance, or lose their unit.
+        return {name: _array_values(array[name]) for name in names}
+    # Dates and times become text. As numbers, they would get the tolerance or lose their unit.
     return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
 
 
+def _split_numbers(body: bytes) -> tuple[object, list[Any]]:
+    """Split a body of any media type into its numbers, as floats, and what surrounds them."""
+    if body.startswith(b"\x93NUMPY"):
+        import numpy as np
+
+        array = np.load(io.BytesIO(body), allow_pickle=False)
+        return array.shape, (array * 1.0).ravel().tolist()  # Raises TypeError unless numeric.
+    pieces = _NUMBER_IN_TEXT.split(body)
+    return pieces[::2], list(map(float, pieces[1::2]))
+
+
 class IgnoredFields:
-    """Each is a JSONPath, or the name of a key at any depth or of a column in a CSV header."""
+    """The fields of --ignore: JSONPaths, names of keys at any depth, or names of CSV columns."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._paths = {text: _compile(text) for text in texts}
-        self.unused = dict.fromkeys(texts)
+        self.unused = dict.fromkeys(texts)  # The fields that have matched nothing so far.
 
     def __bool__(self) -> bool:
         return bool(self._paths)
 
-    def remove_from(self, parsed: Parsed) -> None:
-        """A path starts at each record, as a batch transform's filters do."""
-        records = parsed.value if parsed.has_records else [parsed.value]
-        places: list[tuple[str, Any, Any]] = []
+    def find_in(self, records: list[Any], is_csv: bool) -> list[tuple[Any, Any]]:
+        """Return the container and the key of each ignored value.
+
+        A path starts at each record, as a batch transform job's filters do.
+        """
+        found: list[tuple[Any, Any]] = []
         for text, path in self._paths.items():
-            if parsed.structure is Format.CSV and records and text in records[0]:
+            count = len(found)
+            if is_csv and records and text in records[0]:
                 column = records[0].index(text)
-                places += [(text, row, column) for row in records if column < len(row)]
+                found += [(row, column) for row in records if column < len(row)]
             for record in records:
-                if isinstance(record, dict | list):  # The library would parse a string again.
-                    found = path.finditer(record)
-                    places += [(text, m.parent.obj, m.parts[-1]) for m in found if m.parent]
-        for text, holder, key in places:
-            self.unused.pop(text, None)
-            if isinstance(holder, dict):
-                holder.pop(str(key), None)
-            elif isinstance(key, int):
-                holder[key] = IGNORED
+                if isinstance(record, dict | list):  # The library would parse a string as JSON.
+                    matches = path.finditer(record)
+                    found += [(m.parent.obj, m.parts[-1]) for m in matches if m.parent]
+            if len(found) > count:
+                self.unused.pop(text, None)
+        return found
 
 
 def _compile(text: str) -> Any:
@@ -130,77 +163,50 @@ def _compile(text: str) -> Any:
         ) from None
 
 
-# Each way to measure a gap, with the option that allows it.
-MEASURES = {"absolute": "--atol", "relative": "--rtol"}
+class AllIgnored(Exception):
+    """--ignore has left nothing of either reply, so their agreement would prove nothing."""
 
-Keys = tuple[str | int, ...]
+
+@dataclass(frozen=True)
+class Difference:
+    """The worst difference between two replies: of the most serious kind, and then the largest."""
+
+    kind: str
+    place: str
+    old: str
+    new: str
+    places: int = 1  # How many values differ in all.
+    gap: float | None = None  # The distance between the two numbers, as a share of the larger.
 
 
 @dataclass(frozen=True)
 class Gap:
+    """The distance between an old and a new number. It helps a user to choose a tolerance."""
+
     size: float
     place: str
     old: str
     new: str
 
 
-class LargestGaps:
-    """Collects the largest gap of each measure within one reply."""
-
-    def __init__(self) -> None:
-        self.found: dict[str, tuple[float, Keys, Any, Any]] = {}
-
-    def observe(self, keys: Keys, old: Any, new: Any) -> None:
-        for measure, size in _sizes(old, new):
-            if 0 < size < math.inf and size > self.found.get(measure, (0,))[0]:
-                self.found[measure] = size, keys, old, new
-
-
-def _sizes(old: Any, new: Any) -> Iterator[tuple[str, float]]:
-    """The gap by each measure whose tolerance applies to these two numbers."""
-    try:
-        absolute = float(abs(new - old))
-        yield "absolute", absolute
-        if old and not (isinstance(old, int) and isinstance(new, int)):
-            yield "relative", float(absolute / abs(old))
-    except OverflowError:  # No tolerance covers a whole number that is too large for a float.
-        return
-
-
-KINDS = ("status", "type", "shape", "value")  # The gravest first.
-
-_MAX_SHOWN = 80
-_MAX_SHOWN_MESSAGE = 400
-_ABSENT = object()
-
-
-class AllIgnored(Exception):
-    """Nothing is left of either reply, so that they agree proves nothing."""
-
-
-@dataclass(frozen=True)
-class Difference:
-    kind: str
-    place: str
-    old: str
-    new: str
-    places: int = 1  # How many differ in all. This is the gravest of them, and the widest.
-    gap: float | None = None  # The widest between two numbers, as a share of the larger.
-
-
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing two replies. `gaps` has each measure's largest, tolerated or not."""
+
     difference: Difference | None  # None if the replies match.
-    gaps: dict[str, Gap] = field(default_factory=dict)  # By measure, within the tolerance or not.
+    gaps: dict[str, Gap] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Comparer:
+    """Compares replies. A number may move by `atol`, plus `rtol` times its old size."""
+
     rtol: float
     atol: float
-    ignored: IgnoredFields
+    ignored: IgnoredFields = field(default_factory=lambda: IgnoredFields([]))
 
     def compare(self, old: Response, new: Response) -> Comparison:
+        """Compare by status, by media type, and by value. Unparsable bodies compare as bytes."""
         # A capture records no status, and any success is the same to SageMaker's callers.
         if not (old.ok and new.ok):
             return Comparison(Difference("status", "status", status_of(old), status_of(new)))
@@ -213,77 +219,82 @@ class Comparer:
         try:
             before = parse(old.body, media_type)
         except ValueError:
-            return Comparison(_by_bytes(old.body, new.body))
+            return Comparison(_byte_difference(old.body, new.body))
         try:
             after = parse(new.body, media_type)
         except ValueError as error:
             name = before.structure.value.label
             problem = f"not readable as {name}: {error!s:.{_MAX_SHOWN}}"
             return Comparison(Difference("type", "body", name, problem))
-        largest = LargestGaps()
+        if before.dtype != after.dtype:
+            return Comparison(Difference("type", "dtype", str(before.dtype), str(after.dtype)))
+        if before.shape != after.shape:
+            return Comparison(Difference("shape", "shape", str(before.shape), str(after.shape)))
         try:
-            difference = self._by_value(before, after, largest)
+            self._remove_ignored(before, after)
+            return self._compare_values(before, after)
         except (RecursionError, jsonpath.JSONPathError):  # Both mean that it is nested too deeply.
-            return Comparison(_by_bytes(old.body, new.body))
-        gaps = {
-            measure: Gap(size, _place(keys, before.structure), _shown(was), _shown(now))
-            for measure, (size, keys, was, now) in largest.found.items()
-        }
-        return Comparison(difference, gaps)
+            return Comparison(_byte_difference(old.body, new.body))
 
-    def _by_value(self, old: Parsed, new: Parsed, largest: LargestGaps) -> Difference | None:
-        if old.dtype != new.dtype:
-            return Difference("type", "dtype", str(old.dtype), str(new.dtype))
-        if old.shape != new.shape:
-            return Difference("shape", "shape", str(old.shape), str(new.shape))
+    def differ_only_by_rounding(self, old: Response, new: Response) -> bool:
+        """Whether two bodies of any media type are the same but for small moves of their numbers.
+
+        This suits two replies of one server, which writes both in the same way.
+        """
+        if old.body == new.body:
+            return True
+        try:
+            (old_rest, before), (new_rest, after) = map(_split_numbers, (old.body, new.body))
+        except (TypeError, ValueError):
+            return False
+        return old_rest == new_rest and all(map(self._are_close, before, after))
+
+    def _remove_ignored(self, old: Parsed, new: Parsed) -> None:
         if self.ignored:
             had_values = _has_values(old.value)
-            self.ignored.remove_from(old)
-            self.ignored.remove_from(new)
+            old.remove(self.ignored)
+            new.remove(self.ignored)
             if had_values and not _has_values([old.value, new.value]):
                 raise AllIgnored
-        worst, rank, count = None, (0, 0.0), 0
-        for found in self._walk(old.value, new.value, (), largest):
-            count += 1
-            kind, _, before, after = found
-            if (mine := (len(KINDS) - KINDS.index(kind), _gap(before, after))) > rank:
-                worst, rank = found, mine
+
+    def _compare_values(self, old: Parsed, new: Parsed) -> Comparison:
+        """Walk both bodies once, to find their worst difference and their largest gaps."""
+        largest: dict[str, tuple[float, Keys, Any, Any]] = {}
+        worst, worst_rank, count = None, (0, 0.0), 0
+        for keys, before, after in _pairs(old.value, new.value):
+            for measure, size in _gap_sizes(before, after).items():
+                if 0 < size < math.inf and size > largest.get(measure, (0,))[0]:
+                    largest[measure] = size, keys, before, after
+            if kind := self._kind_of_difference(before, after):
+                count += 1
+                rank = len(KINDS) - KINDS.index(kind), _relative_gap(before, after)
+                if rank > worst_rank:
+                    worst, worst_rank = (kind, keys, before, after), rank
+        gaps = {
+            measure: Gap(size, _location(keys, old.structure), _shown(before), _shown(after))
+            for measure, (size, keys, before, after) in largest.items()
+        }
         if worst is None:
-            return None
+            return Comparison(None, gaps)
         kind, keys, before, after = worst
-        place, shown = _place(keys, old.structure), _both_shown(before, after)
+        place, shown = _location(keys, old.structure), _both_shown(before, after)
         if old.has_records and not keys:
             place, shown = "body", [counted(len(side), "line") for side in (before, after)]
-        return Difference(kind, place, shown[0], shown[1], count, gap=rank[1])
+        return Comparison(Difference(kind, place, shown[0], shown[1], count, worst_rank[1]), gaps)
 
-    def _walk(
-        self, old: Any, new: Any, keys: Keys, largest: LargestGaps
-    ) -> Iterator[tuple[str, Keys, Any, Any]]:
-        if old is IGNORED and new is IGNORED:
-            return
-        if isinstance(old, dict) and isinstance(new, dict):
-            for key in old | new:
-                before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
-                yield from self._walk(before, after, (*keys, key), largest)
-        elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-            for index, (before, after) in enumerate(zip(old, new, strict=True)):
-                yield from self._walk(before, after, (*keys, index), largest)
-        elif _is_number(old) and _is_number(new):
-            if old != new:
-                largest.observe(keys, old, new)
-            if not self._are_close(old, new):
-                yield "value", keys, old, new
-        elif any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):
-            yield "shape", keys, old, new
-        elif type(old) is not type(new):
-            yield "type", keys, old, new
-        elif old != new:
-            yield "value", keys, old, new
+    def _kind_of_difference(self, old: Any, new: Any) -> str | None:
+        if _is_number(old) and _is_number(new):
+            return None if self._are_close(old, new) else "value"
+        if any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):
+            return "shape"
+        if type(old) is not type(new):
+            return "type"
+        return "value" if old != new else None
 
     def _are_close(self, old: Any, new: Any) -> bool:
-        if old == new or (old != old and new != new):
+        if old == new or (old != old and new != new):  # Two NaNs match.
             return True
-        if isinstance(old, int) and isinstance(new, int):  # A large id is no less exact.
+        if isinstance(old, int) and isinstance(new, int):  # A large id must be as exact as a small.
             return abs(new - old) <= self.atol
         try:
             return cmath.isfinite(old) and abs(new - old) <= self.atol + self.rtol * abs(old)
@@ -291,7 +302,32 @@ class Comparer:
             return False
 
 
+def _pairs(old: Any, new: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
+    """Pair up the values of two bodies, going down for as long as their shapes agree."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _pairs(old.get(key, _ABSENT), new.get(key, _ABSENT), (*keys, key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from _pairs(before, after, (*keys, index))
+    else:
+        yield keys, old, new
+
+
+def _gap_sizes(old: Any, new: Any) -> dict[str, float]:
+    """Measure the gap between two numbers, by each measure whose tolerance applies to them."""
+    sizes = {}
+    if old != new and _is_number(old) and _is_number(new):
+        # No tolerance covers a whole number that is too large for a float.
+        with contextlib.suppress(OverflowError):
+            sizes["absolute"] = absolute = float(abs(new - old))
+            if old and not (isinstance(old, int) and isinstance(new, int)):
+                sizes["relative"] = float(absolute / abs(old))
+    return sizes
+
+
 def status_of(reply: Response) -> str:
+    """Describe a reply's status, with its message if it is an error."""
     if reply.ok:
         return str(reply.status)
     message = reply.message.partition("\nTraceback")[0].strip()  # The old toolkit sends one.
@@ -299,10 +335,11 @@ def status_of(reply: Response) -> str:
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield every value inside nested lists and dicts, except those that are ignored."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
-    elif value is not IGNORED:
+    elif value is not _IGNORED:
         yield value
 
 
@@ -316,9 +353,9 @@ def _is_number(value: Any) -> bool:
     )
 
 
-def _gap(old: Any, new: Any) -> float:
-    """Infinite for what rounding cannot explain, such as two labels or two ids."""
-    if isinstance(old, int) and isinstance(new, int):
+def _relative_gap(old: Any, new: Any) -> float:
+    """Return a gap as a share of the larger number, or infinity if it cannot be rounding."""
+    if isinstance(old, int) and isinstance(new, int):  # Labels and ids are never rounded.
         return math.inf
     try:
         gap = float(abs(new - old) / max(abs(old), abs(new)))
@@ -327,15 +364,14 @@ def _gap(old: Any, new: Any) -> float:
     return math.inf if math.isnan(gap) else gap
 
 
-def _by_bytes(old: bytes, new: bytes) -> Difference | None:
+def _byte_difference(old: bytes, new: bytes) -> Difference | None:
     if old == new:
         return None
     at = _first_unequal(old, new)
     start = max(at - _MAX_SHOWN // 4, 0)
-    sides = (
-        f"{body[start : start + _MAX_SHOWN // 2]!r} of {len(body):,} bytes" for body in (old, new)
-    )
-    return Difference("value", f"byte {at}", next(sides), next(sides))
+    stop = start + _MAX_SHOWN // 2
+    before, after = (f"{body[start:stop]!r} of {len(body):,} bytes" for body in (old, new))
+    return Difference("value", f"byte {at}", before, after)
 
 
 def _first_unequal(old: Sequence[object], new: Sequence[object]) -> int:
@@ -343,17 +379,18 @@ def _first_unequal(old: Sequence[object], new: Sequence[object]) -> int:
     return next(unequal, min(len(old), len(new)))
 
 
-def _place(keys: Keys, structure: Format) -> str:
+def _location(keys: Keys, structure: Format) -> str:
+    """Describe where a value is, as a row and a column, or as a JSONPath."""
     if structure is Format.CSV:
         units = zip(("row", "column"), keys, strict=False)
         return ", ".join(f"{unit} {int(index) + 1}" for unit, index in units)
     if structure is Format.JSON_LINES and keys:
-        return f"line {int(keys[0]) + 1}, {_place(keys[1:], Format.JSON)}"
+        return f"line {int(keys[0]) + 1}, {_location(keys[1:], Format.JSON)}"
     return "$" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
 
 
 def _both_shown(old: Any, new: Any) -> list[str]:
-    """Two long values may agree for longer than is shown, so this adds what tells them apart."""
+    """Abbreviate two values for display, keeping the part that tells them apart."""
     if isinstance(old, list) and isinstance(new, list):
         return [f"{counted(len(side), 'item')}, {_shown(side)}" for side in (old, new)]
     are_texts = isinstance(old, str) and isinstance(new, str)
@@ -366,10 +403,10 @@ def _shown(value: Any) -> str:
     if value is _ABSENT:
         return "absent"
     text = json.dumps(
-        value, ensure_ascii=False, default=lambda odd: "ignored" if odd is IGNORED else str(odd)
+        value, ensure_ascii=False, default=lambda odd: "ignored" if odd is _IGNORED else str(odd)
     )
     return _cut(text, _MAX_SHOWN)
 
 
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[:most]}..."
+def _cut(text: str, max_length: int) -> str:
+    return text if len(text) <= max_length else f"{text[:max_length]}..."

@@ -1,4 +1,4 @@
-"""`sageserve config`: the settings in force, and what TorchServe would be given."""
+"""`sageserve config`: print the settings in force, and what TorchServe would be given."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ from sageserve.server.engines.torchserve.config import EngineConfig, Paths
 from sageserve.server.engines.torchserve.jvm import grpc_ports
 from sageserve.system import machine
 
-_WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # Each server makes its own.
+_WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # A placeholder: each run has its own.
 
 
 @click.command(short_help="Print the settings in force and TorchServe's config.properties.")
@@ -41,7 +41,7 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
     resolved = _resolve(model, settings, user, gpus)
     rows = list(_rows(settings, resolved, given))
-    warnings = [*resolved.warnings, *_without_effect(environ)]
+    warnings = [*resolved.warnings, *_ineffective_variables(environ)]
     if settings.engine == "direct":
         properties = None
         warnings += direct.unused_settings(settings, user)
@@ -69,6 +69,7 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
 
 
 def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int) -> ModelConfig:
+    """Work out the model's settings as the server would, with its model-config.yaml if any."""
     resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), gpus)
     if model is None:
         return resolve(MODEL_NAME, None)
@@ -86,6 +87,7 @@ def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int
 def _rows(
     settings: Settings, resolved: ModelConfig, given: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
+    """Yield each setting's variable, value and source. Secrets are masked."""
     for name, variable in variables().items():
         holder = resolved if name in resolved.sources else settings
         value, source = getattr(holder, name), holder.sources.get(name, "default")
@@ -102,7 +104,7 @@ def _rows(
         yield {"variable": variable.name, "value": value, "source": source}
 
 
-def _without_effect(environ: Mapping[str, str]) -> Iterator[str]:
+def _ineffective_variables(environ: Mapping[str, str]) -> Iterator[str]:
     yield from misspellings(environ)
     yield from (f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name))
 

@@ -18,24 +18,24 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_THREADS = 256
-_PREFETCH_PER_THREAD = (
-    16  # Items for each thread, so that the others go on while the oldest is slow.
-)
+_PREFETCH_PER_THREAD = 16  # Lets the other threads go on while the oldest item is slow.
 _RETRY_SECONDS = 0.1
 
 
 class Feeder:
+    """Sends requests to a ready server, and knows how many at once keep its workers busy."""
+
     def __init__(self, child: Child) -> None:
         config = child.facts()["config"]
         self.child = child
         self.workers: int = config["max_workers"]
         self.timeout: int = config["response_timeout"]
-        # Twice what the workers hold, so that each finds its next batch waiting.
+        # Twice the workers' slots, so that each worker finds its next batch waiting.
         slots = max(config["batch_size"], config["worker_concurrency"])
         self.threads: int = min(2 * self.workers * slots, _MAX_THREADS)
 
     def send(self, sample: Sample) -> Response:
-        """Waits while the server has no room, since that says nothing about the request."""
+        """Send a request. An overloaded server is retried, since the request is not at fault."""
         deadline = time.monotonic() + self.timeout
         while (reply := self._send_once(sample)).may_retry and time.monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
@@ -53,12 +53,12 @@ class Feeder:
 
 
 class _ServerGone(Exception):
-    pass
+    """A request failed because the whole server has ended."""
 
 
 @contextlib.contextmanager
 def start_feeder(model: Path, environ: Mapping[str, str], verbose: bool) -> Iterator[Feeder]:
-    """Serve the model for as long as the block runs."""
+    """Serve the model for as long as the block runs, and yield its feeder."""
     environ = {**environ, "SAGEMAKER_MULTI_MODEL": "false"}
     echo = terminal.show_log_line if verbose else None
     with open_model(model) as source, Child(source, environ, echo) as child:
@@ -71,9 +71,12 @@ def start_feeder(model: Path, environ: Mapping[str, str], verbose: bool) -> Iter
 
 
 def in_order(
-    work: Callable[[T], R], items: Iterable[T], threads: int, size: Callable[[T], int], room: int
+    work: Callable[[T], R], items: Iterable[T], threads: int, size: Callable[[T], int], budget: int
 ) -> Iterator[tuple[T, R]]:
-    """Each item with its result. It reads ahead until the items in hand have `room` in size."""
+    """Run `work` on the items in threads, and yield each item with its result, in order.
+
+    Items are read ahead until their sizes add up to `budget`.
+    """
     pending: deque[tuple[T, AsyncResult[R]]] = deque()
     held = 0
     # Unlike an executor's, these threads do not hold up the exit after Ctrl-C.
@@ -81,12 +84,12 @@ def in_order(
         for item in items:
             pending.append((item, pool.apply_async(work, [item])))
             held += size(item)
-            while pending and (
-                held >= room
-                or len(pending) >= _PREFETCH_PER_THREAD * threads
-                or pending[0][1].ready()
-            ):
-                oldest, result = pending.popleft()
+            while pending:
+                oldest, result = pending[0]
+                is_full = held >= budget or len(pending) >= _PREFETCH_PER_THREAD * threads
+                if not (is_full or result.ready()):
+                    break
+                pending.popleft()
                 held -= size(oldest)
                 yield oldest, result.get()
         while pending:

@@ -1,4 +1,4 @@
-"""Users' data files: finding them, unpacking them, and reading them as text."""
+"""Find users' data files, unpack them, and read them as text."""
 
 import csv
 import gzip
@@ -15,15 +15,13 @@ from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
 from sageserve.text import csv_rows, open_text
 
-CORRUPTION_ERRORS = (
-    gzip.BadGzipFile,
-    zlib.error,
-    EOFError,
-    UnicodeError,
-)  # What a file's content can raise.
+# What reading a damaged file can raise.
+CORRUPTION_ERRORS = (gzip.BadGzipFile, zlib.error, EOFError, UnicodeError)
 
 
 class InputError(SageserveError):
+    """A data file, a capture or another server cannot be read."""
+
     exit_code = 4
 
 
@@ -36,7 +34,7 @@ def unreadable(name: object, error: Exception) -> InputError:
 
 
 def files_in(path: Path) -> list[Path]:
-    """The file itself, or the data files below a folder, in order."""
+    """List the data files below a folder, in order, or just the file that is given."""
     if not path.is_dir():
         return [path]
     try:
@@ -47,7 +45,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def is_data(parts: Iterable[str]) -> bool:
-    """Not hidden, and not the marker that Spark leaves beside its files."""
+    """Whether a path, given as its parts, is neither hidden nor Spark's _SUCCESS marker."""
     return not any(is_litter(part) or part.startswith(".") or part == "_SUCCESS" for part in parts)
 
 
@@ -56,14 +54,14 @@ def unpacked_name(file: Path) -> Path:
 
 
 def unpacked(stream: io.BufferedReader, content_type: str = "") -> io.BufferedReader:
-    """A body that is sent as gzip is for the script to unpack."""
+    """Decompress a gzip stream, unless its content type says to send it as gzip."""
     if not bare_type(content_type).endswith("gzip") and stream.peek(3).startswith(b"\x1f\x8b\x08"):
         return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
     return stream
 
 
 def open_lines(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Every line end becomes LF. Bytes of a legacy charset survive a round trip by `as_bytes`."""
+    """Open a stream as text. Bytes of a legacy charset are kept, for `encode_text` to restore."""
     return open_text(stream, errors="surrogateescape")
 
 
@@ -76,6 +74,6 @@ def encode_text(text: str) -> bytes:
 
 
 def split_rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    """Cells as the default `input_fn` splits them."""
-    csv.field_size_limit(MAX_INT)  # The callers have limits of their own.
+    """Split CSV lines into cells as the default `input_fn` does, with no limit on a cell."""
+    csv.field_size_limit(MAX_INT)  # The commands limit whole records instead.
     return csv_rows(lines, delimiter, strict=strict)

@@ -1,4 +1,4 @@
-"""The `sageserve` command."""
+"""The entry point of the `sageserve` command."""
 
 import signal
 import sys
@@ -18,8 +18,10 @@ from sageserve.errors import SageserveError
 
 
 class _Commands(click.Group):
+    """The group of commands. It turns signals and expected errors into exit codes."""
+
     def invoke(self, ctx: click.Context) -> Any:
-        # Leave by an exception, so that servers stop and temp files go.
+        # A signal exits by an exception, so that servers are stopped and temp files removed.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda received, _: sys.exit(128 + received))

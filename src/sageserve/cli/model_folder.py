@@ -1,4 +1,4 @@
-"""A MODEL argument as the folder that SageMaker would make of it."""
+"""Turn a MODEL argument into the folder that SageMaker would give the container."""
 
 import contextlib
 import os
@@ -11,25 +11,30 @@ from sageserve.cli import terminal
 from sageserve.models.archive import unpack
 from sageserve.models.files import file_error, walk
 
+FileStates = dict[Path, tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """The folder that the server loads a model from."""
+
     folder: Path
-    origin: Path  # What the user knows that folder as.
+    origin: Path  # The path that the user knows, which differs if `folder` is a temp folder.
 
     def with_user_paths(self, text: str) -> str:
-        """Put the user's own path in place of a temp folder's."""
+        """Replace the temp folder's path in a message with the path that the user gave."""
         return text.replace(str(self.folder), str(self.origin))
 
 
 @contextlib.contextmanager
 def open_model(model: Path) -> Iterator[ModelFolder]:
+    """Yield a model's folder. An archive is put in a temp folder for the length of the block."""
     if model.is_dir():
         yield ModelFolder(model.resolve(), model.resolve())
         return
     with temp_folder() as temp:
-        with terminal.byte_bar(f"Unpacking {model.name}") as show:
-            place_archive(model, temp / "model", lambda done: show(done, None))
+        with terminal.byte_bar(f"Unpacking {model.name}") as update:
+            place_archive(model, temp / "model", lambda count: update(advance=count))
         yield ModelFolder(temp / "model", model.parent if _is_mar(model) else model)
 
 
@@ -39,26 +44,17 @@ def temp_folder() -> Iterator[Path]:
         yield Path(temp).resolve()
 
 
-def place_archive(
-    archive: Path, folder: Path, progress: Callable[[int], None] = lambda _: None
-) -> None:
-    """SageMaker unpacks a tarball, but a .mar is left for the server to open."""
-    done = 0
-
-    def on_piece(size: int) -> None:
-        nonlocal done
-        done += size
-        progress(done)
-
+def place_archive(archive: Path, folder: Path, on_bytes: Callable[[int], None]) -> None:
+    """Unpack a tarball into a folder, as SageMaker does, or link a .mar for the server to open."""
     if _is_mar(archive):
         folder.mkdir()
         (folder / archive.name).symlink_to(archive.resolve())
     else:
-        unpack(archive, folder, on_piece)
+        unpack(archive, folder, on_bytes)
 
 
-def file_states(model: Path) -> dict[Path, tuple[int, int]]:
-    """The size and the time of each file, to tell later what has changed."""
+def file_states(model: Path) -> FileStates:
+    """Return each file's size and modification time, to tell later what has changed."""
     try:
         paths = list(walk(model)) if model.is_dir() else [model]
     except OSError as error:
@@ -72,4 +68,4 @@ def file_states(model: Path) -> dict[Path, tuple[int, int]]:
 
 
 def _is_mar(path: Path) -> bool:
-    return path.suffix.lower() in (".mar", ".war")  # The server says why it refuses a workflow.
+    return path.suffix.lower() in (".mar", ".war")  # The server explains why it refuses a .war.

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The options and arguments that several commands share."""
 
 import functools
 import os
@@ -12,68 +12,89 @@ from sageserve.config.settings import Settings, variables
 from sageserve.config.user import UserConfig
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 EXISTING = click.Path(exists=True, path_type=Path)
-model = click.argument("model", type=EXISTING)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-verbose = click.option("-v", "--verbose", is_flag=True, help="Show the server's log as it runs.")
+WRITABLE_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
-# The flags that stand for a variable, by its field in `Settings`.
+# The flags that set a variable, by the variable's field in `Settings`, with their help.
 _FLAGS = {
-    "engine": ("--engine", "torchserve|direct", "direct needs no Java."),
-    "program": ("--program", "FILE", "The inference script, if not inference.py."),
-    "min_workers": ("--workers", "N", "Worker processes."),
-    "worker_concurrency": ("--concurrency", "N", "Requests that each worker runs at once."),
-    "batch_size": ("--batch-size", "N", "The most requests in one batch."),
-    "max_batch_delay": ("--batch-delay", "MS", "How long to wait for a batch to fill."),
-    "batch_mode": ("--batch-mode", "loop|concat", "concat needs rows that are independent."),
-    "response_timeout": ("--timeout", "SECONDS", "How long a request may run."),
+    "engine": ("--engine torchserve|direct", "direct needs no Java."),
+    "program": ("--program FILE", "The inference script, if not inference.py."),
+    "min_workers": ("--workers N", "Worker processes."),
+    "worker_concurrency": ("--concurrency N", "Requests that each worker runs at once."),
+    "batch_size": ("--batch-size N", "The most requests in one batch."),
+    "max_batch_delay": ("--batch-delay MS", "How long to wait for a batch to fill."),
+    "batch_mode": ("--batch-mode loop|concat", "concat needs rows that are independent."),
+    "response_timeout": ("--timeout SECONDS", "How long a request may run."),
 }
 
 
-def settings(*fields: str) -> Callable[[Command], Command]:
-    """Add --env and flags for these settings, or for all the common ones.
+def option(usage: str, help: str, name: str | None = None, **attributes: Any) -> Decorator:
+    """Declare an option from its flags and any placeholder, as in "-o --output DIR".
 
-    The command gets `given`, the variables that they amount to.
+    `name` is the command's parameter, where that is not the option's own name.
+    """
+    words = usage.split()
+    if not words[-1].startswith("-"):
+        attributes["metavar"] = words.pop()
+    if name:
+        words.append(name)
+    attributes.setdefault("show_default", "default" in attributes)
+    return click.option(*words, help=help, **attributes)
+
+
+flag = functools.partial(option, is_flag=True)
+model = click.argument("model", type=EXISTING)
+as_json = flag("--json", "Print the result as JSON.", "as_json")
+verbose = flag("-v --verbose", "Show the server's log as it runs.")
+
+
+def settings(*fields: str) -> Decorator:
+    """Add --env, and the flags for these fields of `Settings`, or for all the common ones.
+
+    The command receives them all as `given`, a dict of the variables that the user has set.
     """
     chosen = {name: variables()[name] for name in fields or _FLAGS}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_variables(env: tuple[str, ...], **arguments: Any) -> None:
-            given = dict(map(_assignment, env))
+            given = dict(map(_parse_assignment, env))
             for name, variable in chosen.items():
                 if (value := arguments.pop(name)) is not None:
-                    given[variable.name] = str(variable.kind.parse(value, _FLAGS[name][0]))
+                    given[variable.name] = str(
+                        variable.kind.parse(value, _FLAGS[name][0].split()[0])
+                    )
             command(given=given, **arguments)
 
-        result: Command = click.option(
-            "-e", "--env", multiple=True, metavar="NAME=VALUE",
-            help="Set any variable, as the SDK's env would. May be repeated.",
-        )(with_variables)  # fmt: skip
+        help = "Set any variable, as the SDK's env would. May be repeated."
+        result = option("-e --env NAME=VALUE", help, multiple=True)(with_variables)
         for name, variable in reversed(chosen.items()):
-            flag, metavar, help = _FLAGS[name]
-            option = click.option(flag, name, metavar=metavar, help=f"{help} [{variable.name}]")
-            result = option(result)
+            usage, help = _FLAGS[name]
+            result = option(usage, f"{help} [{variable.name}]", name)(result)
         return result
 
     return decorate
 
 
-def sample(*, required: bool) -> Callable[[Command], Command]:
-    file = click.option(
-        "-i", "--input", "input_file", required=required,
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="The body of a sample request.",
-    )  # fmt: skip
-    content_type = click.option(
-        "--content-type", metavar="TYPE", help="Its media type. [default: by the file's extension]"
-    )
-    accept = click.option("--accept", metavar="TYPE", help="The media type to ask for.")
-    return lambda command: file(content_type(accept(command)))
+def sample(*, required: bool) -> Decorator:
+    """Add the options of a sample request, received as `file`, `content_type` and `accept`."""
+    path = click.Path(exists=True, dir_okay=False, path_type=Path)
+    help = "The body of a sample request."
+    file = option("-i --input", help, "file", type=path, required=required)
+    sent = option("--content-type TYPE", "Its media type. [default: by the file's extension]")
+    accept = option("--accept TYPE", "The media type to ask for.")
+    return lambda command: file(sent(accept(command)))
+
+
+def require_folder_of(file: Path, usage: str) -> None:
+    if not file.parent.is_dir():
+        raise click.UsageError(f"The folder {file.parent} for {usage} does not exist.")
 
 
 def environment(given: Mapping[str, str]) -> dict[str, str]:
+    """Return the server's environment: this process's, with the command line's on top."""
     return {**os.environ, **given}
 
 
@@ -81,7 +102,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     return Settings.read(environ, UserConfig.read(environ).properties)
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def _parse_assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise click.BadParameter(f"{text!r} must look like NAME=VALUE.", param_hint="--env")

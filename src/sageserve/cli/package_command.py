@@ -1,4 +1,4 @@
-"""`sageserve package`: a SageMaker tarball, or a self-contained TorchServe archive."""
+"""`sageserve package`: write a SageMaker tarball, or a self-contained TorchServe archive."""
 
 import dataclasses
 import functools
@@ -9,32 +9,39 @@ import click
 
 from sageserve.cli import options, terminal
 from sageserve.cli.model_folder import open_model
+from sageserve.cli.options import option
 from sageserve.errors import SageserveError
 from sageserve.models.packaging import package_mar, package_tarball
 
 _MAX_LISTED = 20
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.command(short_help="Write a model.tar.gz or a self-contained .mar.")
 @options.model
-@click.option(
-    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path),
-    help="The file to write. Its extension, .tar.gz or .mar, chooses the format.",
-)  # fmt: skip
-@click.option(
-    "--code", type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A script folder to add as code/.",
-)  # fmt: skip
-@click.option(
-    "--program", metavar="FILE", envvar="SAGEMAKER_PROGRAM",
-    help="The inference script, if not inference.py. [SAGEMAKER_PROGRAM]",
-)  # fmt: skip
-@click.option("--name", help="A .mar's model name on TorchServe. [default: the output's name]")
+@option(
+    "-o --output",
+    "The file to write. Its extension, .tar.gz or .mar, chooses the format.",
+    required=True,
+    type=_FILE,
+)
+@option("--code", "A script folder to add as code/.", type=_FOLDER)
+@option(
+    "--program FILE",
+    "The inference script, if not inference.py. [SAGEMAKER_PROGRAM]",
+    envvar="SAGEMAKER_PROGRAM",
+)
+@option("--name", "A .mar's model name on TorchServe. [default: the output's name]")
 @options.as_json
 def package(
-    model: Path, output: Path, code: Path | None, program: str | None, name: str | None,
+    model: Path,
+    output: Path,
+    code: Path | None,
+    program: str | None,
+    name: str | None,
     as_json: bool,
-) -> None:  # fmt: skip
+) -> None:
     """Package MODEL for SageMaker (.tar.gz) or for any TorchServe (.mar).
 
     The same files always give the same bytes. A .mar carries sageserve's handler, so it runs
@@ -56,15 +63,18 @@ def package(
         raise click.UsageError(f"{output} is the model itself. Choose another --output.")
 
     began = time.monotonic()
-    with open_model(model) as source, terminal.byte_bar(f"Writing {output.name}") as show:
+    with open_model(model) as source, terminal.byte_bar(f"Writing {output.name}") as update:
+
+        def show(done: int, total: int | None) -> None:
+            update(completed=done, total=total)
+
         try:
             result = write(source.folder, output, code=code, program=program, progress=show)
         except SageserveError as error:
-            error.args = (source.with_user_paths(str(error)),)
-            raise
-    result = dataclasses.replace(
-        result, warnings=tuple(map(source.with_user_paths, result.warnings))
-    )
+            message = source.with_user_paths(str(error))
+            raise terminal.CommandError(message, error.exit_code, error.details) from None
+    warnings = tuple(map(source.with_user_paths, result.warnings))
+    result = dataclasses.replace(result, warnings=warnings)
     if as_json:
         terminal.show_json(dataclasses.asdict(result))
         return

@@ -1,4 +1,4 @@
-"""A sample request, and the reply to one."""
+"""A request that a command sends, and the response that it gets."""
 
 import contextlib
 import http.client
@@ -15,21 +15,25 @@ from sageserve.errors import SageserveError, message_in
 
 
 class SampleFailed(SageserveError):
+    """The user's sample request was refused, or its reply broke off."""
+
     exit_code = 4
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A request's body and headers."""
+
     body: bytes
     headers: dict[str, str]
 
     @classmethod
     def read(cls, file: Path, content_type: str | None, accept: str | None) -> "Sample":
-        headers = headers_for(file, content_type, accept)
-        return cls(file.read_bytes(), headers)
+        return cls(headers=headers_for(file, content_type, accept), body=file.read_bytes())
 
 
 def headers_for(file: Path, content_type: str | None, accept: str | None) -> dict[str, str]:
+    """Build a file's request headers. Its extension gives the default content type."""
     content_type = content_type or content_type_of(file)
     if not content_type:
         raise click.UsageError(
@@ -40,6 +44,7 @@ def headers_for(file: Path, content_type: str | None, accept: str | None) -> dic
 
 
 def media_headers(content_type: str | None, accept: str | None) -> dict[str, str]:
+    """Build the Content-Type and Accept headers from their options, and validate them."""
     given = {"Content-Type": content_type, "Accept": accept}
     headers = {name: value for name, value in given.items() if value}
     for name, value in headers.items():
@@ -54,11 +59,13 @@ def fits_header(value: str) -> bool:
 
 @dataclass(frozen=True)
 class Response:
+    """A server's reply, read in full, and the time that it took."""
+
     status: int  # 0 if no whole reply came. The body then says why.
     content_type: str
     body: bytes
     seconds: float = 0
-    may_retry: bool = False  # The server had no room for the request, and never ran it.
+    may_retry: bool = False  # The server was overloaded, and never ran the request.
 
     @classmethod
     def broken(cls, error: Exception) -> "Response":
@@ -70,7 +77,7 @@ class Response:
 
     @property
     def text(self) -> str | None:
-        """None for a binary body."""
+        """The body as text, or None if it is binary."""
         try:
             return self.body.decode()
         except UnicodeDecodeError:
@@ -82,12 +89,13 @@ class Response:
 
     @property
     def request_id(self) -> str | None:
-        """Of a request that the server has refused."""
+        """The request's id, which only an error reply carries."""
         with contextlib.suppress(ValueError, LookupError, TypeError):
             return str(json.loads(self.body)["requestId"])
         return None
 
     def require_success(self) -> None:
+        """Raise `SampleFailed`, with advice, unless the status is 2xx."""
         if self.ok:
             return
         advice = {
@@ -107,7 +115,7 @@ def send_request(
     began = time.monotonic()
     body, headers = (sample.body, sample.headers) if sample else (None, {})
     with contextlib.closing(connection):
-        # A body that is too large is refused before all of it is sent.
+        # The server refuses an oversized body before all of it is sent. Read that refusal.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             connection.request(method, path, body, headers)
         response = connection.getresponse()

@@ -1,6 +1,7 @@
-"""Output. Results go to stdout and all else to stderr; a pipe gets plain, unwrapped lines."""
+"""Terminal output. Results go to stdout and all else to stderr. Pipes get unwrapped lines."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,19 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from sageserve.errors import SageserveError
+
+ProgressLine = contextlib.AbstractContextManager[Callable[..., None]]
+
+
+class CommandError(SageserveError):
+    """A failure that a command passes on, with the exit code and the details of its cause."""
+
+    def __init__(self, message: str, exit_code: int, details: str = "") -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+        self.details = details
 
 
 def _console(stderr: bool) -> Console:
@@ -29,6 +43,7 @@ def show_json(value: Any) -> None:
 
 
 def show_table(table: Table) -> None:
+    """Print a table without the spaces that pad its lines."""
     with out.capture() as capture:
         out.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)
@@ -43,7 +58,7 @@ def show_warning(message: str, console: Console = err) -> None:
 
 
 def show_error(message: str, details: str = "", console: Console = err) -> None:
-    if details.split() == message.split():  # The log had it twice, once with its line breaks.
+    if details.split() == message.split():  # Show it once, with the log's line breaks.
         message = details
     elif details:
         console.print(details.rstrip(), style="dim", soft_wrap=True)
@@ -54,10 +69,10 @@ def show_log_line(line: str) -> None:
     err.print(line.rstrip("\n"), style="dim", soft_wrap=True)
 
 
-def printable(text: str, most: int | None = None) -> str:
-    """Text from a user's data as one line that cannot steer a terminal, cut to a length."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most])
-    return shown + ("..." if most and len(text) > most else "")
+def printable(text: str, max_length: int | None = None) -> str:
+    """Make untrusted text safe to print, by escaping control characters and line breaks."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:max_length])
+    return f"{shown}..." if max_length and len(text) > max_length else shown
 
 
 def size(count: float) -> str:
@@ -72,33 +87,36 @@ def duration(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 file" or "1,200 files"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def live(*columns: progress.ProgressColumn) -> progress.Progress:
-    """A line that shows work going on, and vanishes afterwards."""
-    return progress.Progress(
+@contextlib.contextmanager
+def _progress_line(
+    label: str, total: float | None, *columns: progress.ProgressColumn, refreshes: float = 10
+) -> Iterator[Callable[..., None]]:
+    """Show a line that vanishes afterwards, and not in a pipe. Yields rich's `update` for it."""
+    with progress.Progress(
         progress.SpinnerColumn(),
         progress.TextColumn("{task.description}", markup=False),
         *columns,
         console=err,
         transient=True,
+        refresh_per_second=refreshes,
         disable=not err.is_terminal,
-    )
-
-
-@contextlib.contextmanager
-def spinner(label: str) -> Iterator[None]:
-    with live(progress.TimeElapsedColumn()) as line:
-        line.add_task(label, total=None)
-        yield
-
-
-@contextlib.contextmanager
-def byte_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function that takes the bytes done, and their total if it is known."""
-    with live(
-        progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
     ) as line:
-        task = line.add_task(label, total=None)
-        yield lambda done, total: line.update(task, completed=done, total=total)
+        yield functools.partial(line.update, line.add_task(label, total=total))
+
+
+def spinner(label: str) -> ProgressLine:
+    return _progress_line(label, None, progress.TimeElapsedColumn())
+
+
+def progress_bar(label: str, total: float | None, refresh_per_second: float = 10) -> ProgressLine:
+    columns = progress.BarColumn(20), progress.TimeElapsedColumn()
+    return _progress_line(label, total, *columns, refreshes=refresh_per_second)
+
+
+def byte_bar(label: str, total: int | None = None) -> ProgressLine:
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    return _progress_line(label, total, *columns)

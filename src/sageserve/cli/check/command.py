@@ -1,42 +1,64 @@
-"""`sageserve check`: a rehearsal of a deployment."""
+"""`sageserve check`: its options, and its report in words or as JSON."""
 
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 from rich.table import Column
 from rich.text import Text
 
 from sageserve.cli import options, terminal
-from sageserve.cli.check.rehearsal import STEPS, Report, examine
+from sageserve.cli.check.rehearsal import STEPS, Facts, Rehearsal
+from sageserve.cli.options import option
 from sageserve.cli.sample import Sample
 from sageserve.cli.terminal import counted, duration, size
+
+_MAX_SHOWN_CHARACTERS = 300
+_USUAL_HOOKS = ("model_fn", "input_fn", "predict_fn", "output_fn")
+_REPLACED_BY = {"transform_fn": _USUAL_HOOKS[1:], "batch_predict_fn": ("predict_fn",)}
+
+
+def _package_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    names = ",".join(given).replace(",", " ").split()
+    for name in names:
+        if not re.fullmatch(r"[^\W_]([\w.-]*[^\W_])?", name, re.ASCII):
+            raise click.BadParameter(f"{name!r} is not a package's name. Leave out any version.")
+    return names
 
 
 @click.command(short_help="Rehearse a deployment, and report what would go wrong.")
 @options.model
 @options.sample(required=False)
 @options.settings()
-@click.option(
-    "--in-image", metavar="NAMES", multiple=True, callback=lambda _, __, given: _names(given),
-    help="Packages or modules that your image holds, between commas. May be repeated.",
-)  # fmt: skip
-@click.option(
-    "--profile", type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Write a profile of the sample request, for snakeviz or python -m pstats.",
-)  # fmt: skip
-@click.option("--strict", is_flag=True, help="Exit with 1 if there are warnings.")
+@option(
+    "--in-image NAMES",
+    "Packages or modules that your image holds, between commas. May be repeated.",
+    multiple=True,
+    callback=_package_names,
+)
+@option(
+    "--profile",
+    "Write a profile of the sample request, for snakeviz or python -m pstats.",
+    type=options.WRITABLE_FILE,
+)
+@options.flag("--strict", "Exit with 1 if there are warnings.")
 @options.verbose
 @options.as_json
 def check(
-    model: Path, input_file: Path | None, content_type: str | None, accept: str | None,
-    given: dict[str, str], in_image: list[str], profile: Path | None, strict: bool, verbose: bool,
+    model: Path,
+    file: Path | None,
+    content_type: str | None,
+    accept: str | None,
+    given: dict[str, str],
+    in_image: list[str],
+    profile: Path | None,
+    strict: bool,
+    verbose: bool,
     as_json: bool,
-) -> None:  # fmt: skip
+) -> None:
     """Take MODEL through what SageMaker would: layout, requirements, load, ping, request, stop.
 
     Also points out misspelt hooks, undeclared imports, and sizes or times beyond SageMaker's
@@ -45,20 +67,22 @@ def check(
     \b
       sageserve check my-model --input sample.json
     """
-    sample = Sample.read(input_file, content_type, accept) if input_file else None
+    sample = Sample.read(file, content_type, accept) if file else None
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
     settings = options.read_settings(environ)
     if profile:
         _check_profile(profile, sample, settings.stock_worker)
     if settings.log_level > logging.WARNING:
-        environ["SAGEMAKER_CONTAINER_LOG_LEVEL"] = "WARNING"  # The report is made of them.
-    echo = terminal.show_log_line if verbose else None
-    found = examine(model, environ, settings, sample, in_image, profile, echo)
-    code = found.error.exit_code if found.error else int(strict and bool(found.warnings))
+        environ["SAGEMAKER_CONTAINER_LOG_LEVEL"] = "WARNING"  # The report needs the warnings.
+    report = Rehearsal(environ, settings, sample)
+    report.run(model, in_image, profile, verbose)
+    code = 1 if strict and report.warnings else 0
+    if report.error:
+        code = report.error.exit_code
     if as_json:
-        terminal.show_json(_as_json(found, code))
+        terminal.show_json(_as_json(report, code))
     else:
-        _show(found, code)
+        _show(report, code)
     sys.exit(code)
 
 
@@ -67,39 +91,22 @@ def _check_profile(file: Path, sample: Sample | None, is_stock_worker: bool) -> 
         raise click.UsageError("--profile needs a request to profile. Give one with --input FILE.")
     if is_stock_worker:
         raise click.UsageError("--profile needs our own worker. Unset SAGESERVE_STOCK_WORKER.")
-    if not file.parent.is_dir():
-        raise click.UsageError(f"The folder {file.parent} for --profile does not exist.")
+    options.require_folder_of(file, "--profile")
 
 
-def _names(given: tuple[str, ...]) -> list[str]:
-    names = ",".join(given).replace(",", " ").split()
-    for name in names:
-        if not re.fullmatch(r"[^\W_]([\w.-]*[^\W_])?", name, re.ASCII):
-            raise click.BadParameter(f"{name!r} is not a package's name. Leave out any version.")
-    return names
-
-
-Facts = dict[str, Any]
-_MAX_SHOWN_CHARACTERS = 300
-_USUAL_HOOKS = ("model_fn", "input_fn", "predict_fn", "output_fn")
-_REPLACED_BY = {"transform_fn": _USUAL_HOOKS[1:], "batch_predict_fn": ("predict_fn",)}
-
-
-def _as_json(report: Report, code: int) -> Facts:
-    error = report.error and {
-        "step": report.failed_step,
-        "message": str(report.error),
-        "details": report.error.details,
-    }
+def _as_json(report: Rehearsal, code: int) -> Facts:
+    error = None
+    if cause := report.error:
+        error = {"step": report.failed_step, "message": str(cause), "details": cause.details}
     return {"ok": code == 0, "steps": report.steps, "warnings": report.warnings, "error": error}
 
 
-def _show(report: Report, code: int) -> None:
+def _show(report: Rehearsal, code: int) -> None:
     fixed = (Column(no_wrap=True), Column(no_wrap=True, style="bold"))
     table = terminal.table(*fixed, Column(overflow="fold"), header=False)
     for step in STEPS:
         if step in report.steps:
-            table.add_row(Text("ok", "green"), step, "\n".join(_WORDING[step](report.steps[step])))
+            table.add_row(Text("ok", "green"), step, "\n".join(_describe(step, report.steps[step])))
         elif not report.error:
             table.add_row("-", step, "none sent: give one with --input FILE", style="dim")
     if report.error:
@@ -113,37 +120,42 @@ def _show(report: Report, code: int) -> None:
         terminal.show_error(str(report.error), report.error.details, out)
     elif report.warnings:
         verdict = "Failed (--strict)" if code else "Passed"
-        out.print(
-            f"{verdict} with {counted(len(report.warnings), 'warning')}.", style="bold yellow"
-        )
+        count = counted(len(report.warnings), "warning")
+        out.print(f"{verdict} with {count}.", style="bold yellow")
     else:
         out.print("Passed.", style="bold green")
 
 
-def _layout(facts: Facts) -> Iterator[str]:
-    found = [
-        f"{counted(facts['files'], 'file')}, {size(facts['bytes'])}",
-        facts["script"] and f"script {facts['script']}",
-        facts["config_file"] and f"settings in {facts['config_file']}",
-    ]
-    yield "; ".join(filter(None, found))
-    yield from facts["notes"]
-
-
-def _requirements(facts: Facts) -> Iterator[str]:
-    if facts["installed"]:
+def _describe(step: str, facts: Facts) -> Iterator[str]:
+    """Yield the report's lines for a step that has passed."""
+    if step == "layout":
+        line = f"{counted(facts['files'], 'file')}, {size(facts['bytes'])}"
+        if facts["script"]:
+            line += f"; script {facts['script']}"
+        if facts["config_file"]:
+            line += f"; settings in {facts['config_file']}"
+        yield from (line, *facts["notes"])
+    elif step == "requirements" and facts["installed"]:
         yield f"{facts['file']}, installed in {duration(facts['seconds'])}"
-    else:
+    elif step == "requirements":
         yield f"{facts['file']}, with nothing installed for it" if facts["file"] else "none"
+    elif step == "load":
+        yield from _describe_load(facts)
+    elif step == "ping":
+        yield f"{facts['status']} in {duration(facts['seconds'])}"
+    elif step == "request":
+        yield from _describe_request(facts)
+    else:
+        yield f"exit code {facts['exit_code']} in {duration(facts['seconds'])}"
 
 
-def _load(facts: Facts) -> Iterator[str]:
-    threads = f" of {counted(facts['threads'], 'thread')}" if facts["threads"] else ""
-    batches = f", batches of {facts['batch_size']} ({facts['batch_mode']})"
-    yield (
-        f"{duration(facts['seconds'])}; {counted(facts['workers'], 'worker')}{threads}"
-        + (batches if facts["batch_size"] > 1 else "")
-    )
+def _describe_load(facts: Facts) -> Iterator[str]:
+    line = f"{duration(facts['seconds'])}; {counted(facts['workers'], 'worker')}"
+    if facts["threads"]:
+        line += f" of {counted(facts['threads'], 'thread')}"
+    if facts["batch_size"] > 1:
+        line += f", batches of {facts['batch_size']} ({facts['batch_mode']})"
+    yield line
     if facts["batch_mode"] != "native":
         hooks = facts["hooks"]
         replaced = [name for hook in hooks for name in _REPLACED_BY.get(hook, ())]
@@ -158,21 +170,14 @@ def _load(facts: Facts) -> Iterator[str]:
     elif facts["obstacle"]:
         yield f"each worker has its own copy of the weights, because {facts['obstacle']}"
     elif trial := facts.get("if_shared"):
-        yield f"SAGESERVE_SHARE_MODEL=true {_gain(trial)}"
+        if "obstacle" in trial:
+            yield f"SAGESERVE_SHARE_MODEL=true would not work, because {trial['obstacle']}"
+        else:
+            saved = size(trial["saved_bytes"]) if trial["saved_bytes"] > 0 else "nothing"
+            yield f"SAGESERVE_SHARE_MODEL=true would save {saved} with {trial['workers']} workers"
 
 
-def _gain(trial: Facts) -> str:
-    if "obstacle" in trial:
-        return f"would not work, because {trial['obstacle']}"
-    saved = size(trial["saved_bytes"]) if trial["saved_bytes"] > 0 else "nothing"
-    return f"would save {saved} with {trial['workers']} workers"
-
-
-def _ping(facts: Facts) -> Iterator[str]:
-    yield f"{facts['status']} in {duration(facts['seconds'])}"
-
-
-def _request(facts: Facts) -> Iterator[str]:
+def _describe_request(facts: Facts) -> Iterator[str]:
     later = f", then {duration(facts['median_seconds'])}" if facts["median_seconds"] else ""
     yield f"{facts['status']} in {duration(facts['first_seconds'])}{later}"
     if hooks := facts["hook_seconds"]:
@@ -185,16 +190,6 @@ def _request(facts: Facts) -> Iterator[str]:
         f"got {size(facts['reply_bytes'])} of {facts['reply_content_type'] or 'no stated type'}"
     )
     if text := (facts["reply"] or "").strip():
-        shown = "".join(
-            c if c.isprintable() or c == "\n" else " " for c in text[:_MAX_SHOWN_CHARACTERS]
-        )
+        start = text[:_MAX_SHOWN_CHARACTERS]
+        shown = "".join(c if c.isprintable() or c == "\n" else " " for c in start)
         yield shown + (" ..." if len(text) > _MAX_SHOWN_CHARACTERS else "")
-
-
-def _stop(facts: Facts) -> Iterator[str]:
-    yield f"exit code {facts['exit_code']} in {duration(facts['seconds'])}"
-
-
-_WORDING: dict[str, Callable[[Facts], Iterator[str]]] = dict(
-    zip(STEPS, (_layout, _requirements, _load, _ping, _request, _stop), strict=True)
-)

@@ -1,4 +1,4 @@
-"""Another running server, and the files that both it and the model get."""
+"""`compare --against`: another running server, and the files that are sent to both."""
 
 import http.client
 from collections.abc import Iterator, Sequence
@@ -30,6 +30,8 @@ _MAX_BYTES = limits.JOB_PAYLOAD_MB * MIB
 
 
 class OtherServer:
+    """The server whose replies count as the old ones."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         try:
@@ -44,10 +46,11 @@ class OtherServer:
                 "--against must look like http://127.0.0.1:8080, with no user or password."
             )
         self._path = parts.path if parts.path.strip("/") else "/invocations"
-        self._path += f"?{parts.query}" if parts.query else ""
+        if parts.query:
+            self._path += f"?{parts.query}"
 
-    def check(self) -> None:
-        """Now, not after the model's load."""
+    def require_reachable(self) -> None:
+        """Connect once, so that a wrong address fails before the model's slow load."""
         self._connect().close()
 
     def send(self, sample: Sample, timeout: float) -> Response:
@@ -75,15 +78,15 @@ class OtherServer:
 def read_inputs(
     paths: Sequence[Path], content_type: str | None, accept: str | None
 ) -> Iterator[Case]:
-    """A request for each file. Their types are settled at once, and each is read in its turn."""
+    """Make a case of each file. Media types are checked at once, and bodies are read lazily."""
     files = [file for path in paths for file in files_in(path)]
     if not files:
         raise click.UsageError("--input holds no files to send.")
     headers = [headers_for(unpacked_name(file), content_type, accept) for file in files]
-    return map(_case, files, headers)
+    return map(_read_case, files, headers)
 
 
-def _case(file: Path, headers: dict[str, str]) -> Case:
+def _read_case(file: Path, headers: dict[str, str]) -> Case:
     try:
         with file.open("rb") as raw:
             body = unpacked(raw, headers["Content-Type"]).read(_MAX_BYTES + 1)

@@ -1,35 +1,37 @@
-"""Read SageMaker's data capture: JSON Lines, with a request and its reply on each line."""
+"""Read SageMaker's data capture, from files or S3. Each line has a request and its reply."""
 
 import base64
 import functools
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from io import BufferedReader, RawIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from sageserve.cli.inputs import (
-    CORRUPTION_ERRORS,
-    InputError,
-    encode_text,
-    files_in,
-    is_data,
-    open_lines,
-    unpacked,
-    unreadable,
-)
+from sageserve.cli import inputs
+from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, encode_text, files_in, unreadable
 from sageserve.cli.sample import Response, Sample, fits_header
 from sageserve.cli.terminal import printable
 from sageserve.config.media_types import bare_type
 from sageserve.config.settings import MIB
 from sageserve.errors import ModelError
 
-Opener = Callable[[], io.BufferedReader]
+Opener = Callable[[], BufferedReader]
 
 MAX_LINE = 128 * MIB  # The largest request and reply take 67 MiB in base64.
+# Why a request was not compared, with the words for each reason.
+REASONS = {
+    "damaged": "damaged",
+    "cut_short": "cut short",  # One such entry stands for an unknown number of requests.
+    "one_sided": "one-sided",
+    "both_failed": "failed on both sides",
+    "all_ignored": "with every value ignored",
+}
 
+_RANGE_BYTES = 4 * MIB
+_ADVICE = "Check the address and the region, and that you may use s3:ListBucket and s3:GetObject."
 _MANIFEST = re.compile(rb'\s*\[\s*\{\s*"prefix"\s*:')
 _SIDES = {"endpointInput": "request", "endpointOutput": "reply"}
 _METADATA_HEADERS = {
@@ -40,21 +42,34 @@ _METADATA_HEADERS = {
 
 @dataclass(frozen=True)
 class Case:
+    """A request to replay, with its recorded reply if it comes from a capture."""
+
     source: str  # The file, and the line in it.
     event_id: str | None
     sample: Sample
     recorded: Response | None = None
 
+    def size(self) -> int:
+        return len(self.sample.body) + len(self.recorded.body if self.recorded else b"")
+
 
 @dataclass(frozen=True)
 class Skipped:
+    """A request that cannot be compared, and the reason."""
+
     source: str
     reason: str  # A key of REASONS.
     detail: str
 
 
+def is_s3(location: str) -> bool:
+    return location.lower().startswith("s3://")
+
+
 def read_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:
-    for name, opener in _files(location):
+    """Yield a case, or the reason for skipping it, for each line below a path or an S3 prefix."""
+    list_files = _s3_objects if is_s3(location) else _local_files
+    for name, opener in list_files(location):
         try:
             with opener() as stream:
                 yield from read_lines(name, stream, accept)
@@ -62,67 +77,59 @@ def read_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:
             raise unreadable(name, error) from None
 
 
-def _files(location: str) -> Iterator[tuple[str, Opener]]:
-    if location.lower().startswith("s3://"):
-        yield from objects_at(location)
-        return
+def _local_files(location: str) -> Iterator[tuple[str, Opener]]:
     if not (files := files_in(Path(location))):
         raise InputError(f"{location} holds no files. Check the path to the capture.")
     for file in files:
-        yield str(file), functools.partial(_open, file)
+        yield str(file), cast(Opener, functools.partial(file.open, "rb"))
 
 
-def _open(file: Path) -> io.BufferedReader:
-    return file.open("rb")
-
-
-def read_lines(
-    name: str, stream: io.BufferedReader, accept: str | None
-) -> Iterator[Case | Skipped]:
+def read_lines(name: str, stream: BufferedReader, accept: str | None) -> Iterator[Case | Skipped]:
+    """Read one file of a capture. A damaged line costs only itself."""
     number = 0
     try:
-        content = unpacked(stream)
+        content = inputs.unpacked(stream)
         if _MANIFEST.match(content.peek(100)):
             raise InputError(
                 f"{printable(name)} is a manifest, as a batch transform job's capture is. It "
                 "lists files, and holds no requests or replies. Score the job's input with "
                 "`sageserve transform`, or send it to the old image with --against."
             )
-        text = open_lines(content)
+        text = inputs.open_lines(content)
         while line := text.readline(MAX_LINE):
             number += 1
             source = f"{name}:{number}"
             if len(line) == MAX_LINE and not line.endswith("\n"):
-                yield _unreadable(line, source, f"it is over {MAX_LINE // MIB} MiB long")
+                yield _skip_damaged(line, source, f"it is over {MAX_LINE // MIB} MiB long")
                 while line and not line.endswith("\n"):
                     line = text.readline(MIB)
             elif line := line.lstrip("\ufeff").strip():  # Joining files leaves a BOM before each.
-                yield _parse(line, source, accept)
+                yield _parse_event(line, source, accept)
     except CORRUPTION_ERRORS as error:
-        yield Skipped(
-            f"{name}:{number + 1}", "cut_short", f"the rest of the file is lost ({error})"
-        )
+        detail = f"the rest of the file is lost ({error})"
+        yield Skipped(f"{name}:{number + 1}", "cut_short", detail)
 
 
-def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
+def _parse_event(line: str, source: str, accept: str | None) -> Case | Skipped:
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
-        return _unreadable(line, source, "it is not JSON, or not one whole event")
+        return _skip_damaged(line, source, "it is not JSON, or not one whole event")
     captured = event.get("captureData") if isinstance(event, dict) else None
     if not isinstance(captured, dict) or not any(map(captured.get, _SIDES)):
-        return _unreadable(line, source, "it has no captureData with a request or a reply")
+        return _skip_damaged(line, source, "it has no captureData with a request or a reply")
     for side, what in _SIDES.items():
         if not captured.get(side):
             return Skipped(source, "one_sided", f"it has no {what}: capture both Input and Output")
     metadata = event.get("eventMetadata")
     metadata = metadata if isinstance(metadata, dict) else {}
     try:
-        (sent_type, sent), (got_type, got) = (_side(side, captured[side]) for side in _SIDES)
+        sent_type, sent = _decode_side("endpointInput", captured["endpointInput"])
+        got_type, got = _decode_side("endpointOutput", captured["endpointOutput"])
         # Accept is not recorded. The type that came back is the best sign of it.
         headers = {"Content-Type": sent_type, "Accept": accept or bare_type(got_type)}
         for key, name in _METADATA_HEADERS.items():
-            headers[name] = _header(key, metadata.get(key))
+            headers[name] = _header_value(key, metadata.get(key))
     except ValueError as error:
         return Skipped(source, "damaged", str(error))
     sample = Sample(sent, {name: value for name, value in headers.items() if value})
@@ -130,14 +137,15 @@ def _parse(line: str, source: str, accept: str | None) -> Case | Skipped:
     return Case(source, str(event_id) if event_id else None, sample, Response(200, got_type, got))
 
 
-def _unreadable(line: str, source: str, why: str) -> Skipped:
-    """A damaged line counts as one request, unless it may have swallowed any number of them."""
+def _skip_damaged(line: str, source: str, why: str) -> Skipped:
+    """Skip a damaged line. It counts as one request, unless it may have swallowed several."""
     if "\0" in line or line.count('"captureData"') > 2:  # A torn line runs into the next.
         return Skipped(source, "cut_short", f"{why}, and it may stand for many events")
     return Skipped(source, "damaged", why)
 
 
-def _side(name: str, side: Any) -> tuple[str, bytes]:
+def _decode_side(name: str, side: Any) -> tuple[str, bytes]:
+    """Return the content type and the body of a captured request or reply."""
     if not (isinstance(side, dict) and isinstance(data := side.get("data"), str)):
         raise ValueError(f"{name} has no text in data")
     encoding = str(side.get("encoding")).upper()
@@ -147,42 +155,33 @@ def _side(name: str, side: Any) -> tuple[str, bytes]:
         body = base64.b64decode(data, validate=True) if encoding == "BASE64" else encode_text(data)
     except ValueError as error:
         raise ValueError(f"the data of {name} cannot be decoded ({error})") from None
-    return _header(f"{name}.observedContentType", side.get("observedContentType")), body
+    return _header_value(f"{name}.observedContentType", side.get("observedContentType")), body
 
 
-def _header(name: str, value: Any) -> str:
-    """A header's value may be recorded as a list of them."""
-    parts = value if isinstance(value, list) else [] if value is None else [value]
+def _header_value(name: str, value: Any) -> str:
+    """Validate a recorded header value, which may be a list of values, and return it as text."""
+    if value is None:
+        return ""
+    parts = value if isinstance(value, list) else [value]
     if not all(isinstance(part, str) and fits_header(part) for part in parts):
         raise ValueError(f"{name} is not text that a header can hold")
     return ",".join(parts)
 
 
-REASONS = {
-    "damaged": "damaged",
-    "cut_short": "cut short",  # One such entry stands for an unknown number of requests.
-    "one_sided": "one-sided",
-    "both_failed": "failed on both sides",
-    "all_ignored": "with every value ignored",
-}
-
-
-_RANGE_BYTES = 4 * MIB
-_ADVICE = "Check the address and the region, and that you may use s3:ListBucket and s3:GetObject."
-
-
-def objects_at(url: str) -> Iterator[tuple[str, Callable[[], io.BufferedReader]]]:
+def _s3_objects(url: str) -> Iterator[tuple[str, Opener]]:
+    """Yield the name of each data object under an S3 URL, with a function that opens it."""
     name, _, prefix = url[len("s3://") :].partition("/")
     bucket = _Bucket(name)
-    # A folder comes first, or the capture of `shop` would take in that of `shop-test`.
-    for start in dict.fromkeys([prefix and prefix.removesuffix("/") + "/", prefix]):
+    # Try it as a folder first, or the capture of `shop` would include that of `shop-test`.
+    folder = f"{prefix.removesuffix('/')}/" if prefix else ""
+    for start in dict.fromkeys([folder, prefix]):
         is_found = False
         for entry in bucket.entries(start):
             below = entry["Key"][start.rfind("/") + 1 :]
-            if entry["Size"] and is_data(below.split("/")):
+            if entry["Size"] and inputs.is_data(below.split("/")):
                 is_found = True
                 yield f"s3://{name}/{entry['Key']}", functools.partial(bucket.open, entry)
-            if entry["Key"] == prefix and is_found:  # It names one object, which sorts first.
+            if entry["Key"] == prefix and is_found:  # The URL names this one object.
                 return
         if is_found:
             return
@@ -190,6 +189,8 @@ def objects_at(url: str) -> Iterator[tuple[str, Callable[[], io.BufferedReader]]
 
 
 class _Bucket:
+    """Lists and reads the objects of an S3 bucket."""
+
     def __init__(self, name: str) -> None:
         from sageserve.models.aws import AwsService  # boto3 is slow to import.
 
@@ -205,15 +206,13 @@ class _Bucket:
                 return
             where["ContinuationToken"] = page["NextContinuationToken"]
 
-    def open(self, entry: dict[str, Any]) -> io.BufferedReader:
+    def open(self, entry: dict[str, Any]) -> BufferedReader:
         def fetch(start: int, stop: int) -> Any:
-            where = {"Bucket": self._name, "Key": entry["Key"], "IfMatch": entry["ETag"]}
-            where["Range"] = f"bytes={start}-{stop - 1}"
-            return self._call(
-                lambda s3: s3.get_object(**where)["Body"].read(), "read", entry["Key"]
-            )
+            key, span = entry["Key"], f"bytes={start}-{stop - 1}"
+            where = {"Bucket": self._name, "Key": key, "IfMatch": entry["ETag"], "Range": span}
+            return self._call(lambda s3: s3.get_object(**where)["Body"].read(), "read", key)
 
-        return io.BufferedReader(_RangeReader(fetch, entry["Size"]), _RANGE_BYTES)
+        return BufferedReader(_RangeReader(fetch, entry["Size"]), _RANGE_BYTES)
 
     def _call(self, work: Callable[[Any], Any], verb: str, key: str) -> Any:
         try:
@@ -222,8 +221,11 @@ class _Bucket:
             raise InputError(str(error)) from None
 
 
-class _RangeReader(io.RawIOBase):
-    """One download would go stale while a slow model works, and could not be retried half way."""
+class _RangeReader(RawIOBase):
+    """Reads an S3 object as a stream, with a request for each range of bytes.
+
+    A single download would time out while a slow model works, and could not be resumed.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._at = fetch, size, 0

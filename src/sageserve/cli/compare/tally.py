@@ -1,4 +1,4 @@
-"""The counts of a comparison, with a few examples of each. Its size does not grow with them."""
+"""Count the results of `compare`, and report them in words or as JSON."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from sageserve.cli.comparer import KINDS, MEASURES, Difference, Gap
 from sageserve.cli.inputs import InputError
 from sageserve.cli.terminal import counted, printable
 
-DIFFERENT = 6
+_EXIT_DIFFERENT = 6
 
 _MAX_SKIPPED_PERCENT = 1
 # A gap is rounded up, so that the figure shown works as a tolerance.
@@ -23,19 +23,30 @@ _ROUNDING = decimal.Context(prec=3, rounding=decimal.ROUND_UP)
 
 @dataclass
 class _Examples:
+    """The count of one kind of finding, its first few examples, and the hints given for it."""
+
+    limit: int
     count: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
     hints: Counter[str] = field(default_factory=Counter)
 
+    def add(self, example: dict[str, Any], hint: str | None = None) -> None:
+        self.count += 1
+        if len(self.examples) < self.limit:
+            self.examples.append(example)
+        if hint:
+            self.hints[hint] += 1
+
 
 class Tally:
+    """The findings so far. Its memory does not grow with the number of requests."""
+
     def __init__(self, examples: int) -> None:
         self.matched = 0
         self.warnings: list[str] = []
         self.error: str | None = None  # Why the run has ended early.
-        self._examples = examples
-        self._differences = {kind: _Examples() for kind in KINDS}
-        self._skipped = {reason: _Examples() for reason in REASONS}
+        self._differences = {kind: _Examples(examples) for kind in KINDS}
+        self._skipped = {reason: _Examples(examples) for reason in REASONS}
         self._largest: dict[str, dict[str, Any]] = {}  # The largest gap of each measure.
 
     @property
@@ -53,25 +64,24 @@ class Tally:
     @property
     def exit_code(self) -> int:
         if self.different:
-            return DIFFERENT
+            return _EXIT_DIFFERENT
         return InputError.exit_code if self._inconclusive_reason() else 0
 
     @contextlib.contextmanager
-    def keeping_counts(self) -> Iterator[None]:
-        """If the old replies give out after an hour, that hour's findings are still reported."""
+    def catching_input_errors(self) -> Iterator[None]:
+        """Record an input error instead of raising it, so that earlier findings are reported."""
         try:
             yield
         except InputError as error:
             self.error = str(error)
 
+    def add_match(self) -> None:
+        self.matched += 1
+
     def add_difference(self, case: Case, found: Difference, hint: str | None) -> None:
-        group = self._differences[found.kind]
-        self._add(
-            group, event_id=case.event_id, source=case.source, place=found.place, old=found.old,
-            new=found.new, places=found.places,
-        )  # fmt: skip
-        if hint:
-            group.hints[hint] += 1
+        where = {"event_id": case.event_id, "source": case.source, "place": found.place}
+        what = {"old": found.old, "new": found.new, "places": found.places}
+        self._differences[found.kind].add(where | what, hint)
 
     def add_gaps(self, case: Case, gaps: dict[str, Gap]) -> None:
         for measure, gap in gaps.items():
@@ -80,12 +90,11 @@ class Tally:
                 self._largest[measure] = dataclasses.asdict(gap) | origin
 
     def add_skipped(self, skipped: Skipped) -> None:
-        self._add(self._skipped[skipped.reason], source=skipped.source, detail=skipped.detail)
+        self._skipped[skipped.reason].add({"source": skipped.source, "detail": skipped.detail})
 
-    def _add(self, group: _Examples, **example: Any) -> None:
-        group.count += 1
-        if len(group.examples) < self._examples:
-            group.examples.append(example)
+    def add_warning(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -158,7 +167,7 @@ class Tally:
         return " ".join(sentences)
 
     def _inconclusive_reason(self) -> str | None:
-        """Why too little was compared for a pass, if that is so."""
+        """Say why too little was compared for a pass, or return None if enough was."""
         if not self.compared:
             return "Nothing could be compared, so nothing is proved."
         if self.error:

@@ -1,4 +1,4 @@
-"""Errors in the shapes that SageMaker's runtime gives them, so that boto3 raises its own types."""
+"""Errors and event streams in the wire formats of SageMaker's runtime, as boto3 reads them."""
 
 import json
 import struct
@@ -6,6 +6,9 @@ import zlib
 
 from aiohttp import web
 
+EVENT_STREAM = "application/vnd.amazon.eventstream"
+
+_STRING = 7  # In an event, the type of a header's value.
 _STATUSES = {
     "ValidationError": 400,
     "ModelError": 424,
@@ -15,6 +18,8 @@ _STATUSES = {
 
 
 class ServiceError(Exception):
+    """An error of the runtime API. boto3 raises the exception type that `code` names."""
+
     def __init__(self, code: str, message: str, **fields: object) -> None:
         super().__init__(message)
         self._code = code
@@ -25,40 +30,36 @@ class ServiceError(Exception):
         return web.json_response(self._body, status=_STATUSES[self._code], headers=headers)
 
 
-def invalid(message: str) -> ServiceError:
+def validation_error(message: str) -> ServiceError:
     return ServiceError("ValidationError", message)
 
 
 def model_error(status: int, body: bytes) -> ServiceError:
-    """The container's own error, wrapped. The status is 0 if it gave no whole answer."""
+    """Wrap the container's error reply. The status is 0 if no whole reply came."""
     text = body.decode(errors="replace")
-    is_clients = 400 <= status < 500
+    is_4xx = 400 <= status < 500
     return ServiceError(
         "ModelError",
-        f"Received {'client' if is_clients else 'server'} error ({status}) from primary "
+        f"Received {'client' if is_4xx else 'server'} error ({status}) from primary "
         f'with message "{text[:2048]}".',
-        ErrorCode="CLIENT_ERROR_FROM_MODEL" if is_clients else "INTERNAL_FAILURE_FROM_MODEL",
+        ErrorCode="CLIENT_ERROR_FROM_MODEL" if is_4xx else "INTERNAL_FAILURE_FROM_MODEL",
         OriginalStatusCode=status,
         OriginalMessage=text,
         LogStreamArn="arn:aws:logs:local:000000000000:log-group:/aws/sagemaker/Endpoints/local",
     )
 
 
-CONTENT_TYPE = "application/vnd.amazon.eventstream"
-
-_STRING = 7  # The type of a header's value.
-
-
 def payload_part(data: bytes) -> bytes:
-    return _message("event", "PayloadPart", "application/octet-stream", data)
+    return _encode_event("event", "PayloadPart", "application/octet-stream", data)
 
 
 def stream_error(code: str, message: str) -> bytes:
     body = json.dumps({"ErrorCode": code, "Message": message}).encode()
-    return _message("exception", "ModelStreamError", "application/json", body)
+    return _encode_event("exception", "ModelStreamError", "application/json", body)
 
 
-def _message(kind: str, name: str, content_type: str, payload: bytes) -> bytes:
+def _encode_event(kind: str, name: str, content_type: str, payload: bytes) -> bytes:
+    """Frame one message of an event stream. botocore can read this format, but not write it."""
     fields = {":message-type": kind, f":{kind}-type": name, ":content-type": content_type}
     headers = b"".join(
         bytes([len(key)]) + key.encode() + struct.pack(">BH", _STRING, len(value)) + value.encode()

@@ -6,19 +6,20 @@ import click
 import uvloop
 
 from sageserve.cli import options
+from sageserve.cli.options import flag, option
 
 
 @click.command(short_help="Serve a model on this machine, for curl and for boto3.")
 @options.model
-@click.option(
-    "-p", "--port", type=click.IntRange(0, 65535),
-    help="The loopback port, or 0 for any. [SAGEMAKER_BIND_TO_PORT, or 8080]",
-)  # fmt: skip
-@click.option("--reload", is_flag=True, help="Restart when any of the model's files changes.")
-@click.option(
-    "--multi-model", is_flag=True,
-    help="MODEL is a folder of models, each loaded when boto3 names it as TargetModel.",
-)  # fmt: skip
+@option(
+    "-p --port",
+    "The loopback port, or 0 for any. [SAGEMAKER_BIND_TO_PORT, or 8080]",
+    type=click.IntRange(0, 65535),
+)
+@flag("--reload", "Restart when any of the model's files changes.")
+@flag(
+    "--multi-model", "MODEL is a folder of models, each loaded when boto3 names it as TargetModel."
+)
 @options.settings()
 def serve(
     model: Path, port: int | None, reload: bool, multi_model: bool, given: dict[str, str]

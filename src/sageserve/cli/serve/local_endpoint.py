@@ -1,4 +1,4 @@
-"""The life of `sageserve serve`: one proxy on the user's port, and a server at a time behind it."""
+"""Run `sageserve serve`: keep the proxy up, and restart the server behind it after a change."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from aiohttp import web
 
 from sageserve.cli import terminal
 from sageserve.cli.child import HOST, POLL_SECONDS, Child
-from sageserve.cli.model_folder import ModelFolder, file_states, open_model, temp_folder
+from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.serve.proxy import make_app
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
@@ -27,10 +27,15 @@ from sageserve.models.files import is_weights
 from sageserve.system.tasks import in_thread
 
 _EXAMPLE_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 0.25  # How often the server's process and the model's files are polled.
+_MAX_POLLS_PER_WRITE = 40  # A file that never stops changing causes a restart after so many.
+_STARTUP_GRACE_SECONDS = 1  # Writes until this long after a start may be the model's own.
+_SOURCE_FILE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
 
 
 class LocalEndpoint:
+    """A proxy on the user's port, and one server at a time behind it."""
+
     def __init__(
         self, model: Path, environ: Mapping[str, str], settings: Settings, reload: bool
     ) -> None:
@@ -45,6 +50,7 @@ class LocalEndpoint:
         self._child: Child | None = None
 
     async def run(self, port: int) -> None:
+        """Serve until SIGINT or SIGTERM."""
         upstream = Upstream()
         targets = TargetModels(self._model, upstream) if self._settings.multi_model else None
         app = make_app(upstream, targets, self._settings.max_request_size)
@@ -75,15 +81,16 @@ class LocalEndpoint:
         self._address = f"{HOST}:{proxy.addresses[0][1]}"
 
     async def _keep_serving(self, upstream: Upstream, targets: TargetModels | None) -> None:
+        """Start a server after each change. With --reload, a failure waits for the next one."""
         while True:
             change = asyncio.create_task(self._watcher.next_change())
             try:
                 await self._serve_until(change, upstream, targets)
             except SageserveError as error:
                 if not self._reload:
-                    error.details = ""  # The log has shown them.
-                    raise
-                self._watcher.on_ready()
+                    # Leave out the details, which the log has already shown.
+                    raise terminal.CommandError(str(error), error.exit_code) from None
+                self._watcher.on_start_ended()
                 upstream.refuse(f"The server is down until the model is edited. {error}")
                 terminal.show_error(f"{error}\nWaiting for a change to {self._model}.")
                 await change
@@ -93,6 +100,7 @@ class LocalEndpoint:
     async def _serve_until(
         self, change: "asyncio.Task[Path]", upstream: Upstream, targets: TargetModels | None
     ) -> None:
+        """Run one server until a file changes. Raises the cause if the server ends first."""
         with contextlib.ExitStack() as stack:
             source = await in_thread(stack.enter_context, self._open(targets))
             child = self._child = stack.enter_context(Child(source, self._environ, self._echo))
@@ -101,10 +109,11 @@ class LocalEndpoint:
                     await asyncio.sleep(POLL_SECONDS)
                 if not change.done():
                     upstream.connect(child.port)
-                    self._watcher.on_ready()
+                    self._watcher.on_start_ended()
                     self._greet()
-                while not (await asyncio.wait([change], timeout=_WATCH_SECONDS))[0]:
-                    if child.has_ended:
+                while not change.done():
+                    await asyncio.wait([change], timeout=_WATCH_SECONDS)
+                    if child.has_ended and not change.done():
                         raise child.failure()
                 upstream.hold()
             except asyncio.CancelledError:
@@ -118,6 +127,7 @@ class LocalEndpoint:
 
     @contextlib.contextmanager
     def _open(self, targets: TargetModels | None) -> Iterator[ModelFolder]:
+        """Yield the folder to serve. A multi-model server gets an empty store."""
         if targets is None:
             with open_model(self._model) as source:
                 yield source
@@ -127,7 +137,7 @@ class LocalEndpoint:
                 yield ModelFolder(store, self._model.resolve())
 
     def _echo(self, line: str) -> None:
-        if self._child:  # Its own port is of no use to the user.
+        if self._child:  # Show the proxy's address in place of the server's private one.
             line = line.replace(f"{HOST}:{self._child.port}", self._address)
         click.echo(line, nl=False)
         # A failed load gets this advice in its error. A failed request has only the log.
@@ -137,11 +147,11 @@ class LocalEndpoint:
             terminal.show_warning(advice)
 
     def _greet(self) -> None:
+        """Print how to call the endpoint, after the first start only."""
         if self._has_greeted:
             return
         self._has_greeted = True
-        url, target = f"http://{self._address}", ""
-        route = "/invocations"
+        url, route, target = f"http://{self._address}", "/invocations", ""
         if self._settings.multi_model:
             names = sorted(path.name for path in self._model.glob("[!.]*"))
             header = f"X-Amzn-SageMaker-Target-Model: {names[0] if names else 'NAME'}"
@@ -154,52 +164,56 @@ class LocalEndpoint:
         )
 
 
-Files = dict[Path, tuple[int, int]]
-
-_POLL_FILES_SECONDS = 0.25
-_MAX_POLLS_PER_WRITE = 40
-_STARTUP_GRACE_SECONDS = 1  # After a start.
-_SOURCE_FILE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
-
-
 class FileWatcher:
+    """Notices changes to a model's files, by polling, which works on every kind of mount.
+
+    With no model, it never reports a change.
+    """
+
     def __init__(self, model: Path | None) -> None:
         self._model = model
-        self._ready_at = math.inf
-        self._changed_by_start: set[Path] = set()
+        self._started_at = math.inf
+        self._changed_in_start: set[Path] = set()  # Data files that the latest start has written.
 
-    def on_ready(self) -> None:
-        self._ready_at = time.monotonic()
+    def on_start_ended(self) -> None:
+        """Note that the server's start has ended, whether it succeeded or failed."""
+        self._started_at = time.monotonic()
 
     def next_change(self) -> Coroutine[Any, Any, Path]:
-        """A file that differs from now, once the writing has stopped."""
-        self._ready_at = math.inf
-        return self._wait(self._poll())
+        """Poll the files now, and return a coroutine that gives the first one to change."""
+        self._started_at = math.inf
+        return self._wait_for_change(self._poll())
 
-    async def _wait(self, before: Files) -> Path:
-        """A model that writes files as it loads must not restart the server for ever."""
-        earlier, self._changed_by_start = self._changed_by_start, set()
+    async def _wait_for_change(self, before: FileStates) -> Path:
+        """Wait until a file has changed and its writing has stopped.
+
+        A model that writes files as it loads must not restart the server for ever. A data file
+        that changes during a start is therefore ignored if it is new, or if it also changed during
+        the start before.
+        """
+        self_written, self._changed_in_start = self._changed_in_start, set()
         last, polls = before, 0
         while True:
-            await asyncio.sleep(_POLL_FILES_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
             now = await asyncio.to_thread(self._poll)
             changed = {path for path, _ in now.items() ^ before.items()}
-            if time.monotonic() < self._ready_at + _STARTUP_GRACE_SECONDS:
+            if time.monotonic() < self._started_at + _STARTUP_GRACE_SECONDS:
                 data = {p for p in changed if not (is_weights(p) or _SOURCE_FILE.fullmatch(p.name))}
-                self._changed_by_start |= data
-                own = {path for path in data if path in earlier or path not in before}
-                earlier, changed = earlier | own, changed - own
-                before = {path: state for path, state in before.items() if path not in own}
-                before |= {path: now[path] for path in own & now.keys()}
+                self._changed_in_start |= data
+                ignored = {path for path in data if path in self_written or path not in before}
+                self_written |= ignored
+                changed -= ignored
+                before = {path: state for path, state in before.items() if path not in ignored}
+                before |= {path: now[path] for path in ignored & now.keys()}
             polls = polls + 1 if changed else 0
             is_settled = all(now.get(path) == last.get(path) for path in changed)
             if changed and (is_settled or polls > _MAX_POLLS_PER_WRITE):
                 return min(changed)
             last = now
 
-    def _poll(self) -> Files:
-        """Without logs, and without what editors keep beside a file."""
-        files: Files = {}
+    def _poll(self) -> FileStates:
+        """Read the files' states, leaving out logs and editors' swap and backup files."""
+        files: FileStates = {}
         with contextlib.suppress(SageserveError):  # A folder may vanish as it is read.
             files = file_states(self._model) if self._model else {}
         endings = (".log", ".swp", ".swx", "~")

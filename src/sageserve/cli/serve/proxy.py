@@ -1,4 +1,4 @@
-"""The routes on the user's port: boto3's, and the container's passed through."""
+"""The proxy on the user's port. It answers boto3's routes, and forwards all the others."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,10 @@ from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
 from sageserve.server.gateway.routes import WEBSOCKET_PATH
 
-# These describe one connection, not the message.
+# Hop-by-hop headers describe one connection, so a proxy does not forward them.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
+
+_WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 def make_app(
@@ -25,18 +27,19 @@ def make_app(
 ) -> web.Application:
     app = web.Application(client_max_size=max_request_size)
     app.add_routes(RuntimeApi(upstream, targets).routes())
-    app.router.add_route("*", "/{path:.*}", functools.partial(_pass_on, upstream, targets))
+    app.router.add_route("*", "/{path:.*}", functools.partial(_forward, upstream, targets))
     return app
 
 
-async def _pass_on(
+async def _forward(
     upstream: Upstream, targets: TargetModels | None, request: web.Request
 ) -> web.StreamResponse:
+    """Pass a request on to the server, and stream its reply back."""
     try:
         if request.path == "/ping" and upstream.is_starting:
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
-        if request.path == WEBSOCKET_PATH and is_handshake(request):
-            return await relay(upstream, request)
+        if request.path == WEBSOCKET_PATH and web.WebSocketResponse().can_prepare(request).ok:
+            return await _relay_websocket(upstream, request)
         body = await _read(request)
         if targets and (request.method, request.path) == ("POST", "/models"):
             body = await _with_staged_url(targets, body)
@@ -55,7 +58,7 @@ async def _pass_on(
             async for piece, _ in reply.content.iter_chunks():
                 await response.write(piece)
         except (aiohttp.ClientError, ConnectionError):
-            if request.transport:  # Without its last chunk, it cannot pass for a whole answer.
+            if request.transport:  # Hang up, so that a broken reply cannot pass for a whole one.
                 request.transport.close()
         return response
 
@@ -71,11 +74,14 @@ async def _read(request: web.Request) -> bytes:
 
 
 async def _with_staged_url(targets: TargetModels, body: bytes) -> bytes:
-    """The server loads only from its own store. It is left to explain any other kind of body."""
+    """Stage the model that a load request names, and point the request at the staged copy.
+
+    The server loads only from its own store. Any other body is left for the server to refuse.
+    """
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        order = json.loads(body)
-        if order["url"][0] == "/" and (model := targets.find(order["url"])):
-            return json.dumps(order | {"url": str(await targets.stage(model))}).encode()
+        load = json.loads(body)
+        if load["url"][0] == "/" and (model := targets.find(load["url"])):
+            return json.dumps(load | {"url": str(await targets.stage(model))}).encode()
     return body
 
 
@@ -83,29 +89,23 @@ def _end_to_end(headers: Mapping[str, str], *dropped: str) -> list[tuple[str, st
     return [pair for pair in headers.items() if pair[0].lower() not in {*_HOP_HEADERS, *dropped}]
 
 
-_End = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
-
-
-def is_handshake(request: web.Request) -> bool:
-    return web.WebSocketResponse().can_prepare(request).ok
-
-
-async def relay(upstream: Upstream, request: web.Request) -> web.StreamResponse:
+async def _relay_websocket(upstream: Upstream, request: web.Request) -> web.StreamResponse:
     try:
         server = await upstream.open_websocket(request.rel_url.raw_path_qs)
     except aiohttp.WSServerHandshakeError as refusal:
         return web.Response(status=refusal.status)
-    # The server enforces the limit on a message.
+    # The proxy sets no limit on a message's size, since the server enforces one.
     caller = web.WebSocketResponse(max_msg_size=0, compress=False)
     async with server:
         await caller.prepare(request)
-        await asyncio.gather(_copy(caller, server), _copy(server, caller))
+        await asyncio.gather(_copy_messages(caller, server), _copy_messages(server, caller))
     return caller
 
 
-async def _copy(source: _End, target: _End) -> None:
+async def _copy_messages(source: _WebSocket, target: _WebSocket) -> None:
+    """Copy messages in one direction until the source closes, and then close the target."""
     while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
-        with contextlib.suppress(ConnectionError):  # The other direction will see that too.
+        with contextlib.suppress(ConnectionError):  # The copy in the other direction ends on it.
             send = target.send_str if message.type is WSMsgType.TEXT else target.send_bytes
             await send(message.data)
     if message.type is WSMsgType.CLOSE:

@@ -1,4 +1,4 @@
-"""The proxy's way to the server behind it, which a reload replaces."""
+"""The proxy's connection to the server behind it, which a reload replaces."""
 
 import asyncio
 from typing import Any
@@ -11,11 +11,13 @@ from sageserve.errors import Unavailable
 
 
 class Upstream:
+    """An HTTP client for the current server. Requests wait while one starts."""
+
     def __init__(self) -> None:
         self._port: int | None = None
         self._refusal = ""
-        self._settled = asyncio.Event()
-        # It adds nothing to a request, changes nothing in a reply, and waits as long as the caller.
+        self._settled = asyncio.Event()  # Clear while a server starts.
+        # This client adds nothing to a request, changes nothing in a reply, and has no timeout.
         self._client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -37,10 +39,12 @@ class Upstream:
         self._settled.set()
 
     def refuse(self, reason: str) -> None:
+        """Answer requests with 503 and this reason, until the next `hold` or `connect`."""
         self._port, self._refusal = None, reason
         self._settled.set()
 
     async def wait(self) -> None:
+        """Wait until a server is ready. Raises `Unavailable` if requests are being refused."""
         await self._settled.wait()
         if self._port is None:
             raise Unavailable(self._refusal)
@@ -59,6 +63,7 @@ class Upstream:
             raise _no_answer(error) from None
 
     async def ask(self, method: str, path: str, **request: Any) -> tuple[int, bytes]:
+        """Send a request, and return the reply's status and whole body."""
         async with await self.send(method, path, **request) as reply:
             return reply.status, await reply.read()
 

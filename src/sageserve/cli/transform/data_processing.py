@@ -1,11 +1,11 @@
-"""The subset of JSONPath that a job's InputFilter and OutputFilter take."""
+"""A job's DataProcessing: filter the input, join it with the reply, and filter the result."""
 
 import csv
 import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,16 +22,25 @@ from sageserve.config.media_types import Format, delimiter_of, structure_of
 from sageserve.config.validators import MAX_INT
 from sageserve.text import to_text
 
-_MAX_LENGTH = 63  # What the service's API takes.
+_MAX_LENGTH = 63  # The longest filter that the service's API takes.
 # The service lists these operators when it refuses a path. An underscore is not among them.
 _REFUSED_CHARACTER = re.compile(r"[^A-Za-z0-9$\[\]*. ,:'-]")
 # SageMaker's guide writes $.a.['b','c'], with a dot that the standard does not have.
 _DOT_BEFORE_BRACKET = re.compile(r"""('(?:\\.|[^'])*'|"(?:\\.|[^"])*")|(?<!\.)\.(?=\[)""")
 _SUBSET = "Use only $, .name, ['a','b'], [0,-1], [1:] and *, as SageMaker does"
+_INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
+_OTHER_DELIMITERS = {
+    ";": "semicolons. Save the file with commas between cells and points in numbers",
+    "\t": "tabs. Give --content-type text/tab-separated-values",
+}
+_LOCAL_NUMBER = re.compile(r"\s*[-+]?\d[\d.\s]*(,\d+)?(e[-+]?\d+)?\s*", re.I)  # Such as 1.200,5.
 
 
 class RecordFilter:
-    """Raises ValueError with a message for the user, for a wrong path or a record that lacks it."""
+    """An InputFilter or OutputFilter, in the subset of JSONPath that SageMaker takes.
+
+    A wrong path, or a record that lacks what it names, raises ValueError with a user's message.
+    """
 
     def __init__(self, text: str, flag: str) -> None:
         self.name = f"{flag} {printable(text)}"
@@ -45,6 +54,7 @@ class RecordFilter:
 
     @property
     def fits_rows(self) -> bool:
+        """Whether the path can apply to CSV rows: it has one level, and no names."""
         first, *deeper = self._steps
         return not deeper and not any(isinstance(selector, NameSelector) for selector in first)
 
@@ -53,7 +63,7 @@ class RecordFilter:
         return [row[at] for at in columns] if isinstance(columns, list) else [row[columns]]
 
     def select(self, value: Any) -> Any:
-        """One name or index gives its value, several names an object, and all else an array."""
+        """Apply the path. One name or index gives a value, names an object, the rest an array."""
         root = jsonpath.JSONPathMatch(
             filter_context={}, obj=value, parent=None, path="$", parts=(), root=value
         )
@@ -64,7 +74,7 @@ class RecordFilter:
             return node.obj
         step = self._steps[depth]
         found = [child for selector in step for child in self._resolve(selector, node)]
-        node.children.clear()  # They point back at it, and would wait for the cycle collector.
+        node.children.clear()  # Break the reference cycle, so that memory is freed at once.
         values = [self._follow(child, depth + 1) for child in found]
         if len(step) == 1 and isinstance(step[0], NameSelector | IndexSelector):
             return values[0]
@@ -73,12 +83,13 @@ class RecordFilter:
         return values
 
     def _resolve(self, selector: Any, node: jsonpath.JSONPathMatch) -> list[Any]:
-        """JSONPath passes over what is not there. The service fails, and no column shifts."""
+        """Return what a selector matches. Unlike JSONPath, the service fails if that is missing."""
         found = list(selector.resolve(node))
         value = node.obj
         if isinstance(selector, SliceSelector) and isinstance(value, list):
             start, stop = selector.slice.start or 0, selector.slice.stop or 0
-            found = found if start >= -len(value) and stop <= len(value) else []
+            if start < -len(value) or stop > len(value):
+                found = []
         if found or (isinstance(selector, WildcardSelector) and value in ([], {})):
             return found
         if isinstance(value, dict):
@@ -92,6 +103,7 @@ class RecordFilter:
         )
 
     def _parse(self, text: str) -> list[tuple[Any, ...]]:
+        """Compile a path into its steps, each a tuple of selectors."""
         if not text.startswith("$"):
             raise ValueError(f"{self.name} must start with $. Put it in single quotes for a shell")
         try:
@@ -111,7 +123,7 @@ class RecordFilter:
 
 
 def _reasons_to_refuse(text: str, steps: list[tuple[Any, ...]]) -> Iterator[str]:
-    """What SageMaker is known to have refused in a path whose meaning is clear."""
+    """Yield why SageMaker is known to refuse a path like this, though its meaning is clear."""
     if len(text) > _MAX_LENGTH:
         yield f"it is longer than {_MAX_LENGTH} characters"
     if found := _REFUSED_CHARACTER.search(text):
@@ -124,7 +136,7 @@ def _reasons_to_refuse(text: str, steps: list[tuple[Any, ...]]) -> Iterator[str]
 
 
 def _is_empty_range(selector: Any) -> bool:
-    """Whether it selects nothing from an array of any length."""
+    """Whether a selector is a slice that selects nothing from an array of any length."""
     if not isinstance(selector, SliceSelector) or selector.slice.stop is None:
         return False
     start, stop = selector.slice.start or 0, selector.slice.stop
@@ -139,15 +151,9 @@ def _is_supported(segment: Any) -> bool:
     )
 
 
-_INPUT, _OUTPUT = "SageMakerInput", "SageMakerOutput"
-_OTHER_DELIMITERS = {
-    ";": "semicolons. Save the file with commas between cells and points in numbers",
-    "\t": "tabs. Give --content-type text/tab-separated-values",
-}
-_LOCAL_NUMBER = re.compile(r"\s*[-+]?\d[\d.\s]*(,\d+)?(e[-+]?\d+)?\s*", re.I)
-
-
 class _CsvRecords:
+    """Reads, filters, joins and writes records that are CSV rows."""
+
     def __init__(self, delimiter: str) -> None:
         self._delimiter = delimiter
 
@@ -171,6 +177,8 @@ class _CsvRecords:
 
 
 class _JsonRecords:
+    """Reads, filters, joins and writes records that are JSON values."""
+
     # Numbers stay as they were written, so that a long id or a decimal is not rounded.
     _decoder = json.JSONDecoder(
         parse_float=orjson.Fragment, parse_int=orjson.Fragment, parse_constant=orjson.Fragment
@@ -179,10 +187,9 @@ class _JsonRecords:
     def read(self, record: bytes, what: str) -> Any:
         try:
             return self._decoder.decode(to_text(record))
-        except json.JSONDecodeError as error:  # Its own words would call every line the first.
-            raise ValueError(
-                f"{what} is not JSON ({error.msg}: character {error.pos + 1})"
-            ) from None
+        except json.JSONDecodeError as error:  # The library's message would always say "line 1".
+            cause = f"{error.msg}: character {error.pos + 1}"
+            raise ValueError(f"{what} is not JSON ({cause})") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{what} is not JSON in UTF-8 ({error})") from None
 
@@ -203,7 +210,8 @@ class _JsonRecords:
         return {**given, _OUTPUT: answer}
 
 
-def _records_of(media_type: str) -> Any:
+def _record_codec(media_type: str) -> Any:
+    """Return the codec for a media type's records, or None if they cannot be processed."""
     if delimiter := delimiter_of(media_type):
         return _CsvRecords(delimiter)
     is_json = structure_of(media_type) in (Format.JSON, Format.JSON_LINES)
@@ -212,13 +220,15 @@ def _records_of(media_type: str) -> Any:
 
 @dataclass(frozen=True)
 class DataProcessing:
+    """A job's input filter, join and output filter."""
+
     input_filter: RecordFilter | None = None
     joins: bool = False
     output_filter: RecordFilter | None = None
 
     def check(self, content_type: str, accept: str | None, split: str) -> None:
-        """Raises ValueError where these types rule it out."""
-        sent, wanted = _records_of(content_type), _records_of(accept or "")
+        """Raise ValueError if the filters or the join cannot work with these types and split."""
+        sent, wanted = _record_codec(content_type), _record_codec(accept or "")
         needs = [
             (self.input_filter, "--input-filter", sent, content_type),
             (self.joins, "--join-source", sent, content_type),
@@ -241,23 +251,25 @@ class DataProcessing:
             raise ValueError(f"Filtering or joining {content_type} needs --split-type Line")
 
     def request(self, batch: MiniBatch, content_type: str) -> bytes:
-        cuts_rows = (self.input_filter or self.joins) and delimiter_of(content_type) == ","
-        if cuts_rows and batch.numbers[0] == 1:
+        """Build a request's body from the records, with the input filter applied."""
+        splits_cells = (self.input_filter or self.joins) and delimiter_of(content_type) == ","
+        if splits_cells and batch.numbers[0] == 1:
             _require_commas(batch.records[0])
         if not (path := self.input_filter):
             return b"".join(batch.records)
-        sent = _records_of(content_type)
+        sent = _record_codec(content_type)
 
         def filtered(record: bytes) -> Any:
             return sent.write(sent.select(path, sent.read(record, "The record")))
 
-        return _each(filtered, batch.numbers, batch.records)
+        return _map_records(filtered, batch, batch.records)
 
     def result(self, batch: MiniBatch, content_type: str, reply: Response, accept: str) -> bytes:
+        """Build the output for a reply, joined with its records and then filtered."""
         if not (self.joins or self.output_filter):
             return reply.body
-        sent, got = _records_of(content_type), _records_of(reply.content_type)
-        if type(got) is not type(_records_of(accept)):
+        sent, got = _record_codec(content_type), _record_codec(reply.content_type)
+        if type(got) is not type(_record_codec(accept)):
             raise batch.error(
                 f"The reply is {printable(reply.content_type) or 'of no stated type'}, not "
                 f"{accept}, so it cannot be joined or filtered. Make output_fn follow Accept."
@@ -278,7 +290,8 @@ class DataProcessing:
             return got.write(got.select(self.output_filter, value) if self.output_filter else value)
 
         if is_paired:
-            return _each(finished, batch.numbers, answers, *([batch.records] if self.joins else []))
+            columns = [answers, batch.records] if self.joins else [answers]
+            return _map_records(finished, batch, *columns)
         try:
             return b"".join(map(finished, answers))
         except ValueError as error:
@@ -286,22 +299,26 @@ class DataProcessing:
 
 
 def _require_commas(first_row: bytes) -> None:
-    """Cut at its commas, `id;1,5;2,5` would lose a digit and still be a row that a model takes."""
+    """Refuse a table whose cells seem to be separated by semicolons or tabs.
+
+    Split at its commas, `id;1,5;2,5` would lose a digit and still be a row that a model takes.
+    """
     for delimiter, advice in _OTHER_DELIMITERS.items():
         try:
             cells = _CsvRecords(delimiter).read(first_row, "The record")
-        except ValueError:  # Its quotes make no sense with this delimiter, so that is not the one.
+        except ValueError:  # The row's quotes rule this delimiter out.
             continue
         texts = [cell for cell in cells if not _LOCAL_NUMBER.fullmatch(cell)]
         if len(cells) > max(len(texts), 1) and not any("," in text for text in texts):
-            raise RecordError(
+            message = (
                 f"A filter or a join needs commas, but its cells seem to be separated by {advice}. "
-                "If that character is part of a cell, put the cell in quotes.", 1,
-            )  # fmt: skip
+                "If that character is part of a cell, put the cell in quotes."
+            )
+            raise RecordError(message, 1)
 
 
 def answers_in(reply: Response, batch: MiniBatch) -> list[bytes]:
-    """A reply's records. One record's JSON may take several lines."""
+    """Split a reply into records. A JSON reply to a single record may span lines."""
     if len(batch.records) == 1 and structure_of(reply.content_type) is Format.JSON:
         return [reply.body]
     delimiter = delimiter_of(reply.content_type)
@@ -312,9 +329,10 @@ def answers_in(reply: Response, batch: MiniBatch) -> list[bytes]:
         raise batch.error(f"The reply cannot be read as {reply.content_type}. {error}") from None
 
 
-def _each(work: Callable[..., bytes], numbers: Iterable[int], *columns: list[bytes]) -> bytes:
+def _map_records(work: Callable[..., bytes], batch: MiniBatch, *columns: list[bytes]) -> bytes:
+    """Join the results of `work` on each record. An error gets the number of its record."""
     done = io.BytesIO()
-    for number, *arguments in zip(numbers, *columns, strict=True):
+    for number, *arguments in zip(batch.numbers, *columns, strict=True):
         try:
             done.write(work(*arguments))
         except (ValueError, csv.Error) as error:

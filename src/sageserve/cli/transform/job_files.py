@@ -1,4 +1,7 @@
-"""What to do with each input file, settled before the model is loaded."""
+"""A transform job's files: which are read and how, and how their outputs are written.
+
+An output has its name only when it is whole and comes from this run.
+"""
 
 import contextlib
 import os
@@ -22,6 +25,8 @@ BY_LINE = (Format.CSV, Format.JSON_LINES)
 
 @dataclass(frozen=True)
 class FilePlan:
+    """How one input file is split and sent, and where its output goes."""
+
     source: Path
     target: Path
     content_type: str
@@ -32,8 +37,8 @@ class FilePlan:
     def headers(self) -> dict[str, str]:
         return media_headers(self.content_type, self.accept)
 
-    def place(self, first: int, last: int) -> str:
-        """The file, and the records in it from `first` to `last`."""
+    def describe(self, first: int, last: int) -> str:
+        """Name the file and a range of its records, for a message."""
         name = printable(str(self.source))
         unit = "line" if self.split == "Line" else "record"
         if self.split == "None":
@@ -42,20 +47,21 @@ class FilePlan:
 
 
 def plan_files(
-    given: Path, output: Path, content_type: str | None, accept: str | None, split: str | None,
+    given: Path,
+    output: Path,
+    content_type: str | None,
+    accept: str | None,
+    split: str | None,
     processing: DataProcessing,
-) -> list[FilePlan]:  # fmt: skip
+) -> list[FilePlan]:
+    """Plan every input file, so that a wrong option fails before the model is loaded."""
     plans = []
-    for file in _sources(given, output):
+    for file in _input_files(given, output):
         sent = headers_for(unpacked_name(file), content_type, accept)["Content-Type"]
         name = file.relative_to(given) if given.is_dir() else file.name
-        plan = FilePlan(
-            file,
-            output / f"{name}.out",
-            sent,
-            accept or _usual_accept(sent, processing),
-            split or ("Line" if structure_of(sent) in BY_LINE else "None"),
-        )
+        wanted = accept or _default_accept(sent, processing)
+        default_split = "Line" if structure_of(sent) in BY_LINE else "None"
+        plan = FilePlan(file, output / f"{name}.out", sent, wanted, split or default_split)
         try:
             processing.check(sent, plan.accept, plan.split)
         except ValueError as error:
@@ -64,7 +70,8 @@ def plan_files(
     return plans
 
 
-def _sources(given: Path, output: Path) -> list[Path]:
+def _input_files(given: Path, output: Path) -> list[Path]:
+    """List the files to score, leaving out an output folder that lies among them."""
     files, folder, results = files_in(given), given.resolve(), output.resolve()
     if folder == results:
         raise click.UsageError(
@@ -77,8 +84,8 @@ def _sources(given: Path, output: Path) -> list[Path]:
     return files
 
 
-def _usual_accept(content_type: str, processing: DataProcessing) -> str | None:
-    """The same type back, where a reply can be paired with the records."""
+def _default_accept(content_type: str, processing: DataProcessing) -> str | None:
+    """Choose a reply type that can be paired with the records: their own, where possible."""
     structure = structure_of(content_type)
     if structure is Format.CSV:
         return "text/csv"  # The default output_fn writes no tabs.
@@ -89,19 +96,19 @@ def _usual_accept(content_type: str, processing: DataProcessing) -> str | None:
 
 @contextlib.contextmanager
 def writing(target: Path) -> Iterator[Callable[[bytes], None]]:
-    """Yields a function that adds to the file. If the block raises, nothing of it is left."""
+    """Yield a function that appends to an output. If the block raises, no file is left."""
     partial = target.with_name(f".sageserve-{uuid.uuid4().hex}.partial")
 
     def write(data: bytes) -> None:
-        with explained(target):
+        with explaining_write_errors(target):
             file.write(data)
 
-    with explained(target):
+    with explaining_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("xb")
     try:
         yield write
-        with explained(target):
+        with explaining_write_errors(target):
             file.close()
             partial.replace(target)
             if previous := previous_of(target):
@@ -117,34 +124,34 @@ def hide_previous(targets: Collection[Path]) -> None:
 
     Doing this first is what makes a run safe to end in any way, SIGKILL included.
     """
-    # A signal must wait, or the outputs that are not yet hidden would pass for this run's.
+    # Signals are held back, or the outputs that are not yet hidden would pass for this run's.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         for target in filter(os.path.isfile, targets):
-            with explained(target):
+            with explaining_write_errors(target):
                 target.replace(_hidden(target))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def previous_of(target: Path) -> Path | None:
-    """Where an earlier run's output has been set aside, if it has."""
+    """Return the hidden file that holds an earlier run's output, if there is one."""
     return _hidden(target) if os.path.isfile(_hidden(target)) else None
 
 
 def other_outputs(folder: Path, targets: Collection[Path]) -> list[Path]:
-    """The files that look like outputs, but belong to none of this run's inputs."""
+    """List the files that look like outputs, but belong to none of this run's inputs."""
     found = set(folder.rglob("*.out")).difference(targets)
     return sorted(file for file in found if is_data(file.relative_to(folder).parts))
 
 
 def _hidden(target: Path) -> Path:
-    """Neither `*` in a shell nor a reader of whole folders, such as Spark, takes this name."""
+    """Name an earlier output so that neither a shell's `*` nor Spark picks it up."""
     return target.with_name(f".{target.name}.previous")
 
 
 @contextlib.contextmanager
-def explained(target: Path) -> Iterator[None]:
+def explaining_write_errors(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sageserve.cli.inputs import InputError, encode_text, split_rows
 
-Record = tuple[int, bytes]  # Its line or its position, from 1, and its bytes as they are sent.
+Record = tuple[int, bytes]  # A record's line or position, counted from 1, and the bytes to send.
 
 BLANK = b"\n"
 
@@ -22,40 +22,44 @@ _RECORDIO_LAST_PARTS = (0, 3)  # A record is one whole part (0), or parts marked
 
 
 class RecordError(InputError):
-    """The message says what is wrong with the records from `first` to `last`."""
+    """A fault in the records from `first` to `last`. The caller adds the file's name."""
 
-    def __init__(self, message: str, first: int, last: int | None = None) -> None:
+    def __init__(self, message: str, first: int, last: int | None = None, details: str = ""):
         super().__init__(message)
-        self.first, self.last = first, last or first
+        self.first, self.last, self.details = first, last or first, details
 
 
 @dataclass
 class MiniBatch:
+    """The records of one request, their numbers in the file, and their size in bytes."""
+
     numbers: "array[int]" = field(default_factory=lambda: array("Q"))
     records: list[bytes] = field(default_factory=list)
     size: int = 0
 
+    def add(self, number: int, record: bytes) -> None:
+        self.numbers.append(number)
+        self.records.append(record)
+        self.size += len(record)
+
     def halves(self) -> Iterator["MiniBatch"]:
         middle = len(self.records) // 2
         for part in (slice(middle), slice(middle, None)):
-            yield MiniBatch(
-                self.numbers[part], self.records[part], sum(map(len, self.records[part]))
-            )
+            records = self.records[part]
+            yield MiniBatch(self.numbers[part], records, sum(map(len, records)))
 
-    def error(self, message: str) -> RecordError:
-        return RecordError(message, self.numbers[0], self.numbers[-1])
+    def error(self, message: str, details: str = "") -> RecordError:
+        return RecordError(message, self.numbers[0], self.numbers[-1], details)
 
 
 def batches(records: Iterable[Record], limit: int, single: bool) -> Iterator[MiniBatch]:
-    """As many records as fit in `limit` bytes, or one at a time."""
+    """Gather as many records as fit in `limit` bytes, or with `single`, one at a time."""
     batch = MiniBatch()
     for number, record in records:
         if batch.records and (single or batch.size + len(record) > limit):
             yield batch
             batch = MiniBatch()
-        batch.numbers.append(number)
-        batch.records.append(record)
-        batch.size += len(record)
+        batch.add(number, record)
     if batch.records:
         yield batch
 
@@ -63,23 +67,24 @@ def batches(records: Iterable[Record], limit: int, single: bool) -> Iterator[Min
 def whole_file(stream: io.BufferedReader, limit: int) -> Iterator[Record]:
     body = stream.read(limit + 1)
     if len(body) > limit:
-        raise RecordError(
-            f"It is over the payload limit of {limit:,} bytes. Split it with --split-type, or "
-            "raise --max-payload-mb.", 1,
-        )  # fmt: skip
+        advice = "Split it with --split-type, or raise --max-payload-mb."
+        raise RecordError(f"It is over the payload limit of {limit:,} bytes. {advice}", 1)
     if body:
         yield 1, body
 
 
 def text_lines(text: io.TextIOWrapper, delimiter: str | None, limit: int) -> Iterator[Record]:
-    """Lines that end in LF, less the blank ones at the end. With a delimiter, a table's rows."""
+    """Split text into records that end in LF, and drop the blank lines at its end.
+
+    With a delimiter, a record is a table's row, which may span lines.
+    """
     lines = iter(functools.partial(text.readline, limit + 1), "")
     number = blanks = 0
     for line in lines:
         number += 1
         if len(line) > limit:
             raise _too_large(number, limit)
-        line = line.removeprefix("\ufeff")  # Joining files leaves one at the start of each.
+        line = line.removeprefix("\ufeff")  # Joining files leaves a BOM at the start of each.
         if not line.strip() and not (delimiter and delimiter in line):
             blanks += 1
             continue
@@ -100,7 +105,7 @@ def without_padding(rows: Iterable[Record], delimiter: str) -> Iterator[Record]:
     # In many languages, a spreadsheet's CSV is separated by semicolons.
     cell, separator = rb' *(?:"" *)?', rb"\t" if delimiter == "\t" else rb"[,;\t]"
     is_empty = re.compile(rb"\n|(?:%s%s)+%s\n" % (cell, separator, cell)).fullmatch
-    # A sheet may end in a million such rows, so each run of equal ones is held as a count.
+    # A sheet may end in a million such rows, so a run of equal ones is (first, row, count).
     held: list[tuple[int, bytes, int]] = []
     for number, row in rows:
         if not is_empty(row):
@@ -116,24 +121,24 @@ def without_padding(rows: Iterable[Record], delimiter: str) -> Iterator[Record]:
 
 
 def refusing_blanks(lines: Iterable[Record]) -> Iterator[Record]:
-    """A parser would pass over a blank line, and every result below it would move up."""
+    """Raise at a blank line. A parser would skip it, and every later result would move up."""
     for number, line in lines:
         if line == BLANK:
-            raise RecordError(
-                "It is blank, so the results would not pair with the lines. Remove it.", number
-            )
+            problem = "It is blank, so the results would not pair with the lines."
+            raise RecordError(f"{problem} Remove it.", number)
         yield number, line
 
 
 def _row_from(line: str, rest: Iterator[str], delimiter: str, number: int, limit: int) -> list[str]:
-    """The lines of the row that starts with this one: several, if a quoted cell has a break."""
+    """Return the lines of the row that starts at `line`: several, if a quoted cell has a break."""
     parts: list[str] = []
 
     def taken() -> Iterator[str]:
         size = 0
         for part in itertools.chain([line], rest):
             parts.append(part)
-            if (size := size + len(part)) > limit:
+            size += len(part)
+            if size > limit:
                 raise csv.Error(f"a quote is not closed within the limit of {limit:,} bytes")
             yield part
         raise csv.Error("a quote is not closed")
@@ -143,54 +148,59 @@ def _row_from(line: str, rest: Iterator[str], delimiter: str, number: int, limit
         if len(parts) > 1:  # A stray quote would swallow the rows up to the next one.
             next(split_rows(parts, delimiter, strict=True))
     except csv.Error as error:
-        raise RecordError(
-            f"The row cannot be split into cells ({error}). Close its quotes, and double those "
-            "inside a quoted cell.", number,
-        ) from None  # fmt: skip
+        advice = "Close its quotes, and double those inside a quoted cell."
+        problem = f"The row cannot be split into cells ({error})."
+        raise RecordError(f"{problem} {advice}", number) from None
     return parts
 
 
 def tfrecords(stream: io.BufferedReader, limit: int, bare: bool) -> Iterator[Record]:
-    """Each is a length and its checksum, and then the data and theirs. `bare` keeps the data."""
+    """Split a TFRecord file. With `bare`, each record's framing is removed.
+
+    A record is a length, the length's checksum, the data, and the data's checksum.
+    """
     for number in itertools.count(1):
         if not stream.peek(1):
             return
-        head = _exactly(stream, 12, number, "TFRecord")
+        head = _read_exactly(stream, 12, number, "TFRecord")
         (length,) = struct.unpack_from("<Q", head)
         if length + 16 > limit:
             raise _too_large(number, limit)
-        rest = _exactly(stream, length + 4, number, "TFRecord")
+        rest = _read_exactly(stream, length + 4, number, "TFRecord")
         yield number, rest[:length] if bare else head + rest
 
 
 def recordio(stream: io.BufferedReader, limit: int, bare: bool) -> Iterator[Record]:
-    """Each part is a magic number, a flag and a length, and data padded to four bytes."""
+    """Split a RecordIO file. With `bare`, each record's framing is removed.
+
+    Each part of a record is a magic number, a flag and a length, and data padded to four bytes.
+    """
     for number in itertools.count(1):
         if not stream.peek(1):
             return
         framed, data, flag = bytearray(), [], None
         while flag not in _RECORDIO_LAST_PARTS:
-            magic, word = struct.unpack("<4sI", head := _exactly(stream, 8, number, "RecordIO"))
+            head = _read_exactly(stream, 8, number, "RecordIO")
+            magic, word = struct.unpack("<4sI", head)
             if magic != _RECORDIO_MAGIC:
                 raise RecordError("It does not start as RecordIO does. Check --split-type.", number)
             flag, length = divmod(word, 1 << _RECORDIO_LENGTH_BITS)
-            if len(framed) + len(head) + (padded := length + -length % 4) > limit:
+            padded = length + -length % 4
+            if len(framed) + len(head) + padded > limit:
                 raise _too_large(number, limit)
-            rest = _exactly(stream, padded, number, "RecordIO")
+            rest = _read_exactly(stream, padded, number, "RecordIO")
             framed += head + rest
             data.append(rest[:length])
-        # A writer cuts a record where it holds the magic number, and leaves that out.
+        # A writer splits a record wherever it contains the magic number, and drops that number.
         yield number, _RECORDIO_MAGIC.join(data) if bare else bytes(framed)
 
 
-def _exactly(stream: io.BufferedReader, count: int, number: int, kind: str) -> bytes:
+def _read_exactly(stream: io.BufferedReader, count: int, number: int, kind: str) -> bytes:
     if len(data := stream.read(count)) < count:
         raise RecordError(f"The file ends inside it. Check that it is whole, and {kind}.", number)
     return data
 
 
 def _too_large(number: int, limit: int) -> RecordError:
-    return RecordError(
-        f"The record is over the payload limit of {limit:,} bytes. Raise --max-payload-mb, or "
-        "check --split-type.", number,
-    )  # fmt: skip
+    advice = "Raise --max-payload-mb, or check --split-type."
+    return RecordError(f"The record is over the payload limit of {limit:,} bytes. {advice}", number)

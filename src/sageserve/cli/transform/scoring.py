@@ -1,10 +1,11 @@
-"""Score the files: read ahead across them, keep the workers fed, and write each in order."""
+"""Score a job's files, reading ahead across them so that the workers never wait."""
 
 import contextlib
+import enum
 import io
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sageserve.cli.feeder import Feeder, in_order
@@ -17,84 +18,129 @@ from sageserve.cli.transform.job_files import BY_LINE, FilePlan
 from sageserve.cli.transform.records import MiniBatch, Record, RecordError
 from sageserve.config.media_types import Format, delimiter_of, structure_of
 
-_PAYLOADS_AHEAD = 3  # For each worker: one that runs, one that waits, and one that is written.
+_PAYLOADS_AHEAD = 3  # For each worker: one running, one waiting and one being written.
 _SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
 _ADVICE = {
     406: "Choose another type with --accept.",
     415: "Choose another type with --content-type.",
 }
-_NOT_THE_RECORD = (*_ADVICE, 503, 504)  # A search would find nothing, or take a timeout each step.
+# After these statuses, a search for the bad record would find none, or time out at each step.
+_NOT_THE_RECORD = (*_ADVICE, 503, 504)
 
 
 @dataclass(frozen=True)
 class Batching:
+    """A job's MaxPayloadInMB, BatchStrategy and AssembleWith."""
+
     limit: int  # The most bytes of records in a request.
     single: bool
     assemble: str | None
 
 
+class Flaw(enum.Enum):
+    """What may make an output differ from what the user expects, with the warning for it."""
+
+    BROKEN_ROWS = (
+        "rows with a line break in a cell were kept whole. A real job cuts them at the break."
+    )
+    UNPAIRED = (
+        "the model did not answer one line for each record, so the output's lines do not pair "
+        "with the input's."
+    )
+    UNSEPARATED = (
+        "the output is several replies with nothing between them, and a reader may see only the "
+        "first. Accept CSV or JSON Lines."
+    )
+
+
 @dataclass
 class FileOutcome:
+    """What has become of one input file so far."""
+
     plan: FilePlan
     records: int = 0
     requests: int = 0
-    has_broken_rows: bool = False  # Some CSV cell holds a line break.
-    is_unpaired: bool = False  # Some reply had another number of lines than its request.
-    is_glued: bool = False  # Nothing marks where one reply ends and the next begins.
+    flaws: set[Flaw] = field(default_factory=set)
     error: InputError | None = None
 
     @property
-    def is_written(self) -> bool:
-        """Whether its output is whole. A flag could miss a file that Ctrl-C follows at once."""
-        return os.path.isfile(self.plan.target)
+    def status(self) -> str:
+        # The output itself is checked, since Ctrl-C could come between its rename and any flag.
+        if os.path.isfile(self.plan.target):
+            return "written"
+        return "failed" if self.error else "unfinished"
+
+    def add_request(self, records: int, flaws: set[Flaw]) -> None:
+        self.records += records
+        self.requests += 1
+        self.flaws |= flaws
+
+    def has(self, flaw: Flaw) -> bool:
+        return flaw in self.flaws and (flaw is not Flaw.UNSEPARATED or self.requests > 1)
+
+    def fail(self, error: InputError) -> None:
+        self.error = error
 
 
 class _WorkItem(NamedTuple):
+    """One request's records, or the end of a file: the error that stopped it, or None."""
+
     file: FileOutcome
-    content: MiniBatch | InputError | None  # None ends a file that was read in full.
+    content: MiniBatch | InputError | None
     position: int  # Bytes read so far, of all files.
+
+    def size(self) -> int:
+        return self.content.size if isinstance(self.content, MiniBatch) else 0
+
+
+class _Scored(NamedTuple):
+    """One request's part of the output."""
+
+    data: bytes
+    records: int
+    flaws: set[Flaw]
 
 
 class _Refused(InputError):
+    """The server has answered a request with an error."""
+
     def __init__(self, batch: MiniBatch, reply: Response) -> None:
         self.batch, self.reply = batch, reply
 
 
 class Scorer:
+    """Sends the files' records to the server, and writes the replies in the records' order."""
+
     def __init__(self, feeder: Feeder, batching: Batching, processing: DataProcessing) -> None:
         self._feeder = feeder
         self._batching = batching
         self._processing = processing
 
     def run(self, files: list[FileOutcome], progress: Callable[[int], None]) -> None:
-        """Fill in each outcome. As in a real job, a file that fails does not stop the others."""
-        scored = in_order(
-            self._score,
-            self._work_items(files),
-            self._feeder.threads,
-            lambda piece: piece.content.size if isinstance(piece.content, MiniBatch) else 0,
-            _PAYLOADS_AHEAD * self._feeder.workers * self._batching.limit,
-        )
+        """Score every file. As in a real job, a file that fails does not stop the others."""
+        feeder, items = self._feeder, self._work_items(files)
+        budget = _PAYLOADS_AHEAD * feeder.workers * self._batching.limit
+        scored = in_order(self._score, items, feeder.threads, _WorkItem.size, budget)
         for file in files:
             try:
                 with job_files.writing(file.plan.target) as write:
-                    for piece, result in scored:
-                        progress(piece.position)
-                        if piece.file is not file:  # It was read before its file failed.
+                    for item, result in scored:
+                        progress(item.position)
+                        if item.file is not file:  # It was read ahead from a file that then failed.
                             continue
                         if isinstance(result, InputError):
                             raise result
-                        if not isinstance(piece.content, MiniBatch):
+                        if result is None:
                             break
-                        write(result)
-                        file.records += len(piece.content.records)
-                        file.requests += 1
+                        write(result.data)
+                        file.add_request(result.records, result.flaws)
             except InputError as error:
-                # Nothing more of the file is sent while the search for the record goes on.
-                file.error = InputError(f"{printable(str(file.plan.source))}: A record failed.")
-                file.error = self._explain(file.plan, error)
+                # Fail the file first, so that no more of it is sent during the slow explanation.
+                file.fail(InputError(f"{printable(str(file.plan.source))}: A record failed."))
+                file.fail(self._explain(file.plan, error))
 
     def _work_items(self, files: list[FileOutcome]) -> Iterator[_WorkItem]:
+        """Read the files in turn. Yields each one's mini-batches, and then its end."""
         before, limit, single = 0, self._batching.limit, self._batching.single
         for file in files:
             read, end = 0, None
@@ -114,6 +160,7 @@ class Scorer:
 
     @contextlib.contextmanager
     def _records(self, plan: FilePlan, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
+        """Yield an iterator over a file's records, split as its plan says."""
         limit, stream = self._batching.limit, unpacked(raw, plan.content_type)
         if plan.split == "None":
             yield records.whole_file(stream, limit)
@@ -128,55 +175,61 @@ class Scorer:
             framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
             yield framed(stream, limit, bare=self._batching.single)
 
-    def _score(self, piece: _WorkItem) -> bytes | InputError:
-        """Runs on a thread."""
-        file, batch, plan = piece.file, piece.content, piece.file.plan
-        if file.error or not isinstance(batch, MiniBatch):
-            return batch if isinstance(batch, InputError) else b""
+    def _score(self, item: _WorkItem) -> _Scored | InputError | None:
+        """Send one item's request, on one of the feeder's threads. None marks a file's end."""
+        batch, plan = item.content, item.file.plan
+        if not isinstance(batch, MiniBatch):
+            return batch
+        if item.file.error:
+            return None
         try:
-            if not (reply := self._send(plan, batch)).ok:
+            reply = self._send(plan, batch)
+            if not reply.ok:
                 return _Refused(batch, reply)
-            result = self._processing.result(batch, plan.content_type, reply, plan.accept or "")
+            data = self._processing.result(batch, plan.content_type, reply, plan.accept or "")
         except RecordError as error:
             return error
-        if plan.split == "Line" and any(row.count(b"\n") > 1 for row in batch.records):
-            file.has_broken_rows = True
-        structure = structure_of(reply.content_type)
-        may_differ = plan.split == "Line" and structure in BY_LINE and not self._processing.joins
-        if may_differ and not _is_paired(reply, batch):
-            file.is_unpaired = True
+        flaws, structure = set(), structure_of(reply.content_type)
+        if plan.split == "Line":
+            if any(row.count(b"\n") > 1 for row in batch.records):
+                flaws.add(Flaw.BROKEN_ROWS)
+            # A join has already failed if the lines do not pair.
+            if structure in BY_LINE and not self._processing.joins and not _is_paired(reply, batch):
+                flaws.add(Flaw.UNPAIRED)
         is_text = structure not in (None, Format.NPY) or reply.content_type.startswith("text/")
-        usual = "Line" if is_text and plan.split != "None" else "None"
-        if (self._batching.assemble or usual) == "Line" and not result.endswith(b"\n"):
-            result += b"\n"
-        if not (is_text and result.endswith(b"\n")):
-            file.is_glued = True
-        return result
+        default = "Line" if is_text and plan.split != "None" else "None"
+        if (self._batching.assemble or default) == "Line" and not data.endswith(b"\n"):
+            data += b"\n"
+        if not (is_text and data.endswith(b"\n")):
+            flaws.add(Flaw.UNSEPARATED)
+        return _Scored(data, len(batch.records), flaws)
 
     def _send(self, plan: FilePlan, batch: MiniBatch) -> Response:
         body = self._processing.request(batch, plan.content_type)
         return self._feeder.send(Sample(body, plan.headers))
 
     def _explain(self, plan: FilePlan, error: InputError) -> InputError:
-        """A new error, since the old one's traceback holds on to the batch."""
-        if isinstance(error, _Refused):
-            error = self._blame(plan, error.batch, error.reply)
-        explained = InputError(str(error))
-        if isinstance(error, RecordError):
-            explained = RecordError(
-                f"{plan.place(error.first, error.last)}: {error}", error.first, error.last
-            )
-        explained.details = error.details
-        return explained
+        """Add the file and the records to an error.
 
-    def _blame(self, plan: FilePlan, batch: MiniBatch, reply: Response) -> RecordError:
-        """Halve a failed request until one record is left, or only the whole fails."""
+        The result is a new error, because the old one's traceback keeps the batch in memory.
+        """
+        if isinstance(error, _Refused):
+            error = self._find_bad_record(plan, error.batch, error.reply)
+        if not isinstance(error, RecordError):
+            return InputError(str(error))
+        message = f"{plan.describe(error.first, error.last)}: {error}"
+        return RecordError(message, error.first, error.last, error.details)
+
+    def _find_bad_record(self, plan: FilePlan, batch: MiniBatch, reply: Response) -> RecordError:
+        """Halve a failed request until one record is left, or until both halves pass."""
         sent = batch
         while len(batch.records) > 1 and reply.status not in _NOT_THE_RECORD:
-            tried = ((half, self._send(plan, half)) for half in batch.halves())
-            if not (failed := next((pair for pair in tried if not pair[1].ok), None)):
+            for half in batch.halves():
+                if not (answer := self._send(plan, half)).ok:
+                    batch, reply = half, answer
+                    break
+            else:
                 break
-            batch, reply = failed
         got = f"status {reply.status}" if reply.status else "no answer"
         cause = f"{got}: {printable(reply.message).rstrip('.')}."
         if reply.status in _ADVICE:
@@ -189,10 +242,8 @@ class Scorer:
             message = f"They got {cause} {_SMALLER}"
         else:
             message = f"Each half of them passes, but together they got {cause} {_SMALLER}"
-        error = batch.error(message)
-        error.details = self._feeder.child.traceback(reply)
-        self._feeder.child.add_path_advice(error)
-        return error
+        details = self._feeder.child.traceback(reply)
+        return batch.error(self._feeder.child.with_path_advice(message, details), details)
 
 
 def _is_paired(reply: Response, batch: MiniBatch) -> bool:

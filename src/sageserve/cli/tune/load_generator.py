@@ -1,4 +1,4 @@
-"""A load generator: a number of callers, each sending its next request as soon as it can.
+"""A closed-loop load generator: each caller sends its next request when the last is answered.
 
 It speaks HTTP itself, because a general client costs more for each request than a small model does.
 """
@@ -17,6 +17,8 @@ from sageserve.cli.sample import Sample
 
 @dataclass(frozen=True)
 class Point:
+    """The throughput and the latency with one number of callers."""
+
     callers: int
     requests: int
     errors: int
@@ -28,30 +30,33 @@ class Point:
 
 
 def measure(port: int, sample: Sample, callers: int, seconds: float, deadline: float) -> Point:
-    """Requests that are running at the end count too. Raises TimeoutError at the deadline."""
+    """Load the server for some seconds, and wait for the requests that are then still running.
+
+    Raises TimeoutError at the deadline.
+    """
     headers = {"Host": HOST, "Content-Length": len(sample.body), **sample.headers}
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     request = f"POST /invocations HTTP/1.1\r\n{head}\r\n".encode() + sample.body
-    times: list[float] = []
 
-    async def run() -> int:
-        loop = asyncio.get_running_loop()
-        crowd = [_Client(request, began + seconds, times) for _ in range(callers)]
+    async def run() -> list[_Client]:
+        clients = [_Client(request, began + seconds) for _ in range(callers)]
         try:
-            for caller in crowd:
-                await loop.create_connection(caller.itself, HOST, port)
-            waits = [caller.done for caller in crowd]
-            if (await asyncio.wait(waits, timeout=deadline - time.monotonic()))[1]:
+            for client in clients:
+                await client.connect(port)
+            ends = [client.done for client in clients]
+            _, unfinished = await asyncio.wait(ends, timeout=deadline - time.monotonic())
+            if unfinished:
                 raise TimeoutError
         finally:
-            for caller in crowd:
-                caller.hang_up()
-        return sum(caller.errors for caller in crowd)
+            for client in clients:
+                client.hang_up()
+        return clients
 
     began, cpu_began = time.monotonic(), time.thread_time()
-    errors = uvloop.run(run())
+    clients = uvloop.run(run())
     elapsed, cpu = time.monotonic() - began, time.thread_time() - cpu_began
-    times.sort()
+    times = sorted(each for client in clients for each in client.times)
+    errors = sum(client.errors for client in clients)
     p50, p99 = (1000 * times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.99))
     rate = (len(times) - errors) / elapsed
     mean = 1000 * sum(times) / len(times)
@@ -59,18 +64,20 @@ def measure(port: int, sample: Sample, callers: int, seconds: float, deadline: f
 
 
 class _Client(asyncio.Protocol):
-    def __init__(self, request: bytes, end: float, times: list[float]) -> None:
+    """One caller on one connection. It stops when its time is up, or at its first error."""
+
+    def __init__(self, request: bytes, end: float) -> None:
         self.done: asyncio.Future[None] = asyncio.Future()
+        self.times: list[float] = []
         self.errors = 0
         self._request = request
         self._end = end
-        self._times = times
         self._parser = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport | None = None
         self._sent = 0.0
 
-    def itself(self) -> "_Client":
-        return self
+    async def connect(self, port: int) -> None:
+        await asyncio.get_running_loop().create_connection(lambda: self, HOST, port)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -92,10 +99,10 @@ class _Client(asyncio.Protocol):
             self._transport.abort()
 
     def _count(self, ok: bool) -> None:
-        # uvloop's own clock counts whole milliseconds.
-        now = time.monotonic()
-        self._times.append(now - self._sent)
-        self.errors += not ok
+        now = time.monotonic()  # uvloop's own clock counts only whole milliseconds.
+        self.times.append(now - self._sent)
+        if not ok:
+            self.errors += 1
         if ok and now < self._end:
             self._send()
         else:

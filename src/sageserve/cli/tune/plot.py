@@ -1,4 +1,4 @@
-"""`tune`'s picture: throughput against p99."""
+"""Draw `tune`'s trials as throughput against p99 latency, with a line for each."""
 
 from pathlib import Path
 
@@ -20,16 +20,15 @@ def draw(trials: list[Trial], verdict: Verdict, title: str, file: Path) -> None:
     best, default = verdict.best, verdict.default
     others = [t for t in trials if t.points and t is not best and t is not default]
     for number, trial in enumerate(others):
-        line(trial, "#b8bec6", "_" if number else "Other runs", 1)
+        line(trial, "#b8bec6", "_" if number else "Other runs", 1)  # "_" stays out of the legend.
     line(default, "#2166ac", f"Defaults: {default.choice}", 2)
     if best is not default:
         line(best, "#d95f02", f"{'Best' if best.meets_target else 'Nearest'}: {best.choice}", 2)
     if best.meets_target and (point := best.point):
         label = f"{point.per_second:,.1f} a second at {point.p99_ms:.1f} ms"
         axes.plot(point.p99_ms, point.per_second, "ko", markersize=13, mfc="none", label=label)
-    axes.axvline(
-        best.target_ms, color="black", ls="--", lw=1, label=f"Target: {best.target_ms:g} ms"
-    )
+    target = best.target_ms
+    axes.axvline(target, color="black", ls="--", lw=1, label=f"Target: {target:g} ms")
 
     axes.set_xscale("log")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.08)

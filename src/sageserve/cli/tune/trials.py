@@ -1,11 +1,13 @@
-"""One choice of settings, measured on a real server."""
+"""Measure one choice of settings on a real server."""
 
 import contextlib
+import glob
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -13,26 +15,29 @@ from sageserve.cli.child import Child
 from sageserve.cli.model_folder import ModelFolder
 from sageserve.cli.sample import Sample
 from sageserve.cli.terminal import counted
-from sageserve.cli.tune import load_generator
-from sageserve.cli.tune.load_generator import Point
+from sageserve.cli.tune.load_generator import Point, measure
 from sageserve.errors import SageserveError
 
-# What `tune` chooses. The user's own values for these are set aside.
+# The variables that `tune` chooses. The user's own values for them are ignored.
 TUNED = (
     "SAGEMAKER_TS_BATCH_SIZE", "SAGEMAKER_TS_MAX_BATCH_DELAY", "SAGEMAKER_TS_MIN_WORKERS",
     "SAGEMAKER_TS_MAX_WORKERS", "SAGESERVE_BATCH_MODE", "TS_DEFAULT_WORKERS_PER_MODEL",
     "SAGEMAKER_MODEL_SERVER_WORKERS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS",
     "SAGESERVE_WORKER_CONCURRENCY",
 )  # fmt: skip
-_MIN_WAIT_MS = 5  # Less may be only the way through the server.
+_MIN_WAIT_MS = 5  # A shorter wait may be only the server's own overhead.
+# The JVM compiles in the background, so no request waits for these threads.
+_JIT_THREADS = ("C1 Compiler", "C2 Compiler")
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One combination of the settings that `tune` varies."""
+
     workers: int
     threads: int
     batch_size: int
-    delay_ms: int | None  # None leaves it to the direct engine.
+    delay_ms: int | None  # None lets the direct engine choose the delay.
     mode: str
     concurrency: int = 1
     engine: str = "torchserve"
@@ -49,6 +54,7 @@ class Choice:
         return "automatic" if self.delay_ms is None else f"{self.delay_ms} ms"
 
     def variables(self) -> dict[str, str]:
+        """Return the environment variables that select this choice."""
         # The workers are always named, since setting a batch size alone would make it one worker.
         values: dict[str, object] = {
             "SAGESERVE_ENGINE": self.engine,
@@ -67,28 +73,26 @@ class Choice:
 
 @dataclass(frozen=True)
 class CpuUsage:
-    """The kernel's counters at one moment. Only the difference between two has a meaning."""
+    """The kernel's CPU counters at one moment. Only the difference of two has a meaning."""
 
-    cpu_seconds: float  # Without the JVM, which computes while it is idle.
-    run_queue_seconds: dict[str, float]  # By thread, since a thread's count ends with it.
-    steal_seconds: float  # What a virtual machine's host has given to its other guests.
+    cpu_seconds: float  # Leaves out the JVM, which computes even while it is idle.
+    run_queue_seconds: dict[str, float]  # By thread, since a counter vanishes with its thread.
+    steal_seconds: float  # Time that a virtual machine's host has given to its other guests.
 
     @classmethod
     def read(cls, server: Iterable[psutil.Process]) -> "CpuUsage":
-        """This process is the server's caller, so its waits for a core count too."""
+        """Read the server's counters, and this process's waits for a core, as it is the caller."""
         cpu_seconds, run_queue = 0.0, dict(_run_queue_seconds(os.getpid()))
         for process in server:
             run_queue.update(_run_queue_seconds(process.pid))
             with contextlib.suppress(psutil.Error):
-                # These four include the programs that a hook has run to their end.
-                cpu_seconds += sum(process.cpu_times()[:4]) if process.name() != "java" else 0
+                if process.name() != "java":
+                    # User and system time, of the process and of the programs that it has run.
+                    cpu_seconds += sum(process.cpu_times()[:4])
         return cls(cpu_seconds, run_queue, psutil.cpu_times().steal)
 
-    def computed_since(self, earlier: "CpuUsage") -> float:
-        return self.cpu_seconds - earlier.cpu_seconds
-
     def starved_since(self, earlier: "CpuUsage") -> float:
-        """The seconds for which threads were ready to run, and had no core."""
+        """Return the seconds for which threads were ready to run, and had no core."""
         queued = sum(
             seconds - earlier.run_queue_seconds.get(thread, 0)
             for thread, seconds in self.run_queue_seconds.items()
@@ -96,8 +100,18 @@ class CpuUsage:
         return queued + self.steal_seconds - earlier.steal_seconds
 
 
-@dataclass
+def _run_queue_seconds(pid: int) -> Iterator[tuple[str, float]]:
+    """Yield each thread of a process, with the time that it has waited for a core."""
+    for thread in map(Path, glob.glob(f"/proc/{pid}/task/*")):
+        with contextlib.suppress(OSError):  # The thread may just have ended.
+            if not (thread / "comm").read_text(errors="replace").startswith(_JIT_THREADS):
+                yield thread.name, int((thread / "schedstat").read_text().split()[1]) / 1e9
+
+
+@dataclass(frozen=True)
 class Trial:
+    """A choice and its measurements. Its fields are the keys of a trial in --json."""
+
     choice: Choice
     target_ms: float
     is_default: bool = False
@@ -106,7 +120,7 @@ class Trial:
     points: list[Point] = field(default_factory=list)
     error: str | None = None
     has_given_delay: bool = False  # The model's own settings name a batch delay.
-    # A lone caller's mean request, less any time for which the server was kept from a core.
+    # How a lone caller's mean request divides. Time spent waiting for a core is in neither.
     cpu_ms: float = 0
     waiting_ms: float = 0
 
@@ -117,13 +131,6 @@ class Trial:
             return 0
         return self.waiting_ms / (self.waiting_ms + self.cpu_ms)
 
-    def split_time(self, lone: Point, before: CpuUsage, after: CpuUsage) -> None:
-        """Divide a lone caller's time. On a busy machine, most of it is neither work nor a wait."""
-        delay_ms = (self.choice.delay_ms or 0) if self.choice.batch_size > 1 else 0
-        starved_ms = 1000 * after.starved_since(before) / lone.requests
-        self.cpu_ms = 1000 * after.computed_since(before) / lone.requests
-        self.waiting_ms = max(lone.mean_ms - delay_ms - self.cpu_ms - starved_ms, 0)
-
     def allows(self, point: Point) -> bool:
         return point.p99_ms <= self.target_ms and not point.errors
 
@@ -133,24 +140,28 @@ class Trial:
 
     @property
     def point(self) -> Point | None:
-        """The highest throughput within the target, or else the nearest miss."""
+        """The point with the highest throughput within the target, or else the nearest miss."""
         return max(self.points, key=self._score, default=None)
 
     @property
     def score(self) -> tuple[int, float]:
+        """A key that sorts a better trial higher."""
         return max(map(self._score, self.points), default=(-2, 0))
 
     def _score(self, point: Point) -> tuple[int, float]:
+        """Rank a point: by throughput if it meets the target, else by latency, errors last."""
         if self.allows(point):
             return 1, point.per_second
-        return -1 if point.errors else 0, -point.p99_ms
+        return (-1 if point.errors else 0), -point.p99_ms
 
 
 @dataclass(frozen=True)
 class Bench:
+    """The model, the request and the target, which all trials share."""
+
     source: ModelFolder
     environ: Mapping[str, str]
-    engine: str  # The one that `environ` selects.
+    engine: str  # The engine that `environ` selects.
     sample: Sample
     target_ms: float
     window: float  # The seconds that each point is measured for.
@@ -161,63 +172,61 @@ class Bench:
         variables = choice.variables() if choice else {}
         with Child(self.source, {**self.environ, **variables}) as child:
             child.wait_until_ready(self.deadline)
-            facts = child.facts()
-            config, loaded = facts["config"], facts["load"]
-            in_force = choice or Choice(
-                config["min_workers"], config["threads"], config["batch_size"],
-                config["max_batch_delay"], config["batch_mode"], config["worker_concurrency"],
-                self.engine,
-            )  # fmt: skip
-            trial = Trial(in_force, self.target_ms, not choice, mode_in_force=loaded["mode"])
-            trial.has_given_delay = config["sources"]["max_batch_delay"] != "default"
+            config = child.facts()["config"]
+            trial = Trial(
+                choice or self._default_choice(config),
+                self.target_ms,
+                is_default=not choice,
+                mode_in_force=child.facts()["load"]["mode"],
+                has_given_delay=config["sources"]["max_batch_delay"] != "default",
+            )
             try:
                 left = max(self.deadline - time.monotonic(), 0.01)
                 child.invoke(self.sample, timeout=left).require_success()
-                self._climb(trial, child, config["queue_size"])
+                return self._measure(trial, child, config["queue_size"])
             except SageserveError as error:
-                child.stop_and_explain(error)
-                raise
+                raise child.stop_and_explain(error) from None
             except ConnectionError:
                 raise child.failure() from None
-        return trial
 
-    def _climb(self, trial: Trial, child: Child, queue_size: int) -> None:
-        """Add callers until the target is missed.
+    def _default_choice(self, config: dict[str, Any]) -> Choice:
+        batching = config["batch_size"], config["max_batch_delay"], config["batch_mode"]
+        concurrency = config["worker_concurrency"]
+        return Choice(config["min_workers"], config["threads"], *batching, concurrency, self.engine)
 
-        A lone caller comes first: a crowd fills every batch, and so hides what the delay costs.
+    def _measure(self, trial: Trial, child: Child, queue_size: int) -> Trial:
+        """Return the trial with a point for more and more callers, until the target is missed.
+
+        A lone caller comes first, since many callers fill every batch and hide the delay's cost.
         """
-        choice, port = trial.choice, child.port
+
+        def load(callers: int) -> Point:
+            return measure(child.port, self.sample, callers, self.window, self.deadline)
+
+        choice = trial.choice
         capacity = choice.workers * max(choice.batch_size, choice.concurrency)
-        # This warms up the engine and every worker.
-        load_generator.measure(port, self.sample, capacity, self.window, self.deadline)
-        caller_counts = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
-        for callers in sorted({min(crowd, capacity + queue_size) for crowd in caller_counts}):
+        load(capacity)  # This warms up the engine and every worker.
+        counts = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
+        for callers in sorted({min(count, capacity + queue_size) for count in counts}):
             before = CpuUsage.read(child.process_tree())
             try:
-                point = load_generator.measure(
-                    port, self.sample, callers, self.window, self.deadline
-                )
+                point = load(callers)
             except TimeoutError:
                 if not trial.points:
                     raise
-                trial.error = "cut short by the budget"
-                return
-            trial.points.append(point)
+                return replace(trial, error="cut short by the budget")
+            trial = replace(trial, points=[*trial.points, point])
             if callers == 1:
-                trial.split_time(point, before, CpuUsage.read(child.process_tree()))
+                trial = _with_time_split(trial, point, before, CpuUsage.read(child.process_tree()))
             if not trial.allows(point):
-                return
+                break
+        return trial
 
 
-# The JVM compiles in the background, so no request waits for these threads.
-_JIT_THREADS = ("C1 Compiler", "C2 Compiler")
-
-
-def _run_queue_seconds(pid: int) -> Iterator[tuple[str, float]]:
-    threads = []
-    with contextlib.suppress(OSError):  # The process may just have ended.
-        threads = list(Path(f"/proc/{pid}/task").iterdir())
-    for thread in threads:
-        with contextlib.suppress(OSError):
-            if not (thread / "comm").read_text(errors="replace").startswith(_JIT_THREADS):
-                yield thread.name, int((thread / "schedstat").read_text().split()[1]) / 1e9
+def _with_time_split(trial: Trial, lone: Point, before: CpuUsage, after: CpuUsage) -> Trial:
+    """Divide a lone caller's time into computing and the model's own waits, as for a database."""
+    delay_ms = (trial.choice.delay_ms or 0) if trial.choice.batch_size > 1 else 0
+    starved_ms = 1000 * after.starved_since(before) / lone.requests
+    cpu_ms = 1000 * (after.cpu_seconds - before.cpu_seconds) / lone.requests
+    waiting_ms = max(lone.mean_ms - delay_ms - cpu_ms - starved_ms, 0)
+    return replace(trial, cpu_ms=cpu_ms, waiting_ms=waiting_ms)
