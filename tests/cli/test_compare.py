@@ -10,9 +10,8 @@ from support.mock_server import mock_server, point_aws_at
 from support.models import base_with, expected, write_files, write_model
 from support.server import Server, free_port
 
-from sageserve.cli.compare import capture
-from sageserve.cli.compare.capture import read_capture
-from sageserve.cli.inputs import InputError
+from sageserve.cli.compare.cases import read_capture
+from sageserve.cli.data_files import InputError
 
 DIRECT = ("--engine", "direct")
 ROWS = [[1, 2, 3, 4], [5, 6, 7, 8]]
@@ -207,7 +206,7 @@ def test_a_capture_is_read_from_s3(model):
 
 def test_s3_is_read_only_as_far_as_needed_and_its_refusals_explained(monkeypatch):
     asked = []
-    monkeypatch.setattr(capture, "_RANGE_BYTES", len(GOOD) + 10)
+    monkeypatch.setattr("sageserve.cli.compare.cases._RANGE_BYTES", len(GOOD) + 10)
     with bucket(OBJECTS, asked) as url:
         point_aws_at(url, monkeypatch)
         assert (

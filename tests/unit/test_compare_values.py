@@ -9,12 +9,11 @@ import pytest
 import torch
 from support.capture import CSV, JSON, NPY, event, npy
 
-from sageserve.cli.compare import capture
-from sageserve.cli.compare.capture import REASONS, Case, Skipped
+from sageserve.cli.compare.cases import REASONS, Case, Skipped, read_lines
 from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
-from sageserve.cli.comparer import AllIgnored, Comparer, IgnoredFields
-from sageserve.cli.inputs import InputError
+from sageserve.cli.data_files import InputError
+from sageserve.cli.differences import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.sample import Response, Sample
 
 LINES = "application/jsonlines"
@@ -31,7 +30,7 @@ def compare(old, new, media_type=JSON, ignore=()):
 
 
 def read(body):
-    return list(capture.read_lines("f", io.BufferedReader(io.BytesIO(body)), None))
+    return list(read_lines("f", io.BufferedReader(io.BytesIO(body)), None))
 
 
 @pytest.mark.parametrize(
@@ -229,7 +228,7 @@ def test_ignoring_every_value_is_no_match():
     ids=range(9),
 )
 def test_a_damaged_line_costs_only_itself(line, words, monkeypatch):
-    monkeypatch.setattr(capture, "MAX_LINE", 10_000)
+    monkeypatch.setattr("sageserve.cli.compare.cases.MAX_LINE", 10_000)
     before, damaged, after = read(f"{GOOD}{line.rstrip()}\n{GOOD}".encode())
     assert (before.source, damaged.source, after.source) == ("f:1", "f:2", "f:3")
     assert (damaged.reason, words in damaged.detail) == ("damaged", True)

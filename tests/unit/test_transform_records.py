@@ -7,8 +7,8 @@ import threading
 import pytest
 from support.framing import MAGIC, recordio, tfrecord
 
+from sageserve.cli.data_files import open_body
 from sageserve.cli.feeder import in_order
-from sageserve.cli.inputs import open_body
 from sageserve.cli.sample import Response
 from sageserve.cli.transform import records
 from sageserve.cli.transform.data_processing import DataProcessing, RecordFilter

@@ -14,7 +14,7 @@ from typing import Any
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import dependencies
 from sageserve.cli.child import Child
-from sageserve.cli.comparer import Comparer
+from sageserve.cli.differences import Comparer
 from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import counted

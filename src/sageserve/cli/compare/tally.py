@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sageserve.cli import terminal
-from sageserve.cli.compare.capture import REASONS, Case, Skipped
-from sageserve.cli.comparer import KINDS, MEASURES, Difference, Gap
-from sageserve.cli.inputs import InputError
+from sageserve.cli.compare.cases import REASONS, Case, Skipped
+from sageserve.cli.data_files import InputError
+from sageserve.cli.differences import KINDS, MEASURES, Difference, Gap
 from sageserve.cli.terminal import counted, printable
 
 _EXIT_DIFFERENT = 6

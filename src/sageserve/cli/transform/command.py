@@ -13,8 +13,8 @@ from typing import Any
 import click
 
 from sageserve.cli import options, terminal
+from sageserve.cli.data_files import InputError
 from sageserve.cli.feeder import Feeder, start_feeder
-from sageserve.cli.inputs import InputError
 from sageserve.cli.limits import JOB_PAYLOAD_MB
 from sageserve.cli.options import option
 from sageserve.cli.terminal import counted, printable

@@ -14,7 +14,7 @@ import orjson
 from jsonpath.segments import JSONPathChildSegment
 from jsonpath.selectors import IndexSelector, NameSelector, SliceSelector, WildcardSelector
 
-from sageserve.cli.inputs import encode_text, open_body, split_rows
+from sageserve.cli.data_files import encode_text, open_body, split_rows
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.cli.transform.records import BLANK, MiniBatch, RecordError, text_lines

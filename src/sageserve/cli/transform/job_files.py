@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from sageserve.cli.inputs import files_in, is_data, unpacked_name
+from sageserve.cli.data_files import files_in, is_data, unpacked_name
 from sageserve.cli.sample import headers_for, media_headers
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform.data_processing import DataProcessing

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sageserve.cli.inputs import InputError, encode_text, split_rows
+from sageserve.cli.data_files import InputError, encode_text, split_rows
 
 Record = tuple[int, bytes]  # A record's line or position, counted from 1, and the bytes to send.
 

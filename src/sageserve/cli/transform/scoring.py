@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sageserve.cli.data_files import CORRUPTION_ERRORS, InputError, open_lines, unpacked, unreadable
 from sageserve.cli.feeder import Feeder, in_order
-from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, open_lines, unpacked, unreadable
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform import job_files, records

@@ -18,7 +18,7 @@ from typing import Any
 import click
 import jsonpath
 
-from sageserve.cli.inputs import open_body, split_rows
+from sageserve.cli.data_files import open_body, split_rows
 from sageserve.cli.sample import Response
 from sageserve.cli.terminal import counted, printable
 from sageserve.config.media_types import Format, bare_type, delimiter_of, structure_of

@@ -1,18 +1,26 @@
-"""Read SageMaker's data capture, from files or S3. Each line has a request and its reply."""
+"""The requests that `compare` replays, and where their old replies come from.
+
+SageMaker's data capture, in files or on S3, has a request and its reply on each line. With
+--against, the requests are files, and another running server gives the old replies.
+"""
 
 import base64
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import urlsplit
 
-from sageserve.cli import inputs
-from sageserve.cli.inputs import CORRUPTION_ERRORS, InputError, encode_text, files_in, unreadable
-from sageserve.cli.sample import Response, Sample, fits_header
+import click
+
+from sageserve.cli import data_files, limits
+from sageserve.cli.data_files import CORRUPTION_ERRORS, InputError, encode_text, unreadable
+from sageserve.cli.sample import Response, Sample, fits_header, headers_for, send_request
 from sageserve.cli.terminal import printable
 from sageserve.config.media_types import bare_type
 from sageserve.config.settings import MIB
@@ -30,6 +38,9 @@ REASONS = {
     "all_ignored": "with every value ignored",
 }
 
+_MAX_BYTES = limits.JOB_PAYLOAD_MB * MIB
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
+_CONNECT_SECONDS = 10
 _RANGE_BYTES = 4 * MIB
 _ADVICE = "Check the address and the region, and that you may use s3:ListBucket and s3:GetObject."
 _MANIFEST = re.compile(rb'\s*\[\s*\{\s*"prefix"\s*:')
@@ -78,7 +89,7 @@ def read_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:
 
 
 def _local_files(location: str) -> Iterator[tuple[str, Opener]]:
-    if not (files := files_in(Path(location))):
+    if not (files := data_files.files_in(Path(location))):
         raise InputError(f"{location} holds no files. Check the path to the capture.")
     for file in files:
         yield str(file), cast(Opener, functools.partial(file.open, "rb"))
@@ -88,14 +99,14 @@ def read_lines(name: str, stream: BufferedReader, accept: str | None) -> Iterato
     """Read one file of a capture. A damaged line costs only itself."""
     number = 0
     try:
-        content = inputs.unpacked(stream)
+        content = data_files.unpacked(stream)
         if _MANIFEST.match(content.peek(100)):
             raise InputError(
                 f"{printable(name)} is a manifest, as a batch transform job's capture is. It "
                 "lists files, and holds no requests or replies. Score the job's input with "
                 "`sageserve transform`, or send it to the old image with --against."
             )
-        text = inputs.open_lines(content)
+        text = data_files.open_lines(content)
         while line := text.readline(MAX_LINE):
             number += 1
             source = f"{name}:{number}"
@@ -178,7 +189,7 @@ def _s3_objects(url: str) -> Iterator[tuple[str, Opener]]:
         is_found = False
         for entry in bucket.entries(start):
             below = entry["Key"][start.rfind("/") + 1 :]
-            if entry["Size"] and inputs.is_data(below.split("/")):
+            if entry["Size"] and data_files.is_data(below.split("/")):
                 is_found = True
                 yield f"s3://{name}/{entry['Key']}", functools.partial(bucket.open, entry)
             if entry["Key"] == prefix and is_found:  # The URL names this one object.
@@ -239,3 +250,74 @@ class _RangeReader(RawIOBase):
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)
+
+
+class OtherServer:
+    """The server whose replies count as the old ones."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        try:
+            self._parts = parts = urlsplit(url)
+            self._port = parts.port
+        except ValueError:
+            is_valid = False
+        else:
+            is_valid = parts.scheme in _CONNECTIONS and bool(parts.hostname) and not parts.username
+        if not is_valid or " " in url or not fits_header(url):
+            raise click.UsageError(
+                "--against must look like http://127.0.0.1:8080, with no user or password."
+            )
+        self._path = parts.path if parts.path.strip("/") else "/invocations"
+        if parts.query:
+            self._path += f"?{parts.query}"
+
+    def require_reachable(self) -> None:
+        """Connect once, so that a wrong address fails before the model's slow load."""
+        self._connect().close()
+
+    def send(self, sample: Sample, timeout: float) -> Response:
+        connection = self._connect()
+        connection.sock.settimeout(timeout)
+        try:
+            return send_request(connection, "POST", self._path, sample)
+        except (OSError, HTTPException) as error:
+            return Response.broken(error)
+
+    def _connect(self) -> HTTPConnection:
+        kind = _CONNECTIONS[self._parts.scheme]
+        port = kind.default_port if self._port is None else self._port
+        connection = kind(self._parts.hostname or "", port, timeout=_CONNECT_SECONDS)
+        try:
+            connection.connect()
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"Cannot reach {self._url}: {getattr(error, 'strerror', None) or error}. "
+                "Start that container, and publish its port."
+            ) from None
+        return connection
+
+
+def read_inputs(
+    paths: Sequence[Path], content_type: str | None, accept: str | None
+) -> Iterator[Case]:
+    """Make a case of each file. Media types are checked at once, and bodies are read lazily."""
+    files = [file for path in paths for file in data_files.files_in(path)]
+    if not files:
+        raise click.UsageError("--input holds no files to send.")
+    headers = [headers_for(data_files.unpacked_name(file), content_type, accept) for file in files]
+    return map(_read_case, files, headers)
+
+
+def _read_case(file: Path, headers: dict[str, str]) -> Case:
+    try:
+        with file.open("rb") as raw:
+            body = data_files.unpacked(raw, headers["Content-Type"]).read(_MAX_BYTES + 1)
+    except (OSError, *CORRUPTION_ERRORS) as error:
+        raise unreadable(file, error) from None
+    if len(body) > _MAX_BYTES:
+        raise InputError(
+            f"{printable(str(file))} is over {limits.JOB_PAYLOAD_MB} MiB, the most that SageMaker "
+            "sends in one request. Split it."
+        )
+    return Case(str(file), None, Sample(body, headers))
