@@ -19,13 +19,14 @@ def write_rows(file: Path, size: int, has_ids: bool) -> int:
     rows = written = 0
     with file.open("w") as out:
         while written < size:
-            written += out.write(f"{rows}," * has_ids + cells[rows % len(cells)] + "\n")
+            line = cells[rows % len(cells)]
+            written += out.write(f"{rows},{line}\n" if has_ids else f"{line}\n")
             rows += 1
     return rows
 
 
 def peaks(*arguments: str | Path) -> tuple[int, int]:
-    """The largest PSS, sampled, of the command alone and of all its processes."""
+    """Run the command, and return the peak sampled PSS of it alone and of all its processes."""
     command = [Path(sys.executable).with_name("sageserve"), "transform", *arguments]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     own = total = 0

@@ -26,6 +26,7 @@ class InputError(SageserveError):
 
 
 def unreadable(name: object, error: Exception) -> InputError:
+    """Build the error for a file that is damaged or cannot be opened."""
     if isinstance(error, CORRUPTION_ERRORS):
         cause = f"it is cut short or damaged ({error}). Copy it again"
     else:

@@ -26,7 +26,7 @@ from sageserve.config.media_types import Format, bare_type, delimiter_of, struct
 KINDS = ("status", "type", "shape", "value")  # The kinds of difference, the most serious first.
 MEASURES = {"absolute": "--atol", "relative": "--rtol"}  # Each with the option that bounds it.
 
-Keys = tuple[str | int, ...]  # The way from the top of a body to one value.
+Keys = tuple[str | int, ...]  # The keys and indexes that lead to a value in a body.
 
 _IGNORED = object()  # Replaces an ignored item, so that the items after it keep their indexes.
 _ABSENT = object()  # Stands for a key that only the other reply has.

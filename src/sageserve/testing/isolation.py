@@ -18,7 +18,7 @@ import torch
 
 from sageserve.backends.script import importer
 
-_torch: Any = torch  # Few of these functions have annotations.
+_torch: Any = torch  # Some of torch's functions have no annotations.
 _lock = threading.RLock()
 # The endpoint that ran last. Its modules stay in `sys.modules`, where a test can patch them.
 _active: "Isolation | None" = None
@@ -75,6 +75,7 @@ class Isolation:
 
     @contextlib.contextmanager
     def _own_imports(self) -> Iterator[None]:
+        """Use the script's import path, and note which modules it imports from its own folders."""
         outer = sys.path[:]
         if _active is not self:
             self._activate()

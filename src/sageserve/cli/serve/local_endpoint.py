@@ -137,10 +137,11 @@ class LocalEndpoint:
                 yield ModelFolder(store, self._model.resolve())
 
     def _echo(self, line: str) -> None:
+        """Print a line of the server's log. This runs on the thread that reads the log."""
         if self._child:  # Show the proxy's address in place of the server's private one.
             line = line.replace(f"{HOST}:{self._child.port}", self._address)
         click.echo(line, nl=False)
-        # A failed load gets this advice in its error. A failed request has only the log.
+        # A failed load's error has the path advice. For a failed request, it follows the log line.
         is_due = self._has_greeted and not (self._has_advised or self._settings.multi_model)
         if is_due and self._child and (advice := self._child.path_advice(line)):
             self._has_advised = True
@@ -173,7 +174,7 @@ class FileWatcher:
     def __init__(self, model: Path | None) -> None:
         self._model = model
         self._started_at = math.inf
-        self._changed_in_start: set[Path] = set()  # Data files that the latest start has written.
+        self._changed_in_start: set[Path] = set()  # Data files changed during the last start.
 
     def on_start_ended(self) -> None:
         """Note that the server's start has ended, whether it succeeded or failed."""

@@ -86,6 +86,7 @@ async def _with_staged_url(targets: TargetModels, body: bytes) -> bytes:
 
 
 def _end_to_end(headers: Mapping[str, str], *dropped: str) -> list[tuple[str, str]]:
+    """Return the headers to forward: all but the hop-by-hop ones and `dropped`."""
     return [pair for pair in headers.items() if pair[0].lower() not in {*_HOP_HEADERS, *dropped}]
 
 
@@ -105,7 +106,7 @@ async def _relay_websocket(upstream: Upstream, request: web.Request) -> web.Stre
 async def _copy_messages(source: _WebSocket, target: _WebSocket) -> None:
     """Copy messages in one direction until the source closes, and then close the target."""
     while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
-        with contextlib.suppress(ConnectionError):  # The copy in the other direction ends on it.
+        with contextlib.suppress(ConnectionError):  # A closed target ends the opposite copy.
             send = target.send_str if message.type is WSMsgType.TEXT else target.send_bytes
             await send(message.data)
     if message.type is WSMsgType.CLOSE:

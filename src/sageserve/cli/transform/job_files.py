@@ -152,6 +152,7 @@ def _hidden(target: Path) -> Path:
 
 @contextlib.contextmanager
 def explaining_write_errors(target: Path) -> Iterator[None]:
+    """Turn an OSError into a message that names the output and the way out."""
     try:
         yield
     except OSError as error:

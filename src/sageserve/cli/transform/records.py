@@ -65,6 +65,7 @@ def batches(records: Iterable[Record], limit: int, single: bool) -> Iterator[Min
 
 
 def whole_file(stream: io.BufferedReader, limit: int) -> Iterator[Record]:
+    """Yield the whole file as one record, or nothing if it is empty."""
     body = stream.read(limit + 1)
     if len(body) > limit:
         advice = "Split it with --split-type, or raise --max-payload-mb."
