@@ -77,7 +77,8 @@ def test_a_long_load_and_a_pause_of_everything_are_no_freeze(tmp_path, size):
     """Both outlast the watchdog's limit, which is cut from 20 s to 4 s for the quick trial."""
     limit = size(4, 20)
     code = (
-        "from sageserve import entrypoint, watchdog\n"
+        "from sageserve import entrypoint\n"
+        "from sageserve.system import watchdog\n"
         f"watchdog._FROZEN_SECONDS, watchdog._PING_SECONDS = {limit}, 0.1\n"
         "entrypoint.main()"
     )
