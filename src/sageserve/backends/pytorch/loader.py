@@ -1,6 +1,5 @@
 """The default model_fn: find the one model file, tell what it is, and load it."""
 
-import contextlib
 import functools
 import re
 import zipfile
@@ -164,13 +163,8 @@ def _load_exported(path: Path, device: torch.device) -> Any:
     """Load a torch.export program straight onto `device`."""
     from torch.export.passes import move_to_device_pass
 
-    # The redirection slows a load by a quarter, so a program from a CPU is spared it.
-    with zipfile.ZipFile(path) as archive:
-        graphs = [name for name in archive.namelist() if name.endswith(".json")]
-        names_a_gpu = any(b'"cuda"' in archive.read(name) for name in graphs)
-    redirection = _RedirectGpus(device) if names_a_gpu else contextlib.nullcontext()
     # The file is opened here because, given a path, torch insists on the suffix .pt2.
-    with path.open("rb") as file, redirection:
+    with path.open("rb") as file, _RedirectGpus(device):
         program = torch.export.load(file)
     # Unlike `to`, this pass also moves the devices that are written into the graph.
     return move_to_device_pass(program, device).module()
