@@ -5,7 +5,7 @@ import torch
 from support.defaults import bound
 from torch import nn
 
-from sageserve.backends.pytorch.shape_errors import wrong_shape
+from sageserve.backends.pytorch.predict import wrong_shape
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

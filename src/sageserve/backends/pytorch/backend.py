@@ -9,12 +9,16 @@ from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables, to_json
 from sageserve.backends.huggingface.calls import PipelineCaller, is_pipeline
 from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
-from sageserve.backends.pytorch.channels_last import in_usual_layout, put_channels_last
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
-from sageserve.backends.pytorch.placement import input_device, prepare, worker_device
-from sageserve.backends.pytorch.predict import Predictor, unwrapped
-from sageserve.backends.pytorch.shape_errors import wrong_shape
+from sageserve.backends.pytorch.placement import (
+    in_usual_layout,
+    input_device,
+    prepare,
+    put_channels_last,
+    worker_device,
+)
+from sageserve.backends.pytorch.predict import Predictor, unwrapped, wrong_shape
 from sageserve.backends.pytorch.signature import Signature, read_signature
 from sageserve.backends.request import DECODE, WAIT, Reply, Request
 from sageserve.config.media_types import Format, negotiate, parse_content_type

@@ -1,10 +1,12 @@
 """Which device a model and its inputs go to."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from sageserve.backends import cuda
 from sageserve.backends.pytorch.compiled import is_compiled
@@ -59,3 +61,57 @@ def prepare(model: Any, device: torch.device) -> None:
     if callable(getattr(model, "eval", None)):
         with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
             model.eval()
+
+
+_BLIND_TO_LAYOUT = re.compile(  # The operators whose results do not depend on the memory layout.
+    r"(prim|aten)::(?!\w*view|as_strided|stride|is_contiguous|resize|set_$|PythonOp|Call|fork)"
+)
+# These operators give a view or a copy, by the layout. A later edit in place would show which.
+_VIEW_OR_COPY = re.compile(r"aten::(reshape|flatten|contiguous|ravel)")
+_EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # This is searched for in an operator's schema.
+
+
+def put_channels_last(model: Any) -> bool:
+    """Put the channels of a model's convolution weights last, and return whether that was safe.
+
+    Convolutions on a CPU then run much faster. No value changes beyond rounding, but code can
+    notice the layout. So the caller must pass only a model that no script touches, and the model
+    must be TorchScript whose graph shows that it cannot notice.
+    """
+    if not isinstance(model, torch.jit.ScriptModule) or not hasattr(model, "forward"):
+        return False
+    layers = [m for m in model.modules() if getattr(m, "original_name", "") == "Conv2d"]
+    weights = [w for layer in layers for w in layer.parameters(recurse=False) if w.ndim == 4]
+    suitable = weights and all(w.is_cpu and w.dtype is torch.float32 for w in weights)
+    if not suitable or _sees_layout(model.inlined_graph):
+        return False
+    for weight in weights:
+        weight.data = weight.data.clone(memory_format=torch.channels_last)
+    return True
+
+
+def in_usual_layout(prediction: Any) -> Any:
+    """Make a prediction's tensors contiguous again, since an output_fn may call `view`."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: t.contiguous() if t.layout is torch.strided else t, prediction
+    )
+
+
+def _sees_layout(graph: Any) -> bool:
+    """Whether a graph's results could depend on the memory layout of its tensors."""
+    may_alias = False
+    for node in _in_running_order(graph):
+        if not _BLIND_TO_LAYOUT.match(node.kind()):
+            return True
+        if may_alias and _EDITS_IN_PLACE.search(node.schema()):
+            return True
+        may_alias = may_alias or bool(_VIEW_OR_COPY.match(node.kind()))
+    return False
+
+
+def _in_running_order(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        # A loop's body is visited twice, since its start also follows its end.
+        for inner in list(node.blocks()) * (2 if node.kind() == "prim::Loop" else 1):
+            yield from _in_running_order(inner)
