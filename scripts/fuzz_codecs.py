@@ -97,7 +97,7 @@ def mutate_member(data: bytes, rng: random.Random) -> bytes:
 
 
 def readers() -> list[PyTorchBackend]:
-    """One for each way that a decoded body can go."""
+    """Make a backend for each way that a decoded body can go."""
     result = []
     for model, default_predict, options in (
         (torch.nn.Linear(2, 2), True, Settings()),
@@ -111,16 +111,16 @@ def readers() -> list[PyTorchBackend]:
     return result
 
 
-def read(defaults: PyTorchBackend, kind: str, data: bytes) -> None:
+def read(backend: PyTorchBackend, kind: str, data: bytes) -> None:
     if kind == "header":
-        defaults.write([1], data.decode("latin-1"))
-        defaults.read(b"1", data.decode("latin-1"))
+        backend.write([1], data.decode("latin-1"))
+        backend.read(b"1", data.decode("latin-1"))
     else:
-        defaults.read(bytearray(data), kind)
+        backend.read(bytearray(data), kind)
 
 
 def main(seconds: int = 60, seed: int = 0) -> int:
-    rng, corpus, all_defaults = random.Random(seed), samples(), readers()
+    rng, corpus, backends = random.Random(seed), samples(), readers()
     warnings.simplefilter("error")
     outcomes: Counter[str] = Counter()
     finds: dict[str, bytes] = {}
@@ -131,7 +131,7 @@ def main(seconds: int = 60, seed: int = 0) -> int:
         data = (mutate_member if inside else mutate)(rng.choice(corpus[kind]), rng)
         started = time.process_time()
         try:
-            read(rng.choice(all_defaults), kind, data)
+            read(rng.choice(backends), kind, data)
             outcomes["read"] += 1
         except (BadRequest, NotAcceptable, UnsupportedMediaType):
             outcomes["refused"] += 1

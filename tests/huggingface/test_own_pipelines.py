@@ -8,7 +8,7 @@ from support.defaults import backend_for
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.grouping import obstacle_to_joining
+from sageserve.backends.huggingface.grouping import ungroupable_reason
 from sageserve.backends.huggingface.own_pipelines import QuestionAnswering, Seq2Seq
 from sageserve.backends.huggingface.tasks import infer_task
 from sageserve.errors import ModelError
@@ -110,7 +110,7 @@ def test_a_network_that_sees_padding_is_never_padded(network, joins):
         transformers.AutoModelForTokenClassification.from_config(config).eval(),
         tokenizer=transformers.AutoTokenizer.from_pretrained(hub.downloaded(hub.MASKED)),
     )
-    assert (obstacle_to_joining(pipeline) is None) is joins
+    assert (ungroupable_reason(pipeline) is None) is joins
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sageserve.backends.huggingface import bodies
+from sageserve.backends.codecs.bodies import BY_LINE
+from sageserve.backends.huggingface import bodies, media
 from sageserve.backends.huggingface.calls import PipelineCaller
-from sageserve.backends.huggingface.grouping import Grouper, obstacle_to_joining
+from sageserve.backends.huggingface.grouping import Grouper, ungroupable_reason
 from sageserve.backends.huggingface.loader import load_pipeline
 from sageserve.backends.interface import Lines, ModelBackend, ModelSetup, predict_records
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.replies import make_reply
 from sageserve.backends.request import Reply, Request
 from sageserve.backends.snapshot import Snapshot
-from sageserve.config.media_types import READABLE, Format, best_offer, split_media_type
+from sageserve.config.media_types import best_offer, format_of
 from sageserve.errors import BadRequest
 from sageserve.models import source
 from sageserve.models.formats import is_pretrained, loads_by_itself
@@ -49,9 +50,12 @@ class HuggingFaceBackend(ModelBackend):
         super().__init__(setup, model)
         self._settings = setup.settings
         self._caller = PipelineCaller(model, setup.settings)
+        # A script's predict_fn hands its input to the pipeline, which would open any URL or path.
+        is_exposed = setup.script_predicts and media.takes_media(model)
+        self._refuses_locations = is_exposed and not setup.settings.allow_urls
         self._grouper: Grouper | None = None
         if not setup.script_predicts:
-            if reason := obstacle_to_joining(model):
+            if reason := ungroupable_reason(model):
                 self.unfused_warning = f"A batch's requests run one by one, because {reason}."
             else:
                 self._grouper = Grouper(model, self._caller)
@@ -64,12 +68,10 @@ class HuggingFaceBackend(ModelBackend):
 
     def decode(self, request: Request) -> Any:
         data = bodies.decode(request.body, request.content_type, self._settings)
-        if self._caller.media and self.setup.script_predicts:
-            self._caller.media.refuse_places(data)  # The script will hand it to the pipeline.
-        if self._settings.batch_transform:
-            kind = READABLE.get(split_media_type(request.content_type or "")[0])
-            if kind not in (Format.CSV, Format.JSON_LINES):
-                request.mark_as_one_record()
+        if self._refuses_locations:
+            media.refuse_locations(data)
+        if self._settings.batch_transform and format_of(request.content_type or "") not in BY_LINE:
+            request.mark_as_one_record()
         return data
 
     def predict(self, inputs: list[Any]) -> Sequence[Any]:
@@ -83,13 +85,12 @@ class HuggingFaceBackend(ModelBackend):
     def encode(self, request: Request, prediction: Any) -> Reply:
         default = self._settings.default_accept
         accept = request.accept_or(default)
-        return make_reply(
-            request, *bodies.encode(prediction, accept, default, request.is_one_record)
-        )
+        body, content_type = bodies.encode(prediction, accept, default, request.is_one_record)
+        return make_reply(request, body, content_type)
 
     def _predict_each(self, records: list[Any]) -> list[Any]:
         """Return a prediction for each record, from as few calls of the model as pay off."""
-        with self._caller.turns:
+        with self._caller.lock:
             calls = self._caller.read_all(records)
             if self._grouper:
                 return self._grouper.run(calls)

@@ -51,20 +51,21 @@ class PipelineCaller:
     def __init__(self, model: Any, options: Settings) -> None:
         self._model = model
         self.task = task_of(model)
-        self.media = MediaReader(model, options) if takes_media(model) else None
-        self.turns = FairLock()  # Hold it around `read_all` and `run`. A stream takes it by itself.
+        self._options = options
+        self._takes_media = takes_media(model)
+        self.lock = FairLock()  # Hold it around `read_all` and `run`. A stream takes it by itself.
         self._known = _known_parameters(model, self.task)
 
     def predict(self, data: Any) -> Any:
-        with self.turns:
+        with self.lock:
             return self.run(self.read_all([data])[0])
 
     def read_all(self, records: list[Any]) -> list[Call]:
-        if self.media:
-            self.media.pixels = 0
-        return list(map(self._read, records))
+        """Check records, and decode their media under one limit on the pixels of them all."""
+        media = MediaReader(self._model, self._options) if self._takes_media else None
+        return [self._read(record, media) for record in records]
 
-    def _read(self, data: Any) -> Call:
+    def _read(self, data: Any, media: MediaReader | None) -> Call:
         """Check one record. Without an `inputs` key, all but its parameters is the input."""
         inputs, parameters, stream = data, {}, False
         if isinstance(data, dict):
@@ -82,8 +83,8 @@ class PipelineCaller:
         if inputs is None or (isinstance(inputs, list | dict) and not inputs):
             raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
         _refuse_forbidden([parameters, inputs])
-        if self.media:
-            inputs, parameters = self.media.read(inputs), self.media.read(parameters, None)
+        if media:
+            inputs, parameters = media.read(inputs), media.read(parameters, None)
         return Call(inputs, self._checked(parameters), bool(stream))
 
     def run(self, call: Call) -> Any:
@@ -121,7 +122,7 @@ class PipelineCaller:
 
     def _stream(self, call: Call) -> Iterator[Any]:
         with self.blaming_request(call):
-            yield from _stream_text(self._model, call, self.turns)
+            yield from _stream_text(self._model, call, self.lock)
 
     def _advice(self, error: Exception, call: Call) -> str:
         if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):

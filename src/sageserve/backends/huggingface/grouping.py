@@ -24,7 +24,7 @@ _IMAGE_TOKENS = 128
 _CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
 
 
-def obstacle_to_joining(pipeline: Any) -> str | None:
+def ungroupable_reason(pipeline: Any) -> str | None:
     """Say why different inputs cannot share a call of this pipeline, or return None if they can."""
     module = type(pipeline).__module__
     if not (is_pipeline(pipeline) and module.startswith(("transformers.", "sageserve."))):
@@ -51,7 +51,7 @@ def _ignores_padding(pipeline: Any) -> bool:
                 model(**tokenizer(batch, padding=True, return_tensors="pt").to(model.device))[0][0]
                 for batch in (texts[:1], texts)
             )
-    except (ValueError, RuntimeError, IndexError, TypeError):  # As without a padding token.
+    except (ValueError, RuntimeError, IndexError, TypeError):  # It may lack a padding token.
         return False
     rounding = 3e-5 if alone.dtype is torch.float32 else 4 * torch.finfo(alone.dtype).eps
     return bool((alone - padded[: len(alone)]).abs().max() <= rounding * alone.abs().max())

@@ -9,15 +9,10 @@ from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables, to_json
 from sageserve.backends.huggingface.calls import PipelineCaller, is_pipeline
 from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
+from sageserve.backends.pytorch import placement
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
-from sageserve.backends.pytorch.placement import (
-    in_usual_layout,
-    input_device,
-    prepare,
-    put_channels_last,
-    worker_device,
-)
+from sageserve.backends.pytorch.placement import input_device, worker_device
 from sageserve.backends.pytorch.predict import Predictor, unwrapped, wrong_shape
 from sageserve.backends.pytorch.signature import Signature, read_signature
 from sageserve.backends.request import DECODE, WAIT, Reply, Request
@@ -42,12 +37,13 @@ class PyTorchBackend(ModelBackend):
         """Place the model, and work out once what inputs it takes."""
         super().__init__(setup, model)
         self._settings = settings = setup.settings
+        self._allow_missing = setup.script_predicts  # Only a script can make sense of NaN.
         predicts, has_loaded = not setup.script_predicts, not setup.has_hook("model_fn")
         if predicts:
-            prepare(model, worker_device(setup.gpu_id))
+            placement.prepare(model, worker_device(setup.gpu_id))
         self._is_channels_last = False
         if predicts and has_loaded and settings.channels_last:
-            self._is_channels_last = put_channels_last(model)
+            self._is_channels_last = placement.put_channels_last(model)
         # A model that a script has placed out of sight is most likely on plain `cuda`.
         is_placed_here = has_loaded or (predicts and hasattr(model, "to"))
         device = input_device(model, worker_device(setup.gpu_id if is_placed_here else None))
@@ -101,23 +97,22 @@ class PyTorchBackend(ModelBackend):
         default = self._settings.default_accept
         try:
             media = negotiate(first.accept_or(default), default)
-            if media.format is Format.JSON and (
-                read := self.read_tables(bodies, first.content_type)
-            ):
+            is_json = media.format is Format.JSON
+            if is_json and (read := self.read_tables(bodies, first.content_type)):
                 return Tables(*read, media.name)
         except SageserveError:
             pass  # When it is decoded alone, each request gets its own refusal.
         Request.begin_all(requests, WAIT)
         return None
 
-    # The three steps on plain values, which the incumbent's default handler offers to scripts too.
+    # These are the steps on plain values. `DefaultPytorchInferenceHandler` offers them to scripts.
 
     def read(self, body: bytes | bytearray | str, content_type: str | None) -> Any:
         """Turn a body into the input of the model, or of a script's predict_fn."""
         if not isinstance(body, str) and (table := self.read_tables([body], content_type)):
             return table[0]
         media = parse_content_type(content_type)
-        value = read_body(body, media, self._settings, allow_missing=self.setup.script_predicts)
+        value = read_body(body, media, self._settings, allow_missing=self._allow_missing)
         if self._pipeline and self._is_pipeline_call(value):
             return value
         return self._inputs.convert(value, media.format)
@@ -136,7 +131,7 @@ class PyTorchBackend(ModelBackend):
         if self._pipeline and self._is_pipeline_call(data):
             return self._pipeline.predict(data)
         prediction = self._predictor.predict(data, self._forward)
-        return in_usual_layout(prediction) if self._is_channels_last else prediction
+        return placement.in_usual_layout(prediction) if self._is_channels_last else prediction
 
     def write(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
         """Return the body for a prediction, and its Content-Type."""

@@ -1,4 +1,4 @@
-"""Which device a model and its inputs go to."""
+"""Decides where a model's weights and inputs lie: on which device, and in which memory layout."""
 
 import contextlib
 import re
@@ -12,6 +12,12 @@ from sageserve.backends import cuda
 from sageserve.backends.pytorch.compiled import is_compiled
 
 CPU = torch.device("cpu")
+_BLIND_TO_LAYOUT = re.compile(  # The operators whose results do not depend on the memory layout.
+    r"(prim|aten)::(?!\w*view|as_strided|stride|is_contiguous|resize|set_$|PythonOp|Call|fork)"
+)
+# These operators give a view or a copy, by the layout. A later edit in place would show which.
+_VIEW_OR_COPY = re.compile(r"aten::(reshape|flatten|contiguous|ravel)")
+_EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # This is searched for in an operator's schema.
 
 
 def worker_device(gpu_id: int | None) -> torch.device:
@@ -61,14 +67,6 @@ def prepare(model: Any, device: torch.device) -> None:
     if callable(getattr(model, "eval", None)):
         with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
             model.eval()
-
-
-_BLIND_TO_LAYOUT = re.compile(  # The operators whose results do not depend on the memory layout.
-    r"(prim|aten)::(?!\w*view|as_strided|stride|is_contiguous|resize|set_$|PythonOp|Call|fork)"
-)
-# These operators give a view or a copy, by the layout. A later edit in place would show which.
-_VIEW_OR_COPY = re.compile(r"aten::(reshape|flatten|contiguous|ravel)")
-_EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # This is searched for in an operator's schema.
 
 
 def put_channels_last(model: Any) -> bool:
