@@ -62,7 +62,7 @@ def test_a_single_archive_runs_under_our_settings(tmp_path):
 @pytest.mark.parametrize("commit", OLD_ARCHIVES)
 def test_an_archive_of_an_earlier_version_serves(endpoint, commit):
     folder = endpoint.folder()
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True)
     shutil.copy(OLD_ARCHIVES[commit], folder)
     reply = endpoint.load(folder).invoke([1])
     assert (reply.status, reply.body) == (200, b"format 1")

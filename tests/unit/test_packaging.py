@@ -225,11 +225,11 @@ bundle, *allowed = sys.argv[1:]
 sys.path.insert(0, bundle)
 allowed, real_import = {*allowed, *sys.stdlib_module_names, "sageserve"}, builtins.__import__
 
-def guarded(name, globals=None, *rest, **more):
+def guarded(name, globals=None, locals=None, fromlist=(), level=0):
     importer = (globals or {}).get("__name__", "")
-    if importer.startswith("sageserve") and name.partition(".")[0] not in allowed:
+    if importer.startswith("sageserve") and not level and name.partition(".")[0] not in allowed:
         raise ModuleNotFoundError(f"{importer} imports {name}", name=name)
-    return real_import(name, globals, *rest, **more)
+    return real_import(name, globals, locals, fromlist, level)
 
 builtins.__import__ = guarded
 import sageserve.backends
@@ -256,7 +256,8 @@ def test_the_bundled_backends_import_with_only_the_documented_packages(bundle):
     for line in subprocess.check_output(command, text=True).splitlines():
         module, missing = line.split()
         assert (module, missing) == (IMAGE_CODEC, "PIL") or ".huggingface." in module, line
-    assert subprocess.check_output([*command, "PIL", "transformers"], text=True) == ""
+    optional = ["PIL", "transformers", "safetensors"]  # transformers depends on safetensors.
+    assert subprocess.check_output([*command, *optional], text=True) == ""
 
 
 def test_the_bundle_has_what_the_backends_import_on_demand(bundle):
