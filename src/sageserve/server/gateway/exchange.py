@@ -54,17 +54,17 @@ class Exchange:
     stream_status = 0  # Set once a streamed reply has begun.
     _model: str | None = None
     _success_lines = b""
-    on_hangup: Callable[[], None] | None = None
-    on_backpressure: Callable[[bool], None] | None = None
+    _on_hangup: Callable[[], None] | None = None
+    _on_backpressure: Callable[[bool], None] | None = None
     _on_done: Callable[[int, float], None] | None = None
 
     def __init__(
         self,
         peer: Peer,
         body: Body,
-        method: bytes = b"",
-        url: bytes = b"",
-        headers: frames.Headers = [],  # noqa: B006
+        method: bytes,
+        url: bytes,
+        headers: frames.Headers,
         keep_alive: bool = True,
         is_http_1_0: bool = False,
     ) -> None:
@@ -95,11 +95,11 @@ class Exchange:
         self._on_done = on_done
 
     def call_on_hangup(self, callback: Callable[[], None]) -> None:
-        self.on_hangup = callback
+        self._on_hangup = callback
 
     def call_on_backpressure(self, callback: Callable[[bool], None]) -> None:
         """Have `callback` told when a stream must wait for its reader, and when it may go on."""
-        self.on_backpressure = callback
+        self._on_backpressure = callback
 
     def send_on_success(self, lines: bytes) -> None:
         """Add these header lines to the reply if its status is 2xx."""
@@ -165,13 +165,13 @@ class Exchange:
         self._finish(self.stream_status)
 
     def set_backpressure(self, is_on: bool) -> None:
-        if self.on_backpressure:
-            self.on_backpressure(is_on)
+        if self._on_backpressure:
+            self._on_backpressure(is_on)
 
     def cancel_work(self) -> None:
         """Tell whoever works on the request that its caller is gone."""
-        if self.on_hangup:
-            self.on_hangup()
+        if self._on_hangup:
+            self._on_hangup()
 
     def hang_up(self) -> None:
         """End the exchange without a reply, because its caller has left."""
@@ -183,7 +183,7 @@ class Exchange:
         if self.done:
             return
         self.done = True
-        self.on_hangup = self.on_backpressure = None
+        self._on_hangup = self._on_backpressure = None
         self.body.release()
         if self._on_done:
             self._on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)

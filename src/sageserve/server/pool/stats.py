@@ -99,12 +99,9 @@ class ModelStats:
         self._unflushed.clear()
 
     def record(self, samples: Iterable[tuple[str, str, Mapping[str, str], float, bool]]) -> None:
-        """Record a worker's samples: times of hooks, and calls of `context.metrics`."""
+        """Record a script's calls of `context.metrics`."""
         for name, kind, dimensions, value, is_time in samples:
-            if kind == "hook":
-                self.hook(name).observe(value)
-            else:
-                self._record_custom((kind, _identifier(name), _labels(dimensions)), value, is_time)
+            self._record_custom((kind, _identifier(name), _labels(dimensions)), value, is_time)
 
     def _record_custom(self, key: SeriesKey, value: float, is_time: bool) -> None:
         is_full = key not in self.custom and len(self.custom) >= MAX_CUSTOM_SERIES
