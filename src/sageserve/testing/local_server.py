@@ -6,13 +6,16 @@ import logging
 import os
 import tempfile
 import traceback
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sageserve.backends import loader
+from sageserve.backends.loader import LoadedModel
 from sageserve.config.model import MODEL_NAME, resolve_for
 from sageserve.config.settings import Settings, misspellings
 from sageserve.config.user import UserConfig
@@ -20,13 +23,18 @@ from sageserve.errors import ModelError, SageserveError, SettingError
 from sageserve.logs.loggers import log
 from sageserve.models.container_path import container_path_advice
 from sageserve.models.layout.find import find_layout
+from sageserve.protocol import messages
+from sageserve.protocol.frames import Control
 from sageserve.server.endpoints.spec import worker_spec
 from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
 from sageserve.server.pool.pool import Pool
+from sageserve.server.pool.queue import Job
+from sageserve.server.pool.worker import OnMessage
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
-from sageserve.testing.local_worker import LocalWorker
+from sageserve.worker.channel import LocalEnd
+from sageserve.worker.loop import WorkerLoop
 from sageserve.worker.metrics import Metrics
 from sageserve.worker.warmup import Warmup
 
@@ -170,3 +178,51 @@ class _Failures(logging.Handler):
 def _warn(warnings: list[str]) -> None:
     for warning in warnings:
         log.warning("%s", warning)
+
+
+class LocalWorker:
+    """It is a `Process` to its pool."""
+
+    pid: int | None = None
+
+    def __init__(self, model: LoadedModel, on_message: OnMessage) -> None:
+        self._model = model
+        self._inbox: deque[list[Job]] = deque()
+        self._end = LocalEnd(on_message)
+        self._loop = WorkerLoop(self._end, model, model.error_policy)
+
+    def report_load(self) -> None:
+        capabilities = replace(self._model.backend.capabilities, supports_cancel=False)
+        self._end.report(messages.Warnings(self._model.warnings))
+        self._end.report(messages.Loaded(capabilities))
+
+    def run(self) -> None:
+        """Run all that it has been sent."""
+        self._loop.poll_controls()
+        while self._inbox:
+            jobs = self._inbox.popleft()
+            requests = [job.caller.for_worker(job.number, job.session_id) for job in jobs]
+            self._loop.run(requests, [])
+
+    def forget(self) -> None:
+        """Drop what it was sent and has not answered."""
+        self._inbox.clear()
+        self._loop.forget_running()
+
+    def send(self, jobs: list[Job]) -> None:
+        self._inbox.append(jobs)
+
+    def take_back(self) -> tuple[()]:
+        return ()
+
+    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
+        self._end.add_control((order, number, data))
+
+    def poll(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    def kill(self, show_stack: bool) -> None:
+        pass
