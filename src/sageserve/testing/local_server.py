@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.worker import OnMessage
+from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.worker.channel import LocalEnd
@@ -47,8 +46,10 @@ _FORCED = {
 
 
 class LocalServer:
+    """Serves one model through a real pool and worker loop, all on the caller's thread."""
+
     def __init__(self, folder: Path, env: Mapping[str, str], undo: contextlib.ExitStack) -> None:
-        """Loads the model, and leaves its clean-up on `undo`."""
+        """Load the model, and leave its clean-up on `undo`."""
         scratch = undo.enter_context(tempfile.TemporaryDirectory(prefix="sageserve-"))
         self._configure(folder, env, Path(scratch))
         spec = self._spec
@@ -77,13 +78,13 @@ class LocalServer:
                 worker.release(worker.held)
                 self._worker.forget()
             self._pool.run_turn()
-            self._worker.run()  # So that a closed session's state goes now.
+            self._worker.run()  # This drops the state of the sessions that the turn has ended.
         for call in calls:
             if call.exception:
                 self._add_path_advice(call.exception)
 
     def _add_path_advice(self, error: BaseException) -> None:
-        """Add a note to the script's own exception, if it comes of the container's path."""
+        """Add a note to the script's own exception, if a path of the container caused it."""
         failure = "".join(traceback.format_exception(error))
         notes = vars(error).get("__notes__", [])  # Python 3.10 has no `add_note`.
         if (advice := container_path_advice(failure, self._folder)) and advice not in notes:
@@ -91,6 +92,7 @@ class LocalServer:
             log.warning("%s", advice)
 
     def _configure(self, folder: Path, env: Mapping[str, str], scratch: Path) -> None:
+        """Read the settings and the model's layout as a server would, but for one worker."""
         if not folder.is_dir():
             raise ModelError(f"{folder} is not a folder. Give the model's folder, unpacked.")
         environ = {"SAGESERVE_ERROR_DETAILS": "true", **os.environ, **env, **_FORCED}
@@ -113,6 +115,7 @@ class LocalServer:
         self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)
 
     def _load(self, undo: contextlib.ExitStack) -> None:
+        """Load and warm up the model, and start a pool whose one worker runs it."""
         spec, gpu = self._spec, next(iter(self.config.gpu_ids), None)
         warmup, metrics = Warmup(spec), Metrics(spec.name, spec.settings.metrics_config)
         code = loader.import_code(spec)
@@ -121,7 +124,7 @@ class LocalServer:
         undo.callback(self._isolation.running()(model.backend.close))
         warmup.run(model, lambda _: None)
 
-        def fork(_: int | None, on_message: Any, __: Any) -> LocalWorker:
+        def fork(gpu: int | None, on_message: OnMessage, on_exit: OnExit) -> LocalWorker:
             self._worker = LocalWorker(model, on_message)
             return self._worker
 
@@ -143,7 +146,7 @@ class LocalServer:
 
 
 class _StoppedTimer:
-    """Its time stands still, so that nothing times out in a debugger."""
+    """A pool's `Timer` whose time stands still, so that nothing times out in a debugger."""
 
     def now(self) -> float:
         return 0
@@ -156,7 +159,7 @@ class _StoppedTimer:
 
 
 class _Failures(logging.Handler):
-    """Takes each exception from its log record. A server keeps none, as it holds on to memory."""
+    """Gives each call its exception from the log. A worker keeps none, since they pin memory."""
 
     def __init__(self, calls: list[LocalExchange]) -> None:
         super().__init__()
@@ -172,7 +175,7 @@ class _Failures(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         call = self._calls.get(getattr(record, "request_id", ""))
         if call and (error := getattr(record, "error", None)) is not None:
-            call.exception = error
+            call.record_exception(error)
 
 
 def _warn(warnings: list[str]) -> None:
@@ -181,7 +184,7 @@ def _warn(warnings: list[str]) -> None:
 
 
 class LocalWorker:
-    """It is a `Process` to its pool."""
+    """A pool's `Process` that runs on the caller's thread, with no process and no channel."""
 
     pid: int | None = None
 
@@ -192,12 +195,13 @@ class LocalWorker:
         self._loop = WorkerLoop(self._end, model, model.error_policy)
 
     def report_load(self) -> None:
+        """Tell the pool that the model has loaded. No thread here could cancel a request."""
         capabilities = replace(self._model.backend.capabilities, supports_cancel=False)
         self._end.report(messages.Warnings(self._model.warnings))
         self._end.report(messages.Loaded(capabilities))
 
     def run(self) -> None:
-        """Run all that it has been sent."""
+        """Act on the control messages, and then run every request in the inbox."""
         self._loop.poll_controls()
         while self._inbox:
             jobs = self._inbox.popleft()
@@ -205,7 +209,7 @@ class LocalWorker:
             self._loop.run(requests, [])
 
     def forget(self) -> None:
-        """Drop what it was sent and has not answered."""
+        """Drop the requests that have not been answered."""
         self._inbox.clear()
         self._loop.forget_running()
 
@@ -215,8 +219,8 @@ class LocalWorker:
     def take_back(self) -> tuple[()]:
         return ()
 
-    def send_control(self, order: Control, number: int, data: bytes = b"") -> None:
-        self._end.add_control((order, number, data))
+    def send_control(self, control: Control, number: int, data: bytes = b"") -> None:
+        self._end.add_control((control, number, data))
 
     def poll(self) -> None:
         pass
