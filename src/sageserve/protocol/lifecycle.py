@@ -42,17 +42,9 @@ class Ping:
 
 @dataclass(frozen=True)
 class Preloaded:
-    """The fork server has finished its imports, and forks from now on."""
+    """The fork server has finished its imports, and can fork. Otherwise it sends `Failed`."""
 
     warnings: Sequence[str]
-
-
-@dataclass(frozen=True)
-class PreloadFailed:
-    """An import has failed in the fork server, or has made it unsafe to fork."""
-
-    message: str
-    details: str  # A traceback, for the log.
 
 
 @dataclass(frozen=True)
@@ -65,19 +57,12 @@ class Forked:
 
 
 @dataclass(frozen=True)
-class ForkFailed:
-    """The fork server could not fork."""
-
-    id: int
-    reason: str
-
-
-@dataclass(frozen=True)
 class Exited:
-    """A process has ended, and so have the helpers that it had started."""
+    """A process has ended, with the helpers that it had started, or could not be forked."""
 
     id: int
-    code: int  # Negative for a signal.
+    code: int | None  # Negative for a signal, and None if the fork failed.
+    exit_reason: str
 
 
 @dataclass(frozen=True)
@@ -101,7 +86,7 @@ class StockStarted:
 
 
 Request = ForkRequest | KillRequest | Ping
-Event = Preloaded | PreloadFailed | Forked | ForkFailed | Exited | Ping
+Event = Preloaded | messages.Failed | Forked | Exited | Ping
 Message = Request | Event | StockPlan | StockStarted
 _MESSAGES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 

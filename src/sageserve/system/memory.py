@@ -58,10 +58,11 @@ class Footprint:
         total, files = 0, Counter[str]()
         for pid in pids:
             with contextlib.suppress(psutil.Error, OSError, ValueError):  # The process has ended.
-                parent, faults = _parent_and_faults(pid)
+                with open(f"/proc/{pid}/stat", "rb") as file:
+                    _, parent, *_, faults = file.read().rpartition(b")")[2].split()[:8]
                 resident, anonymous = _sizes(pid)
-                pages = self._pages(pid, faults, resident)
-                total += pages.private + self._share_of(pid, parent, anonymous - pages.private)
+                pages = self._pages(pid, int(faults), resident)
+                total += pages.private + self._share_of(pid, int(parent), anonymous - pages.private)
                 files |= Counter(pages.files)  # All who map a file share its pages.
         return total + (files.total() if with_files else 0)
 
@@ -108,24 +109,15 @@ def _walk(process: psutil.Process) -> _Pages:
     private, files = process.memory_full_info().uss, {}
     # transformers, for one, leaves weights in their file. `memory_maps` is slower still than the
     # walk above, so it runs only if there is such a file.
-    if paths := _large_mapped_files(process.pid):
+    with open(f"/proc/{process.pid}/maps", errors="surrogateescape") as file:
+        found = _MAPPED_DATA.findall(file.read())
+    paths = {path for start, end, path in found if int(end, 16) - int(start, 16) > _LARGE_FILE}
+    if paths:
         for each in process.memory_maps():
             if each.path in paths:
                 files[each.path] = each.rss - each.anonymous
                 private -= max(0, each.private_clean + each.private_dirty - each.anonymous)
     return _Pages(max(private, 0), files)
-
-
-def _large_mapped_files(pid: int) -> set[str]:
-    with open(f"/proc/{pid}/maps", errors="surrogateescape") as file:
-        found = _MAPPED_DATA.findall(file.read())
-    return {path for start, end, path in found if int(end, 16) - int(start, 16) > _LARGE_FILE}
-
-
-def _parent_and_faults(pid: int) -> tuple[int, int]:
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        _, parent, *_, faults = file.read().rpartition(b")")[2].split()[:8]
-    return int(parent), int(faults)
 
 
 def _sizes(pid: int) -> tuple[int, int]:

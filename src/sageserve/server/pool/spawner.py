@@ -13,7 +13,7 @@ from typing import Protocol
 
 from sageserve.config.model import ModelConfig
 from sageserve.errors import SageserveError
-from sageserve.protocol import frames, lifecycle
+from sageserve.protocol import frames, lifecycle, messages
 from sageserve.server.pool.channel import PoolEnd
 from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes, watchdog
@@ -180,7 +180,7 @@ class Spawner:
                 for warning in warnings:
                     log.warning("%s", warning)
                 self.ready.set()
-            case lifecycle.PreloadFailed(message, details):
+            case messages.Failed(message, details):
                 error = SageserveError(message)
                 error.details = details
                 raise error
@@ -191,10 +191,8 @@ class Spawner:
                 self._processes[id].on_fork(pid)
             case lifecycle.Forked(id):
                 self._request_kill(id)
-            case lifecycle.ForkFailed(id, reason):
-                self.discard(id, None, f"could not be forked: {reason}")
-            case lifecycle.Exited(id, code):
-                self.discard(id, code, processes.describe_exit(code))
+            case lifecycle.Exited(id, code, exit_reason):
+                self.discard(id, code, exit_reason)
 
     def _request_kill(self, id: int) -> None:
         self._outbox.put_nowait((lifecycle.KillRequest(id), ()))
@@ -207,15 +205,13 @@ class Spawner:
     async def _send_requests(self) -> None:
         while True:
             request, sockets = await self._outbox.get()
-            while not self._try_to_send(request, [each.fileno() for each in sockets]):
+            while True:
+                fds = [each.fileno() for each in sockets]
+                # A send fails if the socket is full, or the fork server dead, which `_run` reports.
+                with contextlib.suppress(OSError):
+                    socket.send_fds(self._control, [lifecycle.encode(request)], fds)
+                    break
                 await asyncio.sleep(0.01)
-
-    def _try_to_send(self, request: lifecycle.Request, fds: list[int]) -> bool:
-        try:
-            socket.send_fds(self._control, [lifecycle.encode(request)], fds)
-        except OSError:  # The socket is full, or the fork server is dead, which `_run` reports.
-            return False
-        return True
 
 
 def ask_to_exit(live_pids: Callable[[], Collection[int]], kill: Callable[[], None]) -> None:

@@ -92,7 +92,7 @@ class Template:
             return
         if process:
             if self.is_loaded and process.pid and not process.is_ending and not self._forking:
-                self._fork_from(process, self._waiting.pop(0))
+                self._fork_from(process, self._waiting[0])
         elif self.unsafe_reason:  # Only after the template's end: it may hold a port or a lock.
             while self._waiting:
                 self._spawner.request_fork(self._waiting.pop(0), self._spec, None)
@@ -123,10 +123,10 @@ class Template:
             template.send_channel(worker.id, worker)
         except OSError as error:
             self._has_forked = True  # The fault is the server's, so a new template may be tried.
-            self._discard(worker, None, f"could not be forked: {error}")
+            self._end([worker], None, f"could not be forked: {error}")
             self._advance()
         else:
-            self._forking = worker
+            self._forking = self._waiting.pop(0)
             self._spawner.call_later(1, poll)
 
     def _on_message(self, message: Frame | messages.Report) -> None:
@@ -176,9 +176,6 @@ class Template:
         """Report that these waiting workers have ended without ever being forked."""
         for worker in list(workers):
             self._waiting.remove(worker)
-            self._discard(worker, code, exit_reason)
-
-    def _discard(self, worker: WorkerProcess, code: int | None, exit_reason: str) -> None:
-        # The pool hears of it only later, since it may be in the middle of its call to us.
-        discard = functools.partial(self._spawner.discard, worker.id, code, exit_reason)
-        self._spawner.call_later(0, discard)
+            # The pool hears of it only later, since it may be in the middle of its call to us.
+            discard = functools.partial(self._spawner.discard, worker.id, code, exit_reason)
+            self._spawner.call_later(0, discard)

@@ -70,7 +70,8 @@ class ForkServer:
         try:
             pid = os.fork()
         except OSError as error:
-            self.send(lifecycle.ForkFailed(request.id, str(shortage(error) or error)))
+            exit_reason = f"could not be forked: {shortage(error) or error}"
+            self.send(lifecycle.Exited(request.id, None, exit_reason))
         else:
             if pid == 0:
                 forking.exit_after(lambda: self._run_child(request, fds))
@@ -118,7 +119,9 @@ class ForkServer:
                 if pid in self._ids:
                     processes.kill_orphans_of(pid)
                     code = os.waitstatus_to_exitcode(status)
-                    self.send(lifecycle.Exited(self._ids.pop(pid), code))
+                    self.send(
+                        lifecycle.Exited(self._ids.pop(pid), code, processes.describe_exit(code))
+                    )
 
 
 def _preload(modules: Sequence[str]) -> list[str]:
@@ -207,7 +210,7 @@ def main() -> None:
         try:
             warnings = _preload(modules)
         except SageserveError as error:
-            server.send(lifecycle.PreloadFailed(str(error), error.details[-20_000:]))
+            server.send(messages.Failed(str(error), error.details[-20_000:]))
         else:
             shutdown.freeze_for_forks()
             server.send(lifecycle.Preloaded(warnings))

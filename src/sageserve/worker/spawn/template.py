@@ -47,7 +47,10 @@ class TemplateProcess:
         torch.set_num_threads(self._threads)
         self._safety = ForkSafety()
         self._worker_name = _rename("template")
-        _make_progress_bars_safe()
+        # A loader's first progress bar would leave a thread and a shared semaphore behind.
+        if module := sys.modules.get("tqdm"):  # torch imports it, if it is installed.
+            module.tqdm.monitor_interval = 0
+            module.tqdm.set_lock(threading.RLock())
 
     @contextlib.contextmanager
     def on_one_thread(self) -> Iterator[None]:
@@ -79,7 +82,10 @@ class TemplateProcess:
     def unsafe_reason(self) -> str | None:
         """Return why no worker can be forked after this load, or None if that is safe."""
         gc.collect()  # What the load has dropped may hold sockets, or a second copy of the weights.
-        return self._safety.unsafe_reason(self._threads)
+        try:
+            return next(self._safety.unsafe_reasons(self._threads), None)
+        except OSError as error:
+            return f"it could not be tried in a fork: {error}"
 
     def fork_workers(self) -> WorkerEnd:
         """Fork a worker for each channel that arrives. Returns only in a worker, with its own."""
@@ -127,13 +133,6 @@ class TemplateProcess:
         return True
 
 
-def _make_progress_bars_safe() -> None:
-    """Keep a loader's first tqdm bar from leaving a thread and a shared semaphore behind."""
-    if module := sys.modules.get("tqdm"):  # torch imports it, if it is installed.
-        module.tqdm.monitor_interval = 0
-        module.tqdm.set_lock(threading.RLock())
-
-
 def _rename(name: str) -> str:
     """Set this process's name, and return the earlier one."""
     with contextlib.suppress(OSError):
@@ -155,13 +154,6 @@ class ForkSafety:
         self._threads = forking.thread_ids()
         self._offsets: dict[int, int] = {}  # By descriptor, for the files that forks must reopen.
 
-    def unsafe_reason(self, threads: int) -> str | None:
-        """Return the first reason not to fork workers with this many threads, if there is one."""
-        try:
-            return next(self._unsafe_reasons(threads), None)
-        except OSError as error:
-            return f"it could not be tried in a fork: {error}"
-
     def reopen_files(self) -> None:
         """Open the load's files anew in a fork, which would otherwise share their offsets."""
         for fd, offset in self._offsets.items():
@@ -171,7 +163,8 @@ class ForkSafety:
             os.dup2(own, fd, inheritable=os.get_inheritable(fd))
             os.close(own)
 
-    def _unsafe_reasons(self, threads: int) -> Iterator[str]:
+    def unsafe_reasons(self, threads: int) -> Iterator[str]:
+        """Yield the reasons not to fork workers with this many threads. A trial fork comes last."""
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             yield "its load has started CUDA"
         for child in psutil.Process().children():
@@ -179,7 +172,9 @@ class ForkSafety:
                 if child.status() != psutil.STATUS_ZOMBIE:
                     yield f"its load has left a child process running ({child.name()})"
         yield from self._check_files()
-        if _has_open_compressor():
+        # Forks would each continue the one compressed stream, and so corrupt it.
+        files = [each for each in gc.get_objects() if type(each).__name__ in _COMPRESSED_FILES]
+        if any(not file.closed and file.writable() for file in files):
             yield "its load has left a compressed file open for writing"
         for _, name in _shared_mappings() - self._mappings:
             yield f"its load has left writable shared memory ({name})"
@@ -231,12 +226,6 @@ def _open_files() -> dict[int, os.stat_result]:
         with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
             files[fd] = os.fstat(fd)
     return files
-
-
-def _has_open_compressor() -> bool:
-    """Look for a compressed file being written, which forks would corrupt by continuing it."""
-    files = (each for each in gc.get_objects() if type(each).__name__ in _COMPRESSED_FILES)
-    return any(not file.closed and file.writable() for file in files)
 
 
 def _shared_mappings() -> set[tuple[str, str]]:

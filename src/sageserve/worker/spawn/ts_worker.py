@@ -76,7 +76,7 @@ def _run_worker(engine: socket.socket) -> None:
         raise
 
 
-def main() -> None:
+if __name__ == "__main__":
     plan = lifecycle.decode(Path(lifecycle.STOCK_PLAN_FILE).read_bytes())
     assert isinstance(plan, lifecycle.StockPlan)
     _enter_environment(plan)
@@ -93,7 +93,3 @@ def main() -> None:
             engine.sendall(lifecycle.encode(started) + b"\n")
             if engine.recv(1):  # The pool says when the load may begin.
                 _run_worker(engine)
-
-
-if __name__ == "__main__":
-    main()

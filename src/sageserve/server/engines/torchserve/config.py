@@ -75,17 +75,16 @@ class EngineConfig:
         return properties.dumps(tuning | passed_on | self._owned())
 
     def warnings(self) -> Iterator[str]:
-        if keys := ", ".join(self._overruled()):
-            yield f"TorchServe is kept private, so these settings are overruled: {keys}."
-
-    def _overruled(self) -> Iterator[str]:
-        """Yield the keys of the user's configuration that have no effect."""
+        """Warn of the keys in the user's configuration that have no effect."""
         # A user who sets this property wants callers to need no key, and that is so already.
         owned = self._owned() | {"disable_token_authorization": "true"}
-        for key, value in self.user.for_jvm.items():
-            differs = key in owned and str(owned[key]) != value.lower()
-            if differs or _DROPPED.fullmatch(key):
-                yield key
+        keys = [
+            key
+            for key, value in self.user.for_jvm.items()
+            if (key in owned and str(owned[key]) != value.lower()) or _DROPPED.fullmatch(key)
+        ]
+        if keys:
+            yield f"TorchServe is kept private, so these settings are overruled: {', '.join(keys)}."
 
     def _owned(self) -> dict[str, object]:
         """Return the keys that keep TorchServe private and in step with us."""
