@@ -167,7 +167,7 @@ def with_shims(
     environment = {
         "PATH": str(root / "bin"),
         "LC_ALL": "C.UTF-8",
-        "MALLOC_ARENA_MAX": "2",  # Each worker costs the JVM four threads, and each thread an arena.
+        "MALLOC_ARENA_MAX": "2",  # Each worker costs the JVM four threads.
     }
     return argv, environment | numbered_gpus(config)
 
