@@ -52,9 +52,8 @@ def main() -> NoReturn:
 
 def _explain(fault: Exception) -> SageserveError:
     """Turn an unexpected exception into an error for the user, with its traceback for the log."""
-    error = SageserveError(str(shortage(fault) or f"A fault in sageserve: {fault!r}"))
-    error.details = "".join(traceback.format_exception(fault))
-    return error
+    message = str(shortage(fault) or f"A fault in sageserve: {fault!r}")
+    return SageserveError(message, "".join(traceback.format_exception(fault)))
 
 
 def _act_as_init(server_pid: int) -> NoReturn:

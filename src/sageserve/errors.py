@@ -26,7 +26,15 @@ class SageserveError(Exception):
     status = 500
     exit_code = 1
     header = b""  # A line that the reply needs beside its status.
-    details = ""  # For the log only, above the message: a user's traceback, or a child's output.
+
+    def __init__(self, message: str, details: str = "") -> None:
+        """`details` goes to the log only, above the message: a traceback, or a child's output."""
+        super().__init__(message)
+        self.details = details
+
+    def reword(self, message: str) -> None:
+        """Replace the message with one that says more, and keep the type and the details."""
+        self.args = (message,)
 
 
 class SettingError(SageserveError):
@@ -95,7 +103,7 @@ class HeadTooLarge(SageserveError):
 
 
 class CallerGone(SageserveError):
-    """Stops a hook that works for nobody."""
+    """Stops a hook whose caller has hung up."""
 
     status = 499
 
@@ -122,7 +130,7 @@ class OutOfResources(ModelError):
 
 
 def text_of(error: object) -> str:
-    """`str(error)` for an exception from a user's code, whose `__str__` may itself fail."""
+    """Return `str(error)` for an exception from a user's code, whose `__str__` may itself fail."""
     try:
         return str(error)
     except Exception:
@@ -142,7 +150,7 @@ def no_room(workspace: Path, error: OSError) -> OutOfResources:
 
 
 def shortage(error: BaseException) -> OutOfResources | None:
-    """The explanation, if this error means that descriptors or processes have run out."""
+    """Return the explanation, if this error means that descriptors or processes have run out."""
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.EMFILE, errno.ENFILE):
         return OutOfResources(f"File descriptors have run out ({error}). Raise `ulimit -n`.")
@@ -156,12 +164,12 @@ def shortage(error: BaseException) -> OutOfResources | None:
 
 
 def error_body(status: int, message: str, request_id: str) -> bytes:
-    """The JSON body of every error reply."""
+    """Write the JSON body of every error reply."""
     return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
 
 
 def message_in(body: bytes | bytearray) -> str:
-    """What an error reply says. A script may have written one in a form of its own."""
+    """Read the message of an error reply, which a script may have written in a form of its own."""
     try:
         return str(json.loads(body)["message"])
     except (ValueError, LookupError, TypeError):

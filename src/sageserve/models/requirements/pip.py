@@ -210,12 +210,11 @@ def _failure(requirements: Path, code: int, reason: str) -> ModelError:
         advice = "The index cannot be reached: ship wheels with the model"
     else:
         advice = "Correct the requirement"
-    error = kind(
+    return kind(
         f"Could not install {requirements}: pip {describe_exit(code)}: {_gist(reason)}. {advice}, "
-        "or install the packages in the image and set SAGESERVE_INSTALL_REQUIREMENTS=false."
+        "or install the packages in the image and set SAGESERVE_INSTALL_REQUIREMENTS=false.",
+        reason,
     )
-    error.details = reason
-    return error
 
 
 def _gist(output: str) -> str:
@@ -278,13 +277,12 @@ async def protect_worker(pip: Pip, site: Path, requirements: Path) -> dict[str, 
         )
     if replacing and (output := await pip.try_import("sageserve.worker.main")):
         named = {n: v for n, v in replacing.items() if n.replace("-", "_") in output.lower()}
-        error = ModelError(
+        raise ModelError(
             f"{requirements} replaces the image's packages with {list_versions(named or replacing)}"
             f", and then our worker cannot start: {output.splitlines()[-1].rstrip('.')}. "
-            "Loosen or remove that pin."
+            "Loosen or remove that pin.",
+            output,
         )
-        error.details = output
-        raise error
     return installed
 
 

@@ -206,7 +206,7 @@ class MultiModel(BaseEndpoint):
             if not isinstance(error, SageserveError):
                 raise
             self.loads[error.status] += 1
-            error.args = (f"The model {name!r} failed to load: {error}",)
+            error.reword(f"The model {name!r} failed to load: {error}")
             level = logging.ERROR if error.status == 500 else logging.WARNING
             log.log(level, "%s", error, extra={"model": name, "exception": error.details.strip()})
             raise
@@ -306,7 +306,7 @@ class MultiModel(BaseEndpoint):
             await memory.watch(claim, model.load())
         except SageserveError as error:
             reservation.note_failure(claim)
-            error.args = (" ".join([str(error), *layout.warnings]),)
+            error.reword(" ".join([str(error), *layout.warnings]))
             raise
         claimed.close()
         # Mapped files are left out: another model may share them, and the kernel can reclaim them.

@@ -47,7 +47,7 @@ class SingleModel(BaseEndpoint):
         try:
             await model.load()
         except ModelError as error:
-            error.args = (f"The model failed to load: {error}",)
+            error.reword(f"The model failed to load: {error}")
             raise
         capabilities = model.pool.capabilities
         log.info("Loaded: %s; batch mode %s.", model.describe(), capabilities.batch_mode)

@@ -181,9 +181,7 @@ class Spawner:
                     log.warning("%s", warning)
                 self.ready.set()
             case messages.Failed(message, details):
-                error = SageserveError(message)
-                error.details = details
-                raise error
+                raise SageserveError(message, details)
             case lifecycle.Ping():
                 self._answered_ping.set()
             case lifecycle.Forked(id, pid, template) if id in self._processes:

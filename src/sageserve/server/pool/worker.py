@@ -140,8 +140,7 @@ class Worker:
     def record_failure(self, report: messages.Failed) -> None:
         """Take the worker's own account of its failure, in place of any earlier one."""
         kind = OutOfResources if report.status == 507 else ModelError
-        self.failure = kind(report.message[:4000])
-        self.failure.details = report.details
+        self.failure = kind(report.message[:4000], report.details)
 
     def begin_stop(self, failure: SageserveError | None) -> None:
         self.failure = self.failure or failure
@@ -152,7 +151,7 @@ class Worker:
         kind = OutOfResources if code in (None, -signal.SIGKILL) else ModelError
         error = self.failure or kind(f"Its worker {exit_reason}.")
         if self._warmup_file:
-            error.args = (f"The warm-up request {self._warmup_file} failed. {error}",)
+            error.reword(f"The warm-up request {self._warmup_file} failed. {error}")
         return error
 
     # Its requests and sessions.

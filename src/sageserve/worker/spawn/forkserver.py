@@ -167,9 +167,8 @@ def _import(name: str, failure: type[SageserveError], complaint: str) -> None:
     try:
         importlib.import_module(name)
     except BaseException as cause:
-        error = failure(f"{complaint}: {type(cause).__name__}: {cause}")
-        error.details = traceback.format_exc()
-        raise error from None
+        message = f"{complaint}: {type(cause).__name__}: {cause}"
+        raise failure(message, traceback.format_exc()) from None
 
 
 def _refuse(name: str, cause: str, effect: str) -> None:

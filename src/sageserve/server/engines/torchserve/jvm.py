@@ -100,9 +100,7 @@ class Jvm:
 
     def failure(self, message: str) -> SageserveError:
         """Build an error that shows the JVM's last lines above this message."""
-        error = SageserveError(message)
-        error.details = "\n".join(f"TorchServe: {line}" for line in self._tail)
-        return error
+        return SageserveError(message, "\n".join(f"TorchServe: {line}" for line in self._tail))
 
 
 def grpc_ports(safe: range | None, public: int) -> tuple[int, int]:
