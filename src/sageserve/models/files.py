@@ -1,4 +1,4 @@
-"""Walking a model's files without the clutter among them, and explaining errors about paths."""
+"""Listing a model's files, and explaining why they cannot be reached."""
 
 import errno
 import os
