@@ -15,6 +15,7 @@ from support.pages import PAGES, Reader, blocks
 from support.server import Server
 from support.websocket import Socket
 
+from sageserve.backends import loader
 from sageserve.testing import Endpoint
 
 ROWS = [[1, 2, 3, 4]]
@@ -244,6 +245,14 @@ def test_the_tests_on_the_page_about_testing():
     with Reader(Path.cwd()) as reader:
         status, output = reader.type("pytest -q test_page.py")
     assert (status, output.splitlines()[-1][:8]) == (0, "5 passed")
+
+
+@snippets("architecture.md", "from collections.abc")
+def test_the_new_backend_serves_its_model(code, monkeypatch):
+    monkeypatch.setattr(loader, "BACKENDS", [run(code)["GlossaryBackend"], *loader.BACKENDS])
+    with Endpoint(write_files("words", {"glossary.txt": "cat=chat"})) as endpoint:
+        known, unknown = (endpoint.invoke(word, "text/plain") for word in ("cat", "cow"))
+    assert (known.body, unknown.status) == (b"chat", 400)
 
 
 def test_no_snippet_is_left_out():
