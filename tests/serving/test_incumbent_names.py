@@ -20,7 +20,7 @@ from sagemaker_pytorch_serving_container.default_pytorch_inference_handler impor
     ModelLoadError,
 )
 from sagemaker_pytorch_serving_container.ts_environment import TorchServeEnvironment
-from sageserve.server import conflicts
+from sageserve.server.main import _conflict_warnings
 
 DLC = (sys.executable, Path(__file__).parents[1] / "containers/dlc/entrypoint.py", "serve")
 ROWS = [[1.0, 2.0, 3.0, 4.0], [4.0, 3.0, 2.0, 1.0]]
@@ -117,7 +117,7 @@ def test_under_the_dlc_entrypoint_a_toolkit_script_is_served_and_stops_cleanly(t
 
 
 def test_without_the_incumbent_there_is_no_warning():
-    assert not list(conflicts.warnings())
+    assert not list(_conflict_warnings())
 
 
 @pytest.mark.parametrize(
