@@ -3,12 +3,14 @@ import io
 import json
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 from support.capture import CSV, JSON, NPY, event, npy
 
+from sageserve.cli.check.rehearsal import differ_only_by_rounding
 from sageserve.cli.compare.cases import REASONS, Case, Skipped, read_lines
 from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
@@ -134,7 +136,18 @@ def test_the_largest_gaps_are_found_within_the_tolerance_too(seed):
 )
 def test_rounding_is_recognised_in_a_body_of_any_type(old, new, is_rounding):
     replies = (reply(body, "text/plain") for body in (old, new))
-    assert Comparer(1e-4, 1e-5).differ_only_by_rounding(*replies) == is_rounding
+    assert differ_only_by_rounding(*replies) == is_rounding
+
+
+def test_rounding_in_a_large_array_is_judged_without_an_object_for_each_number():
+    old, new = (reply(npy(np.full(10**6, value), "f4"), NPY) for value in (1, 1.00001))
+    tracemalloc.start()
+    try:
+        assert differ_only_by_rounding(old, new)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * len(old.body)  # Two lists of floats would take 16 times the body.
 
 
 def test_a_gap_counts_only_where_a_tolerance_could_cover_it():

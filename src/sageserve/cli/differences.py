@@ -1,4 +1,4 @@
-"""Compare two replies by value, within a tolerance. `compare` and `check` both use this.
+"""Compare two replies by value, within a tolerance.
 
 A body is first parsed into plain lists, dicts and numbers, and the two are then walked together.
 """
@@ -32,7 +32,6 @@ _IGNORED = object()  # Replaces an ignored item, so that the items after it keep
 _ABSENT = object()  # Stands for a key that only the other reply has.
 _MAX_SHOWN = 80
 _MAX_SHOWN_MESSAGE = 400
-_NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _REAL = re.compile(
     r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[0-9]+e[-+]?[0-9]+|nan|inf(inity)?)", re.I
@@ -108,17 +107,6 @@ def _array_values(array: Any) -> Any:
         return {name: _array_values(array[name]) for name in names}
     # Dates and times become text. As numbers, they would get the tolerance or lose their unit.
     return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
-
-
-def _split_numbers(body: bytes) -> tuple[object, list[Any]]:
-    """Split a body of any media type into its numbers, as floats, and what surrounds them."""
-    if body.startswith(b"\x93NUMPY"):
-        import numpy as np
-
-        array = np.load(io.BytesIO(body), allow_pickle=False)
-        return array.shape, (array * 1.0).ravel().tolist()  # Raises TypeError unless numeric.
-    pieces = _NUMBER_IN_TEXT.split(body)
-    return pieces[::2], list(map(float, pieces[1::2]))
 
 
 class IgnoredFields:
@@ -203,7 +191,7 @@ class Comparer:
 
     rtol: float
     atol: float
-    ignored: IgnoredFields = field(default_factory=lambda: IgnoredFields([]))
+    ignored: IgnoredFields
 
     def compare(self, old: Response, new: Response) -> Comparison:
         """Compare by status, by media type, and by value. Unparsable bodies compare as bytes."""
@@ -235,19 +223,6 @@ class Comparer:
             return self._compare_values(before, after)
         except (RecursionError, jsonpath.JSONPathError):  # Both mean that it is nested too deeply.
             return Comparison(_byte_difference(old.body, new.body))
-
-    def differ_only_by_rounding(self, old: Response, new: Response) -> bool:
-        """Whether two bodies of any media type are the same but for small moves of their numbers.
-
-        This suits two replies of one server, which writes both in the same way.
-        """
-        if old.body == new.body:
-            return True
-        try:
-            (old_rest, before), (new_rest, after) = map(_split_numbers, (old.body, new.body))
-        except (TypeError, ValueError):
-            return False
-        return old_rest == new_rest and all(map(self._are_close, before, after))
 
     def _remove_ignored(self, old: Parsed, new: Parsed) -> None:
         if self.ignored:

@@ -1,5 +1,6 @@
 """Take a model through what SageMaker would do with it, and record what happens."""
 
+import io
 import os
 import re
 import shutil
@@ -14,7 +15,6 @@ from typing import Any
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import dependencies
 from sageserve.cli.child import Child
-from sageserve.cli.differences import Comparer
 from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import counted
@@ -33,8 +33,7 @@ _DISPATCH_SECONDS = 0.05  # Time for a request to reach its worker, apart from t
 _MAX_REPEATS = 20
 _REPEAT_SECONDS = 2
 _LINE_FORMATS = re.compile(r"csv|tab-separated|jsonl|ndjson", re.IGNORECASE)
-# Rounding changes as TorchScript optimises a model over its first calls.
-_COMPARER = Comparer(rtol=1e-4, atol=1e-5)
+_NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 
 
 class Rehearsal:
@@ -166,7 +165,7 @@ class Rehearsal:
         def times_of(replies: Iterator[Response]) -> Iterator[float]:
             nonlocal is_steady
             for reply in replies:
-                is_steady = is_steady and _COMPARER.differ_only_by_rounding(reply, first)
+                is_steady = is_steady and differ_only_by_rounding(first, reply)
                 yield reply.seconds
 
         with terminal.spinner("Sending the sample request"):
@@ -272,13 +271,37 @@ class Rehearsal:
                 if sample := self._sample:  # The first run's requests, so that memory compares.
                     first = _send(child, sample)
                     for reply in chain([first], _warm_up(child, sample), _repeat(child, sample)):
-                        if usual and not _COMPARER.differ_only_by_rounding(reply, usual):
+                        if usual and not differ_only_by_rounding(usual, reply):
                             return {"obstacle": "the sample request then gets another answer"}
                 shared = _memory(child)["worker_memory_bytes"]
         except SageserveError as error:
             return {"obstacle": f"the trial failed: {str(error).rstrip('.')}"}
         unshared = load["worker_memory_bytes"] * workers // load["workers"]
         return {"workers": workers, "saved_bytes": unshared - shared}
+
+
+def differ_only_by_rounding(one: Response, other: Response) -> bool:
+    """Whether two bodies of any media type are the same but for small moves of their numbers.
+
+    Rounding changes as TorchScript optimises a model over its first calls.
+    """
+    if one.body == other.body:
+        return True
+    import numpy as np
+
+    def split(body: bytes) -> tuple[object, Any]:
+        """Return what surrounds a body's numbers, and the numbers."""
+        if body.startswith(b"\x93NUMPY"):
+            array = np.load(io.BytesIO(body), allow_pickle=False)
+            return array.shape, array
+        pieces = _NUMBER_IN_TEXT.split(body)
+        return pieces[::2], list(map(float, pieces[1::2]))
+
+    try:
+        (rest, numbers), (other_rest, others) = split(one.body), split(other.body)
+        return rest == other_rest and np.allclose(numbers, others, 1e-4, 1e-5, equal_nan=True)
+    except (TypeError, ValueError):
+        return False
 
 
 def _could_share_weights(config: Facts) -> bool:
