@@ -4,7 +4,6 @@ A body is first parsed into plain lists, dicts and numbers, and the two are then
 """
 
 import cmath
-import contextlib
 import csv
 import io
 import json
@@ -237,10 +236,16 @@ class Comparer:
         largest: dict[str, tuple[float, Keys, Any, Any]] = {}
         worst, worst_rank, count = None, (0, 0.0), 0
         for keys, before, after in _pairs(old.value, new.value):
-            for measure, size in _gap_sizes(before, after).items():
-                if 0 < size < math.inf and size > largest.get(measure, (0,))[0]:
-                    largest[measure] = size, keys, before, after
-            if kind := self._kind_of_difference(before, after):
+            if not (_is_number(before) and _is_number(after)):
+                kind = _kind_of_difference(before, after)
+            elif before == after:
+                continue
+            else:
+                kind = None if self._are_close(before, after) else "value"
+                for measure, size in _gap_sizes(before, after):
+                    if 0 < size < math.inf and size > largest.get(measure, (0,))[0]:
+                        largest[measure] = size, keys, before, after
+            if kind:
                 count += 1
                 rank = len(KINDS) - KINDS.index(kind), _relative_gap(before, after)
                 if rank > worst_rank:
@@ -257,17 +262,9 @@ class Comparer:
             place, shown = "body", [counted(len(side), "line") for side in (before, after)]
         return Comparison(Difference(kind, place, shown[0], shown[1], count, worst_rank[1]), gaps)
 
-    def _kind_of_difference(self, old: Any, new: Any) -> str | None:
-        if _is_number(old) and _is_number(new):
-            return None if self._are_close(old, new) else "value"
-        if any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):
-            return "shape"
-        if type(old) is not type(new):
-            return "type"
-        return "value" if old != new else None
-
     def _are_close(self, old: Any, new: Any) -> bool:
-        if old == new or (old != old and new != new):  # Two NaNs match.
+        """Whether two unequal numbers are within the tolerance."""
+        if old != old and new != new:  # Two NaNs match.
             return True
         if isinstance(old, int) and isinstance(new, int):  # A large id must be as exact as a small.
             return abs(new - old) <= self.atol
@@ -289,16 +286,24 @@ def _pairs(old: Any, new: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any
         yield keys, old, new
 
 
-def _gap_sizes(old: Any, new: Any) -> dict[str, float]:
+def _kind_of_difference(old: Any, new: Any) -> str | None:
+    """Say how two values differ, if they do. At most one of them is a number."""
+    if any(side is _ABSENT or isinstance(side, dict | list) for side in (old, new)):
+        return "shape"
+    if type(old) is not type(new):
+        return "type"
+    return "value" if old != new else None
+
+
+def _gap_sizes(old: Any, new: Any) -> Iterator[tuple[str, float]]:
     """Measure the gap between two numbers, by each measure whose tolerance applies to them."""
-    sizes = {}
-    if old != new and _is_number(old) and _is_number(new):
-        # No tolerance covers a whole number that is too large for a float.
-        with contextlib.suppress(OverflowError):
-            sizes["absolute"] = absolute = float(abs(new - old))
-            if old and not (isinstance(old, int) and isinstance(new, int)):
-                sizes["relative"] = float(absolute / abs(old))
-    return sizes
+    try:
+        absolute = float(abs(new - old))
+        yield "absolute", absolute
+        if old and not (isinstance(old, int) and isinstance(new, int)):
+            yield "relative", float(absolute / abs(old))
+    except OverflowError:  # No tolerance covers a whole number that is too large for a float.
+        return
 
 
 def status_of(reply: Response) -> str:
