@@ -12,10 +12,10 @@ from support.capture import CSV, JSON, NPY, event, npy
 
 from sageserve.cli.check.rehearsal import differ_only_by_rounding
 from sageserve.cli.compare.cases import REASONS, Case, Skipped, read_lines
+from sageserve.cli.compare.differences import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
 from sageserve.cli.data_files import InputError
-from sageserve.cli.differences import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.sample import Response, Sample
 
 LINES = "application/jsonlines"

@@ -13,9 +13,9 @@ import click
 
 from sageserve.cli import limits, options, terminal
 from sageserve.cli.compare.cases import Case, OtherServer, Skipped, is_s3, read_capture, read_inputs
+from sageserve.cli.compare.differences import AllIgnored, Comparer, IgnoredFields, status_of
 from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
-from sageserve.cli.differences import AllIgnored, Comparer, IgnoredFields, status_of
 from sageserve.cli.feeder import Feeder, in_order, start_feeder
 from sageserve.cli.options import option
 from sageserve.cli.sample import Response, media_headers

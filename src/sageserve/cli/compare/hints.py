@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 
-from sageserve.cli.differences import Difference, leaves, parse
+from sageserve.cli.compare.differences import Difference, leaves, parse
 from sageserve.cli.sample import Response, Sample
 from sageserve.config.media_types import Format, bare_type, structure_of
 

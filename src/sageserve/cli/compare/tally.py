@@ -10,8 +10,8 @@ from typing import Any
 
 from sageserve.cli import terminal
 from sageserve.cli.compare.cases import REASONS, Case, Skipped
+from sageserve.cli.compare.differences import KINDS, MEASURES, Difference, Gap
 from sageserve.cli.data_files import InputError
-from sageserve.cli.differences import KINDS, MEASURES, Difference, Gap
 from sageserve.cli.terminal import counted, printable
 
 _EXIT_DIFFERENT = 6
