@@ -15,8 +15,9 @@ from support.mock_server import mock_server, point_aws_at
 from support.trees import read_tree, write_tree
 from support.wheels import build_wheel
 
+from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
-from sageserve.models.requirements.installer import Environments
+from sageserve.models.requirements.installer import Installer
 
 ARN = "arn:aws:codeartifact:eu-west-1:123456789012:repository/shop/wheels"
 TOKEN = "made-up.token"
@@ -43,7 +44,7 @@ def cache(tmp_path):
 def environments(cache, arn=None, keep=8, **environ):
     environ = {"PATH": os.defpath, "HOME": str(cache.with_name("home")), **environ}
     environ.setdefault("PIP_CONFIG_FILE", os.devnull)  # No index but the test's own.
-    return Environments(cache, environ=environ, repository_arn=arn, keep=keep)
+    return Installer(Settings(repository_arn=arn), environ, cache, keep)
 
 
 def requirements(folder, text):

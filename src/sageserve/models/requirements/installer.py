@@ -24,35 +24,11 @@ if TYPE_CHECKING:  # Most models have no requirements, so `packaging` is importe
 log = logging.getLogger(__name__)
 
 
-class Installer:
-    """Installs a model's requirements, if it has any and the settings allow it."""
-
-    def __init__(self, settings: Settings, environ: Mapping[str, str], folder: Path) -> None:
-        self._settings = settings
-        self._environments = Environments(
-            folder, environ=environ, repository_arn=settings.repository_arn
-        )
-
-    async def install(self, layout: Layout, base: Path | None = None) -> Path | None:
-        """Return a Python that has a layout's requirements, or None if ours (or `base`) will do."""
-        if layout.requirements is None:
-            return None
-        if not self._settings.install_requirements:
-            log.info("SAGESERVE_INSTALL_REQUIREMENTS is false: skipping %s.", layout.requirements)
-            return None
-        return await self._environments.acquire(layout.requirements, base=base)
-
-    def release(self, python: Path | None) -> None:
-        if python:
-            self._environments.release(python)
-
-
 @dataclass
 class _Environment:
     """A virtual environment that is built or being built. The build's result is its Python."""
 
     build: "asyncio.Task[Path | None]"
-    base: Path | None
     users: int = 0  # The callers that await the build or hold its result.
 
     def hold(self) -> None:
@@ -67,19 +43,31 @@ class _Environment:
         return self.build.result() if built else None
 
 
-class Environments:
-    """A bounded cache of virtual environments, all inside `folder`. Use it from one event loop."""
+class Installer:
+    """Installs requirements into a bounded cache of virtual environments, all inside `folder`.
+
+    Use it from one event loop.
+    """
 
     def __init__(
-        self, folder: Path, *, environ: Mapping[str, str], repository_arn: str | None, keep: int = 8
+        self, settings: Settings, environ: Mapping[str, str], folder: Path, keep: int = 8
     ) -> None:
-        self._folder = folder.absolute()
+        self._settings = settings
         self._environ = environ
-        self._repository_arn = repository_arn
+        self._folder = folder.absolute()
         self._keep = keep
-        # By fingerprint and base, the least recently used first.
+        # The environments by their fingerprint and base, the least recently used first.
         self._known: dict[tuple[str, Path | None], _Environment] = {}
         self._removals: set[asyncio.Future[None]] = set()
+
+    async def install(self, layout: Layout, base: Path | None = None) -> Path | None:
+        """`acquire` a layout's requirements, if it has any and the settings allow it."""
+        if layout.requirements is None:
+            return None
+        if not self._settings.install_requirements:
+            log.info("SAGESERVE_INSTALL_REQUIREMENTS is false: skipping %s.", layout.requirements)
+            return None
+        return await self.acquire(layout.requirements, base=base)
 
     async def acquire(self, requirements: Path, *, base: Path | None = None) -> Path | None:
         """Return a Python that meets the requirements, or None if ours (or `base`) does.
@@ -93,7 +81,7 @@ class Environments:
         wanted, fingerprint = missing
         key = (fingerprint, base)
         if key not in self._known:
-            self._known[key] = _Environment(asyncio.create_task(self._build(wanted, base)), base)
+            self._known[key] = _Environment(asyncio.create_task(self._build(wanted, base)))
         environment = self._known[key]
         environment.hold()
         try:
@@ -112,10 +100,10 @@ class Environments:
             self._trim()
         return python
 
-    def release(self, python: Path) -> None:
+    def release(self, python: Path | None) -> None:
         """Give back what `acquire` returned."""
         for key, environment in self._known.items():
-            if environment.python == python:
+            if python and environment.python == python:
                 environment.release()
                 self._known[key] = self._known.pop(key)
                 break
@@ -124,7 +112,7 @@ class Environments:
     def _trim(self) -> None:
         """Remove the least recently used of the unused environments, until `keep` are left."""
         while True:
-            bases = {environment.base for environment in self._known.values()} - {None}
+            bases = {base for _, base in self._known if base}
             unused = [
                 key
                 for key, environment in self._known.items()
@@ -156,9 +144,9 @@ class Environments:
         from sageserve.models.requirements.pip import Pip, list_versions, protect_worker, sign_in
 
         log.info("Installing %s.", wanted.path)
-        started = time.monotonic()
+        arn, started = self._settings.repository_arn, time.monotonic()
         try:
-            index = await in_thread(sign_in, self._repository_arn) if self._repository_arn else None
+            index = await in_thread(sign_in, arn) if arn else None
         except ModelError as error:
             raise _skippable(error) from error
         home: Path | None = None
