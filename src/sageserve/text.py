@@ -1,7 +1,6 @@
 """Turning bytes into text, and CSV text into cells, for request bodies and users' files alike."""
 
 import csv
-import io
 import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -23,11 +22,6 @@ def encoding_of(start: bytes | bytearray, default: str = "utf-8") -> str:
 def to_text(data: bytes | bytearray, *, default: str = "utf-8", errors: str = "strict") -> str:
     """Decode bytes in the encoding that `encoding_of` names, leaving out a BOM."""
     return data.decode(encoding_of(data, default), errors)
-
-
-def open_text(stream: io.BufferedReader, *, errors: str = "strict") -> io.TextIOWrapper:
-    """Decode a stream as `to_text` decodes bytes, and turn every line end into LF."""
-    return io.TextIOWrapper(stream, encoding_of(stream.peek(4)[:4]), errors)
 
 
 def csv_rows(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> "Reader":

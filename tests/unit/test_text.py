@@ -1,9 +1,9 @@
 import csv
-import io
 
 import pytest
 
-from sageserve.text import csv_rows, open_text, to_text
+from sageserve.cli.data_files import open_body
+from sageserve.text import csv_rows, to_text
 
 TEXT = "größe,b\r\n1,2\r"
 
@@ -14,7 +14,7 @@ TEXT = "größe,b\r\n1,2\r"
 def test_bytes_and_streams_are_read_in_any_unicode_encoding(encoding):
     data = TEXT.encode(encoding)
     assert to_text(data) == TEXT
-    assert open_text(io.BufferedReader(io.BytesIO(data))).read() == "größe,b\n1,2\n"
+    assert open_body(data).read() == "größe,b\n1,2\n"
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-8-sig", "utf-16"])

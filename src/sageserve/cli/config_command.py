@@ -41,7 +41,8 @@ def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
     resolved = _resolve(model, settings, user, gpus)
     rows = list(_rows(settings, resolved, given))
-    warnings = [*resolved.warnings, *_ineffective_variables(environ)]
+    warnings = [*resolved.warnings, *misspellings(environ)]
+    warnings += [f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name)]
     if settings.engine == "direct":
         properties = None
         warnings += direct.unused_settings(settings, user)
@@ -102,11 +103,6 @@ def _rows(
         if source == variable.name:
             source = "command line" if source in given else "environment"
         yield {"variable": variable.name, "value": value, "source": source}
-
-
-def _ineffective_variables(environ: Mapping[str, str]) -> Iterator[str]:
-    yield from misspellings(environ)
-    yield from (f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name))
 
 
 def _format_value(value: object) -> str:

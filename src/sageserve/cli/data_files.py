@@ -13,7 +13,7 @@ from sageserve.config.media_types import bare_type
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
-from sageserve.text import csv_rows, open_text
+from sageserve.text import csv_rows, encoding_of
 
 # What reading a damaged file can raise.
 CORRUPTION_ERRORS = (gzip.BadGzipFile, zlib.error, EOFError, UnicodeError)
@@ -63,7 +63,7 @@ def unpacked(stream: io.BufferedReader, content_type: str = "") -> io.BufferedRe
 
 def open_lines(stream: io.BufferedReader) -> io.TextIOWrapper:
     """Open a stream as text. Bytes of a legacy charset are kept, for `encode_text` to restore."""
-    return open_text(stream, errors="surrogateescape")
+    return io.TextIOWrapper(stream, encoding_of(stream.peek(4)[:4]), "surrogateescape")
 
 
 def open_body(body: bytes) -> io.TextIOWrapper:

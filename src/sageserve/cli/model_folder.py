@@ -3,12 +3,12 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from sageserve.cli import terminal
-from sageserve.models.archive import unpack
+from sageserve.models.archive import UnpackProgress, unpack
 from sageserve.models.files import file_error, walk
 
 FileStates = dict[Path, tuple[int, int]]
@@ -44,7 +44,7 @@ def temp_folder() -> Iterator[Path]:
         yield Path(temp).resolve()
 
 
-def place_archive(archive: Path, folder: Path, on_bytes: Callable[[int], None]) -> None:
+def place_archive(archive: Path, folder: Path, on_bytes: UnpackProgress | None = None) -> None:
     """Unpack a tarball into a folder, as SageMaker does, or link a .mar for the server to open."""
     if _is_mar(archive):
         folder.mkdir()

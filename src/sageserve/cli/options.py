@@ -63,9 +63,8 @@ def settings(*fields: str) -> Decorator:
             given = dict(map(_parse_assignment, env))
             for name, variable in chosen.items():
                 if (value := arguments.pop(name)) is not None:
-                    given[variable.name] = str(
-                        variable.kind.parse(value, _FLAGS[name][0].split()[0])
-                    )
+                    flag = _FLAGS[name][0].split()[0]
+                    given[variable.name] = str(variable.kind.parse(value, flag))
             command(given=given, **arguments)
 
         help = "Set any variable, as the SDK's env would. May be repeated."

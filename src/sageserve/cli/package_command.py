@@ -1,8 +1,8 @@
 """`sageserve package`: write a SageMaker tarball, or a self-contained TorchServe archive."""
 
-import dataclasses
 import functools
 import time
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -71,12 +71,11 @@ def package(
         try:
             result = write(source.folder, output, code=code, program=program, progress=show)
         except SageserveError as error:
-            message = source.with_user_paths(str(error))
-            raise terminal.CommandError(message, error.exit_code, error.details) from None
-    warnings = tuple(map(source.with_user_paths, result.warnings))
-    result = dataclasses.replace(result, warnings=warnings)
+            error.reword(source.with_user_paths(str(error)))
+            raise
+    result = replace(result, warnings=tuple(map(source.with_user_paths, result.warnings)))
     if as_json:
-        terminal.show_json(dataclasses.asdict(result))
+        terminal.show_json(asdict(result))
         return
 
     own = [file for file in result.files if not file.startswith(("_sageserve", "MAR-INF/"))]

@@ -21,9 +21,8 @@ class CommandError(SageserveError):
     """A failure that a command passes on, with the exit code and the details of its cause."""
 
     def __init__(self, message: str, exit_code: int, details: str = "") -> None:
-        super().__init__(message)
+        super().__init__(message, details)
         self.exit_code = exit_code
-        self.details = details
 
 
 def _console(stderr: bool) -> Console:

@@ -96,8 +96,7 @@ class Settings:
     handler: str | None = _var(
         "SAGEMAKER_HANDLER", TEXT, None,
         "A custom handler service, as a module name or a file path.")
-    multi_model: bool = _var(
-        "SAGEMAKER_MULTI_MODEL", FLAG, False, "Serve the multi-model routes.")
+    multi_model: bool = _var("SAGEMAKER_MULTI_MODEL", FLAG, False, "Serve the multi-model routes.")
     install_requirements: bool = _var(
         "SAGESERVE_INSTALL_REQUIREMENTS", FLAG, True, "Install a model's `requirements.txt`.")
     repository_arn: str | None = _var(
@@ -128,10 +127,8 @@ class Settings:
         "SAGESERVE_ALLOW_URLS", FLAG, False,
         "Let a pipeline fetch the URLs and open the paths that callers send.")
 
-    host: str = _var(
-        "SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
-    port: int = _var(
-        "SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
+    host: str = _var("SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
+    port: int = _var("SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
     safe_ports: range | None = _var(
         "SAGEMAKER_SAFE_PORT_RANGE", PORT_RANGE, None,
         "Where TorchServe's two loopback gRPC ports come from.", "any free ports")
@@ -271,8 +268,7 @@ class Settings:
     slow_request_ms: int | None = _var(
         "SAGESERVE_SLOW_REQUEST_MS", whole(1), None,
         "Log where a request is once it has run this long, and each hook's time.")
-    access_log: bool = _var(
-        "SAGESERVE_ACCESS_LOG", FLAG, False, "Log a line for every request.")
+    access_log: bool = _var("SAGESERVE_ACCESS_LOG", FLAG, False, "Log a line for every request.")
     config_file: str | None = _var(
         "TS_CONFIG_FILE", TEXT, None, "Your own `config.properties`, merged into ours.")
     vmargs: tuple[str, ...] = _var(

@@ -193,6 +193,7 @@ class _Meter:
         self._file: IO[bytes] = io.BytesIO()
 
     def over(self, file: IO[bytes]) -> "_Meter":
+        """Go on to the next file."""
         self._file = file
         return self
 

@@ -50,6 +50,4 @@ def is_pretrained(folder: Path) -> bool:
         return False
     except (ValueError, RecursionError):  # Leave a broken config for transformers to explain.
         return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
-    return isinstance(config, dict) and not config.keys().isdisjoint(
-        ("model_type", "architectures")
-    )
+    return isinstance(config, dict) and ("model_type" in config or "architectures" in config)

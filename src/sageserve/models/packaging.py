@@ -133,9 +133,7 @@ class _Draft:
         with partial.open("wb") as file:
             writer(contents, file, progress)
         partial.replace(self.output)
-        names = [
-            n for n, source in contents.items() if isinstance(source, bytes) or not source.is_dir()
-        ]
+        names = [n for n, item in contents.items() if isinstance(item, bytes) or not item.is_dir()]
         size = self.output.stat().st_size
         return Package(self.output, size, tuple(sorted(names)), tuple(self.warnings))
 

@@ -1,7 +1,6 @@
 """The server's own pool, loop and hooks, with no process, socket or clock between them."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import tempfile
@@ -109,9 +108,7 @@ class LocalServer:
         gpus = torch.cuda.device_count() if settings.number_of_gpu != 0 else 0
         config = resolve_for(settings, user, 1, gpus, MODEL_NAME, layout.config_file)
         _warn([*misspellings(env), *layout.warnings, *config.warnings])
-        self.config = dataclasses.replace(
-            config, min_workers=1, max_workers=1, worker_concurrency=1
-        )
+        self.config = replace(config, min_workers=1, max_workers=1, worker_concurrency=1)
         self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)
 
     def _load(self, undo: contextlib.ExitStack) -> None:

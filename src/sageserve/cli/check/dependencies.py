@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from sageserve.models.requirements.reader import read_requirements
 from sageserve.models.requirements.satisfied import with_dependencies
-from sageserve.models.source import HUGGINGFACE
+from sageserve.models.source import HUGGINGFACE, parse
 
 _PRESENT = {"sageserve", HUGGINGFACE, "sagemaker_pytorch_serving_container", "pip", "setuptools"}
 _NEVER_SERVED = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
@@ -58,9 +58,7 @@ def _third_party_imports(script: Path, folders: Sequence[Path]) -> dict[str, Pat
     third_party: dict[str, Path] = {}
     files = [script]
     for file in files:
-        try:
-            tree = ast.parse(file.read_bytes())
-        except (OSError, SyntaxError, ValueError):
+        if (tree := parse(file)) is None:
             continue  # The load will report this file if it matters.
         for level, name in _imports(tree):
             parts = name.split(".")

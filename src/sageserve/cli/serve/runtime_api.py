@@ -9,14 +9,8 @@ import aiohttp
 from aiohttp import web
 
 from sageserve.cli import limits
-from sageserve.cli.serve.aws_formats import (
-    EVENT_STREAM,
-    ServiceError,
-    model_error,
-    payload_part,
-    stream_error,
-    validation_error,
-)
+from sageserve.cli.serve import aws_formats
+from sageserve.cli.serve.aws_formats import ServiceError, model_error, validation_error
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import Unavailable
@@ -61,7 +55,8 @@ class RuntimeApi:
             headers = _caller_headers(reply)
             if "Content-Type" in headers:
                 headers[f"{_PREFIX}Content-Type"] = headers["Content-Type"]
-            response = web.StreamResponse(headers=headers | {"Content-Type": EVENT_STREAM})
+            headers["Content-Type"] = aws_formats.EVENT_STREAM
+            response = web.StreamResponse(headers=headers)
             with contextlib.suppress(ConnectionError):  # The caller may leave at any time.
                 await response.prepare(request)
                 async for event in _as_events(reply):
@@ -141,12 +136,12 @@ async def _as_events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     try:
         async for piece, _ in reply.content.iter_chunks():
             if piece:
-                yield payload_part(piece)
+                yield aws_formats.payload_part(piece)
     except asyncio.TimeoutError:
         message = f"The model did not finish its response in {limits.STREAM_SECONDS} s."
-        yield stream_error("ModelInvocationTimeExceeded", message)
+        yield aws_formats.stream_error("ModelInvocationTimeExceeded", message)
     except aiohttp.ClientError:
-        yield stream_error("StreamBroken", _BROKE_OFF)
+        yield aws_formats.stream_error("StreamBroken", _BROKE_OFF)
 
 
 def _caller_headers(reply: aiohttp.ClientResponse) -> dict[str, str]:

@@ -122,10 +122,10 @@ def _route(name: str) -> str:
 def _put_in_store(model: Path, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        if not model.is_dir():
-            place_archive(model, folder, on_bytes=lambda _: None)
-            return
-        # Link each file, since the server refuses a folder that is itself a link out of its store.
-        mirror(by_name(model), folder)
+        if model.is_dir():
+            # Link each file, since the server refuses a folder that is a link out of its store.
+            mirror(by_name(model), folder)
+        else:
+            place_archive(model, folder)
     except OSError as error:
         raise file_error(f"read {model}", error) from error

@@ -25,8 +25,8 @@ class RecordError(InputError):
     """A fault in the records from `first` to `last`. The caller adds the file's name."""
 
     def __init__(self, message: str, first: int, last: int | None = None, details: str = ""):
-        super().__init__(message)
-        self.first, self.last, self.details = first, last or first, details
+        super().__init__(message, details)
+        self.first, self.last = first, last or first
 
 
 @dataclass

@@ -105,6 +105,7 @@ class _Refused(InputError):
     """The server has answered a request with an error."""
 
     def __init__(self, batch: MiniBatch, reply: Response) -> None:
+        super().__init__(f"A request got status {reply.status}.")
         self.batch, self.reply = batch, reply
 
 

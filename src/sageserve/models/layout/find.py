@@ -7,22 +7,9 @@ from pathlib import Path
 
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, file_error, is_weights, name_some
+from sageserve.models.layout import manifest
 from sageserve.models.layout.contents import FoundScript, Layout, Script
-from sageserve.models.layout.manifest import (
-    find_archives,
-    has_manifest,
-    has_torchscript,
-    open_archive,
-    read_manifest,
-    refuse_workflows,
-)
-from sageserve.models.layout.program import (
-    DEFAULT_PROGRAM,
-    Program,
-    fetch_submitted,
-    list_scripts,
-    refuse_unnamed_script,
-)
+from sageserve.models.layout.program import DEFAULT_PROGRAM, Program, fetch_submitted, list_scripts
 from sageserve.models.source import is_blank, mentions_hook
 
 REQUIREMENTS = "requirements.txt"
@@ -104,7 +91,7 @@ def _leads_back(path: Path) -> bool:
 def _holds_model(folder: Path, wanted: Program) -> bool:
     return (
         (folder / "code").is_dir()
-        or has_manifest(folder)
+        or manifest.has_manifest(folder)
         or bool(wanted.at(folder) or wanted.by_base_name(folder))
         or any(p.is_file() and (is_weights(p) or p.suffix == ".mar") for p in entries(folder))
     )
@@ -113,28 +100,28 @@ def _holds_model(folder: Path, wanted: Program) -> bool:
 def _own_layout(root: Path, wanted: Program, scratch: Path, *, multi_model: bool) -> Layout | None:
     """Return the layout of a model that brings its own script or archive, or else None."""
     # Scripts in an unzipped archive are its handler's files, whatever their names.
-    unzipped = read_manifest(root, root) if has_manifest(root) else None
+    unzipped = manifest.read_manifest(root, root) if manifest.has_manifest(root) else None
     if unzipped is not None and unzipped.native_handler != "":
         return unzipped
 
     found = _own_script(root, wanted)
     if found is None and multi_model:
         found = _own_script(root, Program(DEFAULT_PROGRAM))
-    archives = find_archives(root)
+    archives = manifest.find_archives(root)
     if found is not None:
         layout = _plain_layout(root, found)
         if archives:
             names = name_some(archives, root)
             layout = layout.with_note(f"Ignoring {names}: a script beats an archive beside it.")
         return layout
-    if unzipped is not None or not archives or has_torchscript(root):
+    if unzipped is not None or not archives or manifest.has_torchscript(root):
         return unzipped
     # One program name cannot fit every model of a multi-model endpoint, so there it is optional.
     if multi_model or wanted.is_default:
-        return open_archive(archives, root, scratch)
+        return manifest.open_archive(archives, root, scratch)
     if wanted.installed():
         return None
-    layout = open_archive(archives, root, scratch)
+    layout = manifest.open_archive(archives, root, scratch)
     return layout if _own_script(layout.root, wanted) else None
 
 
@@ -162,7 +149,7 @@ def _outside_layout(
         return None
     if (found := wanted.at(code) or wanted.below(code)) is None:
         if is_optional:
-            refuse_unnamed_script(code, wanted, blank=code / wanted.file_name)
+            wanted.refuse_unnamed_script(code, blank=code / wanted.file_name)
         return None
     return Layout(
         root=code,
@@ -228,7 +215,7 @@ def _without_script(
         )
 
     if not any(map(is_weights, entries(root))):
-        refuse_workflows(root)
+        manifest.refuse_workflows(root)
     layout = _plain_layout(root)
     scripts = list_scripts(root)
     # A file in the root with no hook in it is a model's class or a training script.
@@ -245,16 +232,18 @@ def _without_script(
         advice = "To use one, put it in the model's code/ folder."
 
     if multi_model or wanted.is_default:
-        refuse_unnamed_script(root, wanted, blank=root / "code" / DEFAULT_PROGRAM)
+        wanted.refuse_unnamed_script(root, blank=root / "code" / DEFAULT_PROGRAM)
     if program and not (multi_model or (wanted.is_default and not has_script)):
         if layout.requirements and wanted.module == program:
             note = f"{missing} Expecting {REQUIREMENTS} to install it."
             return replace(layout, script=Script(program)).with_warning(note)
         raise ModelError(f"{missing} {advice}")
-    if archives := find_archives(root):  # The TorchScript file has been preferred to these.
+    if archives := manifest.find_archives(
+        root
+    ):  # The TorchScript file has been preferred to these.
         layout = layout.with_warning(
             f"Ignoring {name_some(archives, root)} and serving the TorchScript file beside it. "
-            "To serve the archive, leave that file out of the model.",
+            "To serve the archive, leave that file out of the model."
         )
     if program or has_script:
         return layout.with_warning(f"{missing} Using the default handlers. {advice}")

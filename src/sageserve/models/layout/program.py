@@ -87,6 +87,8 @@ class Program:
             return None
         # Given a dotted name, find_spec would import the parent packages.
         top, _, rest = self.module.partition(".")
+        if top in sys.stdlib_module_names:  # A missing code.py or test.py is not that module.
+            return None
         try:
             spec = importlib.util.find_spec(top)
         except ValueError:
@@ -98,11 +100,31 @@ class Program:
             exists = any(_module_file(Path(folder), rest) for folder in folders)
         else:
             exists = spec.has_location
-        # A missing code.py or test.py must not turn into the standard library's.
-        return (
-            FoundScript(Script(self.module))
-            if exists and top not in sys.stdlib_module_names
-            else None
+        return FoundScript(Script(self.module)) if exists else None
+
+    def refuse_unnamed_script(self, folder: Path, blank: Path) -> None:
+        """Raise if a file in `folder` defines hooks, since the defaults would answer instead.
+
+        Call this once the program is known to be missing. An empty `blank` chooses the defaults.
+        """
+        candidates = list_scripts(folder)
+        for child in entries(folder):
+            with contextlib.suppress(PermissionError):  # Such as on a volume's lost+found.
+                candidates += filter(_may_be_script, walk(child) if child.is_dir() else [child])
+        hooks = {path: names for path in candidates if (names := defined_hooks(path))}
+        if not hooks:
+            return
+        first, *others = hooks
+        code = folder / "code"
+        name = first.relative_to(code if first.is_relative_to(code) else folder)
+        also = f" Hooks are also defined in {name_some(others, folder)}." if others else ""
+        remedy = f"set SAGEMAKER_PROGRAM={name} (the SDK's entry_point)"
+        if first.suffix != ".py":
+            remedy = f"rename it to {blank}"
+        raise ModelError(
+            f"The program {self.name!r} was not found, but {first} defines "
+            f"{', '.join(hooks[first])}.{also} To use that script, {remedy}. To keep the default "
+            f"hooks, add an empty {blank}."
         )
 
 
@@ -111,32 +133,6 @@ def list_scripts(root: Path) -> list[Path]:
     code = root / "code"
     in_code = [path for path in walk(code) if not path.is_relative_to(code / "lib")]
     return [path for path in in_code + entries(root) if path.suffix == ".py"]
-
-
-def refuse_unnamed_script(folder: Path, wanted: Program, blank: Path) -> None:
-    """Raise if a file in `folder` defines hooks, since the defaults would answer instead.
-
-    Call this once `wanted` is known to be missing. An empty file at `blank` chooses the defaults.
-    """
-    candidates = list_scripts(folder)
-    for child in entries(folder):
-        with contextlib.suppress(PermissionError):  # Such as on a volume's lost+found.
-            candidates += filter(_may_be_script, walk(child) if child.is_dir() else [child])
-    hooks = {path: names for path in dict.fromkeys(candidates) if (names := defined_hooks(path))}
-    if not hooks:
-        return
-    first, *others = hooks
-    code = folder / "code"
-    name = first.relative_to(code if first.is_relative_to(code) else folder)
-    also = f" Hooks are also defined in {name_some(others, folder)}." if others else ""
-    remedy = f"set SAGEMAKER_PROGRAM={name} (the SDK's entry_point)"
-    if first.suffix != ".py":
-        remedy = f"rename it to {blank}"
-    raise ModelError(
-        f"The program {wanted.name!r} was not found, but {first} defines "
-        f"{', '.join(hooks[first])}.{also} To use that script, {remedy}. To keep the default "
-        f"hooks, add an empty {blank}."
-    )
 
 
 def _may_be_script(path: Path) -> bool:

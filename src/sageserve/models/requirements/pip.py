@@ -3,14 +3,14 @@
 import asyncio
 import collections
 import contextlib
-import importlib.metadata
 import logging
 import os
 import re
 import subprocess
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from sageserve.errors import ModelError, OutOfResources
-from sageserve.models.requirements.satisfied import versions_in
 from sageserve.system.processes import describe_exit, die_with_parent, kill_group
 from sageserve.system.tasks import in_thread
 
@@ -260,15 +259,15 @@ async def protect_worker(pip: Pip, site: Path, requirements: Path) -> dict[str, 
 
     Pins that are known not to work are undone. The rest are tested by importing the worker.
     """
-    installed = await in_thread(versions_in, site)
+    installed = await in_thread(_versions_in, site)
     if unfit := await in_thread(_unfit, installed):
         log.warning(
             f"{requirements} asks for {list_versions(unfit)}, which our worker cannot run with. "
             "The image's own is used instead. Remove the pin."
         )
         await pip.uninstall(unfit)
-        installed = await in_thread(versions_in, site)
-    replacing = await in_thread(_hiding, site)
+        installed = await in_thread(_versions_in, site)
+    replacing = await in_thread(_versions_in, site, _hides_a_module)
     if "torch" in replacing:
         log.warning(
             f"{requirements} replaces the image's torch with version {installed['torch']}. That "
@@ -292,7 +291,7 @@ def list_versions(packages: Mapping[str, str]) -> str:
 
 def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
     """Select the packages that the worker is known not to run with."""
-    ours = map(Requirement, importlib.metadata.requires("sageserve") or ())
+    ours = map(Requirement, metadata.requires("sageserve") or ())
     limits = {canonicalize_name(need.name): need.specifier for need in ours}
     return {
         name: version
@@ -302,12 +301,15 @@ def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _hiding(site: Path) -> dict[str, str]:
-    """Find the packages in `site` that hide a module of the image, under any package name."""
-
-    def hides(package: importlib.metadata.Distribution) -> bool:
-        modules = {file.parts[0].partition(".")[0] for file in package.files or ()}
-        return any(map(find_spec, filter(str.isidentifier, modules - {"__pycache__"})))
-
-    found = filter(hides, importlib.metadata.Distribution.discover(path=[str(site)]))
+def _versions_in(
+    site: Path, only: Callable[[metadata.Distribution], bool] | None = None
+) -> dict[str, str]:
+    """Return the version of each package in a site folder, or of those that `only` selects."""
+    found = filter(only, metadata.Distribution.discover(path=[str(site)]))
     return {canonicalize_name(package.name): package.version for package in found}
+
+
+def _hides_a_module(package: metadata.Distribution) -> bool:
+    """Whether a package hides a module of the image, under any package name."""
+    modules = {file.parts[0].partition(".")[0] for file in package.files or ()}
+    return any(map(find_spec, filter(str.isidentifier, modules - {"__pycache__"})))

@@ -2,18 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import Distribution
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from sageserve.models.requirements.reader import RequirementsFile
-
-
-def versions_in(folder: Path) -> dict[str, str]:
-    """Return the version of each package that is installed in one site folder."""
-    found = Distribution.discover(path=[str(folder)])
-    return {canonicalize_name(package.name): package.version for package in found}
 
 
 def is_satisfied(wanted: RequirementsFile, path: list[str]) -> bool:
