@@ -21,24 +21,24 @@ from sageserve.config.validators import (
 )
 from sageserve.errors import ModelError, SettingError, needs_direct_engine
 
-MODEL_NAME = "model"  # Of an endpoint's only model.
+MODEL_NAME = "model"  # The name of an endpoint's only model.
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
-_MAX_RUNNING = 16_384  # Requests at once. Each holds a connection, and so a descriptor.
+_MAX_RUNNING = 16_384  # The most requests at once. Each holds a connection's descriptor.
 _MIN_AUTOMATIC_DELAY, _MAX_AUTOMATIC_DELAY = 0.002, 0.1  # Seconds.
 
 
 class _Key(NamedTuple):
     """The sources that may set one field of `ModelConfig`."""
 
-    name: str  # In model-config.yaml and the `models=` block.
+    name: str  # The key in model-config.yaml and in the `models=` block.
     validator: Validator
     strong: str | None  # The field of `Settings` that beats the `models=` block.
-    weak: tuple[str, ...] = ()  # The fields that it beats, strongest first.
+    weak: tuple[str, ...] = ()  # The fields that the block beats, strongest first.
     weakest: str | None = None  # The field that even the model's own yaml beats.
 
 
 _WEAK_TIMEOUTS = ("default_timeout", "server_timeout_seconds", "server_timeout")
-_KEYS = {  # By the field of `ModelConfig`.
+_KEYS = {  # The sources of each field of `ModelConfig`.
     "batch_size": _Key("batchSize", COUNT, "batch_size"),
     "max_batch_delay": _Key("maxBatchDelay", MILLISECONDS, "max_batch_delay"),
     "batch_mode": _Key("batchMode", BATCH_MODE, "batch_mode"),
@@ -94,7 +94,7 @@ class ModelConfig:
     threads: int | None  # Each worker's share of the cores, or None if the user has chosen.
     gpu_ids: tuple[int, ...]  # The GPUs that its workers may use.
     hides_gpus: bool  # The user has asked for the CPU.
-    sources: Mapping[str, str]  # By field name.
+    sources: Mapping[str, str]  # Where each value came from, by field name.
     file: Mapping[str, Any]  # The model's own yaml.
     warnings: tuple[str, ...]
 

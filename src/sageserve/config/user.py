@@ -99,7 +99,8 @@ def _expand(key: str, value: str, environ: Mapping[str, str]) -> str:
 
 def _parse_models(key: str, text: str) -> _Models:
     """Parse `models=`, or `model_snapshot=`, which holds the same block one level down."""
-    example, mark = '{"model": {"1.0": {"batchSize": 8}}}', {}
+    example = '{"model": {"1.0": {"batchSize": 8}}}'
+    source = {} if key == "models" else {"source": key}  # Messages name the key of each entry.
 
     def entries(value: object) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -113,9 +114,9 @@ def _parse_models(key: str, text: str) -> _Models:
             # TorchServe's parser also takes single quotes and bare words, as YAML does.
             block = yaml.safe_load(text.replace("\t", " "))
         if key == "model_snapshot":
-            block, mark = entries(block).get("models") or {}, {"source": key}
+            block = entries(block).get("models") or {}
         return {
-            name: {n: entries(entry) | mark for n, entry in entries(versions).items()}
+            name: {n: entries(entry) | source for n, entry in entries(versions).items()}
             for name, versions in entries(block).items()
         }
     except (ValueError, RecursionError, yaml.YAMLError) as error:

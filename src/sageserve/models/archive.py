@@ -29,13 +29,13 @@ Contents = Mapping[str, Path | bytes]  # By name in the archive: a file, a folde
 Progress = Callable[[int, int], None]  # Gets the bytes packed so far, and their total.
 UnpackProgress = Callable[[int], None]  # Gets the size of each file written.
 
-DATE = (2000, 1, 1, 0, 0, 0)  # Of every entry. Zip knows none before 1980, and tar warns of 1970.
+DATE = (2000, 1, 1, 0, 0, 0)  # Every entry's date. Zip has none before 1980, and tar warns of 1970.
 _ZIP_UTF8_NAME = 0x800
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 _CHUNK = 1 << 20
 _LEVEL = 1
 _SAMPLES, _SAMPLE_SIZE = 5, 2048
-_MAX_RATIO = 0.7  # Of compressed to original size, to be worth it. bfloat16 weights reach 0.8.
+_MAX_RATIO = 0.7  # A file that shrinks less is not compressed. bfloat16 weights reach 0.8.
 
 
 def unpack(archive: Path, target: Path, progress: UnpackProgress | None = None) -> None:

@@ -5,7 +5,7 @@ import json
 import zipfile
 from pathlib import Path
 
-SUFFIXES = (".pt", ".pth", ".pt2")  # Of the files that the default loader looks at.
+SUFFIXES = (".pt", ".pth", ".pt2")  # The default loader looks only at files with these.
 
 
 class FileFormat(enum.Enum):

@@ -102,7 +102,7 @@ class Isolation:
         self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
         sys.modules.update(own)
         _active = self
-        _open[self] = _open.pop(self, None)
+        _open[self] = _open.pop(self, None)  # This moves the endpoint to the end.
 
     def _deactivate(self) -> None:
         """Take the script's modules out of `sys.modules`, and put back what they displaced."""

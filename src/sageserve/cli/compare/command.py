@@ -87,7 +87,7 @@ def compare(
     other = None
     items: Iterator[Case | Skipped]
     if capture and not (against or inputs or more_inputs or content_type):
-        media_headers(None, accept)  # Only to validate --accept.
+        media_headers(None, accept)  # This call only validates --accept.
         if not (is_s3(capture) or os.path.lexists(capture)):
             raise click.UsageError(f"--capture {printable(capture)} does not exist.")
         items = read_capture(capture, accept)

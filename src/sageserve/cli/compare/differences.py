@@ -220,7 +220,7 @@ class Comparer:
         try:
             self._remove_ignored(before, after)
             return self._compare_values(before, after)
-        except (RecursionError, jsonpath.JSONPathError):  # Both mean that it is nested too deeply.
+        except (RecursionError, jsonpath.JSONPathError):  # Both mean a body is nested too deeply.
             return Comparison(_byte_difference(old.body, new.body))
 
     def _remove_ignored(self, old: Parsed, new: Parsed) -> None:

@@ -9,7 +9,7 @@ from sageserve.cli.sample import Response, Sample
 from sageserve.config.media_types import Format, bare_type, structure_of
 
 _MAX_ROUNDING = 1e-3
-_OBJECT_DTYPE = re.compile(rb"\x93NUMPY.{4}[^\n]*'\|O'", re.DOTALL)  # In an NPY file's header.
+_OBJECT_DTYPE = re.compile(rb"\x93NUMPY.{4}[^\n]*'\|O'", re.DOTALL)  # An NPY header of objects.
 _EMPTY_CELL = re.compile(rb"^ *,|, *(,|\r?$)", re.MULTILINE)
 
 

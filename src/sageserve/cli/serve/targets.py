@@ -71,7 +71,7 @@ class TargetModels:
             self._loaded[name] = self._loaded.pop(name, None)  # Moves it to the end.
             yield f"{_route(name)}/invoke"
         finally:
-            self._callers -= Counter([name])
+            self._callers -= Counter([name])  # Unlike `-= 1`, this drops a count of 0.
 
     async def _wait_for_load(self, name: str, model: Path) -> None:
         """Wait for a model's load, which all callers share. It goes on if they give up."""

@@ -18,7 +18,7 @@ from sageserve.cli.transform.job_files import BY_LINE, FilePlan
 from sageserve.cli.transform.records import MiniBatch, Record, RecordError
 from sageserve.config.media_types import Format, delimiter_of, structure_of
 
-_PAYLOADS_AHEAD = 3  # For each worker: one running, one waiting and one being written.
+_PAYLOADS_AHEAD = 3  # Each worker has one running, one waiting and one being written.
 _SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
 _ADVICE = {
     406: "Choose another type with --accept.",

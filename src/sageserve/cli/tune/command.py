@@ -23,7 +23,7 @@ from sageserve.errors import SageserveError
 from sageserve.system import machine
 
 _EXIT_TARGET_MISSED = 5
-_CLOSING_SECONDS = 1  # For the last server's stop, and the report.
+_CLOSING_SECONDS = 1  # Time kept for the last server's stop and the report.
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
@@ -94,7 +94,7 @@ def tune(
 
     verdict = Verdict.of(trials)
     kept = {name: value for name, value in given.items() if name not in TUNED}
-    env = kept | verdict.best.choice.variables() if verdict.best.meets_target else None
+    env = (kept | verdict.best.choice.variables()) if verdict.best.meets_target else None
     caveats = list(verdict.caveats(trials, cores, busy))
     if as_json:
         terminal.show_json(_as_json(trials, verdict, env, caveats))

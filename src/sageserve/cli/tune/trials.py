@@ -76,7 +76,7 @@ class CpuUsage:
     """The kernel's CPU counters at one moment. Only the difference of two has a meaning."""
 
     cpu_seconds: float  # Leaves out the JVM, which computes even while it is idle.
-    run_queue_seconds: dict[str, float]  # By thread, since a counter vanishes with its thread.
+    run_queue_seconds: dict[str, float]  # Kept by thread, since a counter ends with its thread.
     steal_seconds: float  # Time that a virtual machine's host has given to its other guests.
 
     @classmethod

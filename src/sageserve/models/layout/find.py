@@ -238,9 +238,7 @@ def _without_script(
             note = f"{missing} Expecting {REQUIREMENTS} to install it."
             return replace(layout, script=Script(program)).with_warning(note)
         raise ModelError(f"{missing} {advice}")
-    if archives := manifest.find_archives(
-        root
-    ):  # The TorchScript file has been preferred to these.
+    if archives := manifest.find_archives(root):
         layout = layout.with_warning(
             f"Ignoring {name_some(archives, root)} and serving the TorchScript file beside it. "
             "To serve the archive, leave that file out of the model."

@@ -95,7 +95,7 @@ def find_archives(root: Path) -> list[Path]:
 def _is_unzipped(path: Path) -> bool:
     try:
         return has_manifest(path)
-    except PermissionError:  # Such as on a volume's lost+found.
+    except PermissionError:  # A volume's lost+found, for one, cannot be read.
         return False
 
 

@@ -109,7 +109,7 @@ class Program:
         """
         candidates = list_scripts(folder)
         for child in entries(folder):
-            with contextlib.suppress(PermissionError):  # Such as on a volume's lost+found.
+            with contextlib.suppress(PermissionError):  # A volume's lost+found raises this.
                 candidates += filter(_may_be_script, walk(child) if child.is_dir() else [child])
         hooks = {path: names for path in candidates if (names := defined_hooks(path))}
         if not hooks:

@@ -25,7 +25,7 @@ from sageserve.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_BACKOFF_SECONDS = (0.5, 2.0)  # Before each retry.
+_BACKOFF_SECONDS = (0.5, 2.0)  # The wait before each retry.
 _HEARTBEAT_SECONDS = 15  # How often the log says that pip is still at work.
 _MAX_OUTPUT_LINES = 100
 # These variables would send packages somewhere other than the new environment.

@@ -143,7 +143,8 @@ def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _unquoted(value: str) -> str:
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
+    return value[1:-1] if is_quoted else value
 
 
 def _package_line(number: int, text: str, files: tuple[Path, ...]) -> Line:
