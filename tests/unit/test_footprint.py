@@ -6,10 +6,10 @@ import sys
 from sageserve.config.settings import MIB
 from sageserve.system.memory import Footprint
 
-# A fork server, a template with 100 MiB, and a worker and its daemon, which the first adopts.
-FAMILY = """
+# A fork server, which adopts what `orphan` forks.
+FORK_SERVER = """
 import os, sys, time
-from sageserve.system import processes
+from sageserve.system import memory, processes
 
 def orphan():
     if os.fork():
@@ -22,6 +22,9 @@ def orphan():
     return True
 
 processes.adopt_orphans()
+"""
+# A template with 100 MiB, its worker, and that worker's daemon.
+FAMILY = """
 if not os.fork():
     processes.mark_descendants()
     weights, template = b"x" * 100 * 2**20, os.getpid()
@@ -32,11 +35,36 @@ if not os.fork():
             print(template, worker, os.getpid(), flush=True)
 sys.stdin.read()
 """
+# A template with 100 MiB forks two workers and ends. One worker then measures itself.
+ENDED_TEMPLATE = """
+if os.fork():
+    os.wait()
+else:
+    weights, template = b"x" * 100 * 2**20, os.getpid()
+    if not os.fork():
+        processes.mark_descendants()
+        while os.path.exists(f"/proc/{template}"):
+            time.sleep(0.001)
+        footprint = memory.Footprint.for_worker(os.getpid(), template)
+        print(footprint.of_workers([os.getpid()], with_files=False), flush=True)
+    elif os.fork():
+        os._exit(0)
+sys.stdin.read()
+"""
+
+
+def start(code):
+    command = [sys.executable, "-c", FORK_SERVER + code]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def test_a_worker_whose_template_has_ended_counts_only_its_share_of_the_weights():
+    with start(ENDED_TEMPLATE) as server:
+        assert 45 * MIB < int(server.stdout.readline()) < 70 * MIB
 
 
 def test_a_templates_pages_count_once_even_before_its_worker_is_reported():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", FAMILY], **pipes) as server:
+    with start(FAMILY) as server:
         template, worker, daemon = map(int, server.stdout.readline().split())
         templates = {template: template}
         footprint = Footprint(templates)

@@ -39,6 +39,14 @@ class Footprint:
         # For each pid: when it was measured, and its page faults, resident size and pages then.
         self._cache: dict[int, tuple[float, int, int, _Pages]] = {}
 
+    @classmethod
+    def for_worker(cls, pid: int, template: int | None) -> "Footprint":
+        """Let a worker measure itself, though only the server knows its siblings' templates.
+
+        If its own has ended, all siblings count as sharers, so its later growth is not understated.
+        """
+        return cls(dict.fromkeys([pid, *children(os.getppid())], template))
+
     def of_server(self) -> int:
         """Measure this process and its children in full, and their forks by what those add."""
         direct = children(os.getpid())
