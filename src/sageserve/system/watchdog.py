@@ -10,6 +10,7 @@ from sageserve.errors import SageserveError
 _PING_SECONDS = 5
 _FROZEN_SECONDS = 20
 BUSY_SECONDS = 300  # The limit for a child that is at work, or waits for a core or a disk.
+Probe = Callable[[], Awaitable[object]]  # Pings a child, and returns once it has answered.
 
 
 class Silence:
@@ -41,11 +42,7 @@ class Silence:
 
 
 async def watch(
-    name: str,
-    pid: int,
-    started: asyncio.Event,
-    start_seconds: int,
-    ping: Callable[[], Awaitable[object]],
+    name: str, pid: int, started: asyncio.Event, start_seconds: int, ping: Probe
 ) -> NoReturn:
     """Wait for a child to start, and then ping it. Raises when it is frozen, or silent too long."""
     who = f"{name} (process {pid})"

@@ -1,1 +1,1 @@
-"""The default engine. TorchServe's JVM forms batches, picks workers and assigns cards."""
+"""The default engine. TorchServe's JVM forms batches, picks workers and assigns GPUs."""

@@ -5,7 +5,9 @@ import contextlib
 import logging
 import os
 import re
+import shlex
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,6 +27,8 @@ from sageserve.system.processes import descriptor_path
 from sageserve.system.tasks import Spawn
 
 log = logging.getLogger(__name__)
+
+_SHIM = Path(__file__).with_name("shim.py")
 
 
 class TorchServeEngine(Engine):
@@ -48,8 +52,7 @@ class TorchServeEngine(Engine):
         self._folder = folder
         self._gpus = gpus
         self._spawn = spawn
-        self._java = jvm.find_java(environ)
-        self._jvm = jvm.Jvm(self._java, self._api.ping, spawn)
+        self._jvm = jvm.Jvm(environ, self._api.ping, spawn)
         self._listeners: dict[str, Listener] = {}  # By the name of the staged folder.
 
     async def start(self, model: ModelConfig | None = None) -> None:
@@ -64,6 +67,8 @@ class TorchServeEngine(Engine):
             argv, environment = self._prepare(config, vmargs)
         except OSError as error:
             raise SageserveError(f"Cannot write to {self._folder}: {error.strerror}.") from None
+        # The JVM only counts the GPUs, and a UUID among them would abort it.
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self._gpus)))
         shims = await asyncio.start_unix_server(self._on_shim, self.paths.shims, backlog=1024)
         self._spawn(shims.serve_forever())
         self._spawn(self._jvm.run(argv, environment, self._folder))
@@ -72,7 +77,17 @@ class TorchServeEngine(Engine):
 
     def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
         """Write the JVM's files, and return its command line and environment."""
-        return jvm.with_shims(self._java, config, vmargs)
+        root = self.paths.root
+        # With the shell as its Python, the JVM starts our shim, and nothing has to be executable.
+        argv = self._jvm.prepare(config, vmargs, "/bin/sh")
+        shim = shlex.join([sys.executable, "-I", "-S", str(_SHIM), str(self.paths.shims)])
+        self.paths.worker.write_text(f'exec {shim} "$@"\n')
+        # TorchServe records only the metrics listed here, and it insists on at least one.
+        (root / "metrics.yaml").write_text(
+            "dimensions: []\nts_metrics: {counter: [{name: Unused, unit: Count, dimensions: []}]}\n"
+        )
+        # malloc's arenas are limited because each worker costs the JVM four threads.
+        return argv, {"PATH": str(root / "bin"), "LC_ALL": "C.UTF-8", "MALLOC_ARENA_MAX": "2"}
 
     def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
         tokens = TokenSocket(self.paths.inference, self.keys, id)
@@ -82,6 +97,7 @@ class TorchServeEngine(Engine):
         self, id: str, layout: Layout, config: ModelConfig, listener: Listener
     ) -> None:
         """Stage a model and tell the JVM of it. The listener gets its workers' commands."""
+        # Imported here, so that this overlaps with the fork server's import of torch.
         from sageserve.server.engines.torchserve import staging
 
         staged, handler = self._staged(id), self._settings.handler_for(layout.native_handler)

@@ -8,13 +8,11 @@ import importlib.util
 import logging
 import random
 import re
-import shlex
 import shutil
 import socket
 import subprocess
-import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sageserve.errors import SageserveError
@@ -26,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _STARTED_LINE = "Model server started."
 _JAR = "frontend/model-server.jar"
-_SHIM = Path(__file__).with_name("shim.py")
 _GO_DIRECT = "To serve without a JVM, set SAGESERVE_ENGINE=direct."
 _GET_JAVA = (
     "Install Java 11 or later (`apt-get install default-jre-headless`), or set JAVA_HOME. "
@@ -59,12 +56,33 @@ def _prepare_process() -> None:
 class Jvm:
     """Runs the JVM under a watchdog, and keeps its last lines of output to explain a failure."""
 
-    def __init__(self, java: str, ping: Callable[[], Awaitable[None]], spawn: Spawn) -> None:
+    def __init__(self, environ: Mapping[str, str], ping: watchdog.Probe, spawn: Spawn) -> None:
+        home = environ.get("JAVA_HOME", "").strip()
+        java = (home and shutil.which(f"{home}/bin/java")) or shutil.which("java")
+        if not java:
+            raise SageserveError(f"TorchServe needs Java, and none was found. {_GET_JAVA}")
         self.started = asyncio.Event()
         self._java = java
         self._ping = ping
         self._spawn = spawn
         self._tail: deque[str] = deque(maxlen=40)
+
+    def prepare(self, config: EngineConfig, vmargs: Sequence[str], python: str) -> list[str]:
+        """Write the JVM's files and return its arguments. It runs `python` on `paths.worker`."""
+        root = config.paths.root
+        for folder in ("bin", "store", "ts"):
+            (root / folder).mkdir(exist_ok=True)
+        shutil.copy(torchserve_package() / "version.txt", root / "ts")
+        config.paths.config.write_text(config.render(), encoding="ascii")
+        # Unloading runs `kill`, which slim images lack. The server ends workers itself.
+        (root / "bin/kill").symlink_to(shutil.which("true") or "/bin/true")
+        argv = [self._java, *_TUNING]
+        if not any(re.match(r"-XX:\+Use\w+GC$", argument) for argument in vmargs):
+            argv.append("-XX:+UseSerialGC")
+        argv += [*vmargs, f"-Dmodel_server_home={root}", f"-Djava.io.tmpdir={root}"]
+        argv.append(f"-Duser.dir={root}")  # TorchServe writes its API keys there.
+        argv += ["-cp", str(torchserve_package() / _JAR), "org.pytorch.serve.ModelServer"]
+        return [*argv, "--python", python, "-f", str(config.paths.config), "-ncs"]
 
     async def run(self, argv: list[str], environment: dict[str, str], folder: Path) -> None:
         """Run the JVM. It should never end, so this raises when it does."""
@@ -133,64 +151,12 @@ def _reserve(port: int) -> bool:
     return True
 
 
-def find_java(environ: Mapping[str, str]) -> str:
-    home = environ.get("JAVA_HOME", "").strip()
-    java = (home and shutil.which(f"{home}/bin/java")) or shutil.which("java")
-    if not java:
-        raise SageserveError(f"TorchServe needs Java, and none was found. {_GET_JAVA}")
-    return java
-
-
 def _check_version(java: str) -> None:
     """Raise if this Java is too old. It costs a second JVM, so it only explains a failed start."""
     banner = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=20).stderr
     match = re.search(r'version "(?:1\.)?(\d+)', banner)
     if match and int(match[1]) < 11:
         raise SageserveError(f"{java} is Java {match[1]}, too old for TorchServe. {_GET_JAVA}")
-
-
-def with_shims(
-    java: str, config: EngineConfig, vmargs: Sequence[str]
-) -> tuple[list[str], dict[str, str]]:
-    """Prepare a JVM that starts shims as its workers, and return its arguments and environment."""
-    root = config.paths.root
-    argv = prepare(java, config, vmargs, "/bin/sh")
-    # TorchServe records only the metrics listed here, and it insists on at least one.
-    (root / "metrics.yaml").write_text(
-        "dimensions: []\nts_metrics: {counter: [{name: Unused, unit: Count, dimensions: []}]}\n"
-    )
-    # With the shell as its Python, the JVM starts our shim, and nothing has to be executable.
-    shim = shlex.join([sys.executable, "-I", "-S", str(_SHIM), str(config.paths.shims)])
-    config.paths.worker.write_text(f'exec {shim} "$@"\n')
-    environment = {
-        "PATH": str(root / "bin"),
-        "LC_ALL": "C.UTF-8",
-        "MALLOC_ARENA_MAX": "2",  # Each worker costs the JVM four threads.
-    }
-    return argv, environment | numbered_gpus(config)
-
-
-def numbered_gpus(config: EngineConfig) -> dict[str, str]:
-    """Name the GPUs by number. The JVM only counts them, and a UUID would abort it."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(config.gpus)))}
-
-
-def prepare(java: str, config: EngineConfig, vmargs: Sequence[str], python: str) -> list[str]:
-    """Write the JVM's files and return its arguments. It runs `python` on `paths.worker`."""
-    root = config.paths.root
-    for folder in ("bin", "store", "ts"):
-        (root / folder).mkdir(exist_ok=True)
-    shutil.copy(torchserve_package() / "version.txt", root / "ts")
-    config.paths.config.write_text(config.render(), encoding="ascii")
-    # Unloading runs `kill`, which slim images lack. The server ends workers itself.
-    (root / "bin/kill").symlink_to(shutil.which("true") or "/bin/true")
-    argv = [java, *_TUNING]
-    if not any(re.match(r"-XX:\+Use\w+GC$", argument) for argument in vmargs):
-        argv.append("-XX:+UseSerialGC")
-    argv += [*vmargs, f"-Dmodel_server_home={root}", f"-Djava.io.tmpdir={root}"]
-    argv.append(f"-Duser.dir={root}")  # TorchServe writes its API keys there.
-    argv += ["-cp", str(torchserve_package() / _JAR), "org.pytorch.serve.ModelServer"]
-    return [*argv, "--python", python, "-f", str(config.paths.config), "-ncs"]
 
 
 def torchserve_package() -> Path:

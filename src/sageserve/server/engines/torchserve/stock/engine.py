@@ -91,13 +91,13 @@ class StockEngine(TorchServeEngine):
 
     def _prepare(self, config: EngineConfig, vmargs: list[str]) -> tuple[list[str], dict[str, str]]:
         root, environment = self.paths.root, self.workers.environment
-        argv = jvm.prepare(self._java, config, [_SHOW_OUTPUT, *vmargs], self.workers.python)
+        argv = self._jvm.prepare(config, [_SHOW_OUTPUT, *vmargs], self.workers.python)
         shutil.copy(lifecycle.STOCK_SCRIPT, self.paths.worker)
         shutil.copy(jvm.torchserve_package() / "configs/metrics.yaml", root)
         # The JVM looks for `torchrun` and `kill` on its PATH.
         folders = [environment.get("PATH", os.defpath), Path(sys.executable).parent, root / "bin"]
         ours = {"PATH": os.pathsep.join(map(str, folders)), "PYTHONDONTWRITEBYTECODE": "1"}
-        return argv, {"LANG": "C.UTF-8", **environment, **ours, **jvm.numbered_gpus(config)}
+        return argv, {"LANG": "C.UTF-8", **environment, **ours}
 
     def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._spawn(self.workers.meet(reader, writer))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 
 from sageserve.protocol import messages
@@ -60,7 +59,7 @@ class StockProcess:
             self._on_message(report)
 
     def report_exit(self) -> None:
-        if self._loading:  # A load that ended in any other way has reported its failure.
+        if self._loading:  # Only SIGKILL ends a load without a report of its failure.
             self._on_exit(-signal.SIGKILL, processes.describe_exit(-signal.SIGKILL))
         else:
             self._on_exit(1, "has ended")
@@ -69,9 +68,7 @@ class StockProcess:
         ask_to_exit(self._ranks.keys, lambda: self.kill(show_stack=False))
 
     def kill(self, show_stack: bool) -> None:
-        for pid in self._ranks:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        processes.send_signal(self._ranks, signal.SIGKILL)
 
     def send(self, jobs: list[Job]) -> None:
         raise NotImplementedError
