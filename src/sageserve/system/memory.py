@@ -54,7 +54,7 @@ class Footprint:
         return sum(_sizes(pid)[0] for pid in [os.getpid(), *direct]) + self._total(forks, True)
 
     def of_workers(self, pids: Iterable[int], *, with_files: bool = True) -> int:
-        """Measure workers and their helpers. Without files, more workers would add as much."""
+        """Measure workers and their helpers. Leave out mapped files to predict another worker."""
         return self._total([each for pid in pids for each in (pid, *descendants(pid))], with_files)
 
     def forget(self, pids: Iterable[int]) -> None:

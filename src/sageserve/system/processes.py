@@ -110,7 +110,7 @@ def mark_of(pid: int) -> int | None:
 
 
 def kill_orphans_of(pid: int) -> None:
-    """Kill what a dead child had started, also in other sessions. We must adopt orphans."""
+    """Kill what a dead child had started, also in other sessions. This needs `adopt_orphans`."""
 
     def is_its_own(orphan: int) -> bool:
         with contextlib.suppress(OSError):
@@ -122,7 +122,7 @@ def kill_orphans_of(pid: int) -> None:
 
 
 def kill_descendants() -> None:
-    """Kill every process below this one, which must adopt orphans."""
+    """Kill every process below this one. This needs `adopt_orphans`."""
     _kill_children(lambda _: True)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
+Spawn = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[None]"]  # As `Tasks.spawn`.
 
 
 def report_fatal(error: Exception) -> None:
@@ -27,7 +27,7 @@ class Tasks:
         self._running: set[asyncio.Task[None]] = set()
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._on_done)

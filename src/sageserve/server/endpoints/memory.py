@@ -12,7 +12,7 @@ from sageserve.system.tasks import in_thread
 
 _POLL_SECONDS = 0.02
 _MAX_FILL_RATE = 16 * 1024 * MIB  # Bytes a second that a load might take.
-_Limits = Callable[[], list[tuple[int, int]]]  # The size and headroom of each of the machine's.
+_Limits = Callable[[], list[tuple[int, int]]]  # The size and headroom of each memory limit.
 
 
 class Claim:
@@ -29,7 +29,7 @@ class Claim:
 
 
 class Memory:
-    """Shares out memory among loads. The two headroom methods read `/proc`, so need a thread."""
+    """Shares out memory among loads. Call the headroom methods in a thread: they read /proc."""
 
     def __init__(self, budget_mb: int | None, limits: _Limits, footprint: Footprint) -> None:
         self.footprint = footprint

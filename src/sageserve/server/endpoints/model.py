@@ -47,16 +47,15 @@ class ServedModel:
 
     def describe(self) -> str:
         """Say for the log which code serves the model."""
-        return self._describe_code() + ("; one copy for all workers" if self.is_shared else "")
-
-    def _describe_code(self) -> str:
-        script, hooks = self.layout.script, ", ".join(self.pool.capabilities.hooks)
+        script, task = self.layout.script, self.pool.capabilities.task
         if self._handler is not None:
-            return f"handler {self._handler}"
-        task = self.pool.capabilities.task
-        if script is None:
-            return f"no script, so the default hooks{f' for {task}' if task else ''}"
-        return f"script {script.file or script.module} ({hooks or 'no hooks'})"
+            code = f"handler {self._handler}"
+        elif script is None:
+            code = f"no script, so the default hooks{f' for {task}' if task else ''}"
+        else:
+            hooks = ", ".join(self.pool.capabilities.hooks)
+            code = f"script {script.file or script.module} ({hooks or 'no hooks'})"
+        return f"{code}; one copy for all workers" if self.is_shared else code
 
     async def load(self) -> None:
         await self._scheduler.start()
@@ -67,7 +66,7 @@ class ServedModel:
         self._scaling = spawn(scaler.run(settings))
 
     def loading_pids(self, earlier: Container[int] = ()) -> list[int]:
-        """The pids of a load: all but the workers with these indexes, and their template."""
+        """The pids of a load, without the workers with `earlier` indexes and their template."""
         pids = [w.pid for w in self.pool.workers if w.pid and w.index not in earlier]
         if earlier and self.template and self.template.is_loaded:
             return pids

@@ -13,18 +13,9 @@ from collections.abc import Collection, Coroutine, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sageserve import errors
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB
-from sageserve.errors import (
-    BadRequest,
-    Conflict,
-    NotFound,
-    OutOfResources,
-    SageserveError,
-    Unavailable,
-    no_room,
-    shortage,
-)
 from sageserve.logs.loggers import Throttle
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_shared
@@ -38,7 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# What a worker takes at most, on either engine. The reserve is for workers that replace others.
+# The most that a worker takes, on either engine. The reserve is for workers that replace others.
 _DESCRIPTORS_EACH = 8
 _THREADS_EACH, _THREAD_RESERVE = 6, 10
 _UNLOAD_SECONDS = 2 * frames.EXIT_SECONDS  # At a stop, for a model's workers and then its template.
@@ -56,7 +47,7 @@ class Reservation:
         self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
         self.gone = asyncio.Event()
         self.is_leaving = False
-        self.had_company = False  # Another load ran at the same time as its own.
+        self.has_overlapped = False  # Another load has run at the same time as this one.
         self.taken = 0  # The memory that an attempt had taken when it was given up.
         self._attempt_began: float | None = None  # Set while it loads, or clears up a failure.
         self._reservations = reservations
@@ -69,7 +60,7 @@ class Reservation:
     def begin_attempt(self) -> None:
         self._attempt_began = time.monotonic()
         for other in self._other_attempts:
-            other.had_company = self.had_company = True
+            other.has_overlapped = self.has_overlapped = True
 
     def end_attempt(self) -> None:
         self._attempt_began = None
@@ -96,8 +87,8 @@ class Reservation:
         self._step = None
         if self.is_leaving:
             cause = None if task.cancelled() else task.exception()
-            raise Unavailable("It was unloaded before its load had ended.") from cause
-        if (error := task.exception()) and (lack := shortage(error)):
+            raise errors.Unavailable("It was unloaded before its load had ended.") from cause
+        if (error := task.exception()) and (lack := errors.shortage(error)):
             raise lack from error
         return task.result()
 
@@ -195,7 +186,7 @@ class MultiModel(BaseEndpoint):
             await self._reservations[name].gone.wait()
         if name in self._reservations:
             state = "loaded" if name in self.models else "loading"
-            raise Conflict(f"The model {name!r} is {state}.")
+            raise errors.Conflict(f"The model {name!r} is {state}.")
         began = time.monotonic()
         reservation = self._reservations[name] = Reservation(self._reservations.values())
         try:
@@ -203,7 +194,7 @@ class MultiModel(BaseEndpoint):
             self.check_health()
         except Exception as error:
             await self._take_down(name)
-            if not isinstance(error, SageserveError):
+            if not isinstance(error, errors.SageserveError):
                 raise
             self.loads[error.status] += 1
             error.reword(f"The model {name!r} failed to load: {error}")
@@ -223,7 +214,7 @@ class MultiModel(BaseEndpoint):
 
     async def unload(self, name: str) -> None:
         if not (reservation := self._reservations.get(name)):
-            raise NotFound(f"The model {name!r} is not loaded.")
+            raise errors.NotFound(f"The model {name!r} is not loaded.")
         reservation.leave()
         if not (model := self.models.pop(name, None)):  # The earlier load or unload clears up.
             await reservation.gone.wait()
@@ -243,15 +234,11 @@ class MultiModel(BaseEndpoint):
 
     def _drop(self, name: str) -> None:
         """Remove a model that has lost its workers. SageMaker reloads after a 404, never a 503."""
-
-        async def remove(model: ServedModel) -> None:
-            await self._remove(model)
-
         if model := self.models.pop(name, None):
             trouble = model.pool.health.trouble
             log.error("The model %r is dropped. %s", name, trouble, extra={"model": name})
             self._reservations[name].leave()
-            self._spawn(remove(model))
+            self._spawn(self._remove(model))
 
     async def _remove(self, model: ServedModel) -> int:
         """Drain a model and take it down. Returns the bytes of memory that it had."""
@@ -268,8 +255,8 @@ class MultiModel(BaseEndpoint):
         reservation.begin_attempt()
         try:
             return await reservation.run(self._load(name, url, reservation))
-        except OutOfResources as error:
-            if not reservation.had_company:
+        except errors.OutOfResources as error:
+            if not reservation.has_overlapped:
                 raise
             text = "The load of %r waits for the others to end. %s"
             log.info(text, name, error, extra={"model": name})
@@ -304,7 +291,7 @@ class MultiModel(BaseEndpoint):
         claim = claimed.enter_context(memory.claim(need, model.loading_pids))
         try:
             await memory.watch(claim, model.load())
-        except SageserveError as error:
+        except errors.SageserveError as error:
             reservation.note_failure(claim)
             error.reword(" ".join([str(error), *layout.warnings]))
             raise
@@ -319,7 +306,7 @@ class MultiModel(BaseEndpoint):
         descriptors = self._descriptors
         descriptors.recount()
         if not descriptors.make_room(workers * _DESCRIPTORS_EACH + descriptors.reserve):
-            raise OutOfResources(
+            raise errors.OutOfResources(
                 f"Too few of the {descriptors.limit} file descriptors are left. "
                 "Raise `ulimit -n` to hold more models."
             )
@@ -331,7 +318,7 @@ class MultiModel(BaseEndpoint):
         try:
             scratch.mkdir()
         except OSError as error:
-            raise no_room(self._folder, error) from None
+            raise errors.no_room(self._folder, error) from None
         reservation.undo.push_async_callback(in_thread, shutil.rmtree, scratch, True)
         return await to_the_end(
             find_layout,
@@ -346,9 +333,9 @@ class MultiModel(BaseEndpoint):
     def _folder_at(self, url: str) -> Path:
         store, folder = self._settings.model_folder, Path(url).resolve()
         if not url.startswith("/") or store.resolve() not in folder.parents:
-            raise BadRequest(f"Its url must be a folder under {store}, not {url!r}.")
+            raise errors.BadRequest(f"Its url must be a folder under {store}, not {url!r}.")
         if not folder.is_dir():
-            raise NotFound(f"There is no folder {url!r}.")
+            raise errors.NotFound(f"There is no folder {url!r}.")
         return folder
 
     async def _take_down(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""An engine decides when a batch is due, which worker takes it, and when a worker is wanted.
+"""The two interfaces that every engine implements.
 
 Requests and replies go through the pool and not the engine, unless TorchServe runs its own workers.
 """
@@ -27,7 +27,7 @@ class Scheduler(Dispatcher):
 
     @abstractmethod
     async def resize(self, size: int) -> None:
-        """Start one more worker, or stop asking for one that has failed. Only growing raises."""
+        """Start one more worker, which may raise, or stop asking for one that has failed."""
 
     def start_successor(self, worker: Worker) -> Worker | None:
         """Start a worker's replacement before its end. Returns None if the engine cannot."""

@@ -38,7 +38,7 @@ class Routes:
         self._settings = settings
         self._limits = limits
         self._endpoint = endpoint
-        self._store = endpoint if isinstance(endpoint, MultiModel) else None
+        self._multi = endpoint if isinstance(endpoint, MultiModel) else None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_paused = False
         self._paused_pools: set[Pool] = set()
@@ -59,7 +59,7 @@ class Routes:
                 pool.submit(exchange)
             return
         path, _, query = exchange.url.partition(b"?")
-        if path == _WEBSOCKET and not self._store and _has_stream_fn(self._model(MODEL_NAME)):
+        if path == _WEBSOCKET and not self._multi and _has_stream_fn(self._model(MODEL_NAME)):
             self._open_websocket(exchange)
             return
         actions = self._actions(exchange, path, query)
@@ -79,7 +79,7 @@ class Routes:
 
         SageMaker lets a caller aim an upgrade at any path, so all paths but one decline.
         """
-        model = None if self._store else self._endpoint.models.get(MODEL_NAME)
+        model = None if self._multi else self._endpoint.models.get(MODEL_NAME)
         if exchange.url.partition(b"?")[0] != _WEBSOCKET or not (model and _has_stream_fn(model)):
             return None
         from sageserve.server.gateway.websocket import WebSocket
@@ -106,9 +106,9 @@ class Routes:
     def _pool(self, exchange: Exchange) -> Pool | None:
         """Return an invocation's pool, or raise if it is refused. Other requests get None."""
         path = exchange.url.partition(b"?")[0]
-        if self._store is None and path == b"/invocations":
+        if self._multi is None and path == b"/invocations":
             name = MODEL_NAME
-        elif self._store and (parts := path.split(b"/"))[1::2] == [b"models", b"invoke"]:
+        elif self._multi and (parts := path.split(b"/"))[1::2] == [b"models", b"invoke"]:
             if len(parts) != 4:
                 return None
             name = _name(parts[2])
@@ -142,26 +142,26 @@ class Routes:
         self, exchange: Exchange, path: bytes, query: bytes
     ) -> dict[bytes, Callable[[], object]]:
         """Return what a path does for each HTTP method that it allows."""
-        reply, store = exchange.respond_json, self._store
+        reply, multi = exchange.respond_json, self._multi
         match path.split(b"/")[1:]:
             case [b"ping"]:
                 return dict.fromkeys((b"GET", b"POST"), lambda: self._ping(exchange))
             case [b"metrics"]:
                 return {b"GET": lambda: self._metrics(exchange)}
-            case [b"execution-parameters"] if not store:
+            case [b"execution-parameters"] if not multi:
                 config = self._model(MODEL_NAME).pool.config
                 return {b"GET": lambda: reply(execution_parameters(self._settings, config))}
             case [b"invocations"]:
                 raise NotFound("This is a multi-model endpoint. Use POST /models/<name>/invoke.")
-            case [b"models"] if store:
+            case [b"models"] if multi:
                 return {
                     b"GET": lambda: reply(self._page(query)),
-                    b"POST": lambda: self._load(store, exchange),
+                    b"POST": lambda: self._load(multi, exchange),
                 }
-            case [b"models", name] if store:
+            case [b"models", name] if multi:
                 return {
                     b"GET": lambda: reply(self._describe(_name(name))),
-                    b"DELETE": lambda: self._unload(store, exchange, _name(name)),
+                    b"DELETE": lambda: self._unload(multi, exchange, _name(name)),
                 }
         return {}
 
@@ -193,7 +193,7 @@ class Routes:
             page["nextPageToken"] = base64.b16encode(names[_PAGE_SIZE - 1].encode()).decode()
         return page
 
-    async def _load(self, store: MultiModel, exchange: Exchange) -> None:
+    async def _load(self, multi: MultiModel, exchange: Exchange) -> None:
         try:
             request = json.loads(exchange.body.data)
             name, url = request["model_name"], request["url"]
@@ -204,11 +204,11 @@ class Routes:
                 f'The body must be JSON with the texts "model_name" (1 to {_MAX_NAME} bytes) '
                 'and "url" (the model\'s folder).'
             ) from None
-        await store.load(name, url)
+        await multi.load(name, url)
         exchange.respond_json({"status": f"The model {name!r} is loaded."})
 
-    async def _unload(self, store: MultiModel, exchange: Exchange, name: str) -> None:
-        await store.unload(name)
+    async def _unload(self, multi: MultiModel, exchange: Exchange, name: str) -> None:
+        await multi.unload(name)
         exchange.respond_json({"status": f"The model {name!r} is unloaded."})
 
 

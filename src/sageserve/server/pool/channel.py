@@ -26,7 +26,7 @@ class PoolEnd:
     _buffer = memoryview(bytearray(_READ_SIZE))  # Shared, since reads never overlap.
 
     def __init__(self, on_message: OnMessage) -> None:
-        self.on_message = on_message
+        self.on_message = on_message  # `Pool._on_frame`, or for a template `Template._on_message`.
         self._loop = asyncio.get_running_loop()
         self._inbox, self.their_inbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._stream, self.their_stream = socket.socketpair()

@@ -34,7 +34,7 @@ class Health:
 
     @property
     def outage(self) -> str | None:
-        """Why no request can be served, and none should wait."""
+        """The `trouble`, if no worker is loaded. Requests are then refused and do not wait."""
         return self.trouble if self._empty_since < math.inf else None
 
     @property

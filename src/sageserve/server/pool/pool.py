@@ -70,9 +70,7 @@ class Pool:
         self.stats = ModelStats()
         self.capabilities = messages.Capabilities()  # As the latest worker has reported them.
         self.latency = LatencyEstimate()
-        self.is_selective = (
-            False  # A session or a WebSocket has come, which not every worker suits.
-        )
+        self.is_selective = False  # Set by the first session or WebSocket: see `Worker.choose`.
         self.is_paused = False
         self._is_closing = False
         self._is_concurrent = config.is_concurrent
@@ -82,7 +80,7 @@ class Pool:
         self._numbers = itertools.count(1)
         self._warnings = Throttle()  # Every worker finds the same, so each is logged once.
         self._has_retired = asyncio.Event()
-        # While every worker holds more than this, the next turn can wait and then do more.
+        # While every worker holds more requests than this, an arrival or an answer starts no turn.
         self._low_watermark = max(config.slots, MAX_PREFETCH // 4)
         self._above_low_watermark = False
         self._grow_until = -math.inf  # Set when a new session has found no worker with room.
@@ -208,7 +206,7 @@ class Pool:
     # What an engine calls to move requests.
 
     def attach(self, dispatcher: Dispatcher) -> None:
-        """Give a scheduler its part in each turn. It needs the pool first, so it comes later."""
+        """Call this scheduler in every turn. A scheduler is made from its pool, so comes later."""
         self._dispatcher = dispatcher
 
     def wake(self) -> None:
@@ -336,6 +334,7 @@ class Pool:
     # What workers send.
 
     def _on_frame(self, worker: Worker, frame: Frame | messages.Report) -> None:
+        """Act on what `PoolEnd._read` has read from this worker's stream."""
         if not isinstance(frame, Frame):
             self._on_report(worker, frame)
         elif job := worker.held.get(frame.number):  # A worker that was given up holds no job.

@@ -115,9 +115,8 @@ class ModelStats:
         else:
             self.custom[key] = series + value if kind == "counter" else value
         if is_time:  # A time also gets a histogram, since its gauge shows only the latest value.
-            self.custom_times.setdefault(("time", name, labels), Histogram(_ANY_UNIT)).observe(
-                value
-            )
+            times = self.custom_times.setdefault(("time", name, labels), Histogram(_ANY_UNIT))
+            times.observe(value)
 
 
 def _identifier(text: str) -> str:

@@ -37,7 +37,7 @@ class Template:
         self._process: WorkerProcess | None = None
         self._waiting: list[WorkerProcess] = []  # Workers with a channel, but no process yet.
         self._forking: WorkerProcess | None = None  # The worker that the template is forking.
-        self._has_forked = False  # Since the present template's load.
+        self._has_forked = False  # The present template process has forked a worker.
         self._is_closed = False
 
     @property
