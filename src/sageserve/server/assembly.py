@@ -13,8 +13,8 @@ from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
 from sageserve.models.requirements.installer import Installer
 from sageserve.server.endpoints.base import BaseEndpoint
-from sageserve.server.endpoints.launcher import Launcher, WorkerSource
 from sageserve.server.endpoints.memory import Memory
+from sageserve.server.endpoints.model import Launcher, WorkerSource
 from sageserve.server.endpoints.multi import MultiModel
 from sageserve.server.endpoints.single import SingleModel
 from sageserve.server.engines import direct

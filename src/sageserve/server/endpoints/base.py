@@ -9,9 +9,8 @@ from pathlib import Path
 from sageserve.config.settings import Settings
 from sageserve.errors import Unavailable
 from sageserve.models.requirements.installer import Installer
-from sageserve.server.endpoints.launcher import Launcher
 from sageserve.server.endpoints.memory import Memory
-from sageserve.server.endpoints.model import ServedModel
+from sageserve.server.endpoints.model import Launcher, ServedModel
 from sageserve.system.descriptors import Descriptors
 from sageserve.system.tasks import Spawn
 
