@@ -103,7 +103,7 @@ def render():
     for attribute, variable in variables().items():
         value = getattr(Settings, attribute)
         shown = "" if value in (None, ()) else f"`{str(value).lower()}`"
-        allowed = "" if variable.kind is TEXT else variable.validator.allowed
+        allowed = "" if variable.kind is TEXT else variable.kind.allowed
         cells = [f"`{variable.name}`", variable.shown_default or shown, variable.help, allowed]
         rows.append(f"| {' | '.join(cells)} |")
     ignored = ", ".join(f"`{name}`" for name in IGNORED)
