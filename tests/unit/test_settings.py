@@ -34,7 +34,7 @@ def test_empty_means_unset():
 
 
 def test_the_handlers_defaults_are_the_declared_ones():
-    assert Settings(hf_token="secret").for_model({}) == Settings(batch_mode="loop")
+    assert Settings(hf_token="a", vmargs=("-Dkey=b",)).for_model({}) == Settings(batch_mode="loop")
 
 
 @pytest.mark.parametrize(

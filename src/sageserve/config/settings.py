@@ -347,6 +347,7 @@ class Settings:
             hf_task=(own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task),
             batch_mode=BATCH_MODE.parse(mode, "batchMode"),
             csv_columns=csv_columns(model_yaml),
+            vmargs=(),  # The JVM's flags may hold a password too.
             **secrets,
         )
 

@@ -14,7 +14,7 @@ from sageserve.cli.serve.runtime_api import RuntimeApi
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
 from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
-from sageserve.server.gateway.routes import WEBSOCKET_PATH
+from sageserve.protocol.frames import WEBSOCKET
 
 # Hop-by-hop headers describe one connection, so a proxy does not forward them.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
@@ -38,7 +38,7 @@ async def _forward(
     try:
         if request.path == "/ping" and upstream.is_starting:
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
-        if request.path == WEBSOCKET_PATH and web.WebSocketResponse().can_prepare(request).ok:
+        if request.path == WEBSOCKET and web.WebSocketResponse().can_prepare(request).ok:
             return await _relay_websocket(upstream, request)
         body = await _read(request)
         if targets and (request.method, request.path) == ("POST", "/models"):

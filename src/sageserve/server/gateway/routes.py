@@ -22,9 +22,8 @@ from sageserve.server.pool.pool import Pool
 if TYPE_CHECKING:  # wsproto is imported with the first WebSocket.
     from sageserve.server.gateway.websocket import WebSocket
 
-WEBSOCKET_PATH = frames.WEBSOCKET
 
-_WEBSOCKET = WEBSOCKET_PATH.encode()
+_WEBSOCKET = frames.WEBSOCKET.encode()
 _PAGE_SIZE = 100
 _MAX_NAME = 2048
 _USUAL_PAYLOAD_MB = 6
