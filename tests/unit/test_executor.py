@@ -348,6 +348,14 @@ def test_a_deeply_nested_input_harms_no_other():
     assert [status for status, *_ in answers(run, [deep, [1]])] == [200, 200]
 
 
+@pytest.mark.parametrize("depth", range(300, 500, 40))
+def test_inputs_whose_shapes_are_too_deep_to_compare_run_alone(depth):
+    run = runner(model_fn=lambda model_dir: lambda rows, options: rows)
+    body = b'{"rows": [[1]], "options": ' + b'{"a":' * depth + b"{}" + b"}" * (depth + 1)
+    replies = answers(run, [(body, "application/json", None)] * 2 + [{"rows": [[2]], "options": 0}])
+    assert [status for status, *_ in replies] == [200] * 3
+
+
 def test_a_call_that_runs_out_of_memory_is_halved():
     calls = []
     predict = recording(calls, lambda data: data if len(data) <= 2 else torch.empty(2**50))

@@ -44,6 +44,9 @@ class _Rows(NamedTuple):
     length: int
 
 
+_ByShape = dict[Hashable, list[tuple[Request, _Rows]]]
+
+
 class ConcatBackend(Backend):
     """Makes one call of another backend's `predict` for inputs that agree in dtype and shape."""
 
@@ -61,14 +64,12 @@ class ConcatBackend(Backend):
 
         For a new shape that takes one lone call, which is given to the input with the fewest rows.
         """
-        by_shape: dict[Hashable, list[tuple[Request, _Rows]]] = defaultdict(list)
+        by_shape: _ByShape = defaultdict(list)
         for request in list(inputs):
-            rows = self._measure(inputs.pop(request))
-            if rows.shape is None:
-                yield {request: rows}
-            else:
-                by_shape[rows.shape].append((request, rows))
-            del rows  # The last input must not outlive its call.
+            data = inputs.pop(request)
+            if not self._add_by_shape(request, data, by_shape):
+                yield {request: _Rows(data, None, 0)}
+            del data  # The last input must not outlive its call.
         for shape in list(by_shape):
             alike = deque(sorted(by_shape.pop(shape), key=lambda pair: pair[1].length))
             while alike and not (len(alike) > 1 and self._may_join(shape, alike[0][1].length)):
@@ -115,12 +116,15 @@ class ConcatBackend(Backend):
     def close(self) -> None:
         self._inner.close()
 
-    def _measure(self, data: Any) -> _Rows:
+    def _add_by_shape(self, request: Request, data: Any, by_shape: _ByShape) -> bool:
+        """Put an input with the others of its shape, or return False if it must run alone."""
         try:
-            return _Rows(data, *shape_of(data))
+            rows = _Rows(data, *shape_of(data))
+            by_shape[rows.shape].append((request, rows))  # Deep shapes may fail to compare.
         except Exception as reason:
             self._warn(reason)
-            return _Rows(data, None, 0)
+            return False
+        return True
 
     def _may_join(self, shape: Hashable, fewest_rows: int) -> bool:
         return self._gives_rows and self._row_axis.covers(shape, fewest_rows)
