@@ -419,6 +419,20 @@ def test_the_wrong_number_of_predictions_is_an_error():
     assert b"returned 0 predictions for 1 inputs" in body
 
 
+def test_a_table_that_yields_the_names_of_its_columns_is_not_shared_out():
+    class DataFrame:
+        ndim = 2
+
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            return iter(["label", "score"])
+
+    ((status, _, body),) = answers(runner(batch_predict_fn=lambda xs, model: DataFrame()), [[1]])
+    assert (status, b"returned a DataFrame for 1 inputs" in body) == (500, True)
+
+
 @pytest.mark.parametrize("mode", ["concat", "list"])
 def test_input_fn_may_reuse_its_buffer(mode):
     buffer = torch.zeros(1, 1)

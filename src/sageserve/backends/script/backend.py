@@ -127,19 +127,19 @@ class ScriptBackend(Backend):
         self._event_loop.close()
         self._inner.close()
 
-    def _predict_batch(self, records: list[Any], callers: int) -> Any:
+    def _predict_batch(self, records: list[Any], callers: int) -> list[Any]:
         """Call batch_predict_fn, and raise unless its result has one prediction for each record."""
         predictions = self._hooks["batch_predict_fn"](records, self._model)
         if isinstance(predictions, Iterator):
             predictions = list(map(self._copy_record, predictions))
-        _check_one_each(predictions, len(records))
+        one_each = _one_each(predictions, len(records))
         # The length may match by chance, as an LSTM's pair does for two inputs. A result that looks
         # like the model's own output is therefore shared out only once it has matched two sizes.
         self._batch_sizes_seen.add(len(records))
         is_unproven = callers > 1 and len(self._batch_sizes_seen) == 1
         if is_unproven and _may_be_whole_outputs(predictions, records):
             raise Ambiguous("the output's length may match the inputs by chance")
-        return predictions
+        return one_each
 
     def _copy_record(self, prediction: Any) -> Any:
         """Copy the prediction for one record, before the model is called for the next."""
@@ -216,13 +216,17 @@ def _members(model: Any) -> list[Any]:
     return list(members.values()) if len(members) <= _MAX_MEMBERS else []
 
 
-def _check_one_each(predictions: Any, count: int) -> None:
-    is_list = isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0
-    if not is_list or len(predictions) != count:
-        got = f"{len(predictions)} predictions" if is_list else f"a {type(predictions).__name__}"
-        raise SageserveError(
-            f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
-        )
+def _one_each(predictions: Any, count: int) -> list[Any]:
+    """List the items of batch_predict_fn's result, or raise unless there are so many."""
+    got = f"a {type(predictions).__name__}"
+    if isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0:
+        if len(predictions) != count:
+            got = f"{len(predictions)} predictions"
+        elif len(items := list(predictions)) == count:  # A DataFrame yields its columns' names.
+            return items
+    raise SageserveError(
+        f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
+    )
 
 
 def _may_be_whole_outputs(predictions: Any, inputs: list[Any]) -> bool:
