@@ -276,3 +276,16 @@ def test_a_wrong_use_says_what_to_do(puppet, caplog):
             pass
         with pytest.raises(TypeError, match="a list"):
             endpoint.invoke_batch("[1]")
+
+
+OWN_METRICS = """
+import types
+def model_fn(model_dir, context):
+    context.metrics = types.SimpleNamespace()
+    return lambda data: data
+"""
+
+
+def test_a_script_may_replace_the_metrics_of_its_context(tmp_path):
+    with Endpoint(write_files(tmp_path / "model", {"code/inference.py": OWN_METRICS})) as endpoint:
+        assert endpoint.invoke(ROWS).json() == ROWS

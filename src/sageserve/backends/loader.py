@@ -47,6 +47,7 @@ class LoadedModel:
 
     backend: Backend
     context: Any
+    metrics: Any  # What `context.metrics` was before the load, in which a script may replace it.
     settings: Settings
     warnings: Sequence[str] = ()
     load_seconds: Mapping[str, float] = field(default_factory=dict)  # By the hook's name.
@@ -104,9 +105,9 @@ def load_backend(
     `warn` gets the warnings about a script before its model loads, since a misspelt model_fn is a
     likely reason for that to fail.
     """
-    settings = spec.settings
+    settings, metrics = spec.settings, context.metrics
     if code and spec.handler is not None:
-        return LoadedModel(TorchServeBackend(spec, code, context), context, settings)
+        return LoadedModel(TorchServeBackend(spec, code, context), context, metrics, settings)
 
     script = UserScript(code, context, settings)
     warn(script.warnings)
@@ -125,7 +126,7 @@ def load_backend(
             backend = ConcatBackend(backend)
         else:
             warnings.append(backend.unfused_warning or _HOW_TO_FUSE)
-    return LoadedModel(backend, context, settings, warnings, seconds)
+    return LoadedModel(backend, context, metrics, settings, warnings, seconds)
 
 
 def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict[str, float]]:

@@ -55,7 +55,7 @@ class WorkerLoop:
         self._channel = channel
         self._backend = model.backend
         self._executor = Executor(model.backend)
-        self._metrics: Metrics = model.context.metrics
+        self._metrics: Metrics = model.metrics
         self._error_policy = error_policy
         self._max_reply_size = model.settings.max_response_size
         self._running: dict[int, Invocation] = {}  # By the pool's number.
