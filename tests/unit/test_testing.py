@@ -289,3 +289,22 @@ def model_fn(model_dir, context):
 def test_a_script_may_replace_the_metrics_of_its_context(tmp_path):
     with Endpoint(write_files(tmp_path / "model", {"code/inference.py": OWN_METRICS})) as endpoint:
         assert endpoint.invoke(ROWS).json() == ROWS
+
+
+DEFAULTS_ON_THE_CONTEXT = """
+def model_fn(model_dir, context):
+    context.session_id = context.query_string = "from the load"
+def predict_fn(data, model, context):
+    if not data.any():
+        context.query_string = "from another caller"
+    return [context.session_id, context.query_string]
+def stream_fn(messages, model):
+    yield from messages
+"""
+
+
+def test_what_a_script_sets_never_hides_a_requests_session_id_or_query_string(tmp_path):
+    folder = write_files(tmp_path / "model", {"code/inference.py": DEFAULTS_ON_THE_CONTEXT})
+    with Endpoint(folder, SESSIONS) as endpoint, endpoint.session() as session:
+        assert isinstance(endpoint.invoke([[0]]).exception, AttributeError)
+        assert session.invoke(ROWS).json() == [session.id, ""]

@@ -52,23 +52,25 @@ class ScopedContext(Context):  # type: ignore[misc]
             _PER_THREAD[name].set(value)
             if value is not None and not self._has_had_requests:
                 self._has_had_requests = True
-        elif name in _SESSION_NAMES and name in self._from_request:
-            if value is not getattr(self, name):  # `context.session |= more` assigns it to itself.
+        elif name not in self._from_request:
+            super().__setattr__(name, value)
+        elif name == "session":
+            if value is not self.session:  # `context.session |= more` assigns it to itself.
                 raise ModelError(
-                    f"The script sets context.{name}, which holds a session's state when "
+                    "The script sets context.session, which holds a session's state when "
                     "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use "
                     "another name."
                 )
-        else:
-            super().__setattr__(name, value)
+        elif self.request_processor:  # A default that the load sets is only ignored.
+            raise AttributeError(f"context.{name} comes from the request, and cannot be set.")
 
 
 def new_context(is_concurrent: bool, has_sessions: bool, has_stream_fn: bool, **facts: Any) -> Any:
-    """Make a context from TorchServe's arguments. Where nothing more is needed, it is its own."""
-    from_request = _SESSION_NAMES if has_sessions else ()
+    """Make a context from TorchServe's arguments. It is a plain `Context` where that will do."""
+    from_request: tuple[str, ...] = _SESSION_NAMES if has_sessions else ()
     if has_stream_fn:
-        return ScopedContext(is_concurrent, (*from_request, "query_string"), **facts)
-    if is_concurrent or has_sessions:
+        from_request += ("query_string",)
+    if is_concurrent or from_request:
         return ScopedContext(is_concurrent, from_request, **facts)
     return Context(**facts)
 

@@ -25,7 +25,7 @@ from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.training_mode import training_mode_warnings
 from sageserve.backends.request import ErrorPolicy
 from sageserve.backends.script.backend import ScriptBackend
-from sageserve.backends.script.hooks import UserScript
+from sageserve.backends.script.hooks import UserScript, has_stream_fn
 from sageserve.backends.script.importer import import_handler, import_script
 from sageserve.backends.torchserve import TorchServeBackend, read_archive
 from sageserve.config.settings import Settings
@@ -93,7 +93,7 @@ def make_context(spec: ModelSpec, code: ModuleType | None, gpu: int | None, metr
         model_yaml_config=config,
         is_concurrent=spec.slots > 1,
         has_sessions=spec.settings.sessions,
-        has_stream_fn=spec.handler is None and hasattr(code, "stream_fn"),
+        has_stream_fn=code is not None and spec.handler is None and has_stream_fn(code),
     )
 
 

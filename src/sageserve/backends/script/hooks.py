@@ -43,7 +43,7 @@ class UserScript:
 def _find_hooks(script: ModuleType, context: Any, loop: EventLoop) -> dict[str, Hook]:
     """Bind the script's hooks by their names, or raise if they cannot work as they are."""
     found = {name: getattr(script, name, None) for name in HOOKS}
-    if _fault_in_stream_fn(script):
+    if not has_stream_fn(script):
         del found["stream_fn"]
     hooks = {name: _hook(name, fn, context, loop) for name, fn in found.items() if fn is not None}
     clashing = [name for name in _EXCLUDED_BY_TRANSFORM if name in hooks]
@@ -102,6 +102,10 @@ def _is_replaced(hook: str, defined: Collection[str]) -> bool:
     if hook == "predict_fn" and "batch_predict_fn" in defined:
         return True
     return hook in _EXCLUDED_BY_TRANSFORM and "transform_fn" in defined
+
+
+def has_stream_fn(script: ModuleType) -> bool:
+    return getattr(script, "stream_fn", None) is not None and not _fault_in_stream_fn(script)
 
 
 def _fault_in_stream_fn(script: ModuleType) -> ModelError | None:
