@@ -3,15 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict, deque
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -72,12 +64,11 @@ class ConcatBackend(Backend):
             del data  # The last input must not outlive its call.
         for shape in list(by_shape):
             alike = deque(sorted(by_shape.pop(shape), key=lambda pair: pair[1].length))
-            while alike and not (len(alike) > 1 and self._may_join(shape, alike[0][1].length)):
+            while len(alike) > 1 and not self._may_join(shape, alike[0][1].length):
                 yield dict([alike.popleft()])
-            if alike:
-                joined = dict(alike)
-                alike.clear()
-                yield joined
+            rest = dict(alike)
+            alike.clear()
+            yield rest
 
     def predict(self, inputs: list[_Rows]) -> Sequence[Any]:
         if len(inputs) == 1:
@@ -110,7 +101,7 @@ class ConcatBackend(Backend):
     def snapshot(self, request: Request, value: Any) -> Snapshot:
         return self._inner.snapshot(request, value)
 
-    def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
+    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
         return self._inner.converse(request, messages)
 
     def close(self) -> None:

@@ -17,8 +17,8 @@ from sageserve.backends.snapshot import holds_arrays
 from sageserve.errors import SageserveError
 from sageserve.logs.loggers import log
 
-Answers = Iterator[tuple[Request, Reply]]
-Outcomes = Iterator[tuple[Request, Any]]  # An outcome is a prediction, or already the `Reply`.
+Answers = Iterator[tuple[Any, Reply]]  # Each request, of the class that was given, and its reply.
+Outcomes = Iterable[tuple[Request, Any]]  # An outcome is a prediction, or already the `Reply`.
 
 
 class Executor:
@@ -68,6 +68,7 @@ class Executor:
             )
             group.clear()
             yield from outcomes
+            del outcomes  # The next call must not run while this one's outputs are held.
 
     def encode(self, request: Request, outcome: Any) -> Reply:
         """Turn an outcome of `predict` into the reply."""
@@ -127,22 +128,17 @@ class Executor:
             return self._recover(requests, error)
         finally:
             Request.begin_all(requests, WAIT)
-        if len(requests) > 1 and self.backend.needs_own_predictions:
-            predictions = list(map(self._own_copy, requests, predictions))
-        return map(self._outcome, requests, predictions)
+        should_copy = len(requests) > 1 and self.backend.needs_own_predictions
+        shares = zip(requests, predictions, strict=True)
+        return [(request, self._outcome(request, each, should_copy)) for request, each in shares]
 
-    def _own_copy(self, request: Request, prediction: Any) -> Any:
+    def _outcome(self, request: Request, prediction: Any, should_copy: bool) -> Any:
         if type(prediction) is Failure:
-            return prediction
+            return error_reply(request, prediction.error)
         try:
-            return self.backend.snapshot(request, prediction).value
+            return self.backend.snapshot(request, prediction).value if should_copy else prediction
         except Exception as error:
-            return Failure(error)
-
-    def _outcome(self, request: Request, prediction: Any) -> tuple[Request, Any]:
-        if type(prediction) is Failure:
-            return request, error_reply(request, prediction.error)
-        return request, prediction
+            return error_reply(request, error)
 
     def _recover(self, requests: list[Request], error: Exception) -> Outcomes:
         """Fail a lone request. Run others again: in halves if they were too big, and else singly.
@@ -151,13 +147,13 @@ class Executor:
         failed call's memory alive. Hooks may edit their input in place, so each is decoded again.
         """
         if len(requests) == 1:
-            return iter([(requests[0], error_reply(requests[0], error))])
+            return [(requests[0], error_reply(requests[0], error))]
         if damage := cuda.damage_from(error):
             raise cuda.CudaUnusable(damage) from error
         given_up = {each: error_reply(each, error) for each in requests if each.cancellation}
         requests = [request for request in requests if request not in given_up]
         if not requests:
-            return iter(given_up.items())
+            return given_up.items()
         for request in requests:
             request.reset_reply()
         if is_out_of_memory(error):

@@ -92,7 +92,7 @@ class Backend(ABC):
         """Copy an input or a prediction that is used only after the model has run again."""
         return Snapshot(value)
 
-    def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
+    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
         """Yield the messages to send on a WebSocket. The capabilities must list that route."""
         raise NotImplementedError
 
@@ -162,7 +162,7 @@ class Lines(list[Any]):
         return results
 
 
-def predict_records(inputs: list[Any], predict: Callable[[list[Any]], Iterable[Any]]) -> list[Any]:
+def by_record(inputs: list[Any], predict: Callable[[list[Any]], Iterable[Any]]) -> list[Any]:
     """Call `predict` once on the records of all inputs, and return each input's predictions."""
     records = [each for data in inputs for each in (data if type(data) is Lines else [data])]
     results = iter(predict(records))

@@ -17,14 +17,11 @@ _MODES: list[tuple[Any, Any]] = [
     (_torch._C._get_graph_executor_optimize, _torch._C._set_graph_executor_optimize),
 ]
 if hasattr(torch, "get_autocast_dtype"):
-    for _kind in ("cpu", "cuda"):
-        _MODES += [
-            (
-                partial(_torch.is_autocast_enabled, _kind),
-                partial(_torch.set_autocast_enabled, _kind),
-            ),
-            (partial(_torch.get_autocast_dtype, _kind), partial(_torch.set_autocast_dtype, _kind)),
-        ]
+    for _read, _write in [
+        (_torch.is_autocast_enabled, _torch.set_autocast_enabled),
+        (_torch.get_autocast_dtype, _torch.set_autocast_dtype),
+    ]:
+        _MODES += [(partial(_read, kind), partial(_write, kind)) for kind in ("cpu", "cuda")]
 else:  # Before torch 2.4.
     _MODES += [
         (_torch.is_autocast_cpu_enabled, _torch.set_autocast_cpu_enabled),

@@ -109,18 +109,8 @@ class Unshared:
     reason: str  # It completes "because ...".
 
 
-Report = (
-    Loaded
-    | Failed
-    | Warnings
-    | LogLine
-    | LoadTimes
-    | Samples
-    | WarmupStarted
-    | BatchStarted
-    | Shared
-    | Unshared
-)
+_AboutLoad = Loaded | Warnings | LoadTimes | WarmupStarted | Shared | Unshared
+Report = _AboutLoad | Failed | LogLine | Samples | BatchStarted
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in get_args(Report)}
 
 

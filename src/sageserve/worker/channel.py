@@ -9,6 +9,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from sageserve.logs.formats import FIELDS
 from sageserve.protocol import frames, messages
@@ -122,16 +123,9 @@ class LocalEnd:
         return self._controls.popleft() if self._controls else None
 
     def send(
-        self,
-        kind: int,
-        number: int,
-        began: float,
-        status: int = 0,
-        lines: bytes = b"",
-        body: bytes | bytearray = b"",
-        seconds: Sequence[float] = (),
-        may_hold: bool = False,
+        self, kind: int, number: int, began: float, status: int, lines: bytes, body: Any, *_: object
     ) -> None:
+        """Take what `WorkerEnd.send` takes, and pass on a frame without its times."""
         self._on_message(Frame(kind, number, status, 0, 0, lines, bytes(body)))
 
     def report(self, report: messages.Report) -> None:

@@ -38,7 +38,7 @@ from sageserve.worker.spawn import forking, shutdown
 
 Bytes = bytes | bytearray
 _BYTES = (bytes, bytearray)  # `isinstance` is quicker with a tuple than with a union.
-# Control messages for requests that never stream would pile up, if not read after so many batches.
+# Control messages are read after this many batches, or those for unstreamed replies would pile up.
 _BATCHES_BETWEEN_POLLS = 64
 
 
@@ -139,7 +139,7 @@ class WorkerLoop:
         if next(self._batch_numbers) % _BATCHES_BETWEEN_POLLS == 0:
             self.poll_controls()
         requests = self._with_bodies(admitted, files) if files else admitted
-        request: Any
+        request: Invocation
         for request, reply in (self._batcher or self._executor).run(requests):
             self._deliver(request, reply)
             if reply.status != 200 and not request.cuda_damage:
@@ -162,7 +162,7 @@ class WorkerLoop:
         """Yield each request once its body is read, and answer those whose body cannot be."""
         for request in requests:
             try:
-                if request.has_file:  # Only a batch is ever sent again, and needs its files then.
+                if request.has_file:  # A batch's files are kept, since it may be sent again.
                     request.read_body(files.pop(0), and_empty=len(requests) == 1)
             except (OSError, MemoryError) as error:
                 self._deliver(request, error_reply(request, error))
@@ -171,6 +171,7 @@ class WorkerLoop:
 
     def _converse(self, packed: frames.Request) -> None:
         """Serve a WebSocket to its end."""
+        assert isinstance(self._channel, WorkerEnd)
         request = self._admit(packed, time.monotonic())
         ask = functools.partial(self._channel.send, frames.RECEIVE, request.number, request.began)
         incoming = request.accept_websocket(ask)
@@ -290,7 +291,7 @@ class WorkerLoop:
         is_followed: bool = False,
     ) -> None:
         """Send a request's last frame, and forget the request."""
-        channel, number = self._channel, request.number
+        channel, number, began = self._channel, request.number, request.began
         with channel.lock:
             if self._slow_requests:
                 self._slow_requests.on_end(request)
@@ -298,9 +299,7 @@ class WorkerLoop:
             del self._running[number]
             request.release()
             may_hold = is_followed and not self._is_concurrent
-            channel.send(
-                kind, number, request.began, status, lines, body, request.seconds, may_hold
-            )
+            channel.send(kind, number, began, status, lines, body, request.seconds, may_hold)
 
     def _check_size(self, body: Bytes) -> None:
         if len(body) > self._max_reply_size:

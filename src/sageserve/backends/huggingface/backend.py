@@ -13,7 +13,7 @@ from sageserve.backends.huggingface import bodies, media
 from sageserve.backends.huggingface.calls import PipelineCaller
 from sageserve.backends.huggingface.grouping import Grouper, ungroupable_reason
 from sageserve.backends.huggingface.loader import load_pipeline
-from sageserve.backends.interface import Lines, ModelBackend, ModelSetup, predict_records
+from sageserve.backends.interface import Lines, ModelBackend, ModelSetup, by_record
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.replies import make_reply
 from sageserve.backends.request import Reply, Request
@@ -76,7 +76,7 @@ class HuggingFaceBackend(ModelBackend):
 
     def predict(self, inputs: list[Any]) -> Sequence[Any]:
         try:
-            return predict_records(inputs, self._predict_each)
+            return by_record(inputs, self._predict_each)
         except BadRequest:
             if len(inputs) > 1 or type(inputs[0]) is not Lines:
                 raise

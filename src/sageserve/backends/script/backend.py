@@ -6,14 +6,7 @@ from typing import Any
 
 from sageserve.backends.concat import Ambiguous
 from sageserve.backends.context import focus
-from sageserve.backends.interface import (
-    Backend,
-    Failure,
-    Lines,
-    ModelBackend,
-    Tables,
-    predict_records,
-)
+from sageserve.backends.interface import Backend, Failure, Lines, ModelBackend, Tables, by_record
 from sageserve.backends.replies import make_reply, to_bytes
 from sageserve.backends.request import Reply, Request
 from sageserve.backends.script.hooks import UserScript
@@ -69,7 +62,7 @@ class ScriptBackend(Backend):
     def predict(self, inputs: list[Any]) -> Sequence[Any]:
         focus(self._context)
         if "batch_predict_fn" in self._hooks:
-            results = predict_records(inputs, lambda all: self._predict_batch(all, len(inputs)))
+            results = by_record(inputs, lambda records: self._predict_batch(records, len(inputs)))
             return [Failure(each) if isinstance(each, Exception) else each for each in results]
         if predict_fn := self._hooks.get("predict_fn"):
             (data,) = inputs
@@ -114,7 +107,7 @@ class ScriptBackend(Backend):
             keep += [session, *(each for each in session.values() if not is_dense(each))]
         return Snapshot(value, keep, [self._model, *_members(self._model)])
 
-    def converse(self, request: Request, messages: Iterable[str | bytes]) -> Iterator[Any]:
+    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
         """Yield what `stream_fn` has to send. Closing this generator closes the hook's."""
         focus(self._context)
         outgoing = self._as_iterator(self._hooks["stream_fn"](messages, self._model))

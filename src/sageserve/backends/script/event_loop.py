@@ -68,9 +68,8 @@ class EventLoop:
             self._loop = self._loop or new_loop()
             # `create_task` would isolate the modes that the load sets, which must stay in force.
             return self._loop.run_until_complete(asyncio.Task(coroutine, loop=self._loop))
-        task = _Task(
-            coroutine, self._running_loop(), self._context.request_processor, SimpleQueue()
-        )
+        requests = self._context.request_processor
+        task = _Task(coroutine, self._running_loop(), requests, SimpleQueue())
         task.outbox.get()
         return task.result()
 
