@@ -156,7 +156,7 @@ class ConcatBackend(Backend):
         ]
 
     def _stop_joining(self, reason: Exception) -> None:
-        """Stop for good, since one day the output's size would match the rows by chance."""
+        """Stop joining for good, since one day the output's size would match the rows by chance."""
         self._gives_rows = False
         self._warn(reason)
 

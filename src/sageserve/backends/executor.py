@@ -39,7 +39,7 @@ class Executor:
     def run(self, requests: Iterable[Request]) -> Answers:
         """Yield each reply as soon as it is made, and go on only when the next one is asked for.
 
-        So a streamed reply is read to its end while its request is still the current one.
+        A streamed reply is thus read to its end while its request is still the current one.
         """
         if self._fuses_batches:
             for request, outcome in self._decode_and_predict(list(requests)):
@@ -143,8 +143,8 @@ class Executor:
     def _recover(self, requests: list[Request], error: Exception) -> Outcomes:
         """Fail a lone request. Run others again: in halves if they were too big, and else singly.
 
-        The result is lazy, so that the parts run outside the `except`, whose traceback keeps the
-        failed call's memory alive. Hooks may edit their input in place, so each is decoded again.
+        The parts run only when the result is read, outside the `except`, whose traceback keeps the
+        failed call's memory alive. Each is decoded again, as hooks may edit their input in place.
         """
         if len(requests) == 1:
             return [(requests[0], error_reply(requests[0], error))]

@@ -46,9 +46,10 @@ class Backend(ABC):
     capabilities = Capabilities()
     # The warning for a user who asks for batches, if this backend's inputs must never be joined.
     unfused_warning: str | None = None
-    # Whether `decode` may write the next input into the memory of an earlier one.
+    # Whether a waiting input must be copied, because `decode` may write the next into its memory.
     reuses_inputs = False
-    # Whether `encode` may call the model, or may send the whole buffer behind a prediction.
+    # Whether a batch's predictions must be copied before `encode`, because that may call the model
+    # or send the whole buffer behind a prediction.
     needs_own_predictions = False
 
     @abstractmethod

@@ -12,7 +12,7 @@ from sageserve.errors import BadRequest
 BY_LINE = (Format.CSV, Format.JSON_LINES)  # These formats hold one record on each line.
 
 
-def read_body(body: Body | str, media: MediaType, options: Settings, *, allow_missing: bool) -> Any:
+def read_body(body: Body | str, media: MediaType, settings: Settings, allow_missing: bool) -> Any:
     """Read a body as an array at its full precision, a container of arrays, or a parsed value.
 
     With `allow_missing`, a missing value in a table becomes NaN and is not refused.
@@ -23,26 +23,27 @@ def read_body(body: Body | str, media: MediaType, options: Settings, *, allow_mi
     if isinstance(body, str):
         body, charset = body.encode(errors="surrogatepass"), None
     match kind:
-        case Format.JSON | Format.JSON_LINES if options.csv_columns:
-            return columns.read_json_records(body_text(body, charset), kind, options, allow_missing)
+        case Format.JSON | Format.JSON_LINES if settings.csv_columns:
+            text = body_text(body, charset)
+            return columns.read_json_records(text, kind, settings, allow_missing)
         case Format.JSON:
             return json_text.read_json(body, charset)
         case Format.NPY:
-            return numpy_files.read_npy(body, options)
+            return numpy_files.read_npy(body, settings)
         case Format.CSV:
-            return csv_reader.read_csv(body_text(body, charset), options, allow_missing)
+            return csv_reader.read_csv(body_text(body, charset), settings, allow_missing)
         case Format.JSON_LINES:
-            return json_text.read_json_lines(body_text(body, charset), options.batch_transform)
+            return json_text.read_json_lines(body_text(body, charset), settings.batch_transform)
         case Format.NPZ:
-            return numpy_files.read_npz(body, options)
+            return numpy_files.read_npz(body, settings)
         case Format.IMAGE:
             from sageserve.backends.codecs import image  # Only image models pay for Pillow.
 
-            return image.read_image(body, options.max_image_pixels)
+            return image.read_image(body, settings.max_image_pixels)
     raise NotImplementedError(f"{kind.name} has no reader")
 
 
-def write_body(prediction: Any, media: MediaType, options: Settings, *, one_record: bool) -> bytes:
+def write_body(prediction: Any, media: MediaType, settings: Settings, *, one_record: bool) -> bytes:
     """Write a prediction. With `one_record`, one that lost its row axis still takes one line."""
     if one_record and media.format in BY_LINE and len(to_records(prediction)) > 1:
         prediction = [prediction]
@@ -52,7 +53,7 @@ def write_body(prediction: Any, media: MediaType, options: Settings, *, one_reco
         case Format.NPY:
             return numpy_files.to_npy(prediction, widen=media.name != "tensor/pt")
         case Format.CSV:
-            return csv_writer.to_csv(prediction, batch_transform=options.batch_transform)
+            return csv_writer.to_csv(prediction, batch_transform=settings.batch_transform)
         case Format.JSON_LINES:
             return json_text.to_json_lines(prediction)
         case Format.NPZ:

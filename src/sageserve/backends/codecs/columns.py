@@ -44,14 +44,14 @@ def check_width(width: int, wanted: Sequence[str]) -> None:
         )
 
 
-def read_json_records(text: str, kind: Format, options: Settings, allow_missing: bool) -> Array:
+def read_json_records(text: str, kind: Format, settings: Settings, allow_missing: bool) -> Array:
     """Read JSON or JSON Lines as a table of the wanted columns, with a row for each object."""
-    wanted = options.csv_columns
+    wanted = settings.csv_columns
     # Each object is parsed as a tuple of its pairs, since a dict would hide a doubled key.
     if kind is Format.JSON:
         value = parse_json(text, pairs_hook=tuple)
     else:
-        value = parse_json_lines(text, options.batch_transform, pairs_hook=tuple)
+        value = parse_json_lines(text, settings.batch_transform, pairs_hook=tuple)
     if (array := as_numbers(value)) is not None:
         check_width(array.shape[-1] if array.ndim else 1, wanted)
         return array

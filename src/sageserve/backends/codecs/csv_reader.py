@@ -37,16 +37,16 @@ _PRINTED_NUMBER = re.compile(r"(tensor|array|np\.\w+)\(")
 _STARTS_LIKE_A_NUMBER = re.compile(r"[-+.]*\d")
 
 
-def read_csv(text: str, options: Settings, allow_missing: bool) -> Array:
+def read_csv(text: str, settings: Settings, allow_missing: bool) -> Array:
     """Read a 2-D array of float64, or of int64 where floats would round whole numbers."""
-    lines, wanted = to_lines(text), tuple(options.csv_columns)
+    lines, wanted = to_lines(text), tuple(settings.csv_columns)
     if (array := _read_plain(text, lines)) is not None:
         columns.check_width(array.shape[1], wanted)
         return array
     if wanted and (header := _find_header(lines, wanted)):
         start, delimiter, names = header
         picked = columns.positions(tuple(names), wanted, f"The CSV header in row {start}")
-        _check_lines(lines, start, options.batch_transform, allow_missing)
+        _check_lines(lines, start, settings.batch_transform, allow_missing)
         starts_with_text = 0 not in picked and delimiter != " "
         rows = _rows(lines, start, delimiter, len(names) if starts_with_text else 0)
         table = _Table(rows, start, len(names))
@@ -54,7 +54,7 @@ def read_csv(text: str, options: Settings, allow_missing: bool) -> Array:
     else:
         bare = [_without_comment(line) if "#" in line else line for line in lines]
         start, delimiter = _find_records(bare, allow_missing)
-        _check_lines(bare, start, options.batch_transform, allow_missing)
+        _check_lines(bare, start, settings.batch_transform, allow_missing)
         table = _Table(_rows(bare, start, delimiter), start)
         if wanted:
             _refuse_other_headers(lines[: table.row_numbers[0] - 1], delimiter, wanted)

@@ -30,7 +30,7 @@ _BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
 
 
-def read_npy(body: Body, options: Settings) -> Any:
+def read_npy(body: Body, settings: Settings) -> Any:
     """Read a writable array in C order and in this machine's byte order."""
     if len(body) < 12 or not body.startswith(_MAGIC):
         raise _invalid("it does not start like one")
@@ -40,7 +40,7 @@ def read_npy(body: Body, options: Settings) -> Any:
         raise _invalid(f"its header is longer than {MAX_HEADER_BYTES} bytes")
     shape, fortran_order, dtype = _parse_header(bytes(body[:start]))
     if dtype.hasobject:
-        return _unpickle(body, options.allow_pickle)
+        return _unpickle(body, settings.allow_pickle)
     count = math.prod(shape)
     if count * dtype.itemsize > len(body) - start:
         raise _invalid(f"shape {shape} of {dtype} needs more than its {len(body) - start} bytes")
@@ -115,10 +115,10 @@ def _invalid(reason: str) -> BadRequest:
     return BadRequest(f"The body is not an NPY file: {reason}. Send all that numpy.save writes.")
 
 
-def read_npz(body: Body, options: Settings) -> Any:
+def read_npz(body: Body, settings: Settings) -> Any:
     """Read one array, a tuple of unnamed arrays, or a dict of named ones."""
-    limit = MAX_EXPANSION * options.max_request_size
-    arrays = {name: read_npy(data, options) for name, data in _unzip(body, limit).items()}
+    limit = MAX_EXPANSION * settings.max_request_size
+    arrays = {name: read_npy(data, settings) for name, data in _unzip(body, limit).items()}
     if {"format", "shape", "data"} <= arrays.keys():
         return _densify(arrays, limit)
     positions = [f"arr_{index}" for index in range(len(arrays))]

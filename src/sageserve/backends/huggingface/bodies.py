@@ -27,7 +27,7 @@ _STREAM_FORMATS = (Format.JSON, Format.JSON_LINES, Format.EVENT_STREAM, Format.P
 _STREAM_TYPES = tuple(name for name in REPLY_TYPES if HUGGINGFACE_WRITABLE[name] in _STREAM_FORMATS)
 
 
-def decode(body: Body | str, content_type: str | None, options: Settings) -> Any:
+def decode(body: Body | str, content_type: str | None, settings: Settings) -> Any:
     """Read a body as the toolkit's default input_fn does, usually into a dict with `inputs`."""
     name, parameters = media_types.split_media_type(content_type or "")
     kind, charset = media_types.format_of(name), parameters.get("charset")
@@ -38,18 +38,18 @@ def decode(body: Body | str, content_type: str | None, options: Settings) -> Any
     if kind is Format.JSON:
         return parse_json(body_text(body, charset))
     if kind is Format.JSON_LINES:
-        return Lines(parse_json_lines(body_text(body, charset), options.batch_transform))
+        return Lines(parse_json_lines(body_text(body, charset), settings.batch_transform))
     if kind is Format.NPY:
-        return read_npy(body, options)
+        return read_npy(body, settings)
     if kind is Format.CSV:
-        return {"inputs": _read_csv(body_text(body, charset), options.batch_transform)}
+        return {"inputs": _read_csv(body_text(body, charset), settings.batch_transform)}
     if kind is Format.IMAGE or name.startswith("image/"):
-        return {"inputs": decode_image(body, options.max_image_pixels)}
+        return {"inputs": decode_image(body, settings.max_image_pixels)}
     if name.startswith("audio/"):
         return {"inputs": bytes(body)}
     if name == "text/plain":
         text = body_text(body, charset)
-        if options.batch_transform and "\n" in text.strip():
+        if settings.batch_transform and "\n" in text.strip():
             raise BadRequest(
                 "In batch transform, several lines of plain text may be one record or many. Send "
                 'JSON Lines, with such as {"inputs": "Some text"} for each record.'

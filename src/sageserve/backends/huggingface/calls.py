@@ -48,10 +48,10 @@ def is_pipeline(model: Any) -> bool:
 class PipelineCaller:
     """Calls a pipeline, or whatever a script's model_fn has returned in its place."""
 
-    def __init__(self, model: Any, options: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
         self._model = model
         self.task = task_of(model)
-        self._options = options
+        self._settings = settings
         self._takes_media = takes_media(model)
         self.lock = FairLock()  # Hold it around `read_all` and `run`. A stream takes it by itself.
         self._known = _known_parameters(model, self.task)
@@ -62,7 +62,7 @@ class PipelineCaller:
 
     def read_all(self, records: list[Any]) -> list[Call]:
         """Check records, and decode their media under one limit on the pixels of them all."""
-        media = MediaReader(self._model, self._options) if self._takes_media else None
+        media = MediaReader(self._model, self._settings) if self._takes_media else None
         return [self._read(record, media) for record in records]
 
     def _read(self, data: Any, media: MediaReader | None) -> Call:

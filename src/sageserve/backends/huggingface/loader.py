@@ -18,7 +18,7 @@ _TRAINING_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only trainin
 _TASKS_WITHOUT_POOLER = ("feature-extraction", "sentence-embeddings")
 
 
-def load_pipeline(folder: Path, options: Settings, device: torch.device) -> Any:
+def load_pipeline(folder: Path, settings: Settings, device: torch.device) -> Any:
     """Load the pipeline of a `save_pretrained` folder, or raise a `ModelError` with advice."""
     if not (folder / "config.json").is_file():
         raise ModelError(
@@ -27,12 +27,12 @@ def load_pipeline(folder: Path, options: Settings, device: torch.device) -> Any:
         )
     if importlib.util.find_spec("transformers") is None:
         raise ModelError(f"{folder} holds a Hugging Face model. {NEEDS_TRANSFORMERS}")
-    trust = (options.hf_trust_remote_code or "no").lower()
+    trust = (settings.hf_trust_remote_code or "no").lower()
     if trust not in _YES + _NO:
         raise ModelError(f"HF_TRUST_REMOTE_CODE is {trust!r}, but it must be true or false.")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers already use all cores.
     try:
-        return _load(folder, options.hf_task, trust in _YES, device)
+        return _load(folder, settings.hf_task, trust in _YES, device)
     except Exception as error:
         if isinstance(error, SageserveError) or is_out_of_memory(error):
             raise

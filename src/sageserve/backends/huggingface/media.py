@@ -35,9 +35,9 @@ def refuse_locations(value: Any, key: str = "inputs") -> None:
 class MediaReader:
     """Decodes the media of one model call as base64, so that it is never tried as anything else."""
 
-    def __init__(self, model: Any, options: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
         self._pixels = 0
-        self._options = options
+        self._settings = settings
         self._sees_images = getattr(model, "image_processor", None) is not None
 
     def read(self, value: Any, key: str | None = "inputs") -> Any:
@@ -48,7 +48,7 @@ class MediaReader:
             return [self.read(item, key) for item in value]
         if not _is_media(value, key):
             return value
-        if self._options.allow_urls and _is_location(value):
+        if self._settings.allow_urls and _is_location(value):
             return value
         encoded = value.partition(",")[2] if value.startswith("data:") else value
         try:
@@ -60,9 +60,9 @@ class MediaReader:
 
     def _decode(self, data: bytes) -> Any:
         """Decode an image and count its pixels, since a small body can hold many large images."""
-        image = decode_image(data, self._options.max_image_pixels)
+        image = decode_image(data, self._settings.max_image_pixels)
         self._pixels += image.width * image.height
-        if self._pixels > (limit := _MAX_IMAGES * self._options.max_image_pixels):
+        if self._pixels > (limit := _MAX_IMAGES * self._settings.max_image_pixels):
             raise BadRequest(
                 f"The request's images have over {limit} pixels in all. Send fewer at a time, or "
                 "raise SAGESERVE_MAX_IMAGE_PIXELS."

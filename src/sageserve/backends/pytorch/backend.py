@@ -38,27 +38,24 @@ class PyTorchBackend(ModelBackend):
         super().__init__(setup, model)
         self._settings = settings = setup.settings
         self._allow_missing = setup.script_predicts  # Only a script can make sense of NaN.
-        predicts, has_loaded = not setup.script_predicts, not setup.has_hook("model_fn")
-        if predicts:
+        predicts_here, loads_here = not setup.script_predicts, not setup.has_hook("model_fn")
+        self._signature, self._pipeline, self._is_channels_last = Signature(), None, False
+        if predicts_here:
             placement.prepare(model, worker_device(setup.gpu_id))
-        self._is_channels_last = False
-        if predicts and has_loaded and settings.channels_last:
-            self._is_channels_last = placement.put_channels_last(model)
+            if loads_here and settings.channels_last:
+                self._is_channels_last = placement.put_channels_last(model)
+            self._signature = read_signature(model)
+            if is_pipeline(model):  # A script's model_fn may return a transformers pipeline.
+                self._pipeline = PipelineCaller(model, settings)
         # A model that a script has placed out of sight is most likely on plain `cuda`.
-        is_placed_here = has_loaded or (predicts and hasattr(model, "to"))
+        is_placed_here = loads_here or (predicts_here and hasattr(model, "to"))
         device = input_device(model, worker_device(setup.gpu_id if is_placed_here else None))
-
         dtype = getattr(torch, settings.input_dtype) if settings.input_dtype else None
-        self._signature = read_signature(model) if predicts else Signature()
         self._predictor = Predictor(self._signature, dtype, device)
-        self._inputs = (
-            ModelInputs(self._signature, dtype, device) if predicts else ScriptInputs(dtype, device)
-        )
+        self._inputs: ModelInputs | ScriptInputs = ScriptInputs(dtype, device)
+        if predicts_here:
+            self._inputs = ModelInputs(self._signature, dtype, device)
         self._reads_tables = self._inputs.table_dtype is torch.float32 and not settings.csv_columns
-        # A script's model_fn may return a transformers pipeline.
-        self._pipeline = (
-            PipelineCaller(model, settings) if predicts and is_pipeline(model) else None
-        )
         # Without a script, nothing can add a hook to the module later.
         self._forward = model if setup.script or setup.hooks else unwrapped(model)
 

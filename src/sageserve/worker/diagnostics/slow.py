@@ -36,44 +36,45 @@ class SlowRequests:
         while True:
             time.sleep(self._take_due_traces(running))
 
-    def on_end(self, call: Invocation) -> None:
+    def on_end(self, request: Invocation) -> None:
         """Log a finished request if it was slow."""
-        seconds = time.monotonic() - call.began
-        if seconds >= self._limit and not call.is_websocket and self._throttle.allow():
-            log.warning("%s", self._describe(call, seconds), extra=call.log_fields)
+        seconds = time.monotonic() - request.began
+        if seconds >= self._limit and not request.is_websocket and self._throttle.allow():
+            log.warning("%s", self._describe(request, seconds), extra=request.log_fields)
 
     def _take_due_traces(self, running: Mapping[int, Invocation]) -> float:
         """Trace the requests that have become slow, and return the seconds until the next may."""
         now = time.monotonic()
         wait = self._limit
-        for call in list(running.values()):
-            if now < (due := call.began + self._limit):
+        for request in list(running.values()):
+            if now < (due := request.began + self._limit):
                 wait = min(wait, due - now)
-            elif call not in self._traces and not call.is_websocket:
-                self._traces[call] = "" if self._throttle.is_exhausted() else _trace(call, now)
+            elif request not in self._traces and not request.is_websocket:
+                trace = "" if self._throttle.is_exhausted() else _trace(request, now)
+                self._traces[request] = trace
         return wait
 
-    def _describe(self, call: Invocation, seconds: float) -> str:
-        times = {hook: call.seconds[step] for step, hook in enumerate(self._steps) if hook}
+    def _describe(self, request: Invocation, seconds: float) -> str:
+        times = {hook: request.seconds[step] for step, hook in enumerate(self._steps) if hook}
         times["waiting"] = max(seconds - sum(times.values()), 0)
         parts = ", ".join(f"{name} {1000 * taken:.1f} ms" for name, taken in times.items())
-        text = f"Request {call.id} was slow: {1000 * seconds:.1f} ms ({parts})."
+        text = f"Request {request.id} was slow: {1000 * seconds:.1f} ms ({parts})."
         if self._throttle.is_exhausted():
             text += " This worker logs no more such requests in this minute."
-        return text + self._traces.get(call, "")
+        return text + self._traces.get(request, "")
 
 
-def _trace(call: Invocation, now: float) -> str:
+def _trace(request: Invocation, now: float) -> str:
     """Format where a request is now, starting at the first frame of the user's code."""
-    task = call.task  # Read once, since the task may end at any moment.
+    task, thread = request.task, request.thread  # The task may end at any moment.
     stacks = sys._current_frames()
     # An async hook's thread only waits for the event loop, so the task's stack is shown instead.
-    frames = _task_stack(task, stacks.values()) if task else _thread_stack(stacks.get(call.thread))
+    frames = _task_stack(task, stacks.values()) if task else _thread_stack(stacks.get(thread))
     shown = list(itertools.dropwhile(is_plumbing, frames))[-_MAX_USER_FRAMES:]
     shown = shown or frames[-_MAX_OWN_FRAMES:]  # The default hooks have only our own frames.
     stack = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in shown)
     # A call that holds the GIL delays this thread, so the moment may be well past the limit.
-    heading = f" After {1000 * (now - call.began):.0f} ms it was at:\n"
+    heading = f" After {1000 * (now - request.began):.0f} ms it was at:\n"
     return heading + "".join(stack.format()).rstrip() if shown else ""
 
 

@@ -11,12 +11,12 @@ from .content_types import CSV, JSON, PNG, UTF8_TYPES, X_AUDIO, X_IMAGE
 
 
 @functools.cache
-def _options() -> Settings:
+def _settings() -> Settings:
     return Settings.read(os.environ).for_model({})
 
 
 def decode(content: Any, content_type: str = JSON) -> Any:
-    return bodies.decode(content, content_type, _options())
+    return bodies.decode(content, content_type, _settings())
 
 
 def encode(content: Any, accept_type: str = JSON) -> Any:
