@@ -23,7 +23,7 @@ class Model:
         waiting = request(b"")
         waiting.session_id = session_id
         self.queue.add(waiting, name, self.clock.now())
-        self.clock.soon()
+        self.clock.call_soon()
         return waiting
 
     def _take_turn(self):
@@ -32,7 +32,7 @@ class Model:
             self.batches.append(list(self.queue.take().values()))
             self.queue.record_call(self._seconds)
             self._free_since = now + self._seconds
-        self.clock.by(self.queue.due_time(self._free_since))
+        self.clock.call_by(self.queue.due_time(self._free_since))
 
 
 def test_a_full_batch_does_not_wait_for_the_delay():
