@@ -308,3 +308,16 @@ def test_what_a_script_sets_never_hides_a_requests_session_id_or_query_string(tm
     with Endpoint(folder, SESSIONS) as endpoint, endpoint.session() as session:
         assert isinstance(endpoint.invoke([[0]]).exception, AttributeError)
         assert session.invoke(ROWS).json() == [session.id, ""]
+
+
+OWN_SESSION = """
+def model_fn(model_dir, context):
+    if not hasattr(context, "session"):
+        context.session = {}
+"""
+
+
+def test_a_session_of_the_scripts_own_fails_the_load_if_sessions_are_on(tmp_path):
+    folder = write_files(tmp_path / "model", {"code/inference.py": OWN_SESSION})
+    with pytest.raises(SageserveError, match="The script sets context"), Endpoint(folder, SESSIONS):
+        pass

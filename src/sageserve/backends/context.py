@@ -20,18 +20,33 @@ _SESSION_NAMES = ("session", "session_id")
 _PER_THREAD: dict[str, ContextVar[Any]] = {
     name: ContextVar(name) for name in ("request_ids", "_request_processor")
 }
+_OWN_SESSION = (
+    "The script sets context.session, which holds a session's state when "
+    "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use another name."
+)
 
 
 class ScopedContext(Context):  # type: ignore[misc]
-    """A context that also serves concurrent requests, sessions or a `stream_fn`."""
+    """A context that also serves concurrent requests, sessions or a `stream_fn`.
 
-    _is_concurrent = _has_had_requests = False
+    Until `end_load` it is a plain context, on which a script may set anything.
+    """
+
+    _is_concurrent = False
     _from_request: tuple[str, ...] = ()  # The attributes that are read from the current request.
 
     def __init__(self, is_concurrent: bool, from_request: tuple[str, ...], **facts: Any) -> None:
-        self._is_concurrent = is_concurrent
-        self._from_request = from_request
         super().__init__(**facts)
+        self._after_load = is_concurrent, from_request
+
+    def end_load(self) -> None:
+        """Take over the attributes that depend on the request, and drop what the load has set."""
+        self._is_concurrent, self._from_request = self._after_load
+        for name in self._from_request:
+            if self.__dict__.pop(name, None) is not None and name == "session":
+                raise ModelError(_OWN_SESSION)
+        if self._is_concurrent:
+            del self.request_ids, self._request_processor
 
     def __getattr__(self, name: str) -> Any:
         if name in self._from_request:  # A session's request and a WebSocket always run alone.
@@ -39,30 +54,23 @@ class ScopedContext(Context):  # type: ignore[misc]
             return getattr(requests[0], name) if requests else None
         if name not in _PER_THREAD:
             raise AttributeError(f"'Context' object has no attribute {name!r}")
-        value = _PER_THREAD[name].get(None)
-        if value is None and self._has_had_requests:
+        try:
+            return _PER_THREAD[name].get()
+        except LookupError:
             raise SageserveError(
                 "This thread belongs to no request, so the context cannot tell which one is meant. "
                 "Start it with `target=contextvars.copy_context().run, args=(function,)`."
-            )
-        return value
+            ) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _PER_THREAD and self._is_concurrent:
             _PER_THREAD[name].set(value)
-            if value is not None and not self._has_had_requests:
-                self._has_had_requests = True
         elif name not in self._from_request:
             super().__setattr__(name, value)
-        elif name == "session":
-            if value is not self.session:  # `context.session |= more` assigns it to itself.
-                raise ModelError(
-                    "The script sets context.session, which holds a session's state when "
-                    "SAGEMAKER_ENABLE_STATEFUL_SESSIONS is on. Edit that dict in place, or use "
-                    "another name."
-                )
-        elif self.request_processor:  # A default that the load sets is only ignored.
+        elif name != "session":
             raise AttributeError(f"context.{name} comes from the request, and cannot be set.")
+        elif value is not self.session:  # `context.session |= more` assigns it to itself.
+            raise ModelError(_OWN_SESSION)
 
 
 def new_context(is_concurrent: bool, has_sessions: bool, has_stream_fn: bool, **facts: Any) -> Any:

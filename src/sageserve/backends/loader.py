@@ -17,7 +17,7 @@ import yaml
 
 from sageserve.backends import guards
 from sageserve.backends.concat import ConcatBackend
-from sageserve.backends.context import new_context
+from sageserve.backends.context import ScopedContext, new_context
 from sageserve.backends.failures import keep_export_errors
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.interface import Backend, ModelBackend, ModelSetup
@@ -107,7 +107,9 @@ def load_backend(
     """
     settings, metrics = spec.settings, context.metrics
     if code and spec.handler is not None:
-        return LoadedModel(TorchServeBackend(spec, code, context), context, metrics, settings)
+        handler = TorchServeBackend(spec, code, context)
+        _end_load(context)
+        return LoadedModel(handler, context, metrics, settings)
 
     script = UserScript(code, context, settings)
     warn(script.warnings)
@@ -119,6 +121,7 @@ def load_backend(
     model_backend, seconds = _load_model(spec, script)
     warnings = training_mode_warnings(model_backend.model) if "model_fn" in script.hooks else []
     script.event_loop.end_load()
+    _end_load(context)
 
     backend: Backend = ScriptBackend(script, model_backend) if code else model_backend
     if spec.batch_size > 1 and not backend.capabilities.fuses_batches:
@@ -127,6 +130,11 @@ def load_backend(
         else:
             warnings.append(backend.unfused_warning or _HOW_TO_FUSE)
     return LoadedModel(backend, context, metrics, settings, warnings, seconds)
+
+
+def _end_load(context: Any) -> None:
+    if isinstance(context, ScopedContext):
+        context.end_load()
 
 
 def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict[str, float]]:
