@@ -14,6 +14,7 @@ from support.models import PUPPET, assert_predicts, write_files, write_model
 from support.server import clean_environment
 
 from sageserve import testing
+from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.errors import SageserveError
 from sageserve.testing import Endpoint
 
@@ -321,3 +322,26 @@ def test_a_session_of_the_scripts_own_fails_the_load_if_sessions_are_on(tmp_path
     folder = write_files(tmp_path / "model", {"code/inference.py": OWN_SESSION})
     with pytest.raises(SageserveError, match="The script sets context"), Endpoint(folder, SESSIONS):
         pass
+
+
+@pytest.mark.parametrize("batch_mode", ["loop", "concat"])
+@pytest.mark.parametrize(
+    ("step", "result", "status", "text"),
+    [
+        ("predict", lambda inputs: [], 500, b""),
+        ("encode", lambda request, _: b"x", 500, b"encode returned a bytes"),
+        ("encode", lambda request, _: request.reply("x"), 500, b"body is a str"),
+        ("encode", lambda request, _: request.reply(iter([b"a", "b"])), 200, b"ab"),
+    ],
+)
+def test_a_backends_mistake_fails_only_its_request(
+    tmp_path, monkeypatch, batch_mode, step, result, status, text
+):
+    if (step, batch_mode) == ("predict", "loop"):
+        text = b"gave 0 predictions for 1 inputs"
+    monkeypatch.setattr(PyTorchBackend, step, staticmethod(result))
+    folder = write_files(tmp_path / "model", {"code/inference.py": "def model_fn(_): return abs"})
+    env = {"SAGEMAKER_TS_BATCH_SIZE": 2, "SAGESERVE_BATCH_MODE": batch_mode}
+    with Endpoint(folder, env) as endpoint:
+        reply = endpoint.invoke(ROWS)
+    assert (reply.status, text in reply.body) == (status, True)

@@ -76,9 +76,10 @@ class Executor:
             return outcome
         Request.begin_all([request], self._encoding)
         try:
-            return self.backend.encode(request, outcome)
+            reply = self.backend.encode(request, outcome)
         except Exception as error:
             return error_reply(request, error)
+        return reply if type(reply) is Reply else _not_a_reply(request, reply)
 
     def _run_alone(self, request: Request) -> Reply:
         """Run a request that shares no call, and so needs no copies and no second attempt."""
@@ -89,13 +90,17 @@ class Executor:
             value = backend.decode(request)
             request.drop_body()
             request.begin(PREDICT)
-            (value,) = backend.predict([value])  # Reusing the name frees the input.
+            value = backend.predict([value])  # Reusing the name frees the input.
+            if len(value) != 1:
+                raise _wrong_count(len(value), 1)
+            (value,) = value
             if type(value) is Failure:
                 raise value.error
             request.begin(self._encoding)
-            return backend.encode(request, value)
+            reply = backend.encode(request, value)
         except Exception as error:
             return error_reply(request, error)
+        return reply if type(reply) is Reply else _not_a_reply(request, reply)
 
     def _decode_and_predict(self, requests: list[Request]) -> Outcomes:
         if len(requests) > 1 and (call := self.backend.fast_path(requests)):
@@ -118,9 +123,7 @@ class Executor:
         try:
             predictions = call()
             if len(predictions) != len(requests):
-                raise SageserveError(
-                    f"The backend gave {len(predictions)} predictions for {len(requests)} inputs."
-                )
+                raise _wrong_count(len(predictions), len(requests))
             # A GPU reports a fault late, where it would be blamed on the first reply to be encoded.
             if len(requests) > 1 and (damage := cuda.damage_from(None)):
                 raise RuntimeError(damage)
@@ -163,3 +166,12 @@ class Executor:
             log.debug("A batch of %d failed, and is run singly: %r", len(requests), error)
             parts = [[request] for request in requests]
         return chain(given_up.items(), chain.from_iterable(map(self._decode_and_predict, parts)))
+
+
+def _wrong_count(predictions: int, inputs: int) -> SageserveError:
+    return SageserveError(f"The backend gave {predictions} predictions for {inputs} inputs.")
+
+
+def _not_a_reply(request: Request, value: object) -> Reply:
+    text = f"The backend's encode returned a {type(value).__name__}. Return request.reply(body)."
+    return error_reply(request, SageserveError(text))

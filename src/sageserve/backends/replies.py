@@ -17,7 +17,7 @@ def make_reply(request: Request, body: Any, content_type: str | None) -> Reply:
     if content_type is not None:
         request.add_response_property("content-type", content_type)
     # An error before the first chunk is an ordinary error, and until then headers may change.
-    chunks = _chunks(body)
+    chunks = to_chunks(body)
     return request.reply(_StartedStream(next(chunks, b""), chunks))
 
 
@@ -43,7 +43,8 @@ def _is_part_of_a_buffer(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
 
 
-def _chunks(pieces: Iterator[Any]) -> Generator[bytes, None, None]:
+def to_chunks(pieces: Iterator[Any]) -> Generator[bytes, None, None]:
+    """Yield each piece as bytes, and at the end close the pieces if they can be closed."""
     try:
         for piece in pieces:
             yield to_bytes(piece)

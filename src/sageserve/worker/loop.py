@@ -20,7 +20,7 @@ from sageserve.backends import cuda
 from sageserve.backends.executor import Executor
 from sageserve.backends.failures import error_reply, log_failure
 from sageserve.backends.loader import LoadedModel
-from sageserve.backends.replies import to_bytes
+from sageserve.backends.replies import to_bytes, to_chunks
 from sageserve.backends.request import WAIT, ErrorPolicy, Reply, Request
 from sageserve.backends.thread_state import ThreadState
 from sageserve.errors import CallerGone, SageserveError, TimedOut
@@ -219,12 +219,15 @@ class WorkerLoop:
             is_whole = False
         self._finish(request, frames.END if is_whole else frames.BREAK)
 
-    def _send_stream(self, request: Invocation, reply: Reply, chunks: Any, step: int) -> bool:
+    def _send_stream(self, request: Invocation, reply: Reply, body: object, step: int) -> bool:
         """Send a stream's chunks, close it, and return whether its caller has got them all.
 
         Making a chunk counts towards `step`. Waiting for the caller does not.
         """
-        with contextlib.closing(chunks):
+        if not isinstance(body, Iterator):
+            kind = type(body).__name__
+            raise SageserveError(f"The reply's body is a {kind}. Give bytes or an iterator.")
+        with contextlib.closing(to_chunks(body)) as chunks:
             request.begin(step)
             for chunk in chunks:
                 request.begin(WAIT)
