@@ -451,3 +451,8 @@ def test_a_list_of_two_heads_is_not_shared_out_between_two_callers(convert, rows
 
     replies = answers(runner(batch_predict_fn=heads), [[[1]] * rows, [[2]]])
     assert [status for status, *_ in replies] == [500, 500]
+
+
+def test_an_exception_that_was_only_returned_is_logged_without_a_traceback(caplog):
+    answers(runner(batch_predict_fn=lambda inputs, model: [ValueError("v")]), [[1]])
+    assert [record.exception for record in caplog.records] == [""]

@@ -141,6 +141,8 @@ def users_traceback(error: BaseException) -> str:
     if isinstance(error, SageserveError):
         return "" if error.__cause__ is None else users_traceback(error.__cause__)
     frame = error.__traceback__
+    if frame is None and error.__cause__ is None:  # A hook has returned it, and not raised it.
+        return ""
     while frame and is_plumbing(frame.tb_frame):
         frame = frame.tb_next
     frame = frame or error.__traceback__
