@@ -419,15 +419,16 @@ def test_the_wrong_number_of_predictions_is_an_error():
     assert b"returned 0 predictions for 1 inputs" in body
 
 
-def test_a_table_that_yields_the_names_of_its_columns_is_not_shared_out():
+@pytest.mark.parametrize("names", [["label"], ["label", "score"]])
+def test_a_table_that_yields_the_names_of_its_columns_is_not_shared_out(names):
     class DataFrame:
-        ndim = 2
+        ndim, columns = 2, names
 
         def __len__(self):
             return 1
 
         def __iter__(self):
-            return iter(["label", "score"])
+            return iter(self.columns)
 
     ((status, _, body),) = answers(runner(batch_predict_fn=lambda xs, model: DataFrame()), [[1]])
     assert (status, b"returned a DataFrame for 1 inputs" in body) == (500, True)

@@ -211,12 +211,13 @@ def _members(model: Any) -> list[Any]:
 
 def _one_each(predictions: Any, count: int) -> list[Any]:
     """List the items of batch_predict_fn's result, or raise unless there are so many."""
+    # A DataFrame has the length of its rows, but yields the names of its columns.
+    is_array = getattr(predictions, "ndim", 0) > 0 and not hasattr(predictions, "columns")
     got = f"a {type(predictions).__name__}"
-    if isinstance(predictions, list | tuple) or getattr(predictions, "ndim", 0) > 0:
-        if len(predictions) != count:
-            got = f"{len(predictions)} predictions"
-        elif len(items := list(predictions)) == count:  # A DataFrame yields its columns' names.
+    if is_array or isinstance(predictions, list | tuple):
+        if len(items := list(predictions)) == count:
             return items
+        got = f"{len(items)} predictions"
     raise SageserveError(
         f"batch_predict_fn returned {got} for {count} inputs. Return a list with one for each."
     )
