@@ -33,7 +33,7 @@ def test_empty_means_unset():
     assert Settings.read({v.name: " " for v in variables().values()}) == Settings()
 
 
-def test_the_handlers_defaults_are_the_declared_ones():
+def test_a_models_settings_hold_no_secret():
     assert Settings(hf_token="a", vmargs=("-Dkey=b",)).for_model({}) == Settings(batch_mode="loop")
 
 

@@ -75,18 +75,22 @@ class HuggingFaceBackend(ModelBackend):
         return data
 
     def predict(self, inputs: list[Any]) -> Sequence[Any]:
-        try:
-            return by_record(inputs, self._predict_each)
-        except BadRequest:
-            if len(inputs) > 1 or type(inputs[0]) is not Lines:
-                raise
-            return [inputs[0].map(self._caller.predict)]  # This names the record at fault.
+        if len(inputs) == 1 and type(inputs[0]) is Lines:
+            return by_record(inputs, self._predict_lines)
+        return by_record(inputs, self._predict_each)
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         default = self._settings.default_accept
         accept = request.accept_or(default)
         body, content_type = bodies.encode(prediction, accept, default, request.is_one_record)
         return make_reply(request, body, content_type)
+
+    def _predict_lines(self, records: list[Any]) -> list[Any]:
+        """Predict one request's records. If that is refused, find the record at fault."""
+        try:
+            return self._predict_each(records)
+        except BadRequest:
+            return Lines(records).map(self._caller.predict)
 
     def _predict_each(self, records: list[Any]) -> list[Any]:
         """Return a prediction for each record, from as few calls of the model as pay off."""
