@@ -147,7 +147,7 @@ def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict
         seconds[name] = time.perf_counter() - began
         return result
 
-    if "pre_model_fn" in hooks:  # It may fetch the files by which the backend is chosen.
+    if "pre_model_fn" in hooks:  # This hook may fetch the files that choose the backend.
         timed("pre_model_fn", hooks["pre_model_fn"].call, spec.model_dir)
     gpu = script.context.system_properties["gpu_id"]
     setup = ModelSetup(

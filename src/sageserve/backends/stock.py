@@ -48,7 +48,8 @@ def _load(context: Any) -> Handle:
     spec = replace(spec, module=archive["module"], script_file=file, handler=archive.get("handler"))
     code = import_code(spec)
 
-    if code and spec.handler is not None:  # It is called as if the model's own folder were served.
+    if code and spec.handler is not None:
+        # TorchServe then calls the handler as if the model's own folder were served.
         context.manifest, context.model_yaml_config = read_archive(root)
         return initialize_handler(code, spec.handler, context)
 

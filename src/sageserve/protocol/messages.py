@@ -106,7 +106,7 @@ class Shared:
 class Unshared:
     """No worker can be forked from this template, so each must load the model for itself."""
 
-    reason: str  # It completes "because ...".
+    reason: str  # The text completes "because ...".
 
 
 _AboutLoad = Loaded | Warnings | LoadTimes | WarmupStarted | Shared | Unshared

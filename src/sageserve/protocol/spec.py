@@ -20,7 +20,7 @@ class ModelSpec:
     module: str | None = None  # The name under which to import the script.
     script_file: str | None = None
     handler: str | None = None  # A handler for TorchServe, which takes the place of the hooks.
-    is_service: bool = False  # That handler is SAGEMAKER_HANDLER, not an archive's own.
+    is_service: bool = False  # Whether the handler is SAGEMAKER_HANDLER, not an archive's own.
     envelope: str | None = None  # The name of TorchServe's envelope around an archive's handler.
     decode_input: bool | None = None  # For TS_DECODE_INPUT_REQUEST. None leaves that as it is.
     config_file: str | None = None  # The model's yaml.

@@ -51,7 +51,7 @@ def _ignores_padding(pipeline: Any) -> bool:
                 model(**tokenizer(batch, padding=True, return_tensors="pt").to(model.device))[0][0]
                 for batch in (texts[:1], texts)
             )
-    except (ValueError, RuntimeError, IndexError, TypeError):  # It may lack a padding token.
+    except (ValueError, RuntimeError, IndexError, TypeError):  # The pad token may be missing.
         return False
     rounding = 3e-5 if alone.dtype is torch.float32 else 4 * torch.finfo(alone.dtype).eps
     return bool((alone - padded[: len(alone)]).abs().max() <= rounding * alone.abs().max())

@@ -27,7 +27,7 @@ class EventLoop:
     def __init__(self, context: Any) -> None:
         self._context = context
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._state: ThreadState | None = None  # It is captured when the load is over.
+        self._state: ThreadState | None = None  # `end_load` captures the state.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 

@@ -38,7 +38,7 @@ class Sessions:
         self._config = config
         # The oldest first. A session whose worker has ended stays, so that its caller is told so.
         self._open: OrderedDict[str, Session] = OrderedDict()
-        self._by_id: dict[str, Session] = {}  # Also has the closed sessions that are not freed yet.
+        self._by_id: dict[str, Session] = {}  # Closed sessions stay here until they are freed.
         self._ended: set[Session] = set()  # Closed sessions whose workers are yet to be told.
         # For each worker, the sessions that have requests waiting, in the order of their turns.
         self._turns: dict[Worker, OrderedDict[Session, None]] = {}
