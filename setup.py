@@ -1,6 +1,17 @@
+import shutil
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+
+class FreshBuild(build_py):
+    """Drops the files of an earlier build, where an old package would hide a new module."""
+
+    def run(self):
+        shutil.rmtree(Path(self.build_lib, "sageserve"), ignore_errors=True)
+        super().run()
+
 
 setup(
     name="sageserve",
@@ -13,6 +24,7 @@ setup(
     python_requires=">=3.10",
     package_dir={"": "src"},
     packages=find_packages("src"),
+    cmdclass={"build_py": FreshBuild},
     package_data={"sageserve": ["py.typed"]},
     install_requires=[
         "torch>=2.0",  # A wide range, so that an image's own build is kept.
