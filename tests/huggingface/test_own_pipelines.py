@@ -10,7 +10,7 @@ from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import ungroupable_reason
 from sageserve.backends.huggingface.own_pipelines import QuestionAnswering, Seq2Seq
-from sageserve.backends.huggingface.tasks import infer_task
+from sageserve.backends.huggingface.registry import infer_task
 from sageserve.errors import ModelError
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")

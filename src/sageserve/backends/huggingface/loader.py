@@ -51,12 +51,12 @@ def load_pipeline(folder: Path, settings: Settings, device: torch.device) -> Any
 def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> Any:
     import transformers
 
-    from sageserve.backends.huggingface import tasks
+    from sageserve.backends.huggingface import registry
 
     transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
     config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
-    task = task or tasks.infer_task(folder, config.architectures)
-    name = tasks.pipeline_name(task, config)
+    task = task or registry.infer_task(folder, config.architectures)
+    name = registry.pipeline_name(task, config)
     with _missing_weights() as missing:
         pipeline = transformers.pipeline(name, str(folder), device=device, trust_remote_code=trust)
     unused = list(_TRAINING_WEIGHTS)
@@ -65,7 +65,7 @@ def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> 
     if needed := sorted(key for key in missing if not any(part in key for part in unused)):
         raise ModelError(
             f"The model's files lack weights that {task} needs, such as {needed[0]}, so its "
-            f"answers would be random. {tasks.SET_TASK}, to the task that it was trained for."
+            f"answers would be random. {registry.SET_TASK}, to the task that it was trained for."
         )
     # Without its files, transformers 5 makes a tokenizer to which every word is unknown.
     files = list(getattr(pipeline.tokenizer, "vocab_files_names", {}).values())
