@@ -51,7 +51,7 @@ setup(
     ],
     extras_require={
         "examples": ["transformers"],
-        "huggingface": ["transformers[sentencepiece]>=4.46,<6"],
+        "huggingface": ["peft>=0.13", "transformers[sentencepiece]>=4.46,<6"],
         "plot": ["matplotlib>=3.7"],
     },
     entry_points={

@@ -29,6 +29,7 @@ from sageserve.config.validators import (
     SECONDS,
     SECRET,
     TEXT,
+    WEIGHT_DTYPE,
     Validator,
     csv_columns,
     one_of,
@@ -126,6 +127,26 @@ class Settings:
     allow_urls: bool = _var(
         "SAGESERVE_ALLOW_URLS", FLAG, False,
         "Let a pipeline fetch the URLs and open the paths that callers send.")
+    weight_dtype: str | None = _var(
+        "SAGESERVE_DTYPE", WEIGHT_DTYPE, None,
+        "The type in which a Hugging Face model's weights are loaded.", "by the hardware")
+    max_input_tokens: int | None = _var(
+        "SAGESERVE_MAX_INPUT_TOKENS", whole(1), None,
+        "The most tokens that a Hugging Face model reads at once.",
+        "the model's positions; `2048` if they are relative")
+    max_new_tokens: int = _var(
+        "SAGESERVE_MAX_NEW_TOKENS", whole(1), 8192,
+        "The most tokens to generate for one input, as far as the model has positions left.")
+    max_sequences: int = _var(
+        "SAGESERVE_MAX_SEQUENCES", whole(1), 64,
+        "The most beams times returned sequences for one input.")
+    max_inputs: int | None = _var(
+        "SAGESERVE_MAX_INPUTS", whole(1), None,
+        "The most inputs times labels in one request to a Hugging Face model.",
+        "`100000`; none in batch transform")
+    max_audio_seconds: int = _var(
+        "SAGESERVE_MAX_AUDIO_SECONDS", SECONDS, 3600,
+        "The most audio in one request to a Hugging Face model.")
 
     host: str = _var("SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
     port: int = _var("SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
@@ -339,12 +360,16 @@ class Settings:
         """
         mode = self.batch_mode or model_yaml.get("batchMode") or "loop"
         own_task = str(model_yaml.get("hfTask") or "") or None
+        dtype = self.weight_dtype
+        if (own_dtype := model_yaml.get("weightDtype")) and (self.multi_model or not dtype):
+            dtype = WEIGHT_DTYPE.parse(own_dtype, "weightDtype")
         secrets: dict[str, Any] = {
             name: None for name, variable in variables().items() if variable.kind is SECRET
         }
         return replace(
             self,
             hf_task=(own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task),
+            weight_dtype=dtype,
             batch_mode=BATCH_MODE.parse(mode, "batchMode"),
             csv_columns=csv_columns(model_yaml),
             vmargs=(),  # The JVM's flags may hold a password too.
@@ -379,9 +404,6 @@ def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
 def variables() -> dict[str, Variable]:
     """Return the declarations, by field name."""
     return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
-
-
-
 
 
 def misspellings(environ: Mapping[str, str]) -> Iterator[str]:

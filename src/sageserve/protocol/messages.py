@@ -27,6 +27,8 @@ class Capabilities:
     steps: Sequence[str | None] = ("input_fn", "predict_fn", "output_fn")
     hooks: Sequence[str] = ()  # The hooks that the user's script defines.
     task: str | None = None  # A Hugging Face model's task.
+    dtype: str | None = None  # The type of that model's weights.
+    example: str | None = None  # The JSON of a request that the model can answer, if one is known.
 
 
 @dataclass(frozen=True)
