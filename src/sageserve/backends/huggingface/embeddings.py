@@ -40,13 +40,21 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         config = _read(folder / "sentence_bert_config.json")
         positions = getattr(model.config, "max_position_embeddings", -1)
         limit = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
-        self._max_length = config.get("max_seq_length") or limit
+        self.max_length = config.get("max_seq_length") or limit
         self._lowercases = config.get("do_lower_case", False)
         config = library_config(folder)
-        self._prompts = config.get("prompts") or {}
-        self._default_prompt = self._prompts.get(config.get("default_prompt_name"), "")
+        self.prompts = config.get("prompts") or {}
+        self._default_prompt = self.prompts.get(config.get("default_prompt_name"), "")
         self._dimensions = config.get("truncate_dim")
         super().__init__(model=model, tokenizer=tokenizer, **parts)
+
+    def prompt_for(self, prompt: str | None, prompt_name: str | None) -> str:
+        """Return the text that goes before each input of a call with these parameters."""
+        if prompt is not None:
+            return prompt
+        if prompt_name is not None and prompt_name not in self.prompts:
+            raise ValueError(f"prompt_name must be one of {list(self.prompts)}")
+        return str(self.prompts.get(prompt_name, self._default_prompt) or "")
 
     def _sanitize_parameters(
         self, prompt: str | None = None, prompt_name: str | None = None, **rest: Any
@@ -54,17 +62,13 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         rest.pop("truncation", None)  # sentence-transformers always cuts a long text.
         if (rest.get("truncate_dim") or 0) < 0:
             raise ValueError("truncate_dim must be at least 1")
-        if prompt is None and prompt_name is not None and prompt_name not in self._prompts:
-            raise ValueError(f"prompt_name must be one of {list(self._prompts)}")
-        if prompt is None:
-            prompt = self._prompts.get(prompt_name, self._default_prompt)
-        return {"prompt": prompt}, {}, rest
+        return {"prompt": self.prompt_for(prompt, prompt_name)}, {}, rest
 
     def preprocess(self, text: Any, prompt: str) -> Any:
         if not isinstance(text, str):
             raise TypeError("inputs must be a text or a list of texts")
         text = (prompt + text).lower() if self._lowercases else prompt + text
-        cut = {"truncation": True, "max_length": self._max_length}
+        cut = {"truncation": True, "max_length": self.max_length}
         return self.tokenizer(text.strip(), **cut, return_attention_mask=True, return_tensors="pt")
 
     def _forward(self, inputs: Any) -> Any:

@@ -13,7 +13,9 @@ _WINDOWING = ("doc_stride", "max_seq_len", "max_question_len", "padding", "trunc
 _RESULTS = {"summarization": "summary", "translation": "translation"}
 _TOKENIZING = ("truncation", "src_lang", "tgt_lang")
 _DECODING = ("clean_up_tokenization_spaces", "return_tensors")
+_LENGTHS = ("max_length", "max_new_tokens")
 _DEFAULT_BEAMS, _DEFAULT_NEW_TOKENS = 4, 256
+_UNSET_LENGTH = 20  # Old files hold this `max_length` where their authors chose none.
 
 
 class OwnPipeline:
@@ -24,6 +26,21 @@ class OwnPipeline:
 
     def __init__(self, *, task: str, **parts: Any) -> None:
         super().__init__(task=task.removeprefix(PREFIX), **parts)  # type: ignore[call-arg]
+
+
+def default_length(model: Any, chosen: dict[str, Any]) -> dict[str, Any]:
+    """Return the default limit on new tokens, unless the model or `chosen` sets a length."""
+    given = model.generation_config.to_diff_dict() | chosen
+    if given.get("max_new_tokens") or given.get("max_length") not in (None, _UNSET_LENGTH):
+        return {}
+    return {"max_new_tokens": _DEFAULT_NEW_TOKENS}
+
+
+def generation_options(defaults: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """Lay a call's options over the defaults. Either kind of length replaces both kinds."""
+    if any(asked.get(name) for name in _LENGTHS):
+        defaults = {name: value for name, value in defaults.items() if name not in _LENGTHS}
+    return defaults | asked
 
 
 class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
@@ -144,8 +161,12 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
         by_task = getattr(model.config, "task_specific_params", None) or {}
         if task == "translation":  # With no languages named, the model's first pair is used.
             task = next((name for name in by_task if name.startswith("translation_")), task)
-        self._defaults = dict(by_task.get(task, {}))
-        prefix = self._defaults.pop("prefix", None)
+        defaults = dict(by_task.get(task, {}))
+        prefix = defaults.pop("prefix", None)
+        if "num_beams" not in model.generation_config.to_diff_dict():
+            defaults.setdefault("num_beams", _DEFAULT_BEAMS)
+        # These lie over the model's `generation_config`, and under a call's own options.
+        self.generation_defaults = defaults | default_length(model, defaults)
         self._prefix = prefix or getattr(model.config, "prefix", None) or ""
         self._result = _RESULTS.get(task.partition("_")[0], "generated")
         self._languages = task.split("_")[1::2]
@@ -160,6 +181,7 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
         tokenizing = {name: parameters.pop(name) for name in _TOKENIZING if name in parameters}
         decoding = {name: parameters.pop(name) for name in _DECODING if name in parameters}
         parameters.pop("return_text", None)
+        parameters.update(parameters.pop("generate_kwargs", None) or {})
         if stop := parameters.pop("stop_sequence", None):
             parameters.update(stop_strings=stop, tokenizer=self.tokenizer)
         return tokenizing, parameters, decoding
@@ -179,14 +201,8 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
         )
 
     def _forward(self, inputs: Any, **parameters: Any) -> Any:
-        model = self.model
-        options = self._defaults | parameters
-        given = model.generation_config.to_diff_dict() | options
-        if "num_beams" not in given:
-            options["num_beams"] = _DEFAULT_BEAMS
-        if given.keys().isdisjoint(("max_length", "max_new_tokens")):
-            options["max_new_tokens"] = _DEFAULT_NEW_TOKENS
-        sequences = model.generate(**inputs, **options)
+        options = generation_options(self.generation_defaults, parameters)
+        sequences = self.model.generate(**inputs, **options)
         return {"sequences": sequences.unflatten(0, (len(inputs["input_ids"]), -1))}
 
     def postprocess(
