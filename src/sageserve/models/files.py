@@ -1,12 +1,14 @@
 """Listing a model's files, and explaining why they cannot be reached."""
 
 import errno
+import json
 import os
 import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from sageserve.errors import ModelError, OutOfResources, shortage
 
@@ -63,6 +65,15 @@ def mirror(
 def by_name(folder: Path) -> dict[str, Path]:
     """Return everything below a folder, by its relative path."""
     return {path.relative_to(folder).as_posix(): path for path in walk(folder)}
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Read a JSON file that holds a `kind`. One that is missing or damaged counts as empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except (OSError, ValueError, RecursionError):
+        return kind()
+    return content if isinstance(content, kind) else kind()
 
 
 def name_some(paths: Sequence[Path], root: Path, limit: int = 12) -> str:

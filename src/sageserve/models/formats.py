@@ -2,10 +2,21 @@
 
 import enum
 import json
+import os
+import re
 import zipfile
 from pathlib import Path
 
+from sageserve.models.files import entries
+
 SUFFIXES = (".pt", ".pth", ".pt2")  # The default loader looks only at files with these.
+_FOREIGN = {
+    "TensorFlow": r".*\.(h5|keras|tflite|ckpt\.index)|saved_model\.pb",
+    "Flax": r".*\.msgpack",
+    "GGUF": r".*\.gguf",
+    "ONNX": r".*\.onnx",
+    "OpenVINO": r"openvino_.*\.xml",
+}
 
 
 class FileFormat(enum.Enum):
@@ -39,7 +50,22 @@ def identify(path: Path) -> FileFormat | None:
 def loads_by_itself(folder: Path) -> bool:
     """Return whether a folder has a model file that needs no code."""
     files = [f for f in folder.glob("*") if f.suffix.lower() in SUFFIXES and f.is_file()]
-    return any(identify(file) not in (None, FileFormat.PICKLE) for file in files)
+    readable = [file for file in files if os.access(file, os.R_OK)]
+    return any(identify(file) not in (None, FileFormat.PICKLE) for file in readable)
+
+
+def describe_foreign_weights(folder: Path) -> str | None:
+    """Explain a folder with no weights for torch, if it or a folder in it has another format's."""
+    inside = [path for path in entries(folder) if os.access(path, os.R_OK | os.X_OK)]
+    for path in (*entries(folder), *(path for each in inside for path in entries(each))):
+        for name, pattern in _FOREIGN.items():
+            if re.fullmatch(pattern, path.name):
+                return (
+                    f"{folder} has weights only for {name} ({path.relative_to(folder)}), which the "
+                    "default loaders cannot read. Use the model's PyTorch or safetensors files, or "
+                    "load these with a model_fn in code/inference.py."
+                )
+    return None
 
 
 def is_pretrained(folder: Path) -> bool:

@@ -1,0 +1,171 @@
+"""Naming the damaged file behind a Hugging Face model's failed load.
+
+The files are examined only after a failure, so a sound load pays nothing, and a damaged file that
+it does not read cannot stop it. The few whose damage transformers ignores are checked before.
+"""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sageserve.errors import ModelError, OutOfResources, SageserveError, text_of
+from sageserve.models.files import entries, name_some, read_json
+from sageserve.models.formats import describe_foreign_weights
+from sageserve.models.integrity import COPY_AGAIN, describe_damage, refuse_damaged
+from sageserve.models.pretrained import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODULES,
+    PROCESSOR_FILES,
+    VOCABULARIES,
+    Pretrained,
+)
+
+log = logging.getLogger(__name__)
+
+# The libraries read the first of each list that exists.
+_MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+_ENDED_EARLY = re.compile(r"unexpected EOF|Ran out of input|data was truncated|EOFError")
+
+
+@contextlib.contextmanager
+def naming_damage(found: Pretrained) -> Iterator[None]:
+    """Run a model's load, and raise a `ModelError` that names any damaged file that it needs."""
+    _refuse_ignored_damage(found)
+    try:
+        yield
+    except (OutOfResources, MemoryError):
+        raise
+    except Exception as error:
+        # A loader wraps the library's error in advice, which the damage makes pointless.
+        cause = error.__cause__ or error if isinstance(error, SageserveError) else error
+        damage = next(filter(None, _examine(found, cause)), None)
+        if damage is None or damage in text_of(error):
+            raise
+        text = " ".join(text_of(cause).split())
+        raise ModelError(damage, f"The load failed with {type(cause).__name__}: {text}") from None
+
+
+def _refuse_ignored_damage(found: Pretrained) -> None:
+    """Check the files with which transformers would load, and then give other answers."""
+    settings = _present(found.model, ADAPTER_CONFIG, *_SENTENCE_SETTINGS)
+    settings += _present(found.tokenizer, "tokenizer_config.json", "chat_template.jinja")
+    for path in settings:
+        if not os.path.isfile(path):  # The libraries take a broken link for a file left out.
+            refuse_damaged(path)
+    config = read_json(found.model / CONFIG)
+    if any(str(name).endswith(_GENERATORS) for name in config.get("architectures") or ()):
+        for path in _present(found.model, "generation_config.json"):
+            refuse_damaged(path)
+    if found.tokenizer and not os.path.isfile(found.tokenizer / "tokenizer.json"):
+        for path in _present(found.tokenizer, "vocab.txt", "merges.txt"):
+            refuse_damaged(path)  # Any text passes for a list of tokens.
+            _warn_if_cut(path, config.get("vocab_size"))
+
+
+def _warn_if_cut(path: Path, vocab_size: object) -> None:
+    """Warn of a list of tokens that seems cut short. A model may also have unused embeddings."""
+    content = path.read_bytes()
+    lines = content.count(b"\n") + 1
+    if isinstance(vocab_size, int) and lines < 0.9 * vocab_size and not content.endswith(b"\n"):
+        log.warning(
+            "%s seems cut short: it ends within line %d, and the model has %d tokens. %s",
+            path,
+            lines,
+            vocab_size,
+            COPY_AGAIN,
+        )
+
+
+def _examine(found: Pretrained, cause: BaseException) -> Iterator[str | None]:
+    """Yield what is wrong with each file that the load reads, or None for a sound one."""
+    for folder in filter(None, (found.model, found.base)):
+        yield from map(describe_damage, _present(folder, CONFIG, ADAPTER_CONFIG))
+        is_adapter = bool(_present(folder, ADAPTER_CONFIG))
+        if is_adapter:
+            yield from _examine_weights(folder, _ADAPTER_WEIGHTS, cause)
+        if not is_adapter:
+            yield from map(describe_damage, [folder / CONFIG])
+        if not is_adapter or _present(folder, *_MODEL_WEIGHTS):
+            named = read_json(folder / CONFIG).get("transformers_weights")
+            yield from _examine_weights(folder, (str(named),) if named else _MODEL_WEIGHTS, cause)
+    yield from _examine_modules(found.model, cause)
+    yield from map(describe_damage, _present(found.processor, *PROCESSOR_FILES))
+    whole = _present(found.tokenizer, "tokenizer.json")
+    yield from map(describe_damage, whole + _present(found.tokenizer, *_TOKENIZER_SETTINGS))
+    # Few tokenizers read their vocabulary if they have tokenizer.json, so it needs evidence.
+    for path in _present(found.tokenizer, *VOCABULARIES):
+        if not whole or path.name in text_of(cause) or "sentencepiece" in text_of(cause).lower():
+            yield describe_damage(path)
+
+
+def _examine_weights(
+    folder: Path, names: tuple[str, ...], cause: BaseException
+) -> Iterator[str | None]:
+    present = _present(folder, *names)
+    if not present:
+        yield _describe_no_weights(folder, names)
+        return
+    chosen = next(filter(os.path.isfile, present), present[0])
+    yield describe_damage(chosen)
+    files = [chosen]
+    if chosen.suffix == ".json":
+        shards = read_json(chosen).get("weight_map")
+        if not (shards and isinstance(shards, dict)):
+            yield f"{chosen} has no weight_map, which lists the shards. {COPY_AGAIN}"
+            return
+        files = [folder / name for name in sorted(set(map(str, shards.values())))]
+        if missing := [file for file in files if not os.path.lexists(file)]:
+            yield (
+                f"{chosen} names {len(files)} shards, of which these are missing: "
+                f"{name_some(missing, folder)}. Copy or download the whole model again."
+            )
+        yield from map(describe_damage, files)
+    # The format that torch.save wrote before 1.6 shows a cut only to its loader.
+    if files[0].suffix == ".bin" and _ENDED_EARLY.search(f"{cause!r} {cause.__context__!r}"):
+        suspects = [file for file in files if file.name in text_of(cause)] or files
+        yield f"{' or '.join(map(str, suspects))} is cut short. {COPY_AGAIN}"
+
+
+def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
+    files = entries(folder)
+    if shards := [path for path in files if re.search(r"-\d+-of-\d+\.(safet|bin)", path.name)]:
+        index = _MODEL_WEIGHTS[3 if shards[0].suffix == ".bin" else 1]
+        return f"{folder} has shards such as {shards[0].name}, but not their {index}. {COPY_AGAIN}"
+    for name in names:
+        if _present(folder, f"{name}.dvc"):
+            return describe_damage(folder / name)
+    wanted = " or ".join(name for name in names if not name.endswith(".json"))
+    return describe_foreign_weights(folder) or (
+        f"{folder} has no weights: it needs {wanted}, and holds "
+        f"{name_some(files, folder) or 'nothing'}. Copy all that save_pretrained wrote."
+    )
+
+
+def _examine_modules(folder: Path, cause: BaseException) -> Iterator[str | None]:
+    """Examine the layers that sentence-transformers keeps in folders of their own."""
+    yield from map(describe_damage, _present(folder, MODULES, *_SENTENCE_SETTINGS))
+    for module in read_json(folder / MODULES, list):
+        kind = str(module.get("type")) if isinstance(module, dict) else ""
+        if kind.endswith((".Pooling", ".Dense")):
+            place = folder / str(module.get("path"))
+            yield describe_damage(place / CONFIG)
+            if kind.endswith(".Dense"):
+                yield from _examine_weights(place, _MODEL_WEIGHTS, cause)
+
+
+def _present(folder: Path | None, *names: str) -> list[Path]:
+    """List those of these files that a folder has, with any broken links."""
+    return [folder / name for name in names if os.path.lexists(folder / name)] if folder else []

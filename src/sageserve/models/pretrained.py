@@ -1,0 +1,271 @@
+"""Finding a Hugging Face model where a trainer, MLflow, timm or the Hub's cache has left it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PureWindowsPath
+
+from sageserve.errors import ModelError
+from sageserve.models.checkpoints import choose_version, is_checkpoint
+from sageserve.models.files import entries, file_error, name_some, read_json
+from sageserve.models.formats import SUFFIXES, describe_foreign_weights, is_pretrained
+from sageserve.models.mlflow_model import MLMODEL, MlflowModel
+
+CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"
+VOCABULARIES = (
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+)
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", *VOCABULARIES)
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+_MAX_DEPTH = 6  # MLflow's own store keeps a model five folders down.
+_NOT_SEARCHED = ("code", "_sageserve", "lost+found")
+_WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.*\.bin.*")
+_TORCH_SUFFIXES = (*SUFFIXES, ".bin", ".ckpt", ".safetensors")
+_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_PROCESSOR_FOLDERS = ("processor", "image_processor", "feature_extractor")
+_OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Where the parts of a Hugging Face model are, and what its folder says about it."""
+
+    model: Path  # This folder has config.json, adapter_config.json or both.
+    tokenizer: Path | None = None
+    processor: Path | None = None  # An image processor, a feature extractor or a processor.
+    task: str | None = None
+    base: Path | None = None  # An adapter's base, if another folder of the same model holds it.
+    note: str | None = None  # A line for the log, which says what was taken and what was not.
+
+
+def holds_pretrained(folder: Path) -> bool:
+    """Return whether `find_pretrained` finds a model in a folder, or best explains why not."""
+    try:
+        if _is_model(folder):
+            return True
+        if any(path.suffix.lower() in SUFFIXES for path in _torch_files(folder)):
+            return False  # The model is that file, and a model below is at most a part of it.
+        return any(map(_is_huggingface, _search(folder)))
+    except OSError:
+        return False
+
+
+def find_pretrained(folder: Path) -> Pretrained:
+    """Find the one Hugging Face model in or below a folder, or raise a `ModelError` with advice."""
+    try:
+        if _is_model(folder) and _has_weights(folder):
+            return _describe(folder, folder)
+        return _choose(folder)
+    except OSError as error:
+        raise file_error(f"read {folder}", error) from error
+
+
+def _choose(root: Path) -> Pretrained:
+    """Choose among the models below a folder that has no whole model at its top."""
+    if _is_model(root):
+        # A script may have saved only the config and the tokenizer beside its checkpoints.
+        found = [path for path in _subfolders(root) if is_checkpoint(path) and _is_model(path)]
+        if not found:
+            return _describe(root, root)
+    else:
+        found = list(_search(root))
+    models = [path for path in found if _is_huggingface(path)]
+    if not models:
+        raise ModelError(
+            describe_foreign_weights(root)
+            or f"{root} has no config.json, so it is not a Hugging Face model. Save one there "
+            f"with save_pretrained, or {_OWN_LOADER}."
+        )
+    if strangers := [path for path in found if path not in models]:
+        raise ModelError(
+            f"{root} has a Hugging Face model in {name_some(models, root)}, but also other "
+            f"weights in {name_some(strangers, root)}, so it may be only a part of the model. "
+            f"Remove what is not needed, or {_OWN_LOADER}."
+        )
+    models = [path for path in models if _has_weights(path) or _has(path, MLMODEL)] or models
+    bases = {path: _base_among(models, path) for path in models}
+    models = [path for path in models if path not in bases.values()] or models
+    choice = (models[0], "the only model") if len(models) == 1 else choose_version(models)
+    if choice is None:
+        raise ModelError(
+            f"{root} holds several models, and nothing there says which to serve: "
+            f"{name_some(models, root)}. Keep only one, or copy its files to the top of {root}."
+        )
+    folder, reason = choice
+    model = _describe(folder, root, bases[folder])
+    if folder == root:
+        return model
+    note = f"Serving {folder}, which is {reason} in {root}."
+    return replace(model, note=f"{note} {model.note}" if model.note else note)
+
+
+def _search(root: Path) -> Iterator[Path]:
+    """Yield the folders that hold a model or torch's weights, without looking inside a model."""
+    level, seen = [root], set()
+    for _ in range(_MAX_DEPTH + 1):
+        below = []
+        for folder in level:
+            if folder.resolve() in seen:
+                continue
+            seen.add(folder.resolve())
+            is_whole = _has(folder, MLMODEL, MODULES) or (
+                _is_model(folder) and _has_weights(folder)
+            )
+            if is_whole or _is_model(folder) or _torch_files(folder):
+                yield folder
+            if not is_whole:
+                below += _subfolders(folder)
+        level = below
+
+
+def _describe(folder: Path, root: Path, base: Path | None = None) -> Pretrained:
+    """Describe the chosen model, whose tokenizer may lie in any folder from its own up to `root`."""
+    if not _is_model(folder):
+        if mlflow := MlflowModel.read(folder):
+            return _describe_mlflow(mlflow)
+        raise _lacks_config(folder)
+    above = [path for path in (folder, *folder.parents) if path.is_relative_to(root)]
+    found = _with_parts(folder, above, base)
+    notes = []
+    if left_out := [path for path in _subfolders(folder) if _is_model(path) and _has_weights(path)]:
+        notes.append(
+            f"The model at the top of {folder} is used, and not {name_some(left_out, folder)}."
+        )
+    for name, place in ("tokenizer", found.tokenizer), ("processor", found.processor):
+        if place not in (None, folder):
+            notes.append(f"The {name} comes from {place}.")
+    return replace(found, task=_timm_task(folder), note=" ".join(notes) or None)
+
+
+def _describe_mlflow(mlflow: MlflowModel) -> Pretrained:
+    if "sentence_transformers" in mlflow.flavors:
+        model = mlflow.subfolder("model.sentence_transformer")
+        found = _describe(model, model)
+    else:
+        # MLflow before 2.4.1 named no folder, and used pipeline/.
+        older = "pipeline" if _has(mlflow.folder, "pipeline") else None
+        weights = mlflow.text("transformers", "model_binary") or older
+        adapter = mlflow.text("transformers", "peft_adaptor")
+        if not (name := adapter or weights):
+            source = mlflow.text("transformers", "source_model_name")
+            raise ModelError(
+                f"{mlflow.folder} is an MLflow model without weights: it only refers to {source!r} "
+                "on the Hub. Save it with save_pretrained=True, or add the weights with "
+                "mlflow.transformers.persist_pretrained_model."
+            )
+        model = mlflow.subfolder(name)
+        base = mlflow.subfolder(weights) if adapter and weights else None
+        found = _with_parts(model, [mlflow.folder / "components", model], base)
+        found = replace(found, task=mlflow.text("transformers", "task"))
+    note = f"The weights of the MLflow model are in {model}."
+    if unused := mlflow.unused_settings():
+        note += f" MLflow's own settings are not applied: {', '.join(unused)}."
+    return replace(found, note=note)
+
+
+def _with_parts(model: Path, places: list[Path], base: Path | None) -> Pretrained:
+    """Find a model's tokenizer and processor, in the first of `places` that has each."""
+    places = [*places, base] if base else places
+
+    def first(files: Iterable[str], subfolders: Iterable[str]) -> Path | None:
+        folders = [place / name for place in places for name in ("", *subfolders)]
+        return next((folder for folder in folders if _has(folder, *files)), None)
+
+    tokenizer = first(TOKENIZER_FILES, ("tokenizer", "processor"))
+    return Pretrained(model, tokenizer, first(PROCESSOR_FILES, _PROCESSOR_FOLDERS), base=base)
+
+
+def _timm_task(folder: Path) -> str | None:
+    """Return the task of a model that timm has saved, since its config names no class."""
+    config = read_json(folder / CONFIG)
+    if "pretrained_cfg" not in config or config.get("architectures"):
+        return None
+    return "image-feature-extraction" if config.get("num_classes") == 0 else "image-classification"
+
+
+def _base_among(models: list[Path], adapter: Path) -> Path | None:
+    """Return the folder that is named as an adapter's base is. Another may be a merged model."""
+    if _has(adapter, CONFIG):
+        return None
+    base = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    name = PureWindowsPath(str(base)).name
+    named = [path for path in models if path.name == name and not _has(path, ADAPTER_CONFIG)]
+    return named[0] if base and len(named) == 1 else None
+
+
+def _lacks_config(folder: Path) -> ModelError:
+    if _has(folder, MODULES):
+        return ModelError(
+            f"{folder} is a sentence-transformers model with no config.json at its top. Save it "
+            "again with a newer sentence-transformers. Or add that library to "
+            "code/requirements.txt, and return SentenceTransformer(model_dir).encode from "
+            "model_fn, with SAGESERVE_TOOLKIT=huggingface."
+        )
+    name = ADAPTER_CONFIG if any(folder.glob("adapter_model.*")) else CONFIG
+    return ModelError(
+        f"{folder} has weights, but no {name} to say which model they are for. Copy that file "
+        f"from where the model was saved. If the model's class is your own, {_OWN_LOADER}."
+    )
+
+
+def _is_huggingface(folder: Path) -> bool:
+    """Return whether a folder holds a Hugging Face model, even one that has lost its config."""
+    if _is_model(folder):
+        return True
+    try:
+        mlflow = MlflowModel.read(folder)
+    except ModelError:
+        return True  # Describing the folder raises this error again.
+    if mlflow:
+        return not mlflow.flavors.keys().isdisjoint({"transformers", "sentence_transformers"})
+    if _has(folder, MODULES, "adapter_model.safetensors", "adapter_model.bin"):
+        return True
+    has_companions = _has(folder, *TOKENIZER_FILES, *PROCESSOR_FILES, "training_args.bin")
+    return has_companions and _has_weights(folder) and not _has(folder, CONFIG)
+
+
+def _is_model(folder: Path) -> bool:
+    """Return whether a folder has the config of a model or an adapter, even a damaged one."""
+    if _has(folder, ADAPTER_CONFIG) or is_pretrained(folder):
+        return True
+    config = read_json(folder / CONFIG)
+    is_unreadable = not config and _has(folder, CONFIG)
+    return "pretrained_cfg" in config or (is_unreadable and _has_weights(folder))
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(_WEIGHTS.fullmatch(path.name) for path in entries(folder))
+
+
+def _torch_files(folder: Path) -> list[Path]:
+    """List a folder's files of weights, without those that only serve to resume a training."""
+    files = [path for path in entries(folder) if path.suffix.lower() in _TORCH_SUFFIXES]
+    return [path for path in files if not _TRAINING_STATE.fullmatch(path.name)]
+
+
+def _has(folder: Path, *names: str) -> bool:
+    """Return whether a folder has any of these names. A broken link counts, to be reported."""
+    return any(os.path.lexists(folder / name) for name in names)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """List the readable folders in a folder that could hold a model."""
+    visible = [path for path in entries(folder) if not path.name.startswith(".")]
+    folders = [path for path in visible if path.name not in _NOT_SEARCHED and os.path.isdir(path)]
+    # An unreadable checkpoint stays, so that the search fails and does not choose another.
+    return [path for path in folders if os.access(path, os.R_OK | os.X_OK) or is_checkpoint(path)]
