@@ -8,13 +8,20 @@ import contextlib
 import logging
 import os
 import re
+import traceback
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from sageserve.errors import ModelError, OutOfResources, SageserveError, text_of
 from sageserve.models.files import entries, name_some, read_json
 from sageserve.models.formats import describe_foreign_weights
-from sageserve.models.integrity import COPY_AGAIN, describe_damage, refuse_damaged
+from sageserve.models.integrity import (
+    COPY_AGAIN,
+    describe_corruption,
+    describe_damage,
+    refuse_damaged,
+)
 from sageserve.models.pretrained import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -55,7 +62,8 @@ def naming_damage(found: Pretrained) -> Iterator[None]:
         if damage is None or damage in text_of(error):
             raise
         text = " ".join(text_of(cause).split())
-        raise ModelError(damage, f"The load failed with {type(cause).__name__}: {text}") from None
+        details = f"The load failed with {type(cause).__name__}: {text:.500}"
+        raise ModelError(damage, details) from None
 
 
 def _refuse_ignored_damage(found: Pretrained) -> None:
@@ -96,8 +104,8 @@ def _examine(found: Pretrained, cause: BaseException) -> Iterator[str | None]:
         is_adapter = bool(_present(folder, ADAPTER_CONFIG))
         if is_adapter:
             yield from _examine_weights(folder, _ADAPTER_WEIGHTS, cause)
-        if not is_adapter:
-            yield from map(describe_damage, [folder / CONFIG])
+        elif not _present(folder, CONFIG):
+            yield describe_damage(folder / CONFIG)
         if not is_adapter or _present(folder, *_MODEL_WEIGHTS):
             named = read_json(folder / CONFIG).get("transformers_weights")
             yield from _examine_weights(folder, (str(named),) if named else _MODEL_WEIGHTS, cause)
@@ -133,10 +141,20 @@ def _examine_weights(
                 f"{name_some(missing, folder)}. Copy or download the whole model again."
             )
         yield from map(describe_damage, files)
-    # The format that torch.save wrote before 1.6 shows a cut only to its loader.
-    if files[0].suffix == ".bin" and _ENDED_EARLY.search(f"{cause!r} {cause.__context__!r}"):
-        suspects = [file for file in files if file.name in text_of(cause)] or files
-        yield f"{' or '.join(map(str, suspects))} is cut short. {COPY_AGAIN}"
+    yield from _examine_pickles([file for file in files if file.suffix == ".bin"], cause)
+
+
+def _examine_pickles(files: list[Path], cause: BaseException) -> Iterator[str | None]:
+    """Look for the damage that only `torch.load` meets, if the failure came from there."""
+    report = "".join(traceback.format_exception(cause))
+    if os.path.join("torch", "serialization.py") not in report:
+        return
+    suspects = [file for file in files if file.name in report] or files
+    yield from map(describe_corruption, filter(zipfile.is_zipfile, suspects))
+    # The format that torch wrote before 1.6 has no checksums, and does not state its size.
+    older = [str(file) for file in suspects if not zipfile.is_zipfile(file)]
+    if older and _ENDED_EARLY.search(report):
+        yield f"{' or '.join(older)} is cut short. {COPY_AGAIN}"
 
 
 def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
@@ -150,7 +168,8 @@ def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
     wanted = " or ".join(name for name in names if not name.endswith(".json"))
     return describe_foreign_weights(folder) or (
         f"{folder} has no weights: it needs {wanted}, and holds "
-        f"{name_some(files, folder) or 'nothing'}. Copy all that save_pretrained wrote."
+        f"{name_some(files, folder) or 'nothing'}. Copy all that save_pretrained wrote, or load "
+        "the model with a model_fn in code/inference.py."
     )
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -65,6 +66,20 @@ def describe_damage(path: Path) -> str | None:
             f"{os.getuid()}, may read it (chmod -R a+rX makes a model readable by everyone)."
         )
     return f"{path} ({size} bytes) {fault}" if fault else None
+
+
+def describe_corruption(path: Path) -> str | None:
+    """Read the whole of a zip that torch could not load, and say if a checksum in it is wrong."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write no checksums.
+            if not (any(member.CRC for member in archive.infolist()) and archive.testzip()):
+                return None
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        pass
+    except (OSError, ValueError, RuntimeError):
+        return None
+    return f"{path} is corrupt: its content does not match its checksums. {COPY_AGAIN}"
 
 
 def _describe_absence(path: Path) -> str:

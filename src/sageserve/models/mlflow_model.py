@@ -46,7 +46,7 @@ class MlflowModel:
     def subfolder(self, name: str) -> Path:
         """Return a folder that the file names, which must exist and lie inside the model."""
         path = Path(os.path.normpath(self.folder / name))
-        if not (path.is_relative_to(os.path.normpath(self.folder)) and os.path.isdir(path)):
+        if not (Path(os.path.normpath(self.folder)) in path.parents and os.path.isdir(path)):
             raise ModelError(
                 f"{self.folder / MLMODEL} names the folder {name!r}, which is not in the model. "
                 f"{_SAVE_AGAIN}"

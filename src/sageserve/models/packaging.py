@@ -16,11 +16,13 @@ from model_archiver.manifest_components.model import Model
 from sageserve.errors import ModelError
 from sageserve.models.archive import DATE, Contents, Progress, write_tarball, write_zip
 from sageserve.models.files import by_name, file_error, mirror, walk
-from sageserve.models.formats import is_pretrained, loads_by_itself
+from sageserve.models.formats import loads_by_itself
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_root
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
 from sageserve.models.layout.program import DEFAULT_PROGRAM, Program
+from sageserve.models.mlflow_model import MlflowModel
+from sageserve.models.pretrained import find_pretrained, holds_pretrained
 
 _WORK_PREFIX = ".sageserve-package-"
 _BUNDLE = "_sageserve"
@@ -161,14 +163,13 @@ def _inspect(
         layout = find_layout(view, program=program, submit_directory=None, scratch=scratch)
     except ModelError as error:
         raise type(error)(str(error).replace(str(view), str(root))) from error
-    warnings = [warning.replace(str(view), str(root)) for warning in layout.warnings]
-    has_code = layout.script is not None or layout.native_handler is not None
-    if not (has_code or loads_by_itself(layout.root) or is_pretrained(layout.root)):
-        warnings.append(
-            f"{root} has no script, and no TorchScript or torch.export file at its top, so it "
-            "cannot load by itself. Add a model_fn in code/inference.py, or with --code, unless "
-            "you deploy it with HF_MODEL_ID."
-        )
+    warnings = list(layout.warnings)
+    if layout.script is None and layout.native_handler is None:
+        try:
+            _check_default_loaders(layout.root)
+        except ModelError as error:
+            warnings.append(str(error))
+    warnings = [warning.replace(str(view), str(root)) for warning in warnings]
     if (script := layout.script) and script.file is None:
         warnings.append(f"The module {script.module} is not in the archive: it must be installed.")
     elif script and script.file and not script.file.is_relative_to(layout.root):
@@ -177,6 +178,23 @@ def _inspect(
             "and name the program by its path in that folder."
         )
     return layout, warnings
+
+
+def _check_default_loaders(folder: Path) -> None:
+    """Raise a `ModelError` if the default loaders would find no model in a folder."""
+    if loads_by_itself(folder):
+        return
+    if holds_pretrained(folder):
+        find_pretrained(folder)
+    elif mlflow := MlflowModel.read(folder):
+        if not loads_by_itself(mlflow.torch_folder() or folder):
+            raise mlflow.needs_mlflow()
+    else:
+        raise ModelError(
+            f"{folder} has no script, and no TorchScript or torch.export file at its top, so it "
+            "cannot load by itself. Add a model_fn in code/inference.py, or with --code, unless "
+            "you deploy it with HF_MODEL_ID."
+        )
 
 
 def _bundled_handler() -> dict[str, Path]:

@@ -134,7 +134,7 @@ def _search(root: Path) -> Iterator[Path]:
 
 
 def _describe(folder: Path, root: Path, base: Path | None = None) -> Pretrained:
-    """Describe the chosen model, whose tokenizer may lie in any folder from its own up to `root`."""
+    """Describe the chosen model, whose tokenizer may lie in any folder up to `root`."""
     if not _is_model(folder):
         if mlflow := MlflowModel.read(folder):
             return _describe_mlflow(mlflow)
@@ -146,7 +146,8 @@ def _describe(folder: Path, root: Path, base: Path | None = None) -> Pretrained:
         notes.append(
             f"The model at the top of {folder} is used, and not {name_some(left_out, folder)}."
         )
-    for name, place in ("tokenizer", found.tokenizer), ("processor", found.processor):
+    parts = {"base model": base, "tokenizer": found.tokenizer, "processor": found.processor}
+    for name, place in parts.items():
         if place not in (None, folder):
             notes.append(f"The {name} comes from {place}.")
     return replace(found, task=_timm_task(folder), note=" ".join(notes) or None)

@@ -22,6 +22,7 @@ from sageserve.config.media_types import best_offer, format_of
 from sageserve.errors import BadRequest
 from sageserve.models import source
 from sageserve.models.formats import is_pretrained, loads_by_itself
+from sageserve.models.pretrained import holds_pretrained
 from sageserve.protocol.messages import Capabilities
 
 
@@ -33,13 +34,13 @@ class HuggingFaceBackend(ModelBackend):
         """Unless the user chooses, take only a model that the PyTorch backend could not serve."""
         if setup.settings.toolkit:
             return setup.settings.toolkit == "huggingface"
-        if not is_pretrained(setup.model_dir):
-            return False
         script = Path(getattr(setup.script, "__file__", None) or "")
         has_our_alias = hasattr(sys.modules.get(source.HUGGINGFACE), "IS_SAGESERVE")
-        if has_our_alias and source.needs_huggingface(script):
+        if has_our_alias and is_pretrained(setup.model_dir) and source.needs_huggingface(script):
             return True
-        return not (setup.has_hook("model_fn") or loads_by_itself(setup.model_dir))
+        if setup.has_hook("model_fn"):
+            return False
+        return holds_pretrained(setup.model_dir) and not loads_by_itself(setup.model_dir)
 
     @staticmethod
     def load_model(setup: ModelSetup) -> Any:

@@ -1,6 +1,7 @@
 """The default model_fn: find the one model file, tell what it is, and load it."""
 
 import functools
+import logging
 import re
 import zipfile
 from pathlib import Path
@@ -12,7 +13,12 @@ from sageserve.backends.failures import is_out_of_memory, keep_export_errors, re
 from sageserve.backends.pytorch.compiled import load_compiled
 from sageserve.backends.pytorch.training_mode import refuse_recorded_training
 from sageserve.errors import ModelError
-from sageserve.models.formats import SUFFIXES, FileFormat, identify
+from sageserve.models.formats import SUFFIXES, FileFormat, describe_foreign_weights, identify
+from sageserve.models.integrity import describe_corruption, describe_damage, refuse_damaged
+from sageserve.models.mlflow_model import MlflowModel
+from sageserve.models.pretrained import holds_pretrained
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
 _FIRST_WITH_PT2 = "2.6"  # Before it, the format and its loaders were prototypes.
@@ -31,6 +37,7 @@ def load_model(model_dir: str, device: torch.device) -> Any:
             "Check that it exists and that the server's user may read it."
         ) from None
     if kind is FileFormat.PICKLE:
+        refuse_damaged(path)
         raise ModelError(_needs_model_fn(path))
     if kind is not FileFormat.SCRIPT and torch.__version__ < _FIRST_WITH_PT2:
         raise ModelError(
@@ -47,6 +54,8 @@ def load_model(model_dir: str, device: torch.device) -> Any:
     except Exception as error:
         if isinstance(error, ModelError) or is_out_of_memory(error):
             raise
+        if damage := describe_corruption(path):
+            raise ModelError(damage) from error
         cause = " ".join(str(real_cause(error)).split())
         advice = (
             "Save it again with that version, or, if it needs another package's operators, "
@@ -87,13 +96,48 @@ def _find_file(folder: Path) -> Path:
             f"{folder} holds several model files: {', '.join(path.name for path in candidates)}. "
             f"Keep one, name the right one model.pt or model.pt2, or {_OWN_LOADER}."
         )
+    if (mlflow := MlflowModel.read(folder)) and not holds_pretrained(folder):
+        return _find_mlflow_file(mlflow)
+    raise ModelError(_describe_no_file(folder, entries))
+
+
+def _find_mlflow_file(mlflow: MlflowModel) -> Path:
+    folder = mlflow.torch_folder()
+    if folder is None:
+        raise mlflow.needs_mlflow()
+    path = _find_file(folder)
+    if _identify(path) is FileFormat.PICKLE:
+        raise mlflow.needs_mlflow()
+    log.info("Serving %s, which is the file of the MLflow model in %s.", path, mlflow.folder)
+    return path
+
+
+def _describe_no_file(folder: Path, entries: list[Path]) -> str:
+    """Explain a folder that has no model file, by what it has in place of one."""
+    for path in entries:
+        if path.suffix.lower() in SUFFIXES and not path.is_dir():
+            refuse_damaged(path)  # This is a broken link.
+        elif path.suffix == ".dvc" and path.stem.lower().endswith(SUFFIXES):
+            refuse_damaged(path.with_suffix(""))
+    if holds_pretrained(folder):
+        return (
+            f"{folder} holds a Hugging Face model, which PyTorch's default loader cannot read. "
+            f"Serve it without SAGESERVE_TOOLKIT=pytorch or default_model_fn, or {_OWN_LOADER}."
+        )
+    files = [path for path in entries if not path.is_dir()]
     if found := [path for path in files if path.suffix == ".safetensors"]:
-        raise ModelError(_needs_model_fn(found[0]))
+        return " ".join(filter(None, (describe_damage(found[0]), _needs_model_fn(found[0]))))
+    if foreign := describe_foreign_weights(folder):
+        return foreign
+    weights = [path for path in files if path.suffix in _WEIGHTS_SUFFIXES]
     visible = [path for path in entries if not path.name.startswith(".")]
     names = [f"{path.name}/" if path.is_dir() else path.name for path in visible]
-    weights = [path.name for path in files if path.suffix in _WEIGHTS_SUFFIXES]
-    hint = f" Only your own code can rebuild a model from {weights[0]}." if weights else ""
-    raise ModelError(
+    hint = ""
+    if weights:
+        damage = describe_damage(weights[0])
+        hint = f" Only your own code can rebuild a model from {weights[0].name}."
+        hint += f" Also, {damage}" if damage else ""
+    return (
         f"{folder} has no .pt, .pth or .pt2 file. It holds: {', '.join(names[:20]) or 'nothing'}."
         f"{hint} Add a TorchScript or torch.export file at its top, or {_OWN_LOADER}."
     )
@@ -102,12 +146,10 @@ def _find_file(folder: Path) -> Path:
 def _identify(path: Path) -> FileFormat:
     if kind := identify(path):
         return kind
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise ModelError(f"{path} is a Git LFS pointer. Run 'git lfs pull' and pack it again.")
+    refuse_damaged(path)
     raise ModelError(
-        f"{path} ({path.stat().st_size} bytes) is cut short or is not a PyTorch model. "
-        f"Save it again with torch.jit.save or torch.export.save, or {_OWN_LOADER}."
+        f"{path} is a zip file, but not a PyTorch model. Save the model with torch.jit.save or "
+        f"torch.export.save, or {_OWN_LOADER}."
     )
 
 

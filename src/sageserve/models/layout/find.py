@@ -10,6 +10,7 @@ from sageserve.models.files import entries, file_error, is_weights, name_some
 from sageserve.models.layout import manifest
 from sageserve.models.layout.contents import FoundScript, Layout, Script
 from sageserve.models.layout.program import DEFAULT_PROGRAM, Program, fetch_submitted, list_scripts
+from sageserve.models.mlflow_model import MLMODEL
 from sageserve.models.source import is_blank, mentions_hook
 
 REQUIREMENTS = "requirements.txt"
@@ -48,6 +49,8 @@ def find_layout(
             elif may_be_empty and wanted.is_default and not entries(root):
                 layout = _borrow_script(root, Layout(root), scratch, multi_model=multi_model)
             else:
+                # With no script to expect another `model_dir`, more kinds of file mark the root.
+                root = find_root(folder, wanted, markers=(CONFIG, MLMODEL))
                 layout = _without_script(root, program, submit_directory, multi_model=multi_model)
         layout = _without_blank_script(layout)
     if root != folder:
@@ -72,15 +75,19 @@ def _reading(what: object) -> Iterator[None]:
         raise file_error(f"read {what}", error) from error
 
 
-def find_root(folder: Path, wanted: Program) -> Path:
+def find_root(folder: Path, wanted: Program, markers: tuple[str, ...] = ()) -> Path:
     """Step into the folders that wrap a model, as `tar czf model.tar.gz my-model` makes them."""
     root = folder
-    while not _holds_model(root, wanted):
+    while not (_holds_model(root, wanted) or _has_any(root, markers)):
         inside = entries(root)
         if len(inside) != 1 or not inside[0].is_dir() or _leads_back(inside[0]):
             return folder
         root = inside[0]
     return root
+
+
+def _has_any(folder: Path, names: tuple[str, ...]) -> bool:
+    return any((folder / name).is_file() for name in names)
 
 
 def _leads_back(path: Path) -> bool:
@@ -173,9 +180,9 @@ def _plain_layout(root: Path, found: FoundScript | None = None) -> Layout:
     )
     if layout.requirements is None and (root / REQUIREMENTS).is_file():
         # This file is often left from training, and its pins could break a model that works.
-        return layout.with_warning(
-            f"{root / REQUIREMENTS} is not installed. Move it into code/ if it is needed."
-        )
+        text = f"{root / REQUIREMENTS} is not installed. Move it into code/ if it is needed."
+        is_from_mlflow = (root / MLMODEL).is_file()  # MLflow writes one for every model.
+        return layout.with_note(text) if is_from_mlflow else layout.with_warning(text)
     return layout
 
 
