@@ -210,12 +210,49 @@ def test_safetensors_get_a_model_fn_that_works(tmp_path):
         ({"a.pt": b"", "b.pth": b"", "c.pt2": b""}, "several model files: a.pt, b.pth, c.pt2"),
         ({"model.pt": b"PK\x03\x04"}, r"model.pt \(4 bytes\) is cut short"),
         ({"model.pt": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+        ({"model.pt2": b"<html>403</html>"}, "model.pt2 is an HTML or XML page"),
+        ({"model.pth": b""}, "model.pth is empty"),
+        ({"model.pt.dvc": b""}, "model.pt is missing, and only its DVC pointer"),
+        ({"model.safetensors": b"version https://git-lfs"}, "git lfs pull"),
+        ({"weights.ckpt": b"version https://git-lfs"}, "git lfs pull"),
+        ({"model.onnx": b"\x08"}, r"weights only for ONNX \(model.onnx\)"),
+        ({"q4.gguf": b"GGUF"}, "weights only for GGUF"),
+        ({"config.json": b'{"model_type": "bert"}'}, "holds a Hugging Face model"),
+        ({"MLmodel": b"flavors: {sklearn: {}}"}, "flavor 'sklearn' from MLflow"),
     ],
 )
 def test_unusable_folder_names_the_cause(tmp_path, files, message):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ModelError, match=message):
+        serve(tmp_path)
+
+
+def test_a_broken_link_is_named_unless_another_file_serves(tmp_path):
+    (tmp_path / "latest.pt").symlink_to("gone.pt")
+    with pytest.raises(ModelError, match=r"latest\.pt is a broken link to gone\.pt"):
+        serve(tmp_path)
+    save_script(tmp_path / "net.pt")
+    assert serve(tmp_path) == LAYER(ROWS)
+
+
+@pytest.mark.parametrize("save", [save_script, save_export])
+def test_corruption_within_a_file_is_not_blamed_on_the_version(tmp_path, save):
+    save(path := tmp_path / "model.pt")
+    content = path.read_bytes()
+    path.write_bytes(content[:100] + bytes(len(content) // 2) + content[100 + len(content) // 2 :])
+    with pytest.raises(ModelError, match=r"model\.pt is corrupt"):
+        serve(tmp_path)
+
+
+@pytest.mark.parametrize(("save", "name"), [(save_script, "model.pth"), (save_export, "model.pt2")])
+def test_mlflow_s_pytorch_flavor(tmp_path, save, name):
+    (tmp_path / "MLmodel").write_text("flavors: {pytorch: {model_data: data}}")
+    (tmp_path / "data").mkdir()
+    save(tmp_path / "data" / name)
+    assert serve(tmp_path) == LAYER(ROWS)
+    torch.save(LAYER, tmp_path / "data" / name)
+    with pytest.raises(ModelError, match=r"mlflow\.pytorch\.load_model\(model_dir\)"):
         serve(tmp_path)
 
 

@@ -17,7 +17,7 @@ COPY_AGAIN = "Copy, download or save it again."
 
 _START_BYTES = 512
 _MAX_HEADER_BYTES = 100_000_000  # safetensors itself reads no longer header.
-_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_ZIP, _GZIP, _PICKLE = b"PK\x03\x04", b"\x1f\x8b", b"\x80"
 _PACK_AGAIN = "and pack the model again."
 # Each of these stands in for a file, and is known by how it starts.
 _STAND_INS = {
@@ -102,7 +102,7 @@ def _wrong_content(start: bytes, expected: str) -> str:
     """Describe a file that is not in the format of its name, by what it seems to hold."""
     if not start.strip(b"\0"):
         return f"starts with nothing but zeros, as an unfinished download does. {COPY_AGAIN}"
-    if start.startswith(b"\x1f\x8b"):
+    if start.startswith(_GZIP):
         return f"is compressed with gzip, and is not {expected}. Unpack it."
     if start.startswith(b"GGUF"):
         return f"holds GGUF weights, and is not {expected}. Use the model's PyTorch files."
@@ -153,7 +153,7 @@ def _check_torch(file: BinaryIO, start: bytes, size: int) -> str | None:
 
 
 def _check_text(file: BinaryIO, start: bytes, size: int) -> str | None:
-    if not start.strip(b"\0"):
+    if not start.strip(b"\0") or start.startswith(_GZIP):
         return _wrong_content(start, "text")
     if encoding_of(start).startswith(("utf-16", "utf-32")):
         return "is in UTF-16 or UTF-32, which transformers cannot read. Save it as UTF-8."
