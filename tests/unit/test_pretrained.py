@@ -167,8 +167,8 @@ def test_other_models_are_left_to_other_loaders(tmp_path, files):
 
 def test_only_what_is_left_out_gets_a_note(tmp_path):
     assert find_pretrained(write_tree(tmp_path, MODEL | TOKENIZER)).note is None
-    note = find_pretrained(write_tree(tmp_path, RUN | under("lora", adapter()))).note
-    assert note.endswith("is used, and not checkpoint-10, checkpoint-9, lora.")
+    note = find_pretrained(write_tree(tmp_path, RUN | under("old", MODEL))).note
+    assert note.endswith("is used, and not checkpoint-10, checkpoint-9, old.")
 
 
 @pytest.mark.parametrize(
@@ -210,6 +210,12 @@ def test_mlflow_s_processor_and_own_settings(tmp_path):
     found = find_pretrained(write_tree(tmp_path, files))
     assert found.processor == tmp_path / "components/image_processor"
     assert found.note.endswith("not applied: model_config.")
+
+
+def test_a_base_that_mlflow_saved_with_the_adapter_s_layers_is_passed_by(tmp_path):
+    files = mlflow(model_binary="model", peft_adaptor="peft") | under("peft", adapter())
+    files |= under("model", CONFIG | {"model.safetensors": '{"query.base_layer.weight": {}}'})
+    assert find_pretrained(write_tree(tmp_path, files)).base is None
 
 
 def test_links_to_one_model_count_once(tmp_path):

@@ -5,7 +5,6 @@ it does not read cannot stop it. The few whose damage transformers ignores are c
 """
 
 import contextlib
-import logging
 import os
 import re
 import traceback
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sageserve.errors import ModelError, OutOfResources, SageserveError, text_of
+from sageserve.logs.loggers import log
 from sageserve.models.files import entries, name_some, read_json
 from sageserve.models.formats import describe_foreign_weights
 from sageserve.models.integrity import (
@@ -30,8 +30,6 @@ from sageserve.models.pretrained import (
     VOCABULARIES,
     Pretrained,
 )
-
-log = logging.getLogger(__name__)
 
 # The libraries read the first of each list that exists.
 _MODEL_WEIGHTS = (

@@ -33,6 +33,7 @@ PROCESSOR_FILES = (
 )
 
 _MAX_DEPTH = 6  # MLflow's own store keeps a model five folders down.
+_HEADER_BYTES = 2**20  # A safetensors file names its tensors at its start.
 _NOT_SEARCHED = ("code", "_sageserve", "lost+found")
 _WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.*\.bin.*")
 _TORCH_SUFFIXES = (*SUFFIXES, ".bin", ".ckpt", ".safetensors")
@@ -142,7 +143,9 @@ def _describe(folder: Path, root: Path, base: Path | None = None) -> Pretrained:
     above = [path for path in (folder, *folder.parents) if path.is_relative_to(root)]
     found = _with_parts(folder, above, base)
     notes = []
-    if left_out := [path for path in _subfolders(folder) if _is_model(path) and _has_weights(path)]:
+    below = [path for path in _subfolders(folder) if _is_model(path) and _has_weights(path)]
+    # The loader applies an adapter that lies below a model, unless that is only a checkpoint.
+    if left_out := [path for path in below if is_checkpoint(path) or _has(path, CONFIG)]:
         notes.append(
             f"The model at the top of {folder} is used, and not {name_some(left_out, folder)}."
         )
@@ -171,12 +174,26 @@ def _describe_mlflow(mlflow: MlflowModel) -> Pretrained:
             )
         model = mlflow.subfolder(name)
         base = mlflow.subfolder(weights) if adapter and weights else None
+        if base and _has_adapter_layers(base):
+            base = None
         found = _with_parts(model, [mlflow.folder / "components", model], base)
         found = replace(found, task=mlflow.text("transformers", "task"))
     note = f"The weights of the MLflow model are in {model}."
     if unused := mlflow.unused_settings():
         note += f" MLflow's own settings are not applied: {', '.join(unused)}."
     return replace(found, note=note)
+
+
+def _has_adapter_layers(folder: Path) -> bool:
+    """Return whether a base was saved with an adapter's layers in it, which renames its weights.
+
+    MLflow saves a base from a local path in this way, and transformers cannot load the result.
+    """
+    for path in filter(os.path.isfile, folder.glob("*.safetensors")):
+        with open(path, "rb") as file:
+            if b'.base_layer.weight"' in file.read(_HEADER_BYTES):
+                return True
+    return False
 
 
 def _with_parts(model: Path, places: list[Path], base: Path | None) -> Pretrained:

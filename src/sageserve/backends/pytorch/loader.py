@@ -1,7 +1,6 @@
 """The default model_fn: find the one model file, tell what it is, and load it."""
 
 import functools
-import logging
 import re
 import zipfile
 from pathlib import Path
@@ -13,12 +12,11 @@ from sageserve.backends.failures import is_out_of_memory, keep_export_errors, re
 from sageserve.backends.pytorch.compiled import load_compiled
 from sageserve.backends.pytorch.training_mode import refuse_recorded_training
 from sageserve.errors import ModelError
+from sageserve.logs.loggers import log
 from sageserve.models.formats import SUFFIXES, FileFormat, describe_foreign_weights, identify
 from sageserve.models.integrity import describe_corruption, describe_damage, refuse_damaged
 from sageserve.models.mlflow_model import MlflowModel
 from sageserve.models.pretrained import holds_pretrained
-
-log = logging.getLogger(__name__)
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
 _FIRST_WITH_PT2 = "2.6"  # Before it, the format and its loaders were prototypes.
