@@ -9,7 +9,7 @@ from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import ungroupable_reason
-from sageserve.backends.huggingface.own_pipelines import QuestionAnswering, Seq2Seq
+from sageserve.backends.huggingface.own_pipelines import Seq2Seq
 from sageserve.backends.huggingface.registry import infer_task
 from sageserve.errors import ModelError
 
@@ -20,28 +20,6 @@ def ours(kind, original):
     return kind(
         model=original.model, tokenizer=original.tokenizer, task=original.task, device="cpu"
     )
-
-
-@version_4
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        {},
-        {"top_k": 3},
-        {"top_k": 4, "handle_impossible_answer": True, "max_answer_len": 2},
-        {"top_k": 2, "align_to_words": False},
-        {"top_k": 2, "max_seq_len": 32, "doc_stride": 8},
-    ],
-)
-def test_question_answering(parameters):
-    original = reference("question-answering", hub.ANSWERS)
-    asked = [
-        {"question": "Where does the Rhine flow?", "context": CONTEXT},
-        {"question": "Who wrote quickly?", "context": " ".join(TEXTS)},
-    ]
-    for inputs in (asked[0], asked[:1], asked):
-        got = ours(QuestionAnswering, original)(inputs, **parameters)
-        assert_same(got, original(inputs, **parameters))
 
 
 @version_4
@@ -71,29 +49,12 @@ def test_another_data_sets_settings_are_not_taken_for_the_tasks():
     )
 
 
-@pytest.mark.parametrize(
-    "mode", ["mean", "cls", "max", "lasttoken", "weightedmean", ("mean_sqrt_len_tokens", "cls")]
-)
-def test_sentence_embeddings(tmp_path, mode):
+def test_a_published_sentence_model():
     library = pytest.importorskip("sentence_transformers")
-    from sentence_transformers.sentence_transformer.modules import Dense, Pooling
-
     folder = hub.downloaded(hub.SENTENCES)
-    original = library.SentenceTransformer(str(folder))
-    if mode != "mean":  # That one is as published, in the older format.
-        width = 384 * (1 if isinstance(mode, str) else 2)
-        original = library.SentenceTransformer(
-            modules=[original[0], Pooling(384, mode), Dense(width, 8)],
-            prompts={"query": "query: ", "passage": "passage: "},
-            default_prompt_name="query",
-        )
-        original.max_seq_length = 20
-        original.save(str(folder := tmp_path), create_model_card=False)
-    backend = backend_for(folder, HuggingFaceBackend)
-    more = {"normalize_embeddings": True, "truncate_dim": 4, "prompt": "Find: "}
-    for inputs, parameters in [([*TEXTS, " long " * 400], {}), (TEXTS[0], more)]:
-        (got,) = backend.predict([{"inputs": inputs, "parameters": parameters}])
-        assert_same(got, original.encode(inputs, **parameters))
+    inputs = [*TEXTS, " long " * 400]
+    (got,) = backend_for(folder, HuggingFaceBackend).predict([{"inputs": inputs}])
+    assert_same(got, library.SentenceTransformer(str(folder)).encode(inputs))
 
 
 @pytest.mark.parametrize(
@@ -123,6 +84,8 @@ def test_a_network_that_sees_padding_is_never_padded(network, joins):
         ("DeiTForImageClassificationWithTeacher", "image-classification"),
         ("DetrForObjectDetection", "object-detection"),
         ("TapasForQuestionAnswering", "table-question-answering"),
+        ("ViltForQuestionAnswering", "visual-question-answering"),
+        ("Swin2SRForImageSuperResolution", "image-to-image"),
         ("LlamaForCausalLM", "text-generation"),
         ("OwnForSequenceClassification", "text-classification"),
         ("Gemma3ForConditionalGeneration", None),

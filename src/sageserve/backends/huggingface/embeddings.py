@@ -1,34 +1,15 @@
 """Serves a sentence-transformers folder without that library."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from tokenizers import normalizers
 from transformers import Pipeline
 
+from sageserve.backends.huggingface import sentence_modules
 from sageserve.backends.huggingface.own_pipelines import OwnPipeline
-from sageserve.errors import ModelError
-
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-
-def _weighted_mean(tokens: torch.Tensor) -> torch.Tensor:
-    weights = torch.arange(1, len(tokens) + 1, dtype=tokens.dtype)
-    return weights @ tokens / weights.sum()
-
-
-# Each pooling mode, with its key in older files. Those files join several modes in this order.
-_POOLINGS: dict[str, tuple[str, Step]] = {
-    "cls": ("cls_token", lambda tokens: tokens[0]),
-    "max": ("max_tokens", lambda tokens: tokens.amax(0)),
-    "mean": ("mean_tokens", lambda tokens: tokens.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda t: t.sum(0) / len(t) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda tokens: tokens[-1]),
-}
+from sageserve.backends.huggingface.sentence_modules import SENTENCE, TOKENS
 
 
 class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
@@ -36,25 +17,30 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
 
     def __init__(self, *, model: Any, tokenizer: Any, **parts: Any) -> None:
         folder = Path(model.name_or_path)
-        self._steps = _read_steps(folder)
-        config = _read(folder / "sentence_bert_config.json")
+        self._steps = sentence_modules.read_steps(folder)
+        self._text = sentence_modules.read_text_settings(folder)
+        self._library = sentence_modules.read_library_settings(folder)
+        self.prompts = self._library.prompts
         positions = getattr(model.config, "max_position_embeddings", -1)
         limit = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
-        self.max_length = config.get("max_seq_length") or limit
-        self._lowercases = config.get("do_lower_case", False)
-        config = library_config(folder)
-        self.prompts = config.get("prompts") or {}
-        self._default_prompt = self.prompts.get(config.get("default_prompt_name"), "")
-        self._dimensions = config.get("truncate_dim")
+        self.max_length = self._text.max_length or limit
+        if self._text.lowercases:
+            _make_lowercase(tokenizer)
         super().__init__(model=model, tokenizer=tokenizer, **parts)
 
     def prompt_for(self, prompt: str | None, prompt_name: str | None) -> str:
         """Return the text that goes before each input of a call with these parameters."""
         if prompt is not None:
             return prompt
-        if prompt_name is not None and prompt_name not in self.prompts:
+        if prompt_name is None:
+            return self._library.default_prompt
+        if prompt_name not in self.prompts:
             raise ValueError(f"prompt_name must be one of {list(self.prompts)}")
-        return str(self.prompts.get(prompt_name, self._default_prompt) or "")
+        return self.prompts[prompt_name]
+
+    def token_ids(self, text: str, prompt: str) -> list[int]:
+        """Return all tokens of a text with its prompt and chat template, before any are cut."""
+        return list(self._tokenize(self._render(text, prompt), verbose=False)["input_ids"])
 
     def _sanitize_parameters(
         self, prompt: str | None = None, prompt_name: str | None = None, **rest: Any
@@ -62,87 +48,84 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         rest.pop("truncation", None)  # sentence-transformers always cuts a long text.
         if (rest.get("truncate_dim") or 0) < 0:
             raise ValueError("truncate_dim must be at least 1")
-        return {"prompt": self.prompt_for(prompt, prompt_name)}, {}, rest
+        prompt = self.prompt_for(prompt, prompt_name)
+        return {"prompt": prompt}, {}, {**rest, "prompt_length": self._prompt_length(prompt)}
 
     def preprocess(self, text: Any, prompt: str) -> Any:
         if not isinstance(text, str):
             raise TypeError("inputs must be a text or a list of texts")
-        text = (prompt + text).lower() if self._lowercases else prompt + text
-        cut = {"truncation": True, "max_length": self.max_length}
-        return self.tokenizer(text.strip(), **cut, return_attention_mask=True, return_tensors="pt")
+        inputs = self._tokenize(self._render(text, prompt), **self._cut, return_tensors="pt")
+        ids = inputs["input_ids"][0]
+        restores = self._text.chat_format and self._text.template_options.get(
+            "restore_suffix", True
+        )
+        if restores and len(ids) == self.max_length:  # The cut may have taken the template's end.
+            ending = self._template_ending(prompt)[-len(ids) :]
+            ids[len(ids) - len(ending) :] = torch.tensor(ending)
+        return inputs
 
     def _forward(self, inputs: Any) -> Any:
         return {"tokens": self.model(**inputs)[0], "mask": inputs["attention_mask"]}
 
     def postprocess(
-        self, outputs: Any, normalize_embeddings: bool = False, truncate_dim: int | None = None
+        self,
+        outputs: Any,
+        prompt_length: int,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
     ) -> Any:
-        vector = outputs["tokens"][0][outputs["mask"][0].bool()].float()
+        features = {TOKENS: outputs["tokens"][0][outputs["mask"][0].bool()].float()}
         for step in self._steps:
-            vector = step(vector)
-        vector = vector[: truncate_dim or self._dimensions]
-        return (_normalize(vector) if normalize_embeddings else vector).tolist()
+            features[step.writes] = step.run(features[step.reads], prompt_length)
+        vector = features[SENTENCE][: truncate_dim or self._library.dimensions]
+        if normalize_embeddings:
+            vector = torch.nn.functional.normalize(vector, dim=0)
+        return vector.tolist()
+
+    @property
+    def _cut(self) -> dict[str, Any]:
+        """The tokenizer's options that cut a text. A tokenizer with no limit has a huge one."""
+        return {"truncation": True, "max_length": min(self.max_length, 2**31)}
+
+    def _render(self, text: str, prompt: str) -> str:
+        """Put the prompt before a text, or both into the chat template if the model uses one."""
+        if not self._text.chat_format:
+            return prompt + text
+        turns = {"system": prompt, "user": text} if prompt else {"user": text}
+        is_flat = self._text.chat_format == "flat"
+        chat = [
+            {"role": role, "content": said if is_flat else [{"type": "text", "text": said}]}
+            for role, said in turns.items()
+        ]
+        options = self._text.template_options
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
+
+    def _tokenize(self, rendered: str, **options: Any) -> Any:
+        adds = self._text.adds_special_tokens and not self._text.chat_format
+        return self.tokenizer(
+            rendered, add_special_tokens=adds, return_attention_mask=True, **options
+        )
+
+    def _prompt_length(self, prompt: str) -> int:
+        """Count the tokens that a pooling may leave out as the prompt's."""
+        if not prompt or self._text.chat_format:
+            return 0
+        ids = self._tokenize(prompt, **self._cut)["input_ids"]
+        has_end_token = bool(ids) and ids[-1] in self.tokenizer.all_special_ids
+        return len(ids) - has_end_token
+
+    def _template_ending(self, prompt: str) -> list[int]:
+        """Return the tokens that the chat template puts after any text."""
+        short, long = (self.token_ids(text, prompt) for text in ("0", "1 2 3 4"))
+        pairs = enumerate(zip(reversed(short), reversed(long), strict=False))
+        shared = next((count for count, (one, other) in pairs if one != other), 0)
+        return short[len(short) - shared :]
 
 
-def library_config(folder: Path) -> dict[Any, Any]:
-    """Read the settings that sentence-transformers has saved, if there are any."""
-    return _read(folder / "config_sentence_transformers.json")
-
-
-def _read_steps(folder: Path) -> list[Step]:
-    """Build the steps after the transformer: one pooling, then any dense or normalizing layers."""
-    steps: list[Step] = []
-    for index, module in enumerate(json.loads((folder / "modules.json").read_bytes())):
-        library, _, rest = module["type"].partition(".")
-        kind = rest.rpartition(".")[2] if library == "sentence_transformers" else None
-        path = folder / module["path"]
-        if (index, kind) == (1, "Pooling"):
-            steps.append(_pooling(path / "config.json"))
-        elif index > 1 and kind in ("Dense", "Normalize"):
-            steps.append(_dense(path) if kind == "Dense" else _normalize)
-        elif (index, kind, path) != (0, "Transformer", folder):
-            raise _unsupported(module["type"])
-    if not steps:
-        raise _unsupported("no pooling")
-    return steps
-
-
-def _pooling(file: Path) -> Step:
-    config = json.loads(file.read_bytes())
-    if not config.get("include_prompt", True):
-        raise _unsupported("a pooling that leaves out the prompt")
-    older = [mode for mode, (key, _) in _POOLINGS.items() if config.get(f"pooling_mode_{key}")]
-    modes = config.get("pooling_mode") or older or "mean"
-    poolings = [_POOLINGS[mode][1] for mode in ([modes] if isinstance(modes, str) else modes)]
-    return lambda tokens: torch.cat([pool(tokens) for pool in poolings])
-
-
-def _dense(folder: Path) -> Step:
-    config = json.loads((folder / "config.json").read_bytes())
-    activation = config["activation_function"]
-    if not activation.startswith("torch.nn.") or config.get("use_residual"):
-        raise _unsupported(f"the layer in {folder.name}")
-    if (file := folder / "model.safetensors").is_file():
-        weights = load_file(file)
-    else:
-        weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
-    layer = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
-    layer.load_state_dict({name.removeprefix("linear."): each for name, each in weights.items()})
-    activate = getattr(torch.nn, activation.rpartition(".")[2])()
-    return torch.nn.Sequential(layer, activate).requires_grad_(False).eval()
-
-
-def _normalize(vector: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.normalize(vector, dim=0)
-
-
-def _read(file: Path) -> dict[Any, Any]:
-    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-
-
-def _unsupported(what: str) -> ModelError:
-    return ModelError(
-        f"This sentence-transformers model has {what}, which needs that library itself. Add it to "
-        "code/requirements.txt, and return SentenceTransformer(model_dir).encode from model_fn, "
-        "with SAGESERVE_TOOLKIT=huggingface."
-    )
+def _make_lowercase(tokenizer: Any) -> None:
+    """Have a tokenizer lowercase its texts, apart from the special tokens in them."""
+    if not tokenizer.is_fast:
+        raise sentence_modules.unsupported("do_lower_case with a slow tokenizer")
+    backend = tokenizer.backend_tokenizer
+    later = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])

@@ -8,8 +8,15 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.pipelines import PIPELINE_REGISTRY, SUPPORTED_TASKS, TASK_ALIASES
 
-from sageserve.backends.huggingface.embeddings import SentenceEmbeddings, library_config
-from sageserve.backends.huggingface.own_pipelines import PREFIX, QuestionAnswering, Seq2Seq
+from sageserve.backends.huggingface.embeddings import SentenceEmbeddings
+from sageserve.backends.huggingface.image_pipelines import (
+    ImageToImage,
+    ImageToText,
+    VisualQuestionAnswering,
+)
+from sageserve.backends.huggingface.own_pipelines import PREFIX, Seq2Seq
+from sageserve.backends.huggingface.question_answering import QuestionAnswering
+from sageserve.backends.huggingface.sentence_modules import library_config
 from sageserve.errors import ModelError
 
 SET_TASK = "Set HF_TASK, or hfTask in model-config.yaml"
@@ -21,7 +28,13 @@ _OWN = {
     "text2text-generation": (Seq2Seq, "AutoModelForSeq2SeqLM"),
     "summarization": (Seq2Seq, "AutoModelForSeq2SeqLM"),
     "translation": (Seq2Seq, "AutoModelForSeq2SeqLM"),
+    "image-to-text": (ImageToText, "AutoModelForImageTextToText"),
+    "visual-question-answering": (VisualQuestionAnswering, "AutoModelForVisualQuestionAnswering"),
+    "image-to-image": (ImageToImage, "AutoModelForImageToImage"),
 }
+# Ours serve these on transformers 4 too. Its own hold all windows of a context at once, and drop
+# the options of `generate` for a question about an image.
+_ALWAYS_OWN = ("question-answering", "visual-question-answering")
 # These tasks are told by transformers' lists of classes, whose names end as text models' names do.
 _BY_LIST = {
     "IMAGE_CLASSIFICATION": "image-classification",
@@ -33,6 +46,7 @@ _BY_LIST = {
     "UNIVERSAL_SEGMENTATION": "image-segmentation",
     "DEPTH_ESTIMATION": "depth-estimation",
     "IMAGE_TEXT_TO_TEXT": "image-text-to-text",
+    "IMAGE_TO_IMAGE": "image-to-image",
     "VIDEO_CLASSIFICATION": "video-classification",
     "AUDIO_CLASSIFICATION": "audio-classification",
     "CTC": "automatic-speech-recognition",
@@ -58,6 +72,8 @@ def infer_task(folder: Path, architectures: list[str] | None) -> str:
     if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
         return "sentence-embeddings"
     name = (architectures or ["no architecture"])[0]
+    if name in ("ViltForQuestionAnswering", "BlipForQuestionAnswering"):
+        return "visual-question-answering"
     tasks = {task for kind, task in _BY_LIST.items() if name in _classes(kind)}
     if name in _classes("CAUSAL_LM") and tasks:
         tasks.add("text-generation")
@@ -75,13 +91,14 @@ def pipeline_name(task: str, config: Any) -> str:
     """Return the name to pass to `pipeline`, after registering our own if transformers has none."""
     if task in getattr(config, "custom_pipelines", ()):
         return task
-    asked = task
+    asked = task = "visual-question-answering" if task == "vqa" else task
     name = "translation" if task.startswith("translation_") else TASK_ALIASES.get(task, task)
-    if name not in SUPPORTED_TASKS and name in _OWN:
+    if name in _ALWAYS_OWN or (name in _OWN and name not in SUPPORTED_TASKS):
         pipeline, loader = _OWN[name]
         if pipeline is SentenceEmbeddings and "t5" in config.model_type:
             loader = "AutoModelForTextEncoding"  # The files of such a T5 hold no decoder.
         asked = name = PREFIX + task
+        SUPPORTED_TASKS.pop(name, None)  # A second registration would log a warning.
         PIPELINE_REGISTRY.register_pipeline(name, pipeline, getattr(transformers, loader))
     if name not in SUPPORTED_TASKS:
         known = sorted({*SUPPORTED_TASKS, *_OWN})

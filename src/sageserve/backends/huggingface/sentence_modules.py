@@ -1,0 +1,251 @@
+"""Reads the files of a sentence-transformers folder, and refuses what we would compute otherwise.
+
+Every key of every file is either followed or known to leave the library's vector as it is.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from transformers.utils.versions import require_version
+
+from sageserve.errors import ModelError
+
+TOKENS, SENTENCE = "token_embeddings", "sentence_embedding"  # What the modules read and write.
+
+_LIBRARY_FILE = "config_sentence_transformers.json"
+_TRANSFORMER_FILES = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+_FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+_CHAT_FORMATS = ("flat", "structured")
+_SIZING = ("padding", "truncation", "max_length", "return_tensors")
+_ROUTING = {"module_input_name": [TOKENS, SENTENCE], "module_output_name": [TOKENS, SENTENCE, None]}
+
+# Each pooling mode, with its key in older files. Those files join several modes in this order.
+# A pooling gets the vectors of the tokens, and their positions counted from 1.
+_POOLINGS: dict[str, tuple[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]] = {
+    "cls": ("cls_token", lambda tokens, _: tokens[0]),
+    "max": ("max_tokens", lambda tokens, _: tokens.amax(0)),
+    "mean": ("mean_tokens", lambda tokens, _: tokens.mean(0)),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda t, _: t.sum(0) / len(t) ** 0.5),
+    "weightedmean": ("weightedmean_tokens", lambda tokens, places: places @ tokens / places.sum()),
+    "lasttoken": ("lasttoken", lambda tokens, _: tokens[-1]),
+}
+
+
+class LibrarySettings(NamedTuple):
+    """The defaults of `encode` that were saved with a model."""
+
+    prompts: dict[str, str]
+    default_prompt: str
+    dimensions: int | None
+
+
+class TextSettings(NamedTuple):
+    """How a model's texts become tokens."""
+
+    max_length: int | None
+    lowercases: bool
+    adds_special_tokens: bool
+    chat_format: str | None  # With one, a text is a user's message and a prompt the system's.
+    template_options: dict[str, Any]
+
+
+class Step(NamedTuple):
+    """One module after the transformer. It gets its input and the number of the prompt's tokens."""
+
+    reads: str
+    writes: str
+    run: Callable[[torch.Tensor, int], torch.Tensor]
+
+
+def library_config(folder: Path) -> dict[str, Any]:
+    """Read the settings that sentence-transformers has saved, if there are any."""
+    return _read(folder / _LIBRARY_FILE)
+
+
+def read_library_settings(folder: Path) -> LibrarySettings:
+    config = library_config(folder)
+    saved = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
+    prompts = {"query": "", "document": ""} | saved
+    _check(
+        config,
+        _LIBRARY_FILE,
+        free=("__version__", "prompts", "similarity_fn_name", "truncate_dim", "requirements"),
+        choices={"model_type": ["SentenceTransformer"], "default_prompt_name": [None, *prompts]},
+    )
+    for package, wanted in (config.get("requirements") or {}).items():
+        _require(package, wanted.get("specifier", "") if isinstance(wanted, dict) else wanted)
+    default_prompt = prompts.get(config.get("default_prompt_name") or "", "")
+    return LibrarySettings(prompts, default_prompt, config.get("truncate_dim"))
+
+
+def read_text_settings(folder: Path) -> TextSettings:
+    file = next((name for name in _TRANSFORMER_FILES if _read(folder / name)), "")
+    config = _read(folder / file)
+    tokenizer = config.pop("tokenizer_args", config.pop("processor_kwargs", {}))
+    _check(tokenizer, file, free=("model_max_length", "trust_remote_code"))
+    for name in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
+        _check(config.pop(name, {}), file, free=("trust_remote_code",))
+    chats = [_FORWARD | {"format": name} for name in _CHAT_FORMATS]
+    modalities = config.pop("modality_config", {"text": _FORWARD})
+    _check(modalities, file, choices={"text": [_FORWARD], "message": chats})
+    chat_format = modalities.get("message", {}).get("format")
+    text, template_options = _read_processing(config.pop("processing_kwargs", None) or {}, file)
+    if chat_format:
+        _check(text, file, free=("max_length", "padding", "truncation"))
+    unused_by_encode = ("query_length", "document_length", "query_expansion")
+    _check(
+        config,
+        file,
+        free=("max_seq_length", "do_lower_case", "unpad_inputs", "backend", *unused_by_encode),
+        choices={
+            "transformer_task": ["feature-extraction"],
+            "module_output_name": [TOKENS],
+            "tokenizer_name_or_path": [None],
+        },
+    )
+    return TextSettings(
+        text.get("max_length") or tokenizer.get("model_max_length") or config.get("max_seq_length"),
+        bool(config.get("do_lower_case")),
+        text.get("add_special_tokens", True),
+        chat_format,
+        template_options,
+    )
+
+
+def read_steps(folder: Path) -> list[Step]:
+    """Build the modules that follow the transformer. They compute in float32 on the CPU."""
+    builders = {"Pooling": _pooling, "Dense": _dense, "Normalize": _normalize}
+    steps: list[Step] = []
+    written = {TOKENS}
+    for index, module in enumerate(json.loads((folder / "modules.json").read_bytes())):
+        library, _, rest = module["type"].partition(".")
+        kind = rest.rpartition(".")[2] if library == "sentence_transformers" else ""
+        path = folder / module["path"]
+        if (index, kind, path) == (0, "Transformer", folder):
+            continue
+        if index == 0 or kind not in builders:
+            raise unsupported(module["type"])
+        step = builders[kind](path)
+        if step.reads not in written:
+            raise unsupported(f"a {kind} module before its pooling")
+        written.add(step.writes)
+        steps.append(step)
+    if not any((step.reads, step.writes) == (TOKENS, SENTENCE) for step in steps):
+        raise unsupported("no pooling")
+    return steps
+
+
+def unsupported(what: str) -> ModelError:
+    return ModelError(
+        f"This sentence-transformers model has {what}, which needs that library itself. Add it to "
+        "code/requirements.txt, and return SentenceTransformer(model_dir).encode from model_fn, "
+        "with SAGESERVE_TOOLKIT=huggingface."
+    )
+
+
+def _read_processing(config: dict[str, Any], file: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options of the tokenizer and of the chat template from `processing_kwargs`."""
+    _check(config, file, free=("text", "common", "chat_template", "image", "audio", "video"))
+    text, common = config.get("text") or {}, config.get("common") or {}
+    usual = {"padding": [True, "longest"], "truncation": [True, "longest_first"]}
+    _check(text, file, free=("max_length", "add_special_tokens"), choices=usual)
+    _check(common, file, choices=usual | {"return_tensors": ["pt"]})
+    template = config.get("chat_template") or {}
+    _check(template, file, free=template.keys() - _SIZING)
+    return text, template
+
+
+def _pooling(folder: Path) -> Step:
+    config = json.loads((folder / "config.json").read_bytes())
+    older = {mode: f"pooling_mode_{key}" for mode, (key, _) in _POOLINGS.items()}
+    sizes = ("embedding_dimension", "word_embedding_dimension")
+    _check(config, folder.name, free=(*sizes, "pooling_mode", "include_prompt", *older.values()))
+    modes = config.get("pooling_mode") or [mode for mode in older if config.get(older[mode])]
+    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    for mode in modes:
+        _check({"pooling_mode": mode}, folder.name, choices={"pooling_mode": list(_POOLINGS)})
+
+    def pool(tokens: torch.Tensor, prompt_length: int) -> torch.Tensor:
+        skipped = 0 if config.get("include_prompt", True) else prompt_length
+        tokens = tokens[skipped:] if skipped < len(tokens) else torch.zeros_like(tokens[:1])
+        positions = torch.arange(len(tokens), dtype=tokens.dtype) + skipped + 1
+        return torch.cat([_POOLINGS[mode][1](tokens, positions) for mode in modes])
+
+    return Step(TOKENS, SENTENCE, pool)
+
+
+def _dense(folder: Path) -> Step:
+    config = json.loads((folder / "config.json").read_bytes())
+    keys = ("in_features", "out_features", "bias", "activation_function", "use_residual")
+    _check(config, folder.name, free=keys, choices=_ROUTING)
+    activation = config.get("activation_function", "torch.nn.Tanh")
+    kind = getattr(torch.nn, activation.rpartition(".")[2], None)
+    if not (activation.startswith("torch.nn.") and isinstance(kind, type)):
+        raise unsupported(f"the activation {activation} in {folder.name}")
+    sizes = config["in_features"], config["out_features"]
+    layers = torch.nn.ModuleDict({"activation_function": kind()})
+    layers["linear"] = torch.nn.Linear(*sizes, config.get("bias", True))
+    if config.get("use_residual"):
+        is_square = sizes[0] == sizes[1]
+        layers["residual"] = torch.nn.Identity() if is_square else torch.nn.Linear(*sizes, False)
+    if (file := folder / "model.safetensors").is_file():
+        layers.load_state_dict(load_file(file))
+    else:
+        layers.load_state_dict(torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True))
+    layers.requires_grad_(False).eval()
+
+    def project(vectors: torch.Tensor, _: int) -> torch.Tensor:
+        result: torch.Tensor = layers["activation_function"](layers["linear"](vectors))
+        return result + layers["residual"](vectors) if "residual" in layers else result
+
+    return Step(*_route(config, folder), project)
+
+
+def _normalize(folder: Path) -> Step:
+    config = _read(folder / "config.json")
+    _check(config, folder.name, choices=_ROUTING)
+    return Step(*_route(config, folder), lambda x, _: torch.nn.functional.normalize(x, dim=-1))
+
+
+def _route(config: dict[str, Any], folder: Path) -> tuple[str, str]:
+    """Return what a layer reads and writes: either the tokens' vectors or the pooled one."""
+    reads = config.get("module_input_name", SENTENCE)
+    if (config.get("module_output_name") or reads) != reads:
+        raise unsupported(f"a module_output_name other than its input's in {folder.name}")
+    return reads, reads
+
+
+def _require(package: str, specifier: str) -> None:
+    if package.replace("-", "_") == "sentence_transformers":  # Its new keys are refused by name.
+        return
+    requirement = ("torch" if package == "pytorch" else package) + specifier.replace(" ", "")
+    try:
+        require_version(requirement)
+    except (ImportError, ValueError) as error:
+        raise ModelError(
+            f"{_LIBRARY_FILE} requires {requirement}. Add that to code/requirements.txt or to "
+            f"the image. The cause: {error}"
+        ) from None
+
+
+def _check(
+    config: dict[str, Any],
+    where: str,
+    free: Collection[str] = (),
+    choices: dict[str, Any] | None = None,
+) -> None:
+    """Refuse each key unless it is `free` to have any value, or has one of its `choices`."""
+    for key, value in config.items():
+        if key not in free and value not in (choices or {}).get(key, ()):
+            raise unsupported(f'"{key}": {json.dumps(value):.200} in {where}')
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
