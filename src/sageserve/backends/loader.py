@@ -20,6 +20,7 @@ from sageserve.backends.concat import ConcatBackend
 from sageserve.backends.context import ScopedContext, new_context
 from sageserve.backends.failures import keep_export_errors
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
+from sageserve.backends.huggingface.compatibility import explaining_missing_parts
 from sageserve.backends.interface import Backend, ModelBackend, ModelSetup
 from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.training_mode import training_mode_warnings
@@ -58,6 +59,7 @@ class LoadedModel:
         return ErrorPolicy(self.settings.error_details, dict(enumerate(steps)))
 
 
+@explaining_missing_parts()
 def import_code(spec: ModelSpec) -> ModuleType | None:
     """Import a model's TorchServe handler, or else its script if it has one."""
     guards.install()
@@ -97,6 +99,7 @@ def make_context(spec: ModelSpec, code: ModuleType | None, gpu: int | None, metr
     )
 
 
+@explaining_missing_parts()
 def load_backend(
     spec: ModelSpec, code: ModuleType | None, context: Any, warn: Callable[[list[str]], None]
 ) -> LoadedModel:
