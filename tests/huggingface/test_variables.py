@@ -56,7 +56,8 @@ def test_the_token_and_the_revision_reach_the_hub_and_not_the_log(tmp_path, vari
         Server(tmp_path, HF_ENDPOINT=url, HF_HOME=tmp_path / "home", **variables) as server,
     ):
         assert server.exit_code() == 3
-        assert "Could not download shop/private" in server.log and "needs HF_TOKEN" in server.log
+        assert "Could not download shop/private" in server.log
+        assert "the token's account may read it" in server.log
         assert TOKEN not in server.log
     assert ("/api/models/shop/private/revision/v2", f"Bearer {TOKEN}") in asked
     command = [Path(sys.executable).with_name("sageserve"), "config"]

@@ -111,6 +111,8 @@ class ModelSetup:
     batch_size: int = 1
     script: ModuleType | None = None
     hooks: Collection[str] = ()  # The names of the hooks that the script defines.
+    adapter_base: Path | None = None  # The base of an adapter that has come without one.
+    memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
 
     def has_hook(self, *names: str) -> bool:
         """Whether the script defines any of these hooks."""

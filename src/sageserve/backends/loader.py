@@ -154,7 +154,14 @@ def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict
         timed("pre_model_fn", hooks["pre_model_fn"].call, spec.model_dir)
     gpu = script.context.system_properties["gpu_id"]
     setup = ModelSetup(
-        Path(spec.model_dir), spec.settings, gpu, spec.batch_size, script.module, tuple(hooks)
+        Path(spec.model_dir),
+        spec.settings,
+        gpu,
+        spec.batch_size,
+        script.module,
+        tuple(hooks),
+        Path(spec.adapter_base) if spec.adapter_base else None,
+        spec.memory_per_copy,
     )
     kind = next(each for each in BACKENDS if each.recognizes(setup))
     if "model_fn" in hooks:

@@ -25,6 +25,8 @@ class ModelSpec:
     decode_input: bool | None = None  # For TS_DECODE_INPUT_REQUEST. None leaves that as it is.
     config_file: str | None = None  # The model's yaml.
     config_keys: dict[str, Any] = field(default_factory=dict)  # The values in force, by its keys.
+    adapter_base: str | None = None  # The base of an adapter that has come without one.
+    memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
 
 
 @dataclass(frozen=True, kw_only=True)

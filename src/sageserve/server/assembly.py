@@ -11,6 +11,7 @@ from sageserve.config.model import resolve_for
 from sageserve.config.settings import Settings
 from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
+from sageserve.models.download import writable_caches
 from sageserve.models.requirements.installer import Installer
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.memory import Memory
@@ -39,7 +40,7 @@ def assemble(
 ) -> tuple[BaseEndpoint, Engine]:
     """Build the endpoint and its engine. Nothing runs until the endpoint is started."""
     gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
-    environment = _workers_environment(settings, environ) | user.for_workers
+    environment = _workers_environment(settings, environ, folder) | user.for_workers
     engine: Engine
     workers: WorkerSource
     if settings.stock_worker:
@@ -71,7 +72,9 @@ def assemble(
     return endpoint, engine
 
 
-def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+def _workers_environment(
+    settings: Settings, environ: Mapping[str, str], folder: Path
+) -> dict[str, str]:
     """Return the variables that workers get: ours without the hidden ones, and a few more."""
     try:
         hidden = re.compile(settings.hidden_variables or "(?!)")
@@ -85,6 +88,7 @@ def _workers_environment(settings: Settings, environ: Mapping[str, str]) -> dict
     }
     if settings.toolkit == "huggingface" and (token := environment.get("HF_API_TOKEN")):
         environment.setdefault("HF_TOKEN", token)  # Scripts expect to be signed in to the Hub.
+    environment |= writable_caches(environment, folder)
     if settings.multi_model:  # Models share the cores, so idle OpenMP threads must not spin.
         environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if (compat := settings.cuda_compat_dir) and machine.needs_cuda_compat(compat, environ):

@@ -44,7 +44,10 @@ class HuggingFaceBackend(ModelBackend):
 
     @staticmethod
     def load_model(setup: ModelSetup) -> Any:
-        return load_pipeline(setup.model_dir, setup.settings, worker_device(setup.gpu_id))
+        device = worker_device(setup.gpu_id)
+        return load_pipeline(
+            setup.model_dir, setup.settings, device, setup.adapter_base, setup.memory_per_copy
+        )
 
     def __init__(self, setup: ModelSetup, model: Any) -> None:
         """Find out whether inputs can share the pipeline's calls."""

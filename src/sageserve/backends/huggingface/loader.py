@@ -1,101 +1,266 @@
-"""The default model_fn: loads a pipeline, and refuses one that could only answer nonsense."""
+"""The default model_fn: loads a pipeline, and refuses one that could only answer nonsense.
+
+Modules that import transformers are imported only once it is known to work.
+"""
 
 import contextlib
+import importlib.metadata
 import importlib.util
+import inspect
 import os
+import re
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
+from sageserve.backends.huggingface.linked_folder import files_of, linked_folder
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
+from sageserve.logs.loggers import log
+from sageserve.models import download
+from sageserve.models.adapter import Adapter, find_adapter
+from sageserve.models.damage import naming_damage
+from sageserve.models.files import name_some, read_json
+from sageserve.models.pretrained import CONFIG, Pretrained, find_pretrained
+from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load, unread_weights
 
-_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
-_TRAINING_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training reads these.
-_TASKS_WITHOUT_POOLER = ("feature-extraction", "sentence-embeddings")
+if TYPE_CHECKING:
+    from sageserve.backends.huggingface.adapters import AdaptedModel
+    from sageserve.backends.huggingface.weights import LoadReport
+
+_ADD_PACKAGE = "Add the missing package to code/requirements.txt or to the image"
 
 
-def load_pipeline(folder: Path, settings: Settings, device: torch.device) -> Any:
-    """Load the pipeline of a `save_pretrained` folder, or raise a `ModelError` with advice."""
-    if not (folder / "config.json").is_file():
-        raise ModelError(
-            f"{folder} has no config.json, so it is not a Hugging Face model. Save one there with "
-            "save_pretrained, set HF_MODEL_ID, or set SAGESERVE_TOOLKIT=pytorch."
-        )
+def load_pipeline(
+    folder: Path,
+    settings: Settings,
+    device: torch.device,
+    adapter_base: Path | None = None,
+    memory: int | None = None,
+    **options: Any,
+) -> Any:
+    """Load the pipeline of the model in or below a folder, or raise a `ModelError` with advice.
+
+    The server gives the base that it has downloaded for an adapter, and the bytes of memory for one
+    copy of the model. Without them, this function downloads the one and estimates the other.
+    `options` go to transformers' `pipeline`, where they win over ours.
+    """
+    found = find_pretrained(folder)
     if importlib.util.find_spec("transformers") is None:
         raise ModelError(f"{folder} holds a Hugging Face model. {NEEDS_TRANSFORMERS}")
-    trust = (settings.hf_trust_remote_code or "no").lower()
-    if trust not in _YES + _NO:
-        raise ModelError(f"HF_TRUST_REMOTE_CODE is {trust!r}, but it must be true or false.")
+    load = _Load(settings, download.trusts_remote_code(settings), device, memory, options)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers already use all cores.
-    try:
-        return _load(folder, settings.hf_task, trust in _YES, device)
-    except Exception as error:
-        if isinstance(error, SageserveError) or is_out_of_memory(error):
-            raise
-        cause = " ".join(str(error).split())
-        advice = "Check that it holds all that save_pretrained wrote, for the tokenizer too"
-        if "trust_remote_code" in cause:
-            advice = "It brings its own code: if you trust that, set HF_TRUST_REMOTE_CODE=true"
-        elif isinstance(error, ImportError):
-            advice = "Add the missing package to code/requirements.txt or to the image"
-        raise ModelError(
-            f"transformers cannot load {folder}. {advice}. "
-            f"The cause: {type(error).__name__}: {cause:.500}"
-        ) from error
+    if adapter := find_adapter(found):
+        base = adapter.own_base or adapter_base or _fetch_base(adapter, settings)
+        return load.with_adapter(found, adapter, base)
+    return load.whole_model(found)
 
 
-def _load(folder: Path, task: str | None, trust: bool, device: torch.device) -> Any:
+@dataclass(frozen=True)
+class _Load:
+    """The options of one load, and its steps."""
+
+    settings: Settings
+    trusts_code: bool
+    device: torch.device
+    memory: int | None
+    options: dict[str, Any]
+
+    def whole_model(self, found: Pretrained) -> Any:
+        """Load a model that has no adapter."""
+        if found.note:
+            log.info("%s", found.note)
+        place: contextlib.AbstractContextManager[Path] = contextlib.nullcontext(found.model)
+        if {found.tokenizer, found.processor} - {None, found.model}:
+            place = linked_folder(files_of(found), found.model)
+        with naming_damage(found), place as folder, self._explaining_failure(found.model):
+            _check_packages(found.model)
+            from sageserve.backends.huggingface import registry, weights
+
+            pipeline, task, report = self._build(folder, found.model, found.task)
+            if missing := weights.needed_for(task, report.missing):
+                advice = registry.how_to_name_task(self.settings.hf_task)
+                raise ModelError(
+                    f"The model's files lack weights that {task} needs, such as {missing[0]}, so "
+                    f"its answers would be random. {advice}, to the task that it was trained for."
+                )
+            weights.check_dropped(report.unexpected, pipeline.model, found.model, task)
+        _warn_of_unread(found.model, files_to_load(found.model), pipeline)
+        return pipeline
+
+    def with_adapter(self, found: Pretrained, adapter: Adapter, base_folder: Path) -> Any:
+        """Load a base with an adapter, whose own tokenizer and settings win if it has them."""
+        own = found if adapter.folder == found.model else find_pretrained(adapter.folder)
+        base = found if base_folder == found.model else find_pretrained(base_folder)
+        if found.note and found.model not in (adapter.folder.parent, base_folder.parent):
+            log.info("%s", found.note)  # Of a part in a subfolder, it would say that it is unused.
+        _warn_of_other_base(adapter, self.settings.hf_model_id)
+        with naming_damage(own), naming_damage(base), self._explaining_failure(base.model):
+            _check_packages(base.model)
+            from sageserve.backends.huggingface import weights
+            from sageserve.backends.huggingface.adapters import AdaptedModel
+
+            adapted = AdaptedModel(adapter, base.model)
+            with adapted.linked_folder(files_of(base), files_of(own)) as folder:
+                pipeline, task, report = self._build(folder, base.model, found.task, adapted)
+            adapted.apply(pipeline)
+            # Weights that the base has to spare are no fault, since its head may be another task's.
+            needed = weights.needed_for(task, report.missing)
+            if missing := [key for key in needed if not adapted.supplies(key)]:
+                raise ModelError(
+                    f"Neither the adapter in {adapter.folder} nor its base has {missing[0]}, which "
+                    f"{task} needs, so the answers would be random. Train the adapter with that "
+                    "layer in its modules_to_save, or give it the base that has the layer."
+                )
+        read = files_to_load(base.model) + files_to_load(adapter.folder, ADAPTER_WEIGHTS)
+        _warn_of_unread(found.model, read, pipeline)
+        return pipeline
+
+    def _build(
+        self,
+        folder: Path,
+        source: Path,
+        stated_task: str | None,
+        adapted: "AdaptedModel | None" = None,
+    ) -> tuple[Any, str, "LoadReport"]:
+        """Return a folder's pipeline, its task, and the report on its weights.
+
+        `source` is where the weights really are, since `folder` may only link to them.
+        """
+        import transformers
+
+        from sageserve.backends.huggingface import registry, weights
+
+        transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
+        trust, asked = self.trusts_code, self.settings.hf_task
+        config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
+        trained_for = adapted.task if adapted else None
+        task = (
+            asked or stated_task or registry.infer_task(folder, config.architectures, trained_for)
+        )
+        name = registry.pipeline_name(task, config, asked)
+        options = self._pipeline_options(config, source)
+        with weights.recording_load(allows_other_shapes=adapted is not None) as report:
+            pipeline = transformers.pipeline(name, str(folder), **options)
+        pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
+        weights.refuse_adapter_keys(report, source)
+
+        # Without its files, transformers 5 makes a tokenizer to which every word is unknown.
+        files = list(getattr(pipeline.tokenizer, "vocab_files_names", {}).values())
+        has_files = any((folder / file).is_file() for file in (*files, "tokenizer.json"))
+        if files and not (has_files or "tokenizer" in options):
+            raise ModelError(
+                f"{source} has no tokenizer. Save it there with tokenizer.save_pretrained."
+            )
+        return pipeline, task, report
+
+    def _pipeline_options(self, config: Any, source: Path) -> dict[str, Any]:
+        import transformers
+
+        from sageserve.backends.huggingface.dtype import choose_dtype
+
+        options: dict[str, Any] = {"trust_remote_code": self.trusts_code}
+        given = {*self.options, *(self.options.get("model_kwargs") or ())}
+        if "device_map" not in given:
+            options["device"] = self.device
+        if given.isdisjoint(("dtype", "torch_dtype")):
+            accepted = inspect.signature(transformers.pipeline).parameters  # 4.56 has renamed it.
+            options["dtype" if "dtype" in accepted else "torch_dtype"] = choose_dtype(
+                self.settings.weight_dtype, config, files_to_load(source), self.device, self.memory
+            )
+        return options | self.options
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, folder: Path) -> Iterator[None]:
+        """Turn a library's exception into a `ModelError` that says what to do."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SageserveError) or is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())
+            advice = "Check that it holds all that save_pretrained wrote, for the tokenizer too"
+            if "trust_remote_code" in cause and not self.trusts_code:
+                advice = "It brings its own code: if you trust that, set HF_TRUST_REMOTE_CODE=true"
+                if value := self.settings.hf_trust_remote_code:
+                    advice = f"It brings its own code, and HF_TRUST_REMOTE_CODE is {value!r}"
+            elif "upgrade torch" in cause:
+                advice = "Save its weights as safetensors, or use torch 2.6 or later"
+            elif "torchvision::" in cause:
+                advice = f"Install the build of torchvision that matches torch {torch.__version__}"
+            elif isinstance(error, ImportError):
+                advice = _ADD_PACKAGE
+            raise ModelError(
+                f"transformers cannot load {folder}. {advice}. "
+                f"The cause: {type(error).__name__}: {cause:.500}"
+            ) from error
+
+
+def _check_packages(folder: Path) -> None:
+    """Name what transformers needs for a model, where its own error would not."""
     import transformers
 
-    from sageserve.backends.huggingface import registry
-
-    transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
-    config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
-    task = task or registry.infer_task(folder, config.architectures)
-    name = registry.pipeline_name(task, config)
-    with _missing_weights() as missing:
-        pipeline = transformers.pipeline(name, str(folder), device=device, trust_remote_code=trust)
-    unused = list(_TRAINING_WEIGHTS)
-    if task in _TASKS_WITHOUT_POOLER:
-        unused.append("pooler.")
-    if needed := sorted(key for key in missing if not any(part in key for part in unused)):
+    version = transformers.__version__
+    if not transformers.is_torch_available():
+        needs = importlib.metadata.requires("transformers") or []
+        wanted = [match[1] for need in needs if (match := re.match(r"torch>=([\d.]+)", need))]
         raise ModelError(
-            f"The model's files lack weights that {task} needs, such as {needed[0]}, so its "
-            f"answers would be random. {registry.SET_TASK}, to the task that it was trained for."
+            f"transformers {version} has turned torch off. It needs torch "
+            f"{f'{wanted[0]} or later' if wanted else 'in a later version'}, and this is torch "
+            f"{torch.__version__}. Use a newer torch, or pin an older transformers in "
+            "code/requirements.txt."
         )
-    # Without its files, transformers 5 makes a tokenizer to which every word is unknown.
-    files = list(getattr(pipeline.tokenizer, "vocab_files_names", {}).values())
-    if files and not any((folder / file).is_file() for file in (*files, "tokenizer.json")):
-        raise ModelError(
-            f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained."
+    if "pretrained_cfg" in read_json(folder / CONFIG):
+        absent = [name for name in ("timm", "torchvision") if not importlib.util.find_spec(name)]
+        if not hasattr(transformers, "TimmWrapperConfig"):
+            absent.append("transformers>=4.48")
+        if absent:
+            raise ModelError(
+                f"{folder} holds a timm model, which needs {' and '.join(absent)}. {_ADD_PACKAGE}."
+            )
+
+
+def _fetch_base(adapter: Adapter, settings: Settings) -> Path:
+    """Download an adapter's base where no server has done so, as on stock TorchServe."""
+
+    def fetch(name: str, revision: str | None) -> Path:
+        if name.startswith("/") and Path(name).is_dir():
+            return Path(name)
+        try:
+            cache = download.choose_cache(Path(tempfile.gettempdir(), f"sageserve-{os.getuid()}"))
+            return download.download(name, revision, cache, download.trusts_remote_code(settings))
+        except Exception as error:
+            cause = download.explain(error, "the revision")
+            raise ModelError(f"Could not download {name} (the adapter's base). {cause}") from None
+
+    if name := settings.hf_model_id:
+        folder = fetch(name, settings.hf_revision)
+        if not adapter.folder.resolve().is_relative_to(folder.resolve()):
+            return folder
+    return fetch(*adapter.base_source(name))
+
+
+def _warn_of_other_base(adapter: Adapter, model_id: str | None) -> None:
+    """Warn if HF_MODEL_ID replaces the base that an adapter names with one of another name."""
+    if model_id and adapter.base_name and not adapter.own_base:
+        trained_on, used = (PureWindowsPath(name).name for name in (adapter.base_name, model_id))
+        if trained_on != used and used not in str(adapter.folder):
+            text = "The adapter was trained on %s, but its base here is HF_MODEL_ID, %s."
+            log.warning(text, adapter.base_name, model_id)
+
+
+def _warn_of_unread(folder: Path, read: list[Path], pipeline: Any) -> None:
+    """Name the files of weights that the load has passed by. A model's own code may read any."""
+    is_own_code = type(pipeline.model).__module__.startswith("transformers_modules")
+    if read and not is_own_code and (unread := unread_weights(folder, read)):
+        log.warning(
+            "These weights in %s are not loaded: %s. If they are a part of the model, load it "
+            "with a model_fn in code/inference.py.",
+            folder,
+            name_some(unread, folder),
         )
-    return pipeline
-
-
-@contextlib.contextmanager
-def _missing_weights() -> Iterator[list[str]]:
-    """Collect the names of the weights that `pipeline` does not find, and fills in at random.
-
-    Only `from_pretrained` reports them, so it is wrapped for this one call. Loading the model first
-    would not do: given a model in place of a path, `pipeline` finds no custom pipeline, adapter or
-    processors, and silently drops a speech model's language model.
-    """
-    from transformers import PreTrainedModel
-
-    original = vars(PreTrainedModel)["from_pretrained"]
-    missing: list[str] = []
-
-    def load(cls: type, /, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
-        model, facts = original.__func__(cls, *args, **options, output_loading_info=True)
-        missing[:] = facts["missing_keys"]
-        return (model, facts) if output_loading_info else model
-
-    PreTrainedModel.from_pretrained = classmethod(load)
-    try:
-        yield missing
-    finally:
-        PreTrainedModel.from_pretrained = original

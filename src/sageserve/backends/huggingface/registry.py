@@ -19,8 +19,6 @@ from sageserve.backends.huggingface.question_answering import QuestionAnswering
 from sageserve.backends.huggingface.sentence_modules import library_config
 from sageserve.errors import ModelError
 
-SET_TASK = "Set HF_TASK, or hfTask in model-config.yaml"
-
 # Our own pipelines and their Auto classes, for tasks that the installed transformers may lack.
 _OWN = {
     "sentence-embeddings": (SentenceEmbeddings, "AutoModel"),
@@ -66,8 +64,19 @@ _BY_ENDING = {
 }
 
 
-def infer_task(folder: Path, architectures: list[str] | None) -> str:
-    """Tell the task from the folder's files and the model's class, and refuse to guess."""
+def how_to_name_task(asked: str | None) -> str:
+    """Return the start of a sentence that advises naming a task, or changing the one `asked`."""
+    return f"{'Change' if asked else 'Set'} HF_TASK, or hfTask in model-config.yaml"
+
+
+def infer_task(
+    folder: Path, architectures: list[str] | None, adapter_task: str | None = None
+) -> str:
+    """Tell the task from the folder's files and the model's class, and refuse to guess.
+
+    An adapter's task wins over its base's class. But peft knows only the tasks of text, and those
+    stand for the like ones with a model of images or sound.
+    """
     has_modules = (folder / "modules.json").is_file()
     if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
         return "sentence-embeddings"
@@ -77,17 +86,20 @@ def infer_task(folder: Path, architectures: list[str] | None) -> str:
     tasks = {task for kind, task in _BY_LIST.items() if name in _classes(kind)}
     if name in _classes("CAUSAL_LM") and tasks:
         tasks.add("text-generation")
+    if adapter_task and (len(tasks) != 1 or adapter_task == "feature-extraction"):
+        return adapter_task
     tasks = tasks or {task for task, endings in _BY_ENDING.items() if name.endswith(endings)}
     if len(tasks) != 1:
         doubt = f"may be for {' or '.join(sorted(tasks))}" if tasks else "does not tell the task"
         example = min(tasks, default="feature-extraction")
         raise ModelError(
-            f"{folder / 'config.json'} names {name}, which {doubt}. {SET_TASK}, such as {example}."
+            f"{folder / 'config.json'} names {name}, which {doubt}. "
+            f"{how_to_name_task(None)}, such as {example}."
         )
     return tasks.pop()
 
 
-def pipeline_name(task: str, config: Any) -> str:
+def pipeline_name(task: str, config: Any, users_task: str | None = None) -> str:
     """Return the name to pass to `pipeline`, after registering our own if transformers has none."""
     if task in getattr(config, "custom_pipelines", ()):
         return task
@@ -108,7 +120,8 @@ def pipeline_name(task: str, config: Any) -> str:
     loaders = SUPPORTED_TASKS[name]["pt"]
     is_supported = any(type(config) in loader._model_mapping for loader in loaders)
     if not (is_supported or hasattr(config, "auto_map")):
-        raise ModelError(f"A {config.model_type} model cannot do {task}. {SET_TASK}, to its task.")
+        advice = how_to_name_task(users_task)
+        raise ModelError(f"A {config.model_type} model cannot do {task}. {advice}, to its task.")
     return asked
 
 

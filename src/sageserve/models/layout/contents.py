@@ -31,6 +31,7 @@ class Layout:
     requirements: Path | None = None
     config_file: Path | None = None  # model-config.yaml, or the file that a manifest names.
     pretrained: Path | None = None  # What HF_MODEL_ID names. Hooks get it as `model_dir`.
+    adapter_base: Path | None = None  # The base of an adapter that has come without one.
     notes: tuple[str, ...] = ()  # Lines for the log, at level INFO.
     warnings: tuple[str, ...] = ()
 

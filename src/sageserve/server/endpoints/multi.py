@@ -17,6 +17,7 @@ from sageserve import errors
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB
 from sageserve.logs.loggers import Throttle
+from sageserve.models.hub import with_download
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_shared
 from sageserve.protocol import frames
@@ -172,7 +173,7 @@ class MultiModel(BaseEndpoint):
             log.info("Models without a script will use %s.", self._shared.script.file)
             self._shared_python = await self._installer.install(self._shared)
         if settings.hf_model_id:
-            log.info("HF_MODEL_ID is not downloaded on a multi-model endpoint.")
+            log.info("On a multi-model endpoint, HF_MODEL_ID only names the base of adapters.")
         defaults = launcher.configure("", Layout(settings.model_folder))
         await launcher.workers.start(self._shared_python, defaults)
         log.info("Models will be loaded from %s.", settings.model_folder)
@@ -273,6 +274,9 @@ class MultiModel(BaseEndpoint):
         config = await in_thread(launcher.configure, name, layout)
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
+        layout = await with_download(
+            layout, self._settings, python or self._shared_python, self._folder
+        )
         processes = config.min_workers + (2 if config.share_model else 0)
         threads = config.min_workers * config.slots if config.is_concurrent else 0
         if processes > 1 or config.is_concurrent:

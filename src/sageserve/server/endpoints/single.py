@@ -40,7 +40,7 @@ class SingleModel(BaseEndpoint):
         events.write("requirements", python=python)
         # The fork server itself runs in the model's environment.
         await launcher.workers.start(python, config)
-        layout = await with_download(layout, settings, python, scratch)
+        layout = await with_download(layout, settings, python, self._folder)
 
         model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
         log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))

@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from sageserve.config.model import ModelConfig
-from sageserve.config.settings import Settings
+from sageserve.config.settings import MIB, Settings
 from sageserve.models.layout.contents import Layout
 from sageserve.models.source import may_load_model
 from sageserve.protocol.spec import WorkerSpec
+from sageserve.system import machine
 
 
 def worker_spec(
@@ -21,12 +22,14 @@ def worker_spec(
     script = layout.script
     is_native = layout.native_handler is not None
     options = replace(settings.for_model(config.file), batch_mode=config.batch_mode)
-    if layout.pretrained:
+    if layout.pretrained or layout.adapter_base:
         options = replace(options, toolkit="huggingface")
     return WorkerSpec(
         name=name,
         root=str(layout.root),
         model_dir=str(layout.pretrained or layout.root),
+        adapter_base=str(layout.adapter_base) if layout.adapter_base else None,
+        memory_per_copy=_memory_per_copy(settings, config),
         import_paths=[str(path) for path in layout.import_paths],
         module=script.module if script else None,
         script_file=str(script.file) if script and script.file else None,
@@ -49,6 +52,17 @@ def worker_spec(
         keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )
+
+
+def _memory_per_copy(settings: Settings, config: ModelConfig) -> int:
+    """Divide the memory among a model's copies, once, so that all workers load it alike.
+
+    A multi-model endpoint counts all of its memory, since it can unload the other models.
+    """
+    limits = [size if settings.multi_model else free for size, free in machine.memory_limits()]
+    if settings.memory_limit_mb:
+        limits.append(settings.memory_limit_mb * MIB)
+    return min(limits) // (1 if config.share_model else max(config.min_workers, 1))
 
 
 def _gpu_per_worker(settings: Settings, layout: Layout, gpu_count: int) -> bool | None:

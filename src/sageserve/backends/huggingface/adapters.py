@@ -1,0 +1,231 @@
+"""Serving a PEFT adapter, such as a LoRA, on its base model.
+
+transformers can load an adapter by itself, but it then misses a head with other labels and added
+tokens, and only warns of weights that do not fit. So it is shown a folder without the adapter, and
+peft applies that afterwards. The adapter stays unmerged, which leaves the base's pages unwritten.
+"""
+
+import importlib.util
+import math
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sageserve.backends.failures import is_out_of_memory
+from sageserve.backends.huggingface.linked_folder import Files, linked_folder, overlay
+from sageserve.backends.huggingface.weights import read_shapes
+from sageserve.errors import ModelError
+from sageserve.logs.loggers import log
+from sageserve.models.adapter import Adapter
+from sageserve.models.files import read_json
+from sageserve.models.pretrained import ADAPTER_CONFIG, CONFIG, MODULES
+from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load
+
+_TASKS = {
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+    "QUESTION_ANS": "question-answering",
+    "CAUSAL_LM": "text-generation",
+    "SEQ_2_SEQ_LM": "text2text-generation",
+    "FEATURE_EXTRACTION": "feature-extraction",
+}
+_PROMPT_TASKS = ("SEQ_CLS", "CAUSAL_LM")  # Other pipelines would take virtual tokens for text.
+_NEED_CALL_ARGUMENTS = ("POLY", "XLORA", "MULTITASK_PROMPT_TUNING")
+# These keys of config.json describe the base's files, so an adapter's own copy cannot change them.
+_KEYS_OF_BASE = ("vocab_size", "quantization_config", "dtype", "torch_dtype", "auto_map")
+_PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|\.base_layer(?=\.)")
+_HEAD = re.compile(r"(classifier|score|classification_head)(\.out_proj|\.\d+)?\.weight")
+_NAME = "default"  # peft's name for a model's only adapter.
+_LAYERS_TO_COMPARE = 8
+
+
+class AdaptedModel:
+    """An adapter with its base: the folder that transformers loads, and the step after that."""
+
+    def __init__(self, adapter: Adapter, base: Path) -> None:
+        """Refuse an adapter that cannot be served, before its base is loaded."""
+        self._adapter, self._base = adapter, base
+        self._check_kind()
+        files = files_to_load(adapter.folder, ADAPTER_WEIGHTS)
+        if not files:
+            raise ModelError(
+                f"{adapter.folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}. Copy that "
+                "file from where the adapter was saved, or remove the config."
+            )
+        # The adapter's tensors, by the names that they have in the base.
+        self._shapes = {_PEFT_PARTS.sub("", k): shape for k, shape in read_shapes(files[0]).items()}
+        heads = [self._shapes[name] for name in sorted(self._shapes) if _HEAD.fullmatch(name)]
+        self._label_count = heads[-1][0] if heads else None
+        self._config = self._merged_config()
+        self.task = _TASKS.get(str(adapter.config.get("task_type")))
+
+    def supplies(self, weight: str) -> bool:
+        """Return whether the adapter has its own value for one of the model's weights."""
+        return weight in self._shapes
+
+    def linked_folder(self, base: Files, own: Files) -> AbstractContextManager[Path]:
+        """Join the base's files and the adapter's settings in a folder for transformers."""
+        if self._label_count or self.task not in (None, "feature-extraction"):
+            # The base may give embeddings, but the adapter has another task.
+            base = {name: path for name, path in base.items() if name != MODULES}
+        config = dict(self._config)
+        if (config.get("pad_token_id") or 0) >= config.get("vocab_size", math.inf):
+            config["pad_token_id"] = None  # This token exists only once the embedding has grown.
+        return linked_folder(overlay(base, own), self._base, config)
+
+    def apply(self, pipeline: Any) -> None:
+        """Put the adapter into the pipeline that was loaded from `linked_folder`."""
+        model, tokenizer = pipeline.model, pipeline.tokenizer
+        self._resize_embeddings(model, tokenizer)
+        if tokenizer is not None and getattr(model.config, "pad_token_id", 0) is None:
+            model.config.pad_token_id = tokenizer.pad_token_id  # An adapter does not record it.
+        wrapper = self._load_weights(model)
+        if self._adapter.own_base and _is_merged(model):
+            raise ModelError(
+                f"The weights in {self._base} already include the adapter in "
+                f"{self._adapter.folder}, so it would count twice. Remove its {ADAPTER_CONFIG} "
+                "and its adapter_model file."
+            )
+        if wrapper.active_peft_config.is_prompt_learning:
+            _add_virtual_tokens(pipeline, wrapper)
+        kind = self._adapter.config["peft_type"]
+        log.info("Applied the %s adapter in %s to %s.", kind, self._adapter.folder, self._base)
+
+    def _check_kind(self) -> None:
+        folder, config = self._adapter.folder, self._adapter.config
+        if importlib.util.find_spec("peft") is None:
+            raise ModelError(
+                f"{folder} holds an adapter. That needs peft, which is not installed. Add it to "
+                "the model's code/requirements.txt, or run `pip install 'sageserve[huggingface]'`."
+            )
+        if self._base != self._adapter.own_base and (self._base / ADAPTER_CONFIG).is_file():
+            raise ModelError(
+                f"The base of the adapter in {folder} is {self._base}, which has an adapter too. "
+                "Only one can be applied: merge that one first, with merge_and_unload()."
+            )
+        kind, task = config["peft_type"], config.get("task_type")
+        is_misplaced_prompt = config.get("num_virtual_tokens") and task not in _PROMPT_TASKS
+        if (
+            is_misplaced_prompt
+            or kind in _NEED_CALL_ARGUMENTS
+            or config.get("alora_invocation_tokens")
+        ):
+            raise ModelError(
+                f"No pipeline can run the {kind} adapter for {task} in {folder}. Load it with peft "
+                "in a model_fn in code/inference.py, and call it in a predict_fn."
+            )
+
+    def _merged_config(self) -> dict[str, Any]:
+        """Return the base's config.json, with the adapter's changes and the labels of its head."""
+        base = read_json(self._base / CONFIG)
+        own = read_json(self._adapter.folder / CONFIG)
+        kinds = [each.get("model_type") for each in (own, base)]
+        if all(kinds) and kinds[0] != kinds[1]:
+            raise self._misfit(f"its config.json is for {kinds[0]}, and the base is {kinds[1]}")
+        config: dict[str, Any] = base | {
+            key: value for key, value in own.items() if key not in _KEYS_OF_BASE
+        }
+        if trained_as := (self._adapter.config.get("auto_mapping") or {}).get("base_model_class"):
+            config["architectures"] = [trained_as]
+        count = self._label_count
+        if count and count != len(config.get("id2label") or ()):
+            labels = [f"LABEL_{index}" for index in range(count)]
+            config["id2label"] = dict(enumerate(labels))
+            config["label2id"] = {label: index for index, label in enumerate(labels)}
+            config["problem_type"] = own.get("problem_type")
+            config.pop("num_labels", None)
+            log.warning(
+                "Nothing names the %d labels of the adapter's head, so they are LABEL_0 and so on. "
+                "To name them, save the model's config beside the adapter: "
+                "model.config.save_pretrained(folder).",
+                count,
+            )
+        return config
+
+    def _resize_embeddings(self, model: Any, tokenizer: Any) -> None:
+        """Give the embedding the number of tokens that it had in the training."""
+        if tokenizer is None or model.main_input_name != "input_ids":
+            return
+        embedding = model.get_input_embeddings()
+        rows = len(embedding.weight)
+        for name, module in model.named_modules(remove_duplicate=False):
+            if module is embedding and f"{name}.weight" in self._shapes:
+                rows = self._shapes[f"{name}.weight"][0]
+        if self._adapter.config.get("trainable_token_indices"):
+            rows = max(rows, len(tokenizer))
+        if rows != len(embedding.weight):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+
+    def _load_weights(self, model: Any) -> Any:
+        """Let peft change the model in place, and return the `PeftModel` around it."""
+        import peft
+
+        folder = str(self._adapter.folder)
+        try:
+            config = peft.PeftConfig.from_pretrained(folder)
+            config.inference_mode = True
+            kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type or "", peft.PeftModel)
+            wrapper = kind(model, config)
+            options: dict[str, Any] = {"torch_device": "cpu"}
+            if renamed := getattr(model, "_checkpoint_conversion_mapping", None):
+                options["key_mapping"] = None if config.is_prompt_learning else renamed
+            # Unlike `from_pretrained`, this step tells which weights it has not placed.
+            result = wrapper.load_adapter(folder, _NAME, **options)
+        except KeyError as error:
+            raise self._misfit(f"peft {peft.__version__} does not find {error}") from error
+        except (ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise self._misfit(f"{' '.join(str(error).split()):.400}") from error
+        if not config.is_prompt_learning:
+            missing = [key for key in result.missing_keys if _NAME in key.split(".")]
+            if result.unexpected_keys:
+                raise self._misfit(f"the model has no place for {result.unexpected_keys[0]}")
+            if missing:
+                raise self._misfit(f"it has no weights for {missing[0]}")
+        return wrapper.to(model.device).requires_grad_(False).eval()
+
+    def _misfit(self, reason: str) -> ModelError:
+        trained_on = self._adapter.base_name or "a base that it does not name"
+        return ModelError(
+            f"The adapter in {self._adapter.folder} does not fit the model in {self._base}: "
+            f"{reason.rstrip('.')}. It was trained on {trained_on}, "
+            f"for {self.task or 'a task that it does not name'}."
+        )
+
+
+def _is_merged(model: Any) -> bool:
+    """Return whether a model's own weights already contain the update of its LoRA layers.
+
+    Training scripts often save the merged model into the adapter's folder. Projected on the update,
+    such weights give 1 and the base's give 0, up to a noise that is large only for a tiny update.
+    """
+    from peft.tuners.lora import Linear
+
+    layers: list[Any] = [module for module in model.modules() if type(module) is Linear]
+    overlap = update_size = noise = 0.0
+    for layer in layers[-_LAYERS_TO_COMPARE:]:
+        weight, update = layer.get_base_layer().weight, layer.get_delta_weight(_NAME).float()
+        if weight.shape == update.shape and weight.is_floating_point():
+            squares = float(update.square().sum())
+            overlap += float(torch.sum(weight.float() * update))
+            noise += float(weight.float().square().mean()) * squares
+            update_size += squares
+    is_measurable = update_size > 8 * noise**0.5
+    return is_measurable and abs(overlap / update_size - 1) < 0.3
+
+
+def _add_virtual_tokens(pipeline: Any, wrapper: Any) -> None:
+    """Make a pipeline run a prompt-tuning adapter, which works outside the model's layers."""
+    model, config = pipeline.model, wrapper.active_peft_config
+    if config.task_type == "CAUSAL_LM":
+        # peft does this for the length of each `generate`, which would end it for a paused stream.
+        model.prepare_inputs_for_generation = wrapper.prepare_inputs_for_generation
+    else:
+        pipeline.model = wrapper
+    if getattr(model.config, "max_position_embeddings", None):
+        model.config.max_position_embeddings -= config.num_virtual_tokens
+    pipeline.tokenizer.model_max_length -= config.num_virtual_tokens

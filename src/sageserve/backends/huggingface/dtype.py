@@ -1,0 +1,100 @@
+"""Choosing the type of a model's weights, in the same way on every version of transformers."""
+
+import contextlib
+import math
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from safetensors import safe_open
+
+from sageserve.logs.loggers import log
+
+# The flags in /proc/cpuinfo of the instructions that multiply matrices of each half type.
+_CPU_FLAGS = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "float16": {"avx512_fp16", "amx_fp16"},
+}
+_SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WEIGHTS_SHARE = 0.7  # The rest of the memory is for the libraries and the requests.
+
+
+def choose_dtype(
+    asked: str | None, config: Any, files: list[Path], device: torch.device, memory: int | None
+) -> torch.dtype | str:
+    """Return the type to load these files in, or "auto" to keep the one that they were saved in.
+
+    `memory` is the bytes that there are for one copy of the model, if the server has said so.
+    """
+    if getattr(config, "quantization_config", None):
+        if asked:
+            log.warning("The model is quantized, so it keeps its own types and not %s.", asked)
+        return "auto"
+    if asked:
+        return _torch_type(asked)
+    saved = _saved_type(config, files)
+    if saved not in _CPU_FLAGS:
+        return "auto"
+    if device.type != "cpu" or _CPU_FLAGS[saved] & cpu_flags():
+        return _torch_type(saved)
+    needed = 2 * sum(file.stat().st_size for file in files)
+    room = _WEIGHTS_SHARE * (_estimate_memory() if memory is None else memory)
+    if needed <= room:
+        log.info("This CPU has no instructions for %s, so the weights become float32.", saved)
+        return torch.float32
+    log.warning(
+        "The weights stay %s, which is several times slower on this CPU. As float32 they need "
+        "%d MiB, and there is room for %d MiB a copy. Use more memory or fewer workers, or choose "
+        "the type with SAGESERVE_DTYPE.",
+        saved,
+        needed / 2**20,
+        room / 2**20,
+    )
+    return _torch_type(saved)
+
+
+def cpu_flags() -> set[str]:
+    """Return the features of the processor, which x86 calls flags."""
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        name, _, value = line.partition(":")
+        if name.strip() in ("flags", "Features"):
+            return set(value.split())
+    return set()
+
+
+def _torch_type(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _saved_type(config: Any, files: list[Path]) -> str | None:
+    """Return the type that the config states, or else that of most numbers in the first file."""
+    values = config.to_dict()
+    if stated := values.get("dtype") or values.get("torch_dtype"):
+        return str(stated).removeprefix("torch.")
+    if not files:
+        return None
+    counts: Counter[str | None] = Counter()
+    if files[0].suffix == ".safetensors":
+        with safe_open(files[0], "pt") as tensors:
+            for part in map(tensors.get_slice, tensors.keys()):
+                counts[_SAFETENSORS_TYPES.get(part.get_dtype())] += math.prod(part.get_shape())
+    else:
+        for tensor in filter(
+            torch.is_tensor, torch.load(files[0], "meta", weights_only=True).values()
+        ):
+            counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    return max(counts, key=lambda name: counts[name], default=None)
+
+
+def _estimate_memory() -> int:
+    """Estimate one copy's memory on stock TorchServe, whose default is a worker for each core."""
+    limits = [int(psutil.virtual_memory().available)]
+    for file in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # The file says "max" if there is no limit.
+            limits.append(int(Path(file).read_text()))
+    return min(limits) // len(os.sched_getaffinity(0))

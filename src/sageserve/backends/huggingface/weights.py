@@ -1,0 +1,110 @@
+"""Checking that a load has used a model's weights: all that it needs, and all that there are."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from sageserve.errors import ModelError
+from sageserve.logs.loggers import log
+
+_TRAINING_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training reads these.
+_FEATURE_TASKS = ("feature-extraction", "sentence-embeddings")
+_ADAPTER_KEY = re.compile(r"(^|\.)(lora_\w+|ia3_l|base_layer|modules_to_save|prompt_encoder)(\.|$)")
+# Ordinary checkpoints hold the heads of their pre-training, and constants that older versions of
+# transformers saved.
+_LEFTOVER_KEY = re.compile(
+    r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions|predictions|sop_classifier"
+    r"|vocab_\w+|discriminator_predictions|generator_\w+|position_ids|token_type_ids|inv_freq"
+    r"|masked_bias|attn\.bias|attention\.bias|masked_spec_embed|num_batches_tracked)(\.|$)"
+)
+
+
+@dataclass
+class LoadReport:
+    """What `from_pretrained` says about the names of a model's weights."""
+
+    missing: list[str] = field(default_factory=list)  # It has filled these in at random.
+    unexpected: list[str] = field(default_factory=list)  # It has dropped these.
+
+
+@contextlib.contextmanager
+def recording_load(allows_other_shapes: bool) -> Iterator[LoadReport]:
+    """Collect the report on the model that `pipeline` loads.
+
+    Only `from_pretrained` gives one, so it is wrapped for this one call. Loading the model first
+    would not do: given a model in place of a path, `pipeline` finds no custom pipeline or
+    processors, and silently drops a speech model's language model.
+    """
+    original = vars(transformers.PreTrainedModel)["from_pretrained"]
+    report = LoadReport()
+
+    def load(cls: type, /, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
+        if allows_other_shapes:
+            options["ignore_mismatched_sizes"] = True
+        model, facts = original.__func__(cls, *args, **options, output_loading_info=True)
+        # By the version, an entry is a name, or a name with two shapes.
+        mismatched = [key if isinstance(key, str) else key[0] for key in facts["mismatched_keys"]]
+        report.missing = sorted([*facts["missing_keys"], *mismatched])
+        report.unexpected = sorted(facts["unexpected_keys"])
+        return (model, facts) if output_loading_info else model
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(load)
+    try:
+        yield report
+    finally:
+        transformers.PreTrainedModel.from_pretrained = original
+
+
+def needed_for(task: str, keys: Iterable[str]) -> list[str]:
+    """Return those of these weights that a task reads."""
+    unused = list(_TRAINING_WEIGHTS)
+    if task in (*_FEATURE_TASKS, "image-to-text"):
+        unused.append("pooler.")
+    return [key for key in keys if not any(part in key for part in unused)]
+
+
+def refuse_adapter_keys(report: LoadReport, folder: Path) -> None:
+    """Refuse a whole model that was saved with an adapter's layers still in it."""
+    if keys := [key for key in report.unexpected if _ADAPTER_KEY.search(key)]:
+        raise ModelError(
+            f"The weights in {folder} include an adapter's, such as {keys[0]}, which transformers "
+            "would drop. Save the adapter with the save_pretrained of its PeftModel, or save the "
+            "model that merge_and_unload() returns."
+        )
+
+
+def check_dropped(keys: list[str], model: Any, folder: Path, task: str) -> None:
+    """Refuse a model whose own class has layers that the task would drop, and warn of any others.
+
+    Whoever asks for features, or for another of transformers' heads, means to drop the head.
+    """
+    dropped = [key for key in keys if not _LEFTOVER_KEY.search(key)]
+    if not dropped:
+        return
+    names = ", ".join(dropped[:3]) + (f" and {len(dropped) - 3} more" if len(dropped) > 3 else "")
+    saved_as = (model.config.architectures or [type(model).__name__])[0]
+    is_foreign = saved_as != type(model).__name__ and not hasattr(transformers, saved_as)
+    if is_foreign and not task.endswith(_FEATURE_TASKS):
+        raise ModelError(
+            f"The model in {folder} was saved from the class {saved_as}. transformers' own class "
+            f"for {task} has no place for its weights {names}, so the answers would differ. Load "
+            "your class with a model_fn in code/inference.py."
+        )
+    log.warning("The model for %s does not use these weights in %s: %s.", task, folder, names)
+
+
+def read_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor in a file of weights, without loading them."""
+    if file.suffix == ".safetensors":
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+            return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+    tensors = torch.load(file, "meta", weights_only=True)
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

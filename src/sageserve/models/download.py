@@ -1,0 +1,134 @@
+"""Downloading a model from the Hugging Face Hub, in the calling process."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from sageserve.config.settings import Settings
+from sageserve.errors import NEEDS_TRANSFORMERS, ModelError
+from sageserve.models.pretrained import ADAPTER_CONFIG, CONFIG
+from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load
+
+_PICKLED_WEIGHTS = "pytorch_model*.bin*"
+_TORCH_FILES = ["*.pt", "*.pth"]  # Only a script or a model's own code can read these.
+# These are never downloaded, since repositories often hold the same weights in several formats.
+_OTHER_FORMATS = [
+    "*.ckpt",
+    "*.gguf",
+    "*.h5",
+    "*.mlmodel",
+    "*.msgpack",
+    "*.onnx*",
+    "*.ot",
+    "*.tflite",
+    "*openvino*",
+    "consolidated*",
+    "coreml/*",
+    "onnx/*",
+    "original/*",
+]
+_TRAINING_STATE = ["checkpoint-*", "last-checkpoint/*", "optimizer.*", "rng_state*", "scheduler.pt"]
+_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+
+
+def trusts_remote_code(settings: Settings) -> bool:
+    """Read HF_TRUST_REMOTE_CODE, which is plain text until a Hugging Face model needs it."""
+    trust = (settings.hf_trust_remote_code or "no").lower()
+    if trust not in _YES + _NO:
+        raise ModelError(f"HF_TRUST_REMOTE_CODE is {trust!r}, but it must be true or false.")
+    return trust in _YES
+
+
+def writable_caches(environ: Mapping[str, str], spare: Path) -> dict[str, str]:
+    """Return the variables that move Hugging Face's lesser caches to `spare`, if they must move.
+
+    The cache of models is not among them, since one that is read-only may still hold the model.
+    """
+    cache = environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = environ.get("HF_HOME") or f"{cache}/huggingface"
+    names = {"HF_MODULES_CACHE": "modules", "HF_XET_CACHE": "xet"}
+    return {
+        variable: str(spare / name)
+        for variable, name in names.items()
+        if not (environ.get(variable) or is_writable(os.path.expanduser(f"{home}/{name}")))
+    }
+
+
+def is_writable(folder: str) -> bool:
+    """Return whether a folder can be written to, or else be made."""
+    path = Path(folder).absolute()
+    nearest = next(filter(os.path.exists, (path, *path.parents)))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def choose_cache(spare: Path) -> Path:
+    """Return the Hub's usual cache of models, or a folder in `spare` if that is read-only."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE) if is_writable(HF_HUB_CACHE) else spare / "hub"
+
+
+def download(name: str, revision: str | None, cache: Path, for_code: bool) -> Path:
+    """Fetch a snapshot, with pickled weights only if the repository has no safetensors.
+
+    `for_code` says whether a script or the model's own code may read further files of weights.
+    """
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    skipped = [*_OTHER_FORMATS, *_TRAINING_STATE, *([] if for_code else _TORCH_FILES)]
+
+    def fetch(*ignored: str) -> Path:
+        patterns = list(ignored)
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache, ignore_patterns=patterns)
+        )
+
+    try:
+        folder = fetch(*skipped, _PICKLED_WEIGHTS)
+        safetensors = {file.name for file in folder.glob("*.safetensors")} - set(ADAPTER_WEIGHTS)
+        return folder if safetensors else fetch(*skipped)
+    except LocalEntryNotFoundError:  # The Hub is out of reach, and the cache lacks some file.
+        if cached := _cached(name, revision):
+            return cached
+        raise
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """Find a model that `from_pretrained` has left in the usual cache, with only what it needs."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for config in (CONFIG, ADAPTER_CONFIG):
+        file = try_to_load_from_cache(name, config, revision=revision)
+        if isinstance(file, str):
+            folder = Path(file).parent
+            if files_to_load(folder) or files_to_load(folder, ADAPTER_WEIGHTS):
+                return folder
+    return None
+
+
+def explain(error: Exception, revision_source: str) -> str:
+    """Return advice on a failed download, followed by its cause."""
+    if isinstance(error, ImportError):
+        return NEEDS_TRANSFORMERS
+    kind, cause = type(error).__name__, str(error)
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    token = os.environ.get("HF_TOKEN")
+    if "Revision" in kind:
+        advice = f"Check {revision_source}"
+    elif "No space left" in cause:
+        advice = "The disk is full: use a larger volume, or name another folder in HF_HOME"
+    elif status in (401, 403, 404) or kind.startswith(("Repository", "Gated", "HFValidation")):
+        advice = "Check its name. A private or gated model needs HF_TOKEN"
+        if token:
+            advice = "Check its name, and that the token's account may read it"
+    else:
+        advice = "If the endpoint cannot reach the Hub, put the model's files in model.tar.gz"
+    return f"{advice}. The cause: {kind}: {' '.join(redact(cause, token).split()):.500}"
+
+
+def redact(text: str, token: str | None) -> str:
+    """Hide the token, and the query of any link, which holds its signature."""
+    text = text.replace(token, "****") if token else text
+    return re.sub(r'(https?://[^\s"?]+)\?[^\s"\\]+', r"\1", text)

@@ -1,0 +1,260 @@
+"""Adapters, stray weights and the weights' type, on tiny models. peft gives the expected values."""
+
+import json
+import shutil
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support.tiny_models import LABELS, TEXT, bert, gpt, lora, save, scores, tokenizer
+
+from sageserve.backends.huggingface import dtype
+from sageserve.backends.huggingface.loader import load_pipeline
+from sageserve.config.settings import Settings
+from sageserve.errors import ModelError
+from sageserve.logs.loggers import log
+
+CPU = torch.device("cpu")
+CLASSIFIER = transformers.AutoModelForSequenceClassification
+
+
+@pytest.fixture
+def base(tmp_path):
+    """A pre-trained model, with no head for any task but filling masks."""
+    return save(bert(transformers.BertForPreTraining), tmp_path / "base")
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    lines = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: lines.append(text % values))
+    return lines
+
+
+def load(folder, memory=None, **settings):
+    return load_pipeline(folder, Settings(**settings), CPU, memory=memory)
+
+
+def classifier(base, config=None):
+    model = CLASSIFIER.from_pretrained(base, id2label=LABELS)
+    return lora(model, "SEQ_CLS", config)
+
+
+def assert_scores(pipeline, model, text=TEXT, words=None):
+    got = {each["label"]: each["score"] for each in pipeline(text, top_k=None)}
+    assert got == pytest.approx(scores(model, text, words), abs=1e-5)
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("place", ["", "lora"])
+def test_an_adapter_beside_its_base_is_applied(tmp_path, place, warnings):
+    folder = save(bert(id2label=LABELS), tmp_path / "model")
+    model = classifier(folder)
+    model.save_pretrained(folder / place)
+    edit(folder / place / "adapter_config.json", base_model_name_or_path="/gone/since/training")
+    pipeline = load(folder)
+    assert_scores(pipeline, model)
+    assert isinstance(pipeline.model, transformers.BertForSequenceClassification)
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(use_dora=True),
+        peft.IA3Config(),
+        peft.PromptTuningConfig(num_virtual_tokens=3),
+        peft.PrefixTuningConfig(num_virtual_tokens=3),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_an_adapter_alone_has_its_own_head_and_labels(tmp_path, base, config):
+    model = classifier(base, config)
+    model.save_pretrained(tmp_path / "model")
+    model.config.save_pretrained(tmp_path / "model")
+    assert_scores(load(tmp_path / "model"), model)
+
+
+def test_a_head_replaces_one_with_fewer_labels(tmp_path, warnings):
+    base = save(bert(id2label={0: "no", 1: "yes"}), tmp_path / "base")
+    model = lora(CLASSIFIER.from_pretrained(base, num_labels=3, ignore_mismatched_sizes=True))
+    model.save_pretrained(tmp_path / "model", safe_serialization=False)
+    assert_scores(load(tmp_path / "model"), model)
+    assert "Nothing names the 3 labels" in warnings[0]
+
+
+def test_a_checkpoints_added_tokens_are_served(tmp_path, base):
+    words = tokenizer()
+    words.add_tokens(["kettle"])
+    model = CLASSIFIER.from_pretrained(base, id2label=LABELS)
+    model.resize_token_embeddings(len(words), mean_resizing=False)
+    model = lora(model)
+    model.save_pretrained(tmp_path / "model/checkpoint-8", save_embedding_layers=True)
+    model.config.save_pretrained(tmp_path / "model/checkpoint-8")
+    words.save_pretrained(tmp_path / "model")
+    assert_scores(load(tmp_path / "model"), model, "a good kettle", words)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(fan_in_fan_out=True),
+        peft.PromptTuningConfig(num_virtual_tokens=3),
+        peft.PrefixTuningConfig(num_virtual_tokens=3),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_an_adapter_generates_what_peft_does(tmp_path, config):
+    base = save(gpt(), tmp_path / "base")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base)
+    inputs = tokenizer()(TEXT, return_tensors="pt", return_token_type_ids=False)
+    options = {"max_new_tokens": 8, "do_sample": False}
+    before = plain.generate(**inputs, **options)[0].tolist()
+    model = lora(plain, "CAUSAL_LM", config)
+    model.save_pretrained(tmp_path / "model")
+    pipeline, steps = load(tmp_path / "model"), []
+    pipeline.model.register_forward_pre_hook(lambda *_: steps.append(1))
+    got = pipeline.model.generate(**inputs, **options)[0].tolist()
+    assert got == model.generate(**inputs, **options)[0].tolist() != before
+    assert (pipeline.task, len(steps)) == ("text-generation", 8)
+
+
+def test_a_sentence_transformers_adapter_keeps_its_pooling(tmp_path, base):
+    model = lora(transformers.AutoModel.from_pretrained(base), "FEATURE_EXTRACTION")
+    folder = tmp_path / "model"
+    model.save_pretrained(folder)
+    modules = [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    wanted = model(**tokenizer()(TEXT, return_tensors="pt"))[0][0].mean(0).tolist()
+    assert load(folder)(TEXT) == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (lambda: bert(hidden_size=32), "does not fit.*size mismatch"),
+        (lambda: bert(num_hidden_layers=1), "does not fit.*has no place for"),
+        (lambda: bert(num_hidden_layers=3), "does not fit.*has no weights for"),
+        (gpt, "does not fit"),
+        (lambda: bert(transformers.BertForMaskedLM), "nor its base has bert.pooler"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path, base, other, cause, warnings):
+    classifier(base).save_pretrained(tmp_path / "model")
+    with pytest.raises(ModelError, match=cause):
+        load(tmp_path / "model", hf_model_id=str(save(other(), tmp_path / "other")))
+    assert f"trained on {base}" in warnings[0]
+
+
+def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
+    model, folder = classifier(base), tmp_path / "model"
+    model.save_pretrained(folder)
+    edit(folder / "adapter_config.json", base_model_name_or_path="/opt/ml/input/data/base")
+    with pytest.raises(ModelError, match=r"which is not here\. Set HF_MODEL_ID"):
+        load(folder)
+    with pytest.raises(ModelError, match=r"which is not here\. Give the base"):
+        load(folder, hf_model_id=str(folder))
+
+    for name in ("english", "german"):
+        model.save_pretrained(base / name)
+    with pytest.raises(ModelError, match=r"several adapters.*english, german"):
+        load(base)
+
+    save(model.merge_and_unload(), folder)
+    with pytest.raises(ModelError, match="already include the adapter"):
+        load(folder)
+    (folder / "adapter_config.json").unlink()
+    with pytest.raises(ModelError, match=r"has no adapter_config\.json beside it"):
+        load(folder)
+
+
+def test_an_adapter_inside_a_whole_checkpoint_is_refused(tmp_path, base):
+    folder = save(classifier(base).get_base_model(), tmp_path / "model")
+    with pytest.raises(ModelError, match=r"include an adapter's.*merge_and_unload"):
+        load(folder)
+
+
+def test_weights_that_the_task_drops_are_named(tmp_path, warnings):
+    folder = save(bert(), tmp_path / "model")
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | {"crf.transitions": torch.ones(2, 2)}, file, {"format": "pt"})
+    torch.save({}, folder / "second_head.pt")
+    load(folder)
+    assert "crf.transitions" in warnings[0] and "second_head.pt" in warnings[1]
+    edit(folder / "config.json", architectures=["BertWithCrf"])
+    with pytest.raises(ModelError, match=r"BertWithCrf.*crf\.transitions"):
+        load(folder, hf_task="text-classification")
+    assert load(folder, hf_task="feature-extraction").task == "feature-extraction"
+
+
+@pytest.mark.parametrize("task", ["feature-extraction", "fill-mask"])
+def test_an_ordinary_checkpoint_gives_no_warning(base, task, warnings):
+    for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin", "pytorch_model.bin"):
+        torch.save({}, base / name)
+    shutil.copytree(base, base / "checkpoint-5")
+    assert load(base, hf_task=task).task == task and not warnings
+
+
+def test_a_task_that_is_set_is_not_advised_again(base):
+    with pytest.raises(ModelError, match=r"would be random\. Change HF_TASK"):
+        load(base, hf_task="text-classification")
+
+
+def test_a_tokenizer_may_lie_in_another_folder(tmp_path):
+    model = bert(id2label=LABELS)
+    model.save_pretrained(tmp_path / "checkpoint-3")
+    tokenizer().save_pretrained(tmp_path)
+    assert_scores(load(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "memory", "asked", "wanted"),
+    [
+        ("bfloat16", set(), 2**30, None, "float32"),
+        ("bfloat16", set(), 2**10, None, "bfloat16"),
+        ("bfloat16", {"amx_bf16"}, 2**30, None, "bfloat16"),
+        ("float16", {"amx_bf16"}, None, None, "float32"),
+        ("float32", {"amx_bf16"}, 2**10, None, "float32"),
+        ("float32", set(), 2**30, "bfloat16", "bfloat16"),
+        ("float16", set(), 2**10, "float32", "float32"),
+    ],
+)
+def test_the_weights_type(tmp_path, monkeypatch, saved, flags, memory, asked, wanted):
+    monkeypatch.setattr(dtype, "cpu_flags", lambda: flags)
+    folder = save(bert().to(getattr(torch, saved)), tmp_path)
+    assert load(folder, memory, weight_dtype=asked).model.dtype is getattr(torch, wanted)
+    edit(folder / "config.json", dtype=None, torch_dtype=None)
+    assert load(folder, memory, weight_dtype=asked).model.dtype is getattr(torch, wanted)
+
+
+def test_a_gpu_and_a_quantized_model_keep_the_saved_type():
+    config = transformers.BertConfig(torch_dtype="float16")
+    assert dtype.choose_dtype(None, config, [], torch.device("cuda"), 2**30) is torch.float16
+    config.quantization_config = {"quant_method": "gptq"}
+    assert dtype.choose_dtype("float32", config, [], CPU, 2**30) == "auto"
+
+
+def test_a_torch_that_transformers_refuses_is_named(base, monkeypatch):
+    monkeypatch.setattr(transformers, "is_torch_available", lambda: False)
+    with pytest.raises(ModelError, match=r"needs torch 2\.\d+ or later, and this is torch"):
+        load(base)
+
+
+def test_a_timm_model_names_its_missing_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    config = {"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": {}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file({"fc.bias": torch.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match="holds a timm model, which needs timm"):
+        load(tmp_path)
