@@ -1,9 +1,16 @@
 """Counting the pages that real processes share."""
 
+import functools
 import subprocess
 import sys
 
+import pytest
+from support.models import write_files
+
 from sageserve.config.settings import MIB
+from sageserve.server.endpoints.memory import Memory
+from sageserve.system import machine
+from sageserve.system.mapped_files import on_disk
 from sageserve.system.memory import Footprint
 
 # A fork server, which adopts what `orphan` forks.
@@ -46,7 +53,7 @@ else:
         while os.path.exists(f"/proc/{template}"):
             time.sleep(0.001)
         footprint = memory.Footprint.for_worker(os.getpid(), template)
-        print(footprint.of_workers([os.getpid()], with_files=False), flush=True)
+        print(footprint.of_workers([os.getpid()]), flush=True)
     elif os.fork():
         os._exit(0)
 sys.stdin.read()
@@ -72,3 +79,33 @@ def test_a_templates_pages_count_once_even_before_its_worker_is_reported():
         templates[worker] = template
         assert 95 * MIB < footprint.of_workers([template, worker, daemon]) < 130 * MIB
         assert Footprint().of_workers([template, worker]) > 190 * MIB
+
+
+def test_mapped_weights_come_off_a_cgroups_headroom_before_they_are_read(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 9000000 kB",
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": str(3000 * MIB),
+        "sys/fs/cgroup/memory.current": str(1000 * MIB),
+    }
+    limits = functools.partial(machine.memory_limits, write_files(tmp_path, files))
+    memory = Memory(None, limits, Footprint())
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(500 * MIB)
+    code = f"""
+import mmap
+with open({str(tmp_path / "weights")!r}) as file:
+    weights = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+print(flush=True)
+sys.stdin.read()
+"""
+    with start(code) as worker:
+        worker.stdout.readline()
+        weights = memory.find_weights([worker.pid], has_code=True)
+        assert [file.size for file in weights] == [500 * MIB]
+        if not on_disk(weights):
+            pytest.skip("The temp folder is a tmpfs, whose files the kernel counts itself.")
+        with memory.footprint.counting_weights("model", weights):
+            libraries = memory.footprint.of_libraries()
+            assert memory.headroom() + libraries == pytest.approx(1500 * MIB, abs=10 * MIB)
+        assert memory.headroom() == 2000 * MIB

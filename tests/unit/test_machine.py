@@ -52,6 +52,9 @@ def test_usable_cores(tmp_path, monkeypatch, version, files, cores):
 def test_page_cache_counts_as_headroom(tmp_path, version, files):
     root = write_files(tmp_path, MEMINFO | version | under_cgroup(files))
     assert machine.memory_limits(root) == [(1024_000, 819_200), (500, 250)]
+    # What is mapped counts only once, and weights count even where the cache does not hold them.
+    assert machine.memory_limits(root, needed_cache=40)[1] == (500, 250)
+    assert machine.memory_limits(root, needed_cache=400) == [(1024_000, 818_800), (500, -100)]
 
 
 @pytest.mark.parametrize(

@@ -22,10 +22,14 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(cores, 1)
 
 
-def memory_limits(root: Path = Path("/")) -> list[tuple[int, int]]:
-    """Return the size and the headroom, in bytes, of the machine and of each cgroup limit."""
+def memory_limits(root: Path = Path("/"), *, needed_cache: int = 0) -> list[tuple[int, int]]:
+    """Return the size and the headroom, in bytes, of the machine and of each cgroup limit.
+
+    `needed_cache` is the bytes of mapped files that must stay in memory. The kernel's figures miss
+    those that are not yet read, and a cgroup's also those that a process outside it has read first.
+    """
     info = _parse_table((root / "proc/meminfo").read_text())
-    limits = [(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024)]
+    limits = [(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024 - needed_cache)]
     for group in _cgroups(root, "memory"):
         limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
         used = _read_words(group / "memory.current") or _read_words(group / "memory.usage_in_bytes")
@@ -36,7 +40,8 @@ def memory_limits(root: Path = Path("/")) -> list[tuple[int, int]]:
             cache = stat.get("active_file", 0) + stat.get("inactive_file", 0)
             # The cache counts as free, except for mapped files such as torch's own code.
             mapped = stat.get("file_mapped", stat.get("mapped_file", 0))
-            limits.append((int(limit[0]), int(limit[0]) - int(used[0]) + max(0, cache - mapped)))
+            spare_cache = cache - max(min(mapped, cache), needed_cache)
+            limits.append((int(limit[0]), int(limit[0]) - int(used[0]) + spare_cache))
     return limits
 
 

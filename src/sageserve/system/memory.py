@@ -2,33 +2,34 @@
 
 import contextlib
 import os
-import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import psutil
 
+from sageserve.system.mapped_files import MappedFile, read_mappings
 from sageserve.system.processes import children, descendants, mark_of
 
 _REMEASURE_BYTES = 256 * 1024
 _REMEASURE_SECONDS, _REMEASURE_IDLE_SECONDS = 2, 60
 _MAX_CACHED = 4096
-_LARGE_FILE = 16 * 2**20
-# A line of /proc/PID/maps for a file that is neither code nor a device.
-_MAPPED_DATA = re.compile(r"(?m)^(\w+)-(\w+) r.-. \S+ \S+ \d+ +(/(?!dev/|.*\.so\b).*)")
 
 
 class _Pages(NamedTuple):
     """The figures that only a slow walk through a process's pages can give."""
 
     private: int  # The bytes that it shares with no other process, apart from those of `files`.
-    files: dict[str, int]  # The resident bytes of each large file that it has mapped.
+    files: list[MappedFile]
 
 
 class Footprint:
-    """Adds up the memory of processes, so that the pages which they share count once."""
+    """Adds up the memory of processes, so that the pages which they share count once.
+
+    A mapped file takes memory only as it is read. It counts as far as it has been, unless it holds
+    a model's weights: requests will read those, so they count in full.
+    """
 
     def __init__(self, templates: Mapping[int, int | None] | None = None) -> None:
         """`templates` has the pid of each worker's template, which may have ended, or None.
@@ -38,6 +39,7 @@ class Footprint:
         self._templates = templates
         # For each pid: when it was measured, and its page faults, resident size and pages then.
         self._cache: dict[int, tuple[float, int, int, _Pages]] = {}
+        self._weights: dict[str, list[MappedFile]] = {}  # By the model's name.
 
     @classmethod
     def for_worker(cls, pid: int, template: int | None) -> "Footprint":
@@ -47,23 +49,59 @@ class Footprint:
         """
         return cls(dict.fromkeys([pid, *children(os.getppid())], template))
 
+    @contextlib.contextmanager
+    def counting_weights(self, model: str, files: list[MappedFile]) -> Iterator[None]:
+        """Count these files in full while the block runs, whichever workers come and go."""
+        self._weights[model] = files
+        try:
+            yield
+        finally:
+            del self._weights[model]
+
+    def weights(self) -> list[MappedFile]:
+        """List the files that count in full. One that several models map is listed once."""
+        files = [file for files in self._weights.copy().values() for file in files]
+        return list({file.id: file for file in sorted(files, key=lambda file: file.size)}.values())
+
     def of_server(self) -> int:
         """Measure this process and its children in full, and their forks by what those add."""
-        direct = children(os.getpid())
-        forks = [pid for child in direct for pid in descendants(child)]
-        return sum(_sizes(pid)[0] for pid in [os.getpid(), *direct]) + self._total(forks, True)
+        forks = [pid for child in children(os.getpid()) for pid in descendants(child)]
+        own, files = self._measure(forks)
+        return self.without_models() + own + sum(_file_sizes(files, self.weights()).values())
 
-    def of_workers(self, pids: Iterable[int], *, with_files: bool = True) -> int:
-        """Measure workers and their helpers. Leave out mapped files to predict another worker."""
-        return self._total([each for pid in pids for each in (pid, *descendants(pid))], with_files)
+    def without_models(self) -> int:
+        """Measure this process and its children, which remain when all models are unloaded."""
+        return sum(_sizes(pid)[0] for pid in [os.getpid(), *children(os.getpid())])
+
+    def of_libraries(self) -> int:
+        """Measure the code that this process and its children have mapped, such as torch's."""
+        sizes = map(_sizes, [os.getpid(), *children(os.getpid())])
+        return sum(resident - anonymous for resident, anonymous in sizes)
+
+    def of_model(self, model: str | None, pids: Iterable[int]) -> int:
+        """Measure what the end of these workers would free, so without other models' weights."""
+        own, files = self._measure(_with_helpers(pids))
+        weights = self._weights.copy()
+        sizes = _file_sizes(files, weights.pop(model, []) if model else [])
+        shared = {file.id for others in weights.values() for file in others}
+        return own + sum(size for id, size in sizes.items() if id not in shared)
+
+    def of_workers(self, pids: Iterable[int]) -> int:
+        """Measure workers without their mapped files, which another worker would share."""
+        return self._measure(_with_helpers(pids))[0]
+
+    def files_of(self, pids: Iterable[int]) -> list[MappedFile]:
+        """List the data files that these workers have mapped."""
+        return list({file.id: file for file in self._measure(_with_helpers(pids))[1]}.values())
 
     def forget(self, pids: Iterable[int]) -> None:
         """Drop the cached figures of these processes, so that the next ones are fresh."""
         for pid in pids:
             self._cache.pop(pid, None)
 
-    def _total(self, pids: list[int], with_files: bool) -> int:
-        total, files = 0, Counter[str]()
+    def _measure(self, pids: list[int]) -> tuple[int, list[MappedFile]]:
+        """Return the bytes of processes apart from their mapped files, and each one's files."""
+        total, files = 0, []
         for pid in pids:
             with contextlib.suppress(psutil.Error, OSError, ValueError):  # The process has ended.
                 with open(f"/proc/{pid}/stat", "rb") as file:
@@ -71,8 +109,8 @@ class Footprint:
                 resident, anonymous = _sizes(pid)
                 pages = self._pages(pid, int(faults), resident)
                 total += pages.private + self._share_of(pid, int(parent), anonymous - pages.private)
-                files |= Counter(pages.files)  # All who map a file share its pages.
-        return total + (files.total() if with_files else 0)
+                files += pages.files
+        return total, files
 
     def _share_of(self, pid: int, parent: int, shared: int) -> int:
         """Return how many of a process's shared bytes count as its own.
@@ -108,24 +146,28 @@ class Footprint:
             seconds = _REMEASURE_IDLE_SECONDS if faults == faults_then else _REMEASURE_SECONDS
             if now - when < seconds and abs(resident - resident_then) < _REMEASURE_BYTES:
                 return pages
-        pages = _walk(psutil.Process(pid))
+        pages = _walk(pid)
         self._cache[pid] = now, faults, resident, pages
         return pages
 
 
-def _walk(process: psutil.Process) -> _Pages:
-    private, files = process.memory_full_info().uss, {}
-    # transformers, for one, leaves weights in their file. `memory_maps` is slower still than the
-    # walk above, so it runs only if there is such a file.
-    with open(f"/proc/{process.pid}/maps", errors="surrogateescape") as file:
-        found = _MAPPED_DATA.findall(file.read())
-    paths = {path for start, end, path in found if int(end, 16) - int(start, 16) > _LARGE_FILE}
-    if paths:
-        for each in process.memory_maps():
-            if each.path in paths:
-                files[each.path] = each.rss - each.anonymous
-                private -= max(0, each.private_clean + each.private_dirty - each.anonymous)
-    return _Pages(max(private, 0), files)
+def _with_helpers(pids: Iterable[int]) -> list[int]:
+    return [each for pid in pids for each in (pid, *descendants(pid))]
+
+
+def _file_sizes(mapped: list[MappedFile], weights: list[MappedFile]) -> dict[str, int]:
+    """Return the bytes that each file counts with, by its id. All who map it share its pages."""
+    sizes = Counter[str]()
+    for file in mapped:
+        sizes[file.id] = max(sizes[file.id], file.resident)
+    return dict(sizes) | {file.id: file.size for file in weights}
+
+
+def _walk(pid: int) -> _Pages:
+    if not (mappings := read_mappings(pid)):  # The kernel's own sum is quicker to get.
+        return _Pages(psutil.Process(pid).memory_full_info().uss, [])
+    private, files = mappings
+    return _Pages(private - sum(file.private for file in files), files)
 
 
 def _sizes(pid: int) -> tuple[int, int]:

@@ -174,7 +174,7 @@ class Startup:
         setup.set_oom_score(setup.OOM_SCORE_SERVING)
         size, pid = 0, os.getpid()
         if self._spec.reports_size:
-            size = Footprint.for_worker(pid, self._template_pid).of_workers([pid], with_files=False)
+            size = Footprint.for_worker(pid, self._template_pid).of_workers([pid])
         self._channel.report(messages.Loaded(capabilities, size))
 
     def _isolate_gpu(self) -> bool:

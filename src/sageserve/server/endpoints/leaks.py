@@ -79,7 +79,7 @@ class LeakWatch:
 
     def _growth(self, worker: Worker) -> int:
         pids = [worker.pid] if worker.pid else []
-        return self._memory.footprint.of_workers(pids, with_files=False) - worker.size_at_load
+        return self._memory.footprint.of_workers(pids) - worker.size_at_load
 
     def _warn(self, message: str) -> None:
         if self._warnings.allow():

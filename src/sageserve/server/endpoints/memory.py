@@ -3,23 +3,31 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Protocol
 
 from sageserve.config.settings import MIB
 from sageserve.errors import OutOfResources
+from sageserve.system.mapped_files import MappedFile, on_disk
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import paused
 from sageserve.system.tasks import in_thread
 
 _POLL_SECONDS = 0.02
 _MAX_FILL_RATE = 16 * 1024 * MIB  # Bytes a second that a load might take.
-_Limits = Callable[[], list[tuple[int, int]]]  # The size and headroom of each memory limit.
+
+
+class _Limits(Protocol):
+    """Returns the size and the headroom of each memory limit, as `machine.memory_limits` does."""
+
+    def __call__(self, *, needed_cache: int = 0) -> list[tuple[int, int]]: ...
 
 
 class Claim:
     """The room that is set aside for a load in progress."""
 
-    def __init__(self, need: int, pids: Callable[[], list[int]]) -> None:
+    def __init__(self, need: int, pids: Callable[[], list[int]], model: str | None) -> None:
         self.need = need
+        self.model = model  # None if the load only adds a worker to a model.
         self.pids = pids  # Lists the processes of the load.
         self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what the load had taken.
 
@@ -29,7 +37,7 @@ class Claim:
 
 
 class Memory:
-    """Shares out memory among loads. Call the headroom methods in a thread: they read /proc."""
+    """Shares out memory among loads. Call the methods that read /proc in a thread."""
 
     def __init__(self, budget_mb: int | None, limits: _Limits, footprint: Footprint) -> None:
         self.footprint = footprint
@@ -43,11 +51,39 @@ class Memory:
         self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
 
     def machine_headroom(self) -> int:
-        return min(room for _, room in self._limits())
+        needed = 0
+        if weights := self.footprint.weights():
+            # The libraries are added, since a cgroup has one figure for all its mapped files.
+            needed = sum(file.size for file in on_disk(weights)) + self.footprint.of_libraries()
+        return min(room for _, room in self._limits(needed_cache=needed))
 
     def headroom(self) -> int:
         room = self.machine_headroom()
         return min(room, self.budget - self.footprint.of_server()) if self.budget else room
+
+    def find_weights(self, pids: list[int], has_code: bool) -> list[MappedFile]:
+        """Tell which files of a model that has just loaded must count in full.
+
+        Before the load's end, a file may be mapped only to be converted or copied to a GPU. A
+        model's own code may also map a table, of which requests read little. That cannot be told
+        from weights, unless it is marked for random access or would not fit with no other model.
+        """
+        footprint = self.footprint
+        footprint.forget(pids)
+        files = footprint.files_of(pids)
+        if not (has_code and files):
+            return files
+        files = [file for file in files if not file.is_random_access]
+        certain = [file for file in files if file.is_safetensors()]
+        doubtful = [file for file in files if file not in certain]
+        of_all_models = footprint.of_server() - footprint.without_models()
+        room = self.headroom() + of_all_models - self.reserve - footprint.of_workers(pids)
+        while doubtful and sum(file.size for file in certain + doubtful) > room:
+            largest = max(file.size for file in doubtful)
+            doubtful = [
+                file for file in doubtful if 2 * file.size < largest
+            ]  # A table's shards too.
+        return certain + doubtful
 
     async def check_room(self, need: int) -> None:
         """Raise `OutOfResources` unless this many bytes can be claimed."""
@@ -61,9 +97,11 @@ class Memory:
             )
 
     @contextlib.contextmanager
-    def claim(self, need: int, pids: Callable[[], list[int]]) -> Iterator[Claim]:
+    def claim(
+        self, need: int, pids: Callable[[], list[int]], model: str | None = None
+    ) -> Iterator[Claim]:
         """Set room aside for a load. Keep it until the load succeeds or its processes are gone."""
-        claim = Claim(need, pids)
+        claim = Claim(need, pids, model)
         self.claims.add(claim)
         try:
             yield claim
@@ -97,7 +135,7 @@ class Memory:
 
     async def _taken(self) -> dict[Claim, int]:
         pids = {claim: claim.pids() for claim in self.claims}
-        return await in_thread(lambda: {c: self.footprint.of_workers(pids[c]) for c in pids})
+        return await in_thread(lambda: {c: self.footprint.of_model(c.model, pids[c]) for c in pids})
 
     async def _give_way(self) -> None:
         """Give up loads until the rest fit, first the one that is furthest over its claim."""

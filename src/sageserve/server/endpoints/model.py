@@ -1,6 +1,7 @@
 """A model that is being served: putting its parts together, loading it, and removing it."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sageserve.config.model import ModelConfig
-from sageserve.config.settings import Settings
+from sageserve.config.settings import MIB, Settings
 from sageserve.errors import no_room
 from sageserve.models.layout.contents import Layout
 from sageserve.server.endpoints.memory import Memory
@@ -22,7 +23,8 @@ from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.spawner import Spawner
 from sageserve.server.pool.template import Template
 from sageserve.server.pool.worker import Fork, OnExit, OnMessage, Process
-from sageserve.system.tasks import Spawn
+from sageserve.system.mapped_files import MappedFile
+from sageserve.system.tasks import Spawn, in_thread
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,10 @@ class ServedModel:
     pool: Pool
     _scheduler: Scheduler
     template: Template | None
+    weights: list[MappedFile] = dataclasses.field(
+        default_factory=list
+    )  # Those left in their files.
+    _counting: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     _scaling: asyncio.Task[None] | None = None
 
     @property
@@ -55,7 +61,7 @@ class ServedModel:
         return [self.template.pid] if self.template and self.template.pid else []
 
     def describe(self) -> str:
-        """Say for the log which code serves the model."""
+        """Say for the log which code serves the model, and how it holds its weights."""
         script, task = self.layout.script, self.pool.capabilities.task
         if self._handler is not None:
             code = f"handler {self._handler}"
@@ -64,11 +70,23 @@ class ServedModel:
         else:
             hooks = ", ".join(self.pool.capabilities.hooks)
             code = f"script {script.file or script.module} ({hooks or 'no hooks'})"
-        return f"{code}; one copy for all workers" if self.is_shared else code
+        parts = [code]
+        if self.is_shared:
+            parts.append("one copy for all workers")
+        if dtype := self.pool.capabilities.dtype:
+            parts.append(f"weights in {dtype}")
+        if mapped := sum(file.size for file in self.weights) // MIB:
+            parts.append(f"{mapped} MiB mapped from files")
+        return "; ".join(parts)
 
-    async def load(self) -> None:
+    async def load(self, memory: Memory) -> None:
+        """Start the workers, and from then on count the weights that they have only mapped."""
         await self._scheduler.start()
         await wait_until_full(self.pool)
+        has_code = self.layout.script is not None or self._handler is not None
+        self.weights = await in_thread(memory.find_weights, self.pids, has_code)
+        counting = memory.footprint.counting_weights(self.pool.name, self.weights)
+        self._counting.enter_context(counting)
 
     def start_scaling(self, settings: Settings, memory: Memory, spawn: Spawn) -> None:
         scaler = Scaler(self.pool, self._scheduler, memory, self.loading_pids)
@@ -99,6 +117,7 @@ class ServedModel:
     async def remove(self) -> None:
         """Take down all that there is of the model, however far its load had come."""
         await self.stop_workers()
+        self._counting.close()
         await self._scheduler.close()
 
     async def stop_workers(self) -> None:

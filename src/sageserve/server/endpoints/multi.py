@@ -24,6 +24,7 @@ from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.memory import Claim
 from sageserve.server.endpoints.model import ServedModel
+from sageserve.system.mapped_files import MappedFile
 from sageserve.system.tasks import check_room_for_threads, in_thread, to_the_end
 
 log = logging.getLogger(__name__)
@@ -114,18 +115,27 @@ class History:
     """What the endpoint remembers of the folders that it has loaded."""
 
     def __init__(self) -> None:
-        self._sizes: dict[str, tuple[Hashable, int]] = {}  # By url, the latest load last.
+        # Each load's fingerprint, own bytes and mapped weights, by url, the latest load last.
+        self._sizes: dict[str, tuple[Hashable, int, list[MappedFile]]] = {}
         self._unloaded_at: dict[str, float] = {}
         self._warnings = Throttle(_WARN_EVERY_SECONDS)
 
-    def size(self, url: str, fingerprint: Hashable) -> int:
-        """The memory that this model took at its last load, or 0 if it is new or has changed."""
-        known, size = self._sizes.get(url, (None, 0))
-        return size if known == fingerprint else 0
+    def size(self, url: str, fingerprint: Hashable, counted: list[MappedFile]) -> int:
+        """The memory that this model would add, by its last load, or 0 if it is new or has changed.
 
-    def note_size(self, url: str, fingerprint: Hashable, size: int) -> None:
+        The `counted` files are weights of loaded models, which it can share.
+        """
+        known, own, weights = self._sizes.get(url, (None, 0, []))
+        if known != fingerprint:
+            return 0
+        shared = {file.id for file in counted}
+        return own + sum(file.size for file in weights if file.id not in shared)
+
+    def note_size(
+        self, url: str, fingerprint: Hashable, own: int, weights: list[MappedFile]
+    ) -> None:
         self._sizes.pop(url, None)
-        self._sizes[url] = fingerprint, size
+        self._sizes[url] = fingerprint, own, weights
         if len(self._sizes) > _MAX_FOLDERS:
             oldest = next(iter(self._sizes))
             del self._sizes[oldest]
@@ -245,7 +255,7 @@ class MultiModel(BaseEndpoint):
         """Drain a model and take it down. Returns the bytes of memory that it had."""
         try:
             await model.drain()
-            return await in_thread(self.memory.footprint.of_workers, model.pids)
+            return await in_thread(self.memory.footprint.of_model, model.pool.name, model.pids)
         finally:
             await self._take_down(model.pool.name)
 
@@ -285,25 +295,25 @@ class MultiModel(BaseEndpoint):
         # Only a measured size can refuse a load, since a folder may hold files that are never read.
         # With nothing that SageMaker could evict, the model is tried in any case.
         folder_fingerprint = await in_thread(fingerprint, layout.root, config)
-        need = max(self._history.size(url, folder_fingerprint), reservation.taken)
+        last_size = self._history.size(url, folder_fingerprint, memory.footprint.weights())
+        need = max(last_size, reservation.taken)
         if need and (self.models or memory.claims):
             await memory.check_room(need)
         claimed = undo.enter_context(contextlib.ExitStack())  # Undone after the model's removal.
         on_lost = functools.partial(self._drop, name)
         model = launcher.create(name, url, layout, config, scratch, python, on_lost)
         undo.push_async_callback(model.remove)
-        claim = claimed.enter_context(memory.claim(need, model.loading_pids))
+        claim = claimed.enter_context(memory.claim(need, model.loading_pids, name))
         try:
-            await memory.watch(claim, model.load())
+            await memory.watch(claim, model.load(memory))
         except errors.SageserveError as error:
             reservation.note_failure(claim)
             error.reword(" ".join([str(error), *layout.warnings]))
             raise
         claimed.close()
-        # Mapped files are left out: another model may share them, and the kernel can reclaim them.
-        own = await in_thread(memory.footprint.of_workers, model.pids, with_files=False)
-        self._history.note_size(url, folder_fingerprint, own)
-        return model, await in_thread(memory.footprint.of_workers, model.pids)
+        own = await in_thread(memory.footprint.of_workers, model.pids)
+        self._history.note_size(url, folder_fingerprint, own, model.weights)
+        return model, await in_thread(memory.footprint.of_model, name, model.pids)
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:
         """Raise 507 if descriptors or threads are short, before that strikes the JVM or a model."""

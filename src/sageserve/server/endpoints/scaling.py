@@ -91,7 +91,7 @@ class Scaler:
         """Try to grow by one worker, and return whether it is worth trying again later."""
         pool, memory, name, size = self._pool, self._memory, self._pool.name, self._pool.health.size
         try:
-            need = await in_thread(memory.footprint.of_workers, pool.pids, with_files=False) // size
+            need = await in_thread(memory.footprint.of_workers, pool.pids) // size
             await memory.check_room(need)
         except (OutOfResources, OSError) as error:
             if self._memory_warning.allow():
@@ -141,7 +141,7 @@ class Scaler:
 
     async def _start_successor(self, worker: Worker) -> None:
         memory = self._memory
-        need = await in_thread(memory.footprint.of_workers, _live_pids(worker), with_files=False)
+        need = await in_thread(memory.footprint.of_workers, _live_pids(worker))
         await memory.check_room(need)
         if not self._lacks_successor(worker):
             return

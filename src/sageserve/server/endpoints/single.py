@@ -45,16 +45,20 @@ class SingleModel(BaseEndpoint):
         model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
         log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
         try:
-            await model.load()
+            await model.load(self.memory)
         except ModelError as error:
             error.reword(f"The model failed to load: {error}")
             raise
         capabilities = model.pool.capabilities
         log.info("Loaded: %s; batch mode %s.", model.describe(), capabilities.batch_mode)
-        hooks, mode = capabilities.hooks, capabilities.batch_mode
-        reason = model.template.unsafe_reason if model.template else None
         events.write(
-            "load", hooks=hooks, mode=mode, is_shared=model.is_shared, unsafe_reason=reason
+            "load",
+            hooks=capabilities.hooks,
+            mode=capabilities.batch_mode,
+            task=capabilities.task,
+            example=capabilities.example,
+            is_shared=model.is_shared,
+            unsafe_reason=model.template.unsafe_reason if model.template else None,
         )
         self._add(model)
 

@@ -81,7 +81,7 @@ async def render(endpoint: BaseEndpoint) -> bytes:
     """Return the page. Threads read /proc and format the text, to keep the event loop free."""
     memory, pids = endpoint.memory, {name: m.pids for name, m in endpoint.models.items()}
     by_model = await in_thread(
-        lambda: {name: memory.footprint.of_workers(pids[name]) for name in pids}
+        lambda: {name: memory.footprint.of_model(name, pids[name]) for name in pids}
     )
     used, headroom = await in_thread(lambda: (memory.footprint.of_server(), memory.headroom()))
     page = _Page()
