@@ -11,6 +11,7 @@ import click
 from rich.table import Column
 
 from sageserve.cli import options, terminal
+from sageserve.cli.hub_model import HubId, ModelArgument, resolve_model
 from sageserve.cli.model_folder import open_model, temp_folder
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.config.settings import IGNORED, Settings, misspellings, variables
@@ -26,15 +27,17 @@ _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # A placeholder: eac
 
 
 @click.command(short_help="Print the settings in force and TorchServe's config.properties.")
-@click.argument("model", type=options.EXISTING, required=False)
+@click.argument("model", type=ModelArgument(), required=False)
 @options.settings()
 @options.as_json
-def config(model: Path | None, given: dict[str, str], as_json: bool) -> None:
+def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> None:
     """Print each setting's variable, value and source, then TorchServe's config.properties.
 
     Nothing is started. With a MODEL, its model-config.yaml counts too. The direct engine has no
     config.properties.
     """
+    if model is not None:
+        model, given = resolve_model(model, given)
     environ = options.environment(given)
     user = UserConfig.read(environ)
     settings = Settings.read(environ, user.properties)

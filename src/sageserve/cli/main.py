@@ -42,7 +42,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Try, check, compare, package and tune a PyTorch model before deploying it on SageMaker.
 
-    Each command runs the code that the container runs. MODEL is a folder, a model.tar.gz or a .mar.
+    Each command runs the code that the container runs. MODEL is a folder, a model.tar.gz, a .mar,
+    or the id of a model on the Hugging Face Hub.
 
     \b
     Exit codes:

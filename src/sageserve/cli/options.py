@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from sageserve.cli.hub_model import ModelArgument
 from sageserve.config.settings import Settings, variables
 from sageserve.config.user import UserConfig
 
@@ -45,7 +46,7 @@ def option(usage: str, help: str, name: str | None = None, **attributes: Any) ->
 
 
 flag = functools.partial(option, is_flag=True)
-model = click.argument("model", type=EXISTING)
+model = click.argument("model", type=ModelArgument())
 as_json = flag("--json", "Print the result as JSON.", "as_json")
 verbose = flag("-v --verbose", "Show the server's log as it runs.")
 

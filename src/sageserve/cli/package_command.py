@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from sageserve.cli import options, terminal
+from sageserve.cli.hub_model import HubId
 from sageserve.cli.model_folder import open_model
 from sageserve.cli.options import option
 from sageserve.errors import SageserveError
@@ -35,7 +36,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @option("--name", "A .mar's model name on TorchServe. [default: the output's name]")
 @options.as_json
 def package(
-    model: Path,
+    model: Path | HubId,
     output: Path,
     code: Path | None,
     program: str | None,
@@ -51,6 +52,12 @@ def package(
       sageserve package my-model --output model.tar.gz
       sageserve package weights --code src --output model.mar
     """
+    if isinstance(model, HubId):
+        raise click.UsageError(
+            f"There is no file or folder {model}, and a Hub id cannot be packaged. For a model on "
+            f"the Hub, deploy with HF_MODEL_ID={model} and no archive, or package the folder that "
+            f"`hf download {model} --local-dir FOLDER` writes."
+        )
     if output.suffix.lower() == ".mar":
         write = functools.partial(package_mar, name=name or output.stem)
     elif not output.name.lower().endswith((".tar.gz", ".tgz")):

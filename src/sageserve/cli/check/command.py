@@ -12,6 +12,7 @@ from rich.text import Text
 
 from sageserve.cli import options, terminal
 from sageserve.cli.check.rehearsal import STEPS, Facts, Rehearsal
+from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.options import option
 from sageserve.cli.sample import Sample
 from sageserve.cli.terminal import counted, duration, size
@@ -48,7 +49,7 @@ def _package_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]
 @options.verbose
 @options.as_json
 def check(
-    model: Path,
+    model: Path | HubId,
     file: Path | None,
     content_type: str | None,
     accept: str | None,
@@ -68,6 +69,7 @@ def check(
       sageserve check my-model --input sample.json
     """
     sample = Sample.read(file, content_type, accept) if file else None
+    model, given = resolve_model(model, given)
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
     settings = options.read_settings(environ)
     if profile:

@@ -17,6 +17,7 @@ from sageserve.cli.compare.differences import AllIgnored, Comparer, IgnoredField
 from sageserve.cli.compare.hints import hint_for
 from sageserve.cli.compare.tally import Tally
 from sageserve.cli.feeder import Feeder, in_order, start_feeder
+from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.options import option
 from sageserve.cli.sample import Response, media_headers
 from sageserve.cli.terminal import printable
@@ -58,7 +59,7 @@ _tolerance = functools.partial(option, callback=_check_tolerance)
 @options.verbose
 @options.as_json
 def compare(
-    model: Path,
+    model: Path | HubId,
     more_inputs: tuple[Path, ...],
     capture: str | None,
     against: str | None,
@@ -83,6 +84,7 @@ def compare(
       sageserve compare my-model --capture s3://bucket/capture/my-endpoint --limit 1000
       sageserve compare my-model --against http://127.0.0.1:8080 --input samples/*.json
     """
+    model, given = resolve_model(model, given)
     comparer = Comparer(rtol, atol, IgnoredFields(ignore))
     other = None
     items: Iterator[Case | Skipped]

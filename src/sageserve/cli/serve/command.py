@@ -6,6 +6,7 @@ import click
 import uvloop
 
 from sageserve.cli import options
+from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.options import flag, option
 
 
@@ -22,7 +23,7 @@ from sageserve.cli.options import flag, option
 )
 @options.settings()
 def serve(
-    model: Path, port: int | None, reload: bool, multi_model: bool, given: dict[str, str]
+    model: Path | HubId, port: int | None, reload: bool, multi_model: bool, given: dict[str, str]
 ) -> None:
     """Serve MODEL on 127.0.0.1 until Ctrl-C.
 
@@ -31,16 +32,22 @@ def serve(
 
     \b
       sageserve serve my-model --reload
+      sageserve serve distilbert/distilgpt2
       sageserve serve my-models --multi-model
     """
     # Imported here, so that the other commands need not wait for aiohttp.
     from sageserve.cli.serve.local_endpoint import LocalEndpoint
 
-    environ = options.environment(given)
     if multi_model:
-        environ["SAGEMAKER_MULTI_MODEL"] = "true"
+        given["SAGEMAKER_MULTI_MODEL"] = "true"
+    is_multi_model = options.read_settings(options.environment(given)).multi_model
+    if is_multi_model and (isinstance(model, HubId) or not model.is_dir()):
+        raise click.UsageError(
+            f"A multi-model server needs a folder of models, and {model} is not a folder."
+        )
+    name = str(model)
+    model, given = resolve_model(model, given)
+    environ = options.environment(given)
     settings = options.read_settings(environ)
-    if settings.multi_model and not model.is_dir():
-        raise click.UsageError(f"A multi-model server needs a folder of models, not {model}.")
-    endpoint = LocalEndpoint(model, environ, settings, reload)
+    endpoint = LocalEndpoint(model, name, environ, settings, reload)
     uvloop.run(endpoint.run(settings.port if port is None else port))

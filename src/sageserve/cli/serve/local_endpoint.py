@@ -18,6 +18,7 @@ from aiohttp import web
 from sageserve.cli import terminal
 from sageserve.cli.child import HOST, POLL_SECONDS, Child
 from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
+from sageserve.cli.serve.example import ANY_REQUEST, example_request
 from sageserve.cli.serve.proxy import make_app
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
@@ -26,7 +27,6 @@ from sageserve.errors import SageserveError
 from sageserve.models.files import is_weights
 from sageserve.system.tasks import in_thread
 
-_EXAMPLE_BODY = "-H 'Content-Type: application/json' -d '[[1, 2, 3, 4]]'"
 _WATCH_SECONDS = 0.25  # How often the server's process and the model's files are polled.
 _MAX_POLLS_PER_WRITE = 40  # A file that never stops changing causes a restart after so many.
 _STARTUP_GRACE_SECONDS = 1  # Writes until this long after a start may be the model's own.
@@ -37,9 +37,10 @@ class LocalEndpoint:
     """A proxy on the user's port, and one server at a time behind it."""
 
     def __init__(
-        self, model: Path, environ: Mapping[str, str], settings: Settings, reload: bool
+        self, model: Path, name: str, environ: Mapping[str, str], settings: Settings, reload: bool
     ) -> None:
         self._model = model
+        self._name = name  # What the user has called the model.
         self._environ = environ
         self._settings = settings
         self._reload = reload
@@ -110,7 +111,7 @@ class LocalEndpoint:
                 if not change.done():
                     upstream.connect(child.port)
                     self._watcher.on_start_ended()
-                    self._greet()
+                    self._greet(child)
                 while not change.done():
                     await asyncio.wait([change], timeout=_WATCH_SECONDS)
                     if child.has_ended and not change.done():
@@ -147,20 +148,22 @@ class LocalEndpoint:
             self._has_advised = True
             terminal.show_warning(advice)
 
-    def _greet(self) -> None:
+    def _greet(self, child: Child) -> None:
         """Print how to call the endpoint, after the first start only."""
         if self._has_greeted:
             return
         self._has_greeted = True
-        url, route, target = f"http://{self._address}", "/invocations", ""
+        url = f"http://{self._address}"
         if self._settings.multi_model:
             names = sorted(path.name for path in self._model.glob("[!.]*"))
             header = f"X-Amzn-SageMaker-Target-Model: {names[0] if names else 'NAME'}"
-            route, target = "/endpoints/local/invocations", f" -H {shlex.quote(header)}"
-        terminal.out.print(f"\nServing {self._model} on {url} until Ctrl-C.", style="bold green")
+            example, target = ANY_REQUEST, [f"{url}/endpoints/local/invocations", "-H", header]
+        else:
+            example, target = example_request(child.facts()), [f"{url}/invocations"]
+        terminal.out.print(f"\nServing {self._name} on {url} until Ctrl-C.", style="bold green")
         click.echo(
-            "Try it, with your model's input as the body:\n"
-            f"  curl {url}{route}{target} {_EXAMPLE_BODY}\n"
+            f"{example.invitation}\n"
+            f"  {shlex.join(['curl', *target, *example.arguments])}\n"
             f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n'
         )
 

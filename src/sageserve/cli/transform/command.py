@@ -15,6 +15,7 @@ import click
 from sageserve.cli import options, terminal
 from sageserve.cli.data_files import InputError
 from sageserve.cli.feeder import Feeder, start_feeder
+from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.limits import JOB_PAYLOAD_MB
 from sageserve.cli.options import option
 from sageserve.cli.terminal import counted, printable
@@ -138,7 +139,7 @@ _filter = functools.partial(option, default="$", show_default=False, callback=_p
 @options.verbose
 @options.as_json
 def transform(
-    model: Path,
+    model: Path | HubId,
     data: Path,
     output: Path,
     content_type: str | None,
@@ -164,6 +165,7 @@ def transform(
       sageserve transform my-model rows.csv --output scored \\
         --input-filter '$[1:]' --join-source Input --output-filter '$[0,-1]'
     """
+    model, given = resolve_model(model, given)
     processing = DataProcessing(input_filter, join_source == "Input", output_filter)
     plans = plan_files(data, output, content_type, accept, split_type, processing)
     with job_files.explaining_write_errors(output):

@@ -14,7 +14,9 @@ import psutil
 from rich.table import Column
 
 from sageserve.cli import options, terminal
-from sageserve.cli.model_folder import open_model
+from sageserve.cli.child import Child
+from sageserve.cli.hub_model import HubId, resolve_model
+from sageserve.cli.model_folder import ModelFolder, open_model
 from sageserve.cli.options import WRITABLE_FILE, flag, option
 from sageserve.cli.sample import Sample
 from sageserve.cli.tune.search import Permissions, Verdict, search
@@ -49,7 +51,7 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
 @options.settings("engine", "program")
 @options.as_json
 def tune(
-    model: Path,
+    model: Path | HubId,
     file: Path,
     content_type: str | None,
     accept: str | None,
@@ -73,6 +75,8 @@ def tune(
     sample = Sample.read(file, content_type, accept)
     if plot:
         _check_plot(plot)
+    is_on_hub = isinstance(model, HubId)
+    model, given = resolve_model(model, given)
     environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
     if allow_concurrency:  # Like the variable, this selects the direct engine or refuses another.
         environ["SAGESERVE_WORKER_CONCURRENCY"] = "2"
@@ -88,6 +92,8 @@ def tune(
     cores = machine.usable_cores()
     busy = psutil.cpu_percent(interval=0.25) / 100
     with open_model(model) as source:
+        if is_on_hub:
+            deadline += _download(source, environ)
         window = max(budget / 120, 0.25)
         bench = Bench(source, environ, settings.engine, sample, max_p99_ms, window, deadline)
         trials = _search_with_progress(bench, cores, allowed)
@@ -118,6 +124,13 @@ def _check_plot(file: Path) -> None:
     if file.suffix.lower() not in _PLOT_TYPES:
         raise click.UsageError(f"--plot must end in one of {', '.join(_PLOT_TYPES)}.")
     options.require_folder_of(file, "--plot")
+
+
+def _download(source: ModelFolder, environ: dict[str, str]) -> float:
+    """Have a server fetch a Hub model outside the budget, and return the seconds that it took."""
+    with Child(source, environ) as child, terminal.spinner("Downloading the model"):
+        child.wait_until_ready()
+    return time.monotonic() - child.started_at
 
 
 def _search_with_progress(bench: Bench, cores: int, allowed: Permissions) -> list[Trial]:

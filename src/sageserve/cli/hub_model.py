@@ -1,0 +1,135 @@
+"""A MODEL argument that is the id of a model on the Hugging Face Hub.
+
+The server downloads such a model, exactly as it does for HF_MODEL_ID on SageMaker. But the argument
+may be a mistyped path, so a child process (`main`) first asks the Hub whether the model exists. A
+child sees the variables given with --env, and can be stopped if the Hub never answers.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sageserve.cli import terminal
+from sageserve.cli.model_folder import temp_folder
+from sageserve.config.settings import Settings
+from sageserve.errors import NEEDS_TRANSFORMERS
+from sageserve.system import processes
+
+_LOOKUP_SECONDS = 15
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_FILE_NAME = re.compile(
+    r".*\.(tar|gz|tgz|zip|mar|war|pt2?|pth|bin|ckpt|onnx|safetensors|json|ya?ml|py)", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class HubId:
+    """A MODEL that names no file or folder, and has the form of an id on the Hub."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ModelArgument(click.Path):
+    """Reads a MODEL as a path, unless there is no such path and it could be a Hub id."""
+
+    def __init__(self) -> None:
+        super().__init__(exists=True, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        could_be_id = _HUB_ID.fullmatch(str(value)) and not _FILE_NAME.fullmatch(str(value))
+        if could_be_id and not os.path.lexists(value):
+            return HubId(value)
+        return super().convert(value, param, ctx)
+
+
+def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dict[str, str]]:
+    """Return a model's path, and the command line's variables with those that the model needs.
+
+    A Hub model gets HF_MODEL_ID and an empty folder, which lasts until the command ends.
+    """
+    if isinstance(model, Path):
+        return model, given
+    if given.get("HF_MODEL_ID", model.name) != model.name:
+        raise _neither(model, "--env names another in HF_MODEL_ID. Leave out one of them.")
+    given = given | {"HF_MODEL_ID": model.name}
+    environ = {**os.environ, **given}
+    settings = Settings.read(environ)
+    if settings.toolkit == "pytorch":
+        raise _neither(model, "SAGESERVE_TOOLKIT=pytorch rules that out. Unset it.")
+    if settings.submit_directory:  # Without this, a script with a model_fn would get no download.
+        given["SAGESERVE_TOOLKIT"] = "huggingface"
+    if token := settings.hf_token or settings.hf_api_token:
+        environ["HF_TOKEN"] = token
+    if problem := _look_up(model, settings.hf_revision or "", environ):
+        raise _neither(model, problem)
+    terminal.err.print(f"There is no path {model}, so this is the Hub's model of that name.")
+    folder = click.get_current_context().with_resource(temp_folder()) / model.name
+    folder.mkdir(parents=True)
+    return folder, given
+
+
+def _neither(model: HubId, problem: str) -> click.UsageError:
+    return click.UsageError(
+        f"There is no file or folder {model}. It could also be the id of a model on the Hugging "
+        f"Face Hub, but {problem}"
+    )
+
+
+def _look_up(model: HubId, revision: str, environ: Mapping[str, str]) -> str:
+    """Return why the Hub cannot give this model, or nothing if it can."""
+    command = processes.python_command(sys.executable, __name__, model.name, revision)
+    try:
+        with terminal.spinner(f"Looking for {model} on the Hub"):
+            done = subprocess.run(
+                command, env=environ, capture_output=True, text=True, timeout=_LOOKUP_SECONDS
+            )
+    except subprocess.TimeoutExpired:
+        return f"the Hub has not answered in {_LOOKUP_SECONDS} s."
+    if done.returncode:
+        return f"the search for it {processes.describe_exit(done.returncode)}."
+    return done.stdout.strip()
+
+
+def main() -> None:
+    """Print why the Hub cannot give a model, if it cannot and the model is not in the cache."""
+    name, revision = sys.argv[1:]
+    try:
+        from huggingface_hub import constants, get_token, model_info
+    except ImportError:
+        print(f"it cannot be fetched. {NEEDS_TRANSFORMERS}")
+        return
+    if any(Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*")):
+        return
+    try:
+        model_info(name, revision=revision or None)
+    except Exception as error:
+        print(_explain(error, has_token=bool(get_token())))
+
+
+def _explain(error: Exception, has_token: bool) -> str:
+    """Put a failed search into words. The error's own text is left out: it may quote the token."""
+    kind = type(error).__name__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if "Revision" in kind:
+        return "that model has no revision like the one in HF_MODEL_REVISION."
+    if "Offline" in kind:
+        return "it is not in the cache, and the Hub's offline mode is on."
+    if "Validation" in kind:
+        return "the Hub allows no such name."
+    if status in (401, 403, 404) and has_token:
+        return "the Hub has no such model that your token may read."
+    if status in (401, 403, 404):
+        return "the Hub has no such public model. A private or gated one needs HF_TOKEN."
+    if status:
+        return f"the Hub answered with status {status}."
+    return f"the Hub cannot be reached ({kind})."
