@@ -30,15 +30,8 @@ from sageserve.models.pretrained import (
     VOCABULARIES,
     Pretrained,
 )
+from sageserve.models.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 
-# The libraries read the first of each list that exists.
-_MODEL_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
@@ -101,12 +94,12 @@ def _examine(found: Pretrained, cause: BaseException) -> Iterator[str | None]:
         yield from map(describe_damage, _present(folder, CONFIG, ADAPTER_CONFIG))
         is_adapter = bool(_present(folder, ADAPTER_CONFIG))
         if is_adapter:
-            yield from _examine_weights(folder, _ADAPTER_WEIGHTS, cause)
+            yield from _examine_weights(folder, ADAPTER_WEIGHTS, cause)
         elif not _present(folder, CONFIG):
             yield describe_damage(folder / CONFIG)
-        if not is_adapter or _present(folder, *_MODEL_WEIGHTS):
+        if not is_adapter or _present(folder, *MODEL_WEIGHTS):
             named = read_json(folder / CONFIG).get("transformers_weights")
-            yield from _examine_weights(folder, (str(named),) if named else _MODEL_WEIGHTS, cause)
+            yield from _examine_weights(folder, (str(named),) if named else MODEL_WEIGHTS, cause)
     yield from _examine_modules(found.model, cause)
     yield from map(describe_damage, _present(found.processor, *PROCESSOR_FILES))
     whole = _present(found.tokenizer, "tokenizer.json")
@@ -158,7 +151,7 @@ def _examine_pickles(files: list[Path], cause: BaseException) -> Iterator[str | 
 def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
     files = entries(folder)
     if shards := [path for path in files if re.search(r"-\d+-of-\d+\.(safet|bin)", path.name)]:
-        index = _MODEL_WEIGHTS[3 if shards[0].suffix == ".bin" else 1]
+        index = MODEL_WEIGHTS[3 if shards[0].suffix == ".bin" else 1]
         return f"{folder} has shards such as {shards[0].name}, but not their {index}. {COPY_AGAIN}"
     for name in names:
         if _present(folder, f"{name}.dvc"):
@@ -180,7 +173,7 @@ def _examine_modules(folder: Path, cause: BaseException) -> Iterator[str | None]
             place = folder / str(module.get("path"))
             yield describe_damage(place / CONFIG)
             if kind.endswith(".Dense"):
-                yield from _examine_weights(place, _MODEL_WEIGHTS, cause)
+                yield from _examine_weights(place, MODEL_WEIGHTS, cause)
 
 
 def _present(folder: Path | None, *names: str) -> list[Path]:
