@@ -59,7 +59,7 @@ def test_bad_requests_name_their_cause(serve):
         ({"inputs": "a", "paramters": {"top_k": 2}}, 'Did you mean "parameters"?'),
         ({"inputs": "a", "parameters": {"top_k": "2"}}, "a whole number"),
         ({"inputs": "a", "parameters": [1]}, "must be an object"),
-        ({"inputs": "a", "parameters": {"function_to_apply": "cube"}}, "CUBE"),
+        ({"inputs": "a", "parameters": {"function_to_apply": "cube"}}, "one of softmax"),
         ({"inputs": "a", "parameters": {"num_workers": 9}}, "num_workers"),
         ({"inputs": "a", "stream": True}, "Only generated text"),
     ]:

@@ -28,7 +28,7 @@ _FOR_CALLERS = (
 )
 _KNOWN_PACKAGES = sys.stdlib_module_names | {
     "sageserve", "torch", "torchaudio", "torchvision", "numpy", "pandas", "PIL", "transformers",
-    "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm",
+    "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm", "peft",
 }  # fmt: skip
 _PLUMBING = (
     os.path.dirname(sageserve.__file__) + os.sep,

@@ -12,6 +12,7 @@ from ts.context import RequestProcessor
 
 from sageserve.errors import SageserveError
 from sageserve.protocol.frames import INVOCATIONS
+from sageserve.protocol.messages import Usage
 
 DECODE, PREDICT, ENCODE, WAIT = range(4)  # The steps among which a request's time is divided.
 
@@ -73,11 +74,14 @@ class Request(RequestProcessor):  # type: ignore[misc]
     session: dict[Any, Any] | None = None
     is_one_record = False  # A batch transform job expects just one line back.
     cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
+    is_abandoned = False  # Nothing more can reach its caller, so a backend may stop its work.
+    usage: Usage | None = None  # Only a backend that counts tokens reports this.
     cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
     thread = 0  # The id of the thread that runs its present step.
     task: "Task[Any] | None" = None  # The task of the async hook that it is in.
     _on_cancel: tuple[Callable[[], None], ...] = ()
     _step, _step_began = WAIT, 0.0
+    _is_blocked = False
 
     def __init__(
         self,
@@ -122,6 +126,9 @@ class Request(RequestProcessor):  # type: ignore[misc]
         """Remember what has broken CUDA, if anything has. The first cause is kept."""
         self.cuda_damage = self.cuda_damage or damage
 
+    def add_usage(self, usage: Usage) -> None:
+        self.usage = self.usage + usage if self.usage else usage
+
     # The reply.
 
     def reply(
@@ -155,6 +162,10 @@ class Request(RequestProcessor):  # type: ignore[misc]
         for request in requests:  # Calling `begin` on each would cost twice as much.
             request.seconds[request._step] += now - request._step_began
             request._step, request._step_began, request.thread = step, now, thread
+
+    def mark_blocked(self, is_blocked: bool) -> None:
+        """Say whether the present step is waiting for another request to be done with the model."""
+        self._is_blocked = is_blocked
 
     def follow_task(self, task: "Task[Any]") -> None:
         """Remember an async hook's task until it ends, after which it would hold on to a result."""

@@ -96,7 +96,30 @@ class BatchStarted:
     """A worker that forms its own batches calls the model."""
 
     size: int
-    numbers: Sequence[int]  # The requests that are in the batch, or that wait behind it.
+
+
+@dataclass(frozen=True)
+class Waited:
+    """Requests have spent this long waiting for the model, which does not count as their time."""
+
+    numbers: Sequence[int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a request has used of a model that reads tokens."""
+
+    input_tokens: int = 0
+    generated_tokens: int = 0
+    cut_inputs: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.generated_tokens + other.generated_tokens,
+            self.cut_inputs + other.cut_inputs,
+        )
 
 
 @dataclass(frozen=True)
@@ -112,7 +135,7 @@ class Unshared:
 
 
 _AboutLoad = Loaded | Warnings | LoadTimes | WarmupStarted | Shared | Unshared
-Report = _AboutLoad | Failed | LogLine | Samples | BatchStarted
+Report = _AboutLoad | Failed | LogLine | Samples | BatchStarted | Waited | Usage
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in get_args(Report)}
 
 

@@ -88,9 +88,9 @@ class Batcher:
         executor: Executor,
         size: int,
         delay_ms: int | None,
-        on_batch: Callable[[int, list[Request]], None],
+        on_batch: Callable[[int], None],
     ) -> None:
-        """`on_batch` gets a batch's size, and the requests that are in it or wait behind it."""
+        """`on_batch` gets the size of each batch as it begins."""
         self._executor = executor
         self._on_batch = on_batch
         self._queue = BatchQueue(size, delay_ms)
@@ -112,7 +112,7 @@ class Batcher:
         """Run each batch as it becomes due. This is the main thread's work."""
         while True:
             inputs = self._wait_for_batch()
-            self._on_batch(len(inputs), list(self._mailboxes))
+            self._on_batch(len(inputs))
             began = time.monotonic()
             for request, outcome in self._executor.predict(inputs):
                 self._hand_over(request, outcome)

@@ -84,8 +84,8 @@ class WorkerEnd:
         except Exception as error:  # A script's signal handler may raise, too.
             raise SystemExit(1) from error  # No frame may follow half of one.
 
-    def report(self, report: messages.Report) -> None:
-        self.send(frames.REPORT, 0, 0, body=messages.encode(report))
+    def report(self, report: messages.Report, may_hold: bool = False) -> None:
+        self.send(frames.REPORT, 0, 0, body=messages.encode(report), may_hold=may_hold)
 
     def _receive(self) -> tuple[bytes, list[int]]:
         data, rights, flags, _ = self._inbox.recvmsg(
@@ -128,7 +128,7 @@ class LocalEnd:
         """Take what `WorkerEnd.send` takes, and pass on a frame without its times."""
         self._on_message(Frame(kind, number, status, 0, 0, lines, bytes(body)))
 
-    def report(self, report: messages.Report) -> None:
+    def report(self, report: messages.Report, may_hold: bool = False) -> None:
         self._on_message(report)
 
 

@@ -25,7 +25,6 @@ class Invocation(Request):
 
     is_streaming = False  # The head of its reply has gone out.
     is_paused = False  # Its caller is behind with reading.
-    is_abandoned = False  # Nothing more can reach its caller.
     incoming: IncomingMessages | None = None  # Only a WebSocket has these.
     _unread = 0  # The bytes that it has sent since it was paused.
 
@@ -60,6 +59,11 @@ class Invocation(Request):
     @property
     def is_websocket(self) -> bool:
         return self.route == frames.WEBSOCKET
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether other requests hold it up. A stream between two steps waits for its caller."""
+        return self._is_blocked or (self._step == WAIT and not self.is_streaming)
 
     def read_body(self, fd: int, and_empty: bool) -> None:
         """Take a large body from its memory file."""

@@ -40,6 +40,7 @@ Bytes = bytes | bytearray
 _BYTES = (bytes, bytearray)  # `isinstance` is quicker with a tuple than with a union.
 # Control messages are read after this many batches, or those for unstreamed replies would pile up.
 _BATCHES_BETWEEN_POLLS = 64
+_WAIT_SAMPLE_SECONDS = 0.05
 
 
 class WorkerLoop:
@@ -88,6 +89,7 @@ class WorkerLoop:
             if spec.batch_size > 1:
                 size = spec.batch_size if capabilities.fuses_batches else 1
                 self._batcher = Batcher(self._executor, size, spec.batch_delay, self._report_batch)
+            self._start("waits", self._report_waits, state)
             for number in range(spec.slots):
                 self._start(f"request-{number}", self._read_inbox, state)
         return replace(capabilities, supports_cancel=self._has_control_thread)
@@ -299,6 +301,8 @@ class WorkerLoop:
             if self._slow_requests:
                 self._slow_requests.on_end(request)
             self._report_samples()
+            if request.usage:
+                channel.report(request.usage, may_hold=True)
             del self._running[number]
             request.release()
             may_hold = is_followed and not self._is_concurrent
@@ -316,8 +320,22 @@ class WorkerLoop:
             with self._channel.lock:
                 self._channel.report(messages.Samples(self._metrics.take_pending()))
 
-    def _report_batch(self, size: int, requests: list[Any]) -> None:
-        self._channel.report(messages.BatchStarted(size, [each.number for each in requests]))
+    def _report_batch(self, size: int) -> None:
+        self._channel.report(messages.BatchStarted(size))
+
+    def _report_waits(self) -> NoReturn:
+        """Keep telling the pool which requests wait for the model, so that none times out for it.
+
+        Without concurrency they would wait in the pool's queue, where no timeout runs. Sampling
+        costs a request nothing, however often it takes turns with others.
+        """
+        before = time.monotonic()
+        while True:
+            time.sleep(_WAIT_SAMPLE_SECONDS)
+            now, running = time.monotonic(), list(self._running.values())
+            if numbers := [each.number for each in running if each.is_waiting]:
+                self._channel.report(messages.Waited(numbers, now - before))
+            before = now
 
     # Control messages.
 

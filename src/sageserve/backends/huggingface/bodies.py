@@ -4,8 +4,9 @@ import base64
 import contextlib
 import csv
 import io
-from collections.abc import Iterator
-from typing import Any
+import json
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from sageserve.backends.codecs.bodies import write_body
 from sageserve.backends.codecs.json_text import parse_json, parse_json_lines, simplify, to_json
@@ -27,7 +28,19 @@ _STREAM_FORMATS = (Format.JSON, Format.JSON_LINES, Format.EVENT_STREAM, Format.P
 _STREAM_TYPES = tuple(name for name in REPLY_TYPES if HUGGINGFACE_WRITABLE[name] in _STREAM_FORMATS)
 
 
-def decode(body: Body | str, content_type: str | None, settings: Settings) -> Any:
+class Columns(NamedTuple):
+    """The names that a task gives a meaning to, so that such columns of a CSV are kept."""
+
+    fields: Collection[str] = ()
+    parameters: Collection[str] = ()
+
+
+NO_COLUMNS = Columns()
+
+
+def decode(
+    body: Body | str, content_type: str | None, settings: Settings, columns: Columns = NO_COLUMNS
+) -> Any:
     """Read a body as the toolkit's default input_fn does, usually into a dict with `inputs`."""
     name, parameters = media_types.split_media_type(content_type or "")
     kind, charset = media_types.format_of(name), parameters.get("charset")
@@ -42,7 +55,7 @@ def decode(body: Body | str, content_type: str | None, settings: Settings) -> An
     if kind is Format.NPY:
         return read_npy(body, settings)
     if kind is Format.CSV:
-        return {"inputs": _read_csv(body_text(body, charset), settings.batch_transform)}
+        return {"inputs": _read_csv(body_text(body, charset), settings.batch_transform, columns)}
     if kind is Format.IMAGE or name.startswith("image/"):
         return {"inputs": decode_image(body, settings.max_image_pixels)}
     if name.startswith("audio/"):
@@ -68,24 +81,28 @@ def decode_image(body: Body, max_pixels: int) -> Any:
     return Image.fromarray(read_pixels(body, max_pixels, MORE_FORMATS))
 
 
-def _read_csv(text: str, batch_transform: bool) -> list[Any]:
-    """Read the `inputs` column if there is one, and otherwise a dict for each row."""
+def _read_csv(text: str, batch_transform: bool, columns: Columns) -> list[Any]:
+    """Read the `inputs` column, or a dict for each row if other columns have a meaning too."""
     text = text.lstrip()
     first = text.partition("\n")[0].partition("\r")[0]
     delimiter = max(",;\t", key=first.count)
-    reader = csv_rows(io.StringIO(text.rstrip(" \r\n"), newline=""), delimiter)
-    rows = []
+    lines = io.StringIO(text.rstrip(" \r\n"), newline="").readlines()
+    reader = csv_rows(lines, delimiter)
+    inputs = {*_COLUMNS, *columns.fields}
+    known = {*inputs, *columns.parameters}
+    rows: list[dict[str, Any]] = []
     try:
         names = [cell.strip() for cell in next(reader, [])]
-        header = [name.lower() if name.lower() in _COLUMNS else name for name in names]
-        if not set(header) & set(_COLUMNS) or any(header.count(name) > 1 for name in _COLUMNS):
+        header = [name.lower() if name.lower() in known else name for name in names]
+        if inputs.isdisjoint(header) or any(header.count(name) > 1 for name in known):
             raise BadRequest(
                 f"The CSV begins with {first!r:.100}, but its first line must name the columns, "
                 "each once: inputs, or question and context."
             )
         for row in reader:
             # Spreadsheets write rows of bare commas, but `""` in the only column is an empty text.
-            if not any(row) and (len(row), len(header)) != (1, 1):
+            is_quoted = len(header) == len(row) == 1 and '"' in lines[reader.line_num - 1]
+            if not (is_quoted or any(map(str.strip, row))):
                 if batch_transform:
                     raise not_a_record(f"Line {reader.line_num} is blank")
             elif len(row) == len(header):
@@ -97,7 +114,22 @@ def _read_csv(text: str, batch_transform: bool) -> list[Any]:
             f"Line {reader.line_num} of the CSV cannot be read: {error}. Put a text that holds "
             "commas, quotes or line breaks in double quotes, and double the quotes inside it."
         ) from None
-    return [row["inputs"] for row in rows] if "inputs" in header else rows
+    kept = [name for name in header if name in (*columns.fields, *columns.parameters)]
+    if "inputs" in header and not kept:
+        return [row["inputs"] for row in rows]
+    for name in set(kept).difference(columns.fields):
+        for record in rows:
+            if cell := record.pop(name):
+                record[name] = _parameter_in(cell)
+    return rows
+
+
+def _parameter_in(cell: str) -> Any:
+    """Read a cell as JSON if it is that, and else as a text. Spreadsheets write TRUE and FALSE."""
+    try:
+        return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+    except (ValueError, RecursionError):
+        return cell
 
 
 def encode(

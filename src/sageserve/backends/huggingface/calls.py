@@ -1,254 +1,208 @@
-"""Checks a request's `inputs` and `parameters`, and runs them as one call or as a stream."""
+"""The format of AWS's Hugging Face toolkit: turns a body into a task's inputs, and back."""
 
 import contextlib
 import difflib
-import inspect
-import math
-import sys
-import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from sageserve.backends import cuda
-from sageserve.backends.failures import describe, is_from_libraries
-from sageserve.backends.huggingface.media import MediaReader, takes_media
+from sageserve.backends.failures import describe, is_out_of_memory
+from sageserve.backends.huggingface.grouping import Grouper, ungroupable_reason
+from sageserve.backends.huggingface.runner import Entry, Runner, Work
+from sageserve.backends.huggingface.tasks.catalog import task_for
+from sageserve.backends.huggingface.tasks.interface import Parameters, naming
+from sageserve.backends.interface import Failure, Lines
+from sageserve.backends.request import Request, current_requests
 from sageserve.config.settings import Settings
-from sageserve.errors import BadRequest, ModelError, SageserveError
-
-_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
-# With these parameters a caller could run code of its own, or start processes.
-_FORBIDDEN = ("custom_generate", "trust_remote_code", "chat_template", "num_workers")
-# These pipelines take any keyword, so a misspelt one would change the answer in silence. Each is
-# listed with the parameters that it takes beyond those in its signature and its tokenizer's.
-_UNCHECKED = {
-    "text-classification": (),
-    "feature-extraction": (),
-    "zero-shot-classification": ("candidate_labels", "hypothesis_template", "multi_label"),
-}
-_TRUNCATING = ("text-classification", "feature-extraction")
-_STREAMING = ("text-generation", "text2text-generation", "summarization", "translation")
+from sageserve.errors import BadRequest, ModelError
 
 
 class Call(NamedTuple):
-    """A checked request, as the arguments of a pipeline."""
+    """A body, or one record of JSON Lines, divided into inputs."""
 
-    inputs: Any
-    parameters: dict[str, Any]
+    entries: list[Entry]
+    inputs: Any  # These are as they were sent, since the reply's shape depends on theirs.
+    parameters: Parameters
+    is_list: bool
     stream: bool
 
 
-def is_pipeline(model: Any) -> bool:
-    pipelines = sys.modules.get("transformers.pipelines")
-    return pipelines is not None and isinstance(model, pipelines.Pipeline)
-
-
 class PipelineCaller:
-    """Calls a pipeline, or whatever a script's model_fn has returned in its place."""
+    """Answers bodies with a pipeline, or with whatever a script's model_fn has returned."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
-        self._model = model
-        self.task = task_of(model)
-        self._settings = settings
-        self._takes_media = takes_media(model)
-        self.lock = FairLock()  # Hold it around `read_all` and `run`. A stream takes it by itself.
-        self._known = _known_parameters(model, self.task)
+    def __init__(self, model: Any, settings: Settings, writes_reply: bool) -> None:
+        """With `writes_reply`, no script changes a prediction before it becomes the reply."""
+        self.task = task_for(model, settings)
+        self.ungroupable_reason = ungroupable_reason(model)
+        grouper = None if self.ungroupable_reason else Grouper(model.device)
+        self._runner = Runner(self.task, grouper, writes_reply)
 
-    def predict(self, data: Any) -> Any:
-        with self.lock:
-            return self.run(self.read_all([data])[0])
+    def example(self) -> str | None:
+        """Return the JSON of a request that the model can answer, unless that would need media."""
+        with contextlib.suppress(TypeError):
+            return json.dumps(body) if (body := self.task.example()) else None
+        return None
 
-    def read_all(self, records: list[Any]) -> list[Call]:
-        """Check records, and decode their media under one limit on the pixels of them all."""
-        media = MediaReader(self._model, self._settings) if self._takes_media else None
-        return [self._read(record, media) for record in records]
+    def try_model(self) -> None:
+        """Run the task's example, and raise a `ModelError` if the model cannot answer it."""
+        self.task.check_model()
+        if (body := self.task.example()) is None:
+            return
+        (result,) = self.predict([body])
+        if not isinstance(result, Failure):
+            return
+        if isinstance(error := result.error, BadRequest):
+            if not isinstance(error.__cause__, Exception):
+                return  # A limit that the user has set is too low for the example.
+            error = error.__cause__
+        if is_out_of_memory(error):
+            raise error
+        raise ModelError(
+            f"The model fails on a trial input for {self.task.name}, so it is of no use. "
+            f"Check its files and its task. The cause: {describe(error)[1]:.500}"
+        ) from error
 
-    def _read(self, data: Any, media: MediaReader | None) -> Call:
-        """Check one record. Without an `inputs` key, all but its parameters is the input."""
-        inputs, parameters, stream = data, {}, False
-        if isinstance(data, dict):
-            rest = dict(data)
-            parameters, stream = rest.pop("parameters", None), rest.pop("stream", False)
-            if not isinstance(parameters, dict | None):
-                raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')
-            parameters = dict(parameters or {})
-            stream = parameters.pop("stream", stream)
-            inputs = rest.pop("inputs", rest)
-            if near := difflib.get_close_matches("parameters", list(map(str, rest)), 1, 0.8):
-                raise BadRequest(f'The request has "{near[0]}". Did you mean "parameters"?')
+    def size(self, data: Any) -> int:
+        """Estimate the work for a body, in short texts. A bad one is refused quickly."""
+        try:
+            return sum(self._runner.size(call.entries) for call in self._read_records(data))
+        except BadRequest:
+            return 0
+
+    def predict(self, bodies: list[Any]) -> list[Any]:
+        """Return a prediction or a `Failure` for each body. They belong to the current requests."""
+        requests: Sequence[Request | None] = current_requests.get()
+        if len(requests) != len(bodies):  # This is a trial, or a script's own call.
+            requests = [None] * len(bodies)
+        results: dict[int, Any] = {}
+        pending: dict[int, tuple[list[Call], Work]] = {}
+        for index, (data, request) in enumerate(zip(bodies, requests, strict=True)):
+            try:
+                calls = self._read_records(data)
+                entries = [entry for call in calls for entry in call.entries]
+            except BadRequest as error:
+                results[index] = Failure(error)
+                continue
+            if calls and calls[0].stream:
+                results[index] = self._runner.stream(entries[0], request)
+            else:
+                pending[index] = calls, Work(entries, request)
+        if pending:
+            self._runner.run([work for _, work in pending.values()])
+        for index, (calls, work) in pending.items():
+            if work.error:
+                results[index] = Failure(work.error)
+            else:
+                replies = Lines(self._join(calls, iter(work.answers)))
+                results[index] = replies if type(bodies[index]) is Lines else replies[0]
+        return [results[index] for index in range(len(bodies))]
+
+    def _join(self, calls: list[Call], answers: Iterator[Any]) -> Iterator[Any]:
+        for call in calls:
+            own = [next(answers) for _ in call.entries]
+            yield self.task.join(own, call.inputs, call.parameters, call.is_list)
+
+    def _read_records(self, data: Any) -> list[Call]:
+        if type(data) is not Lines:
+            return [self._read(data, "")]
+        calls = []
+        for number, record in enumerate(data, 1):
+            with naming(place := f"Record {number}: "):
+                calls.append(self._read(record, place))
+                if calls[-1].stream:
+                    raise BadRequest("JSON Lines cannot be streamed. Send one record as JSON.")
+        return calls
+
+    def _read(self, data: Any, place: str) -> Call:
+        """Divide a body into its inputs, each with its checked parameters."""
+        task = self.task
+        body = data if isinstance(data, dict) else {"inputs": data}
+        inputs, given, stream = self._read_keys(body)
         if not isinstance(stream, bool | None):
             raise BadRequest('"stream" must be true or false.')
-        if inputs is None or (isinstance(inputs, list | dict) and not inputs):
+        parts = {name: given.pop(name) for name in task.fields if name in given}
+        if not parts and (inputs is None or (isinstance(inputs, list | dict) and not inputs)):
             raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
-        _refuse_forbidden([parameters, inputs])
-        if media:
-            inputs, parameters = media.read(inputs), media.read(parameters, None)
-        return Call(inputs, self._checked(parameters), bool(stream))
+        if isinstance(inputs, dict) and task.fields:
+            inputs, own = self._without_parameters(inputs)
+            given = _merged(given, own)
+        if stream and not task.can_stream:
+            raise BadRequest('Only generated text can be streamed. Leave out "stream".')
+        if stream:  # A beam search would know its text only at its end.
+            given = {"num_beams": 1} | given
+        parameters = task.read(given)
 
-    def run(self, call: Call) -> Any:
-        if not callable(self._model):
-            raise ModelError(
-                f"model_fn returned a {type(self._model).__name__}, which cannot be called. "
-                "Return a pipeline, or define predict_fn(data, model)."
-            )
-        if call.stream:
-            return self._stream(call)
-        with self.blaming_request(call), torch.no_grad():
-            return self._model(call.inputs, **call.parameters)
+        values = _with_parts(inputs, parts, task.fields)
+        is_list = task.is_list(values, given)
+        if stream and (is_list or parameters.get("num_return_sequences", 1) != 1):
+            raise BadRequest("A stream is one text for one prompt or chat. Send each by itself.")
+        if not is_list:
+            return Call([Entry(values, parameters, place)], inputs, parameters, False, bool(stream))
+        entries = []
+        for number, value in enumerate(values, 1):
+            where, own_parameters = f"{place}Input {number}: ", parameters
+            if isinstance(value, dict):
+                with naming(where):
+                    value, own = self._read_item(value)
+                    own_parameters = task.read(given | own) if own else parameters
+            entries.append(Entry(value, own_parameters, where))
+        return Call(entries, inputs, parameters, True, False)
 
-    @contextlib.contextmanager
-    def blaming_request(self, call: Call) -> Iterator[None]:
-        """Turn most of a pipeline's errors into a 400, since it has no type for a bad input."""
-        try:
-            yield
-        except (SageserveError, ImportError):
-            raise
-        except Exception as error:
-            status, complaint = describe(error)
-            if not self.task or status != 500 or cuda.damage_from(error):
-                raise
-            if not is_from_libraries(error):  # A script's own pipeline or model has raised it.
-                raise
-            if isinstance(error.__cause__, FileNotFoundError) and "ffmpeg" in complaint:
-                raise SageserveError(
-                    "Audio is decoded by ffmpeg, which is not installed. Add it to the image."
-                ) from None
-            raise BadRequest(
-                f"The {self.task} call refused the request: "
-                f"{' '.join(complaint.split()).rstrip('.'):.500}. {self._advice(error, call)}"
-            ) from error
+    def _read_keys(self, body: Mapping[Any, Any]) -> tuple[Any, Parameters, Any]:
+        """Return a body's inputs, its parameters from wherever they stand, and its `stream`."""
+        rest = dict(body)
+        given = rest.pop("parameters", None)
+        if not isinstance(given, dict | None):
+            raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')
+        given = dict(given or {})
+        stream = given.pop("stream", rest.pop("stream", None))
+        if "inputs" not in rest:
+            # All but the parameters is then the input.
+            rest, beside = (rest, {}) if self.task.is_custom else self._without_parameters(rest)
+            return rest, _merged(given, beside), stream
+        inputs = rest.pop("inputs")
+        for key in rest.keys() - self.task.kinds.keys():
+            name = str(key)[:100].lower()
+            if name == "params" or difflib.get_close_matches(name, ["parameters"], 1, 0.8):
+                raise BadRequest(f'The request has "{key}". Did you mean "parameters"?')
+        names = {*self.task.kinds, *self.task.fields}
+        return inputs, _merged(given, {key: rest[key] for key in rest if key in names}), stream
 
-    def _stream(self, call: Call) -> Iterator[Any]:
-        with self.blaming_request(call):
-            yield from _stream_text(self._model, call, self.lock)
+    def _read_item(self, item: dict[Any, Any]) -> tuple[Any, Parameters]:
+        """Read an object in a list of inputs, such as a row of CSV, with its own parameters."""
+        if "inputs" not in item:
+            return self._without_parameters(item)
+        value, own, _ = self._read_keys(item)
+        parts = {name: own.pop(name) for name in self.task.fields if name in own}
+        return _with_parts(value, parts, self.task.fields), own
 
-    def _advice(self, error: Exception, call: Call) -> str:
-        if isinstance(call.inputs, dict) and call.inputs.keys().isdisjoint(("text", "question")):
-            return 'Put the text or the chat under "inputs".'
-        limit = getattr(self._model.tokenizer, "model_max_length", math.inf)
-        if not (isinstance(error, RuntimeError | IndexError) and limit < 2**31):
-            return "Check its inputs and parameters."
-        advice = f"The model takes at most {limit} tokens. If the text has more, shorten it"
-        if self.task in _TRUNCATING and not call.parameters.get("truncation"):
-            advice += ', or send "parameters": {"truncation": true}'
-        return f"{advice}."
-
-    def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Update the parameters that transformers 5 has changed, and refuse unknown ones."""
-        if parameters.get("return_all_scores") is False:
-            del parameters["return_all_scores"]
-        if "multi_class" in parameters:
-            parameters["multi_label"] = parameters.pop("multi_class")
-        if self._known and (unknown := parameters.keys() - self._known):
-            name = min(unknown)
-            spelling = "top_k" if name == "return_all_scores" else name
-            near = difflib.get_close_matches(spelling, self._known, n=1)
-            advice = f"Did you mean {near[0]}?" if near else "Leave it out."
-            raise BadRequest(f"{self.task} has no parameter {name!r:.100}. {advice}")
-        top_k = parameters.get("top_k")
-        if not isinstance(top_k, int | None):  # The pipeline would silently ignore it.
-            raise BadRequest(f"top_k is {top_k!r:.100}, but it must be a whole number or null.")
-        if self.task == "zero-shot-classification" and not (
-            parameters.get("candidate_labels") or self._model._preprocess_params
-        ):
-            raise BadRequest('Name the labels: "parameters": {"candidate_labels": ["a", "b"]}.')
-        if "stop_strings" in parameters and self.task:
-            parameters["tokenizer"] = self._model.tokenizer
-        return parameters
+    def _without_parameters(self, values: Mapping[Any, Any]) -> tuple[dict[Any, Any], Parameters]:
+        """Separate the keys that name parameters from the parts of an input."""
+        task = self.task
+        names = [name for name in values if name in task.kinds and name not in task.whole_fields]
+        rest = {name: value for name, value in values.items() if name not in names}
+        return rest, {name: values[name] for name in names}
 
 
-def task_of(model: Any) -> str | None:
-    return _ALIASES.get(model.task, model.task) if is_pipeline(model) else None
+def _merged(first: Parameters, second: Parameters) -> Parameters:
+    for name in first.keys() & second.keys():
+        if first[name] != second[name]:
+            raise BadRequest(f"The request gives {name} two values. Give it once.")
+    return first | second
 
 
-def _known_parameters(model: Any, task: str | None) -> set[str]:
-    """List the parameters of a transformers pipeline that does not check them, or else none."""
-    if task not in _UNCHECKED or not type(model).__module__.startswith("transformers."):
-        return set()
-    parameters = [
-        *inspect.signature(model._sanitize_parameters).parameters.values(),
-        *inspect.signature(model.tokenizer.__call__).parameters.values(),
-    ]
-    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-    fixed = {"return_tensors", "text", "text_pair"} if task == "text-classification" else set()
-    return {*named, *_UNCHECKED[task], "batch_size"} - fixed
-
-
-def _refuse_forbidden(values: list[Any]) -> None:
-    for value in values:  # The list grows, so depth costs no recursion.
-        if isinstance(value, dict):
-            if found := value.keys() & _FORBIDDEN:
-                raise BadRequest(f"A request may not set {min(found)}. Leave it out.")
-            values += value.values()
-        elif isinstance(value, list):
-            values += value
-
-
-class FairLock:
-    """A lock that a thread cannot take again while another one waits for it.
-
-    A pipeline needs a lock because its tokenizer and its model store each call's settings.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._next_in_line = threading.Lock()
-
-    def __enter__(self) -> None:
-        with self._next_in_line:
-            self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def give_way(self) -> None:
-        """Let a waiting thread have the lock, and then take it back."""
-        self.__exit__()
-        self.__enter__()
-
-
-def _stream_text(pipeline: Any, call: Call, lock: FairLock) -> Iterator[Any]:
-    """Yield an event for each piece of generated text, and then the whole result."""
-    inputs, parameters, _ = call
-    if not str(getattr(pipeline, "task", "")).startswith(_STREAMING):
-        raise BadRequest('Only generated text can be streamed. Leave out "stream".')
-    is_chat = isinstance(inputs, list) and isinstance(inputs[0], dict)
-    if not (isinstance(inputs, str) or is_chat) or parameters.get("num_return_sequences", 1) != 1:
-        raise BadRequest("A stream is one text for one prompt or chat. Send each by itself.")
-    from transformers import StoppingCriteriaList, TextIteratorStreamer
-
-    decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    streamer = TextIteratorStreamer(pipeline.tokenizer, skip_prompt=True, **decoding)
-    stop, can_pause = threading.Event(), not _keeps_cache_on_model(pipeline, parameters)
-
-    def generate() -> Any:
-        with lock:
-            return pipeline(inputs, **keywords)
-
-    def after_token(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        if can_pause:
-            lock.give_way()
-        return torch.full((len(tokens),), stop.is_set(), device=tokens.device)
-
-    # One beam is the default here, since a beam search knows its text only at its end.
-    keywords = {"num_beams": 1, **parameters, "streamer": streamer}
-    keywords["stopping_criteria"] = StoppingCriteriaList([after_token])
-    # transformers' `generate` cannot yield between tokens, so it runs on a thread.
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(generate)
-        result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
-        try:
-            yield from ({"token": {"text": text}} for text in streamer if text)
-            yield result.result()[0]
-        finally:
-            stop.set()
-
-
-def _keeps_cache_on_model(pipeline: Any, parameters: dict[str, Any]) -> bool:
-    """Whether the model may hold the cache, which another call between tokens would overwrite."""
-    configs = [getattr(each, "generation_config", None) for each in (pipeline, pipeline.model)]
-    kinds = [getattr(config, "cache_implementation", None) for config in configs]
-    is_chosen = "cache_implementation" in str(parameters)  # This sees into `generate_kwargs` too.
-    return is_chosen or any(kinds) or getattr(pipeline.model, "_is_stateful", False)
+def _with_parts(inputs: Any, parts: Parameters, fields: tuple[str, ...]) -> Any:
+    """Join the parts of an input. If any part is a list, return a list with an input for each."""
+    if isinstance(inputs, dict):
+        columns = _merged(inputs, parts)
+    elif parts.keys() - fields[:1]:
+        columns = parts | {fields[0]: inputs}
+    else:
+        return inputs
+    lists = {name: columns[name] for name in fields if isinstance(columns.get(name), list)}
+    if not lists:
+        return columns
+    if len(lengths := set(map(len, lists.values()))) > 1 or 0 in lengths:
+        raise BadRequest(f"The lists {' and '.join(lists)} must be equally long, and not empty.")
+    rows = zip(*lists.values(), strict=True)
+    return [columns | dict(zip(lists, row, strict=True)) for row in rows]

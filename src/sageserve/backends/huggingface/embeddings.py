@@ -38,6 +38,10 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
             raise ValueError(f"prompt_name must be one of {list(self.prompts)}")
         return self.prompts[prompt_name]
 
+    def shorten_to(self, tokens: int) -> None:
+        """Cut texts to at most so many tokens from now on."""
+        self.max_length = min(self.max_length, tokens)
+
     def token_ids(self, text: str, prompt: str) -> list[int]:
         """Return all tokens of a text with its prompt and chat template, before any are cut."""
         return list(self._tokenize(self._render(text, prompt), verbose=False)["input_ids"])

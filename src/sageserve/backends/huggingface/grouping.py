@@ -1,13 +1,12 @@
 """Runs inputs of similar length in shared model calls, where that leaves each answer as it is."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.calls import Call, PipelineCaller, is_pipeline, task_of
-from sageserve.errors import BadRequest
+from sageserve.backends.huggingface.tasks.catalog import LIBRARY_MODULES, is_pipeline, task_name
+from sageserve.backends.huggingface.tasks.interface import Item
 
 # The tasks that can be grouped. Feature extraction would return the padding, and detection and
 # speech would see it. In generation, padding counts towards limits, and rounding can change a word.
@@ -15,11 +14,8 @@ _TASKS = (
     "text-classification", "token-classification", "zero-shot-classification", "fill-mask",
     "question-answering", "sentence-embeddings", "image-classification",
 )  # fmt: skip
-# A request with one of these parameters always runs by itself.
-_SOLO = {"batch_size", "offset_mapping", "is_split_into_words", "images", "return_attention_mask"}
-_TEXT_KEYS = ({"text"}, {"text", "text_pair"}, {"question", "context"})
 _BIG_BIRDS = ("big_bird", "bigbird_pegasus")
-_IMAGE_TOKENS = 128
+_MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 # Each budget is how many tokens cost as much as one more call, and the most tokens in one call.
 _CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
 
@@ -27,9 +23,9 @@ _CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
 def ungroupable_reason(pipeline: Any) -> str | None:
     """Say why different inputs cannot share a call of this pipeline, or return None if they can."""
     module = type(pipeline).__module__
-    if not (is_pipeline(pipeline) and module.startswith(("transformers.", "sageserve."))):
+    if not (is_pipeline(pipeline) and module.startswith(LIBRARY_MODULES)):
         return "model_fn does not return one of transformers' own pipelines"
-    if (task := task_of(pipeline)) not in _TASKS:
+    if (task := task_name(pipeline)) not in _TASKS:
         return f"padding would change the answers of {task}"
     if task != "image-classification" and not _ignores_padding(pipeline):
         return "padding would change this model's answers"
@@ -58,85 +54,22 @@ def _ignores_padding(pipeline: Any) -> bool:
 
 
 class Grouper:
-    """Runs the calls of several requests, with their inputs regrouped by length."""
+    """Divides inputs into groups of similar length, each of which is one call of the pipeline."""
 
-    def __init__(self, pipeline: Any, caller: PipelineCaller) -> None:
-        from transformers import Pipeline
+    def __init__(self, device: torch.device) -> None:
+        self._call_cost, self._max_tokens = _CPU_BUDGET if device.type == "cpu" else _GPU_BUDGET
 
-        self._pipeline = pipeline
-        self._caller = caller
-        self._call_on_list = Pipeline.__call__  # Subclasses reshape what this returns.
-        self._task = caller.task
-        is_on_cpu = pipeline.device.type == "cpu"
-        self._call_cost, self._max_tokens = _CPU_BUDGET if is_on_cpu else _GPU_BUDGET
-
-    def run(self, calls: list[Call]) -> list[Any]:
-        """Return what `PipelineCaller.run` would give for each call."""
-        results: dict[int, Any] = {}
-        alike: dict[str, list[int]] = defaultdict(list)
-        for index, call in enumerate(calls):
-            if self._can_join(call):
-                alike[repr(sorted(call.parameters.items()))].append(index)
-            else:
-                results[index] = self._caller.run(call)
-        for indexes in alike.values():
-            first = calls[indexes[0]]
-            items = [item for index in indexes for item in _items(calls[index])]
-            if len(items) == 1:
-                results[indexes[0]] = self._caller.run(first)
-                continue
-            try:
-                with self._caller.blaming_request(first):
-                    answers = iter(self._run_items(items, first.parameters))
-            except BadRequest:
-                if len(indexes) > 1:
-                    raise
-                # The request may be valid, with inputs that cannot be joined, like unequal images.
-                results[indexes[0]] = self._caller.run(first)
-                continue
-            for index in indexes:
-                own = [next(answers) for _ in _items(calls[index])]
-                results[index] = self._as_alone(calls[index], own)
-        return [results[index] for index in range(len(calls))]
-
-    def _can_join(self, call: Call) -> bool:
-        is_usual = not call.stream and _SOLO.isdisjoint(call.parameters)
-        return is_usual and all(map(self._is_item, _items(call)))
-
-    def _is_item(self, item: Any) -> bool:
-        """Whether this is one input of the plain kind that the task takes."""
-        if self._task == "image-classification":
-            return type(item).__module__.startswith("PIL.")
-        if isinstance(item, dict) and self._task in ("text-classification", "question-answering"):
-            is_text = all(isinstance(text, str) and text for text in item.values())
-            return is_text and item.keys() in _TEXT_KEYS
-        return isinstance(item, str) and self._task != "question-answering"
-
-    def _run_items(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        labels = parameters.get("candidate_labels") or [None]  # Each label makes a row of its own.
-        rows = len(labels.split(",") if isinstance(labels, str) else labels)
-        answers: dict[int, Any] = {}
-        for group in by_length(self._lengths(items), rows, self._call_cost, self._max_tokens):
-            chosen = [items[index] for index in group]
-            size = min(len(group) * rows, self._max_tokens // 16)
-            results = self._call_on_list(self._pipeline, chosen, batch_size=size, **parameters)
-            answers.update(zip(group, results, strict=True))
-        return [answers[index] for index in range(len(items))]
-
-    def _lengths(self, items: list[Any]) -> list[int]:
-        if self._task == "image-classification":
-            return [_IMAGE_TOKENS] * len(items)
-        texts = [item if isinstance(item, str) else " ".join(item.values()) for item in items]
-        return list(map(len, self._pipeline.tokenizer(texts, verbose=False)["input_ids"]))
-
-    def _as_alone(self, call: Call, answers: list[Any]) -> Any:
-        """Shape a call's answers as its pipeline would. Each wraps a single answer differently."""
-        if isinstance(call.inputs, list):
-            unwraps = self._task in ("fill-mask", "question-answering") and len(answers) == 1
-        else:
-            is_label = self._task == "text-classification" and isinstance(call.inputs, str)
-            unwraps = not is_label or "top_k" in call.parameters
-        return answers[0] if unwraps else answers
+    def divide(self, items: list[Item]) -> Iterator[tuple[list[int], int]]:
+        """Yield each group's indexes, and how many of its rows may share a call of the model."""
+        for start in range(0, len(items), _MAX_SORTED):
+            some = items[start : start + _MAX_SORTED]
+            rows = min(item.rows for item in some)  # A text's windows vary, and its labels do not.
+            lengths = [item.tokens * item.rows // rows for item in some]
+            for group in by_length(lengths, rows, self._call_cost, self._max_tokens):
+                longest = max(some[index].tokens for index in group)
+                size = min(sum(some[index].rows for index in group), self._max_tokens // 16)
+                size = min(size, self._max_tokens // max(longest, 1))
+                yield [start + index for index in group], max(size, 1)
 
 
 def by_length(lengths: list[int], rows: int, call_cost: int, limit: int) -> Iterator[list[int]]:
@@ -154,7 +87,3 @@ def by_length(lengths: list[int], rows: int, call_cost: int, limit: int) -> Iter
     while end:
         yield order[best[end][1] : end]
         end = best[end][1]
-
-
-def _items(call: Call) -> list[Any]:
-    return call.inputs if isinstance(call.inputs, list) else [call.inputs]

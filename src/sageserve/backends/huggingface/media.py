@@ -1,18 +1,25 @@
-"""Reads the strings that stand for images and audio, so that no pipeline opens a URL or a path."""
+"""Reads the images and audio in a request, so that no pipeline opens a URL or a path."""
 
 import base64
 import os
+import subprocess
+from collections.abc import Mapping
 from typing import Any
 
-from sageserve.backends.huggingface.bodies import decode_image
-from sageserve.config.settings import Settings
-from sageserve.errors import BadRequest
+import numpy as np
 
-_MAX_IMAGES = 4  # The images that are held at once may have the pixels of this many largest ones.
+from sageserve.backends.codecs.values import as_numbers
+from sageserve.backends.huggingface.bodies import decode_image
+from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.config.settings import Settings
+from sageserve.errors import BadRequest, SageserveError
+
 _SCHEMES = ("http://", "https://")
 _PROCESSORS = ("image_processor", "feature_extractor", "video_processor", "processor")
 # Pipelines and chat templates look for media under the keys that start like these.
 _KEYS = ("image", "audio", "video", "url", "path", "base64", "inputs")
+_RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000)
+_MIN_AUDIO_SECONDS = 0.05  # Less would not fill the first convolution of most models.
 
 
 def takes_media(model: Any) -> bool:
@@ -33,41 +40,85 @@ def refuse_locations(value: Any, key: str = "inputs") -> None:
 
 
 class MediaReader:
-    """Decodes the media of one model call as base64, so that it is never tried as anything else."""
+    """Decodes one pipeline's media from base64, so that it is never tried as anything else."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
-        self._pixels = 0
+    def __init__(self, pipeline: Any, settings: Settings) -> None:
         self._settings = settings
-        self._sees_images = getattr(model, "image_processor", None) is not None
+        self._image_processor = getattr(pipeline, "image_processor", None)
+        extractor = getattr(pipeline, "feature_extractor", None)
+        self.sampling_rate: int = getattr(extractor, "sampling_rate", 16_000)
 
-    def read(self, value: Any, key: str | None = "inputs") -> Any:
+    def read(self, value: Any, budget: Budget, key: str | None = "inputs") -> Any:
         """Copy a value, with an image or bytes in place of each string that stands for media."""
         if isinstance(value, dict):
-            return {name: self.read(item, name) for name, item in value.items()}
+            return {name: self.read(item, budget, name) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.read(item, key) for item in value]
-        if not _is_media(value, key):
-            return value
-        if self._settings.allow_urls and _is_location(value):
-            return value
-        encoded = value.partition(",")[2] if value.startswith("data:") else value
-        try:
-            data = base64.b64decode("".join(encoded.split()), validate=True)
-        except ValueError:
-            raise _refusal(value) from None
-        is_image = self._sees_images and key != "audio"
-        return self._decode(data) if is_image else data
+            return [self.read(item, budget, key) for item in value]
+        if _is_media(value, key) and not (self._settings.allow_urls and _is_location(value)):
+            value = _from_base64(value)
+            if self._image_processor is not None and key != "audio":
+                value = decode_image(value, self._settings.max_image_pixels)
+        if type(value).__module__.startswith("PIL."):
+            self._check_shape(*value.size)
+            budget.add_pixels(value.width * value.height)
+        return value
 
-    def _decode(self, data: bytes) -> Any:
-        """Decode an image and count its pixels, since a small body can hold many large images."""
-        image = decode_image(data, self._settings.max_image_pixels)
-        self._pixels += image.width * image.height
-        if self._pixels > (limit := _MAX_IMAGES * self._settings.max_image_pixels):
+    def read_audio(self, value: Any, budget: Budget) -> Any:
+        """Return a sound's samples, with their rate if that is not the model's, or a location."""
+        rate = self.sampling_rate
+        if isinstance(value, dict) and value.get("sampling_rate") in _RATES:
+            value, rate = value.get("raw", value.get("array")), value["sampling_rate"]
+        if isinstance(value, list) and (numbers := as_numbers(value)) is not None:
+            value = numbers
+        if isinstance(value := self.read(value, budget), str):
+            return value
+        if isinstance(value, bytes | bytearray):
+            value, rate = self._decode_audio(value, budget.seconds_left), self.sampling_rate
+        samples = np.asarray(value)
+        if samples.dtype.kind != "f" or samples.ndim != 1:
             raise BadRequest(
-                f"The request's images have over {limit} pixels in all. Send fewer at a time, or "
-                "raise SAGESERVE_MAX_IMAGE_PIXELS."
+                "An input is not a sound. Send the file itself under its Content-Type, as base64 "
+                'under "inputs", or one channel of samples from -1.0 to 1.0.'
             )
-        return image
+        if (seconds := len(samples) / rate) < _MIN_AUDIO_SECONDS:
+            raise BadRequest(f"The sound is shorter than {_MIN_AUDIO_SECONDS} s. Send more of it.")
+        budget.add_audio(seconds)
+        samples = samples.astype(np.float32, copy=False)
+        return samples if rate == self.sampling_rate else {"raw": samples, "sampling_rate": rate}
+
+    def _decode_audio(self, data: bytes | bytearray, max_seconds: float) -> Any:
+        """Decode a file, but no more than is needed to see that it is too long."""
+        source = ["ffmpeg", "-loglevel", "quiet", "-i", "pipe:0", "-t", f"{max_seconds + 1:f}"]
+        result = ["-ac", "1", "-ar", str(self.sampling_rate), "-f", "f32le", "pipe:1"]
+        try:
+            output = subprocess.run([*source, *result], input=data, capture_output=True).stdout
+        except FileNotFoundError:
+            raise SageserveError(
+                "Audio is decoded by ffmpeg, which is not installed. Add it to the image."
+            ) from None
+        if not output:
+            raise BadRequest("ffmpeg finds no sound in the file. Send WAV, FLAC, MP3 or Ogg.")
+        return np.frombuffer(output, np.float32)
+
+    def _check_shape(self, width: int, height: int) -> None:
+        """Refuse a thin image that would be huge once its shorter side has the model's size."""
+        size = getattr(self._image_processor, "size", None)
+        edges = size if isinstance(size, Mapping) else getattr(size, "__dict__", {})
+        if (edge := edges.get("shortest_edge")) and not edges.get("longest_edge"):
+            pixels = edge**2 * max(width, height) // max(min(width, height), 1)
+            if pixels > max(self._settings.max_image_pixels, 16 * edge**2):
+                raise BadRequest(
+                    f"The image is {width} x {height}, and would have {pixels} pixels at the "
+                    "model's scale. Send a less narrow one, or raise SAGESERVE_MAX_IMAGE_PIXELS."
+                )
+
+
+def _from_base64(text: str) -> bytes:
+    encoded = text.partition(",")[2] if text.startswith("data:") else text
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise _refusal(text) from None
 
 
 def _is_media(value: Any, key: str | None) -> bool:

@@ -21,6 +21,9 @@ _FAMILIES = {  # The kind and the help text of each, by its name without `sagese
     "first_chunk_seconds": ("histogram", "From a whole request to its stream's first chunk."),
     "hook_seconds": ("histogram", "What a request, or a load, has spent in each hook."),
     "batch_size": ("histogram", "Requests in each batch."),
+    "input_tokens": ("counter", "Tokens that a Hugging Face model has read."),
+    "generated_tokens": ("counter", "Tokens that it has generated for a text."),
+    "cut_inputs": ("counter", "Texts that were truncated for it."),
     "requests_in_flight": ("gauge", "Requests that are admitted and not yet answered."),
     "queue_depth": ("gauge", "Requests beyond those that the workers can hold."),
     "sessions": ("gauge", "Stateful sessions whose state a worker holds."),
@@ -96,6 +99,8 @@ async def render(endpoint: BaseEndpoint) -> bytes:
         for hook, seconds in stats.hooks.items():
             page.add("hook_seconds", seconds, {**labels, "hook": hook})
         page.add("batch_size", stats.batch_size, labels)
+        for family, count in vars(stats.usage).items() if stats.usage else ():
+            page.add(family, count, labels)
         page.add("requests_in_flight", len(model.pool.jobs), labels)
         page.add("queue_depth", model.pool.backlog, labels)
         page.add("sessions", sum(len(worker.sessions) for worker in model.pool.workers), labels)

@@ -397,9 +397,10 @@ class Pool:
                     self.stats.hook(hook).observe(seconds)
             case messages.BatchStarted():
                 self.stats.batch_size.observe(report.size)
-                # A wait for the model does not count against a request's own hooks.
-                for number in worker.held.keys() & report.numbers:
-                    worker.held[number].mark_progress(self._timer.now())
+            case messages.Waited():
+                worker.extend_timeouts(report)
+            case messages.Usage():
+                self.stats.add_usage(report)
             case messages.Failed():
                 worker.record_failure(report)
                 self._retry(worker, report.retry)

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
+from sageserve.protocol.messages import Usage
+
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -57,6 +59,7 @@ class ModelStats:
         self.batch_size = Histogram(SIZES)
         self.hooks: dict[str, Histogram] = {}  # Call `flush_steps` before reading these.
         self.restarts = 0
+        self.usage: Usage | None = None  # A model that reads no tokens has none.
         # What scripts record through `context.metrics`.
         self.custom: dict[SeriesKey, float | Histogram] = {}
         self.custom_times: dict[SeriesKey, Histogram] = {}
@@ -75,6 +78,9 @@ class ModelStats:
 
     def count_restart(self) -> None:
         self.restarts += 1
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage = self.usage + usage if self.usage else usage
 
     def hook(self, name: str) -> Histogram:
         """Return the histogram of a hook's times, which is created on first use."""

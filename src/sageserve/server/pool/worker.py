@@ -204,6 +204,14 @@ class Worker:
         self.progress_at, self.ignored_seconds = self._clock.now(), 0
         job.mark_progress(self.progress_at)
 
+    def extend_timeouts(self, report: messages.Waited) -> None:
+        """Give requests back their time of waiting, unless they wait for a call that is stuck."""
+        now = self._clock.now()
+        if not self.is_stuck(now):
+            for number in self.held.keys() & report.numbers:
+                job = self.held[number]
+                job.mark_progress(min(job.progress_at + report.seconds, now))
+
     def finish(self, job: Job) -> None:
         """Record that this job's last frame has arrived."""
         del self.held[job.number]

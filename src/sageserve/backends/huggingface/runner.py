@@ -1,0 +1,201 @@
+"""Checks the inputs of requests, runs them through their task, and tells who is at fault."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sageserve.backends import cuda
+from sageserve.backends.failures import describe, is_from_libraries
+from sageserve.backends.huggingface.grouping import Grouper
+from sageserve.backends.huggingface.streams import stream_text
+from sageserve.backends.huggingface.tasks.interface import Item, Parameters, Task, naming
+from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.huggingface.tasks.tokens import VocabularyMismatch
+from sageserve.backends.huggingface.turns import Turn, Turns
+from sageserve.backends.request import Request
+from sageserve.backends.snapshot import Snapshot
+from sageserve.errors import BadRequest, SageserveError
+from sageserve.protocol.messages import Usage
+
+SMALL_WORK = 32  # Work of up to this size is quick, and never waits for larger work.
+_CHARACTERS_PER_INPUT = 2000  # A longer text counts as several inputs in the size of work.
+
+
+class Entry(NamedTuple):
+    """One input of a request, not yet checked."""
+
+    value: Any
+    parameters: Parameters
+    place: str = ""  # A refusal of the input begins with this, such as "Input 3: ".
+
+
+class Work:
+    """The inputs of one request, and in the end their answers or the request's error."""
+
+    def __init__(self, entries: list[Entry], request: Request | None = None) -> None:
+        self.entries = entries
+        self.request = request
+        self.answers: list[Any] = [None] * len(entries)
+        self.error: Exception | None = None
+
+    def answer(self, index: int, item: Item, answer: Any) -> None:
+        self.answers[index] = answer
+        if self.request:
+            self.request.add_usage(_usage(item))
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.answers = error, []
+
+
+class _Checked(NamedTuple):
+    """An item, and where its answer belongs."""
+
+    item: Item
+    work: Work
+    number: int
+
+
+class Runner:
+    """Runs requests on one pipeline. A request's failure is its own, also in a shared call."""
+
+    def __init__(self, task: Task, grouper: Grouper | None, writes_reply: bool) -> None:
+        self._task = task
+        self._grouper = grouper
+        self._writes_reply = writes_reply
+        model = getattr(task.pipeline, "model", None) if task.name else None
+        self._turns = Turns(model, task.can_pause)
+
+    def size(self, entries: list[Entry]) -> int:
+        """Estimate the work for some inputs, in short texts, without tokenising them."""
+        return sum(
+            self._task.count_rows(value, parameters) * (1 + _length(value) // _CHARACTERS_PER_INPUT)
+            for value, parameters, _ in entries
+        )
+
+    def run(self, works: Sequence[Work]) -> None:
+        """Give each piece of work its answers or its error. All of it is checked before it runs."""
+        requests = [work.request for work in works if work.request]
+        is_large = any(self.size(work.entries) > SMALL_WORK for work in works)
+        with self._turns.take(requests, is_large or self._task.is_slow) as turn, torch.no_grad():
+            waiting: list[_Checked] = []
+            pixels = 0
+            for work in works:
+                budget = self._budget()
+                try:
+                    items = self._check(work.entries, budget, turn)
+                except Exception as error:
+                    work.fail(error)
+                    continue
+                waiting += (_Checked(item, work, number) for number, item in enumerate(items))
+                pixels += budget.pixels
+                if pixels > self._task.settings.max_image_pixels:  # Images must not pile up.
+                    self._run_all(waiting, turn)
+                    waiting, pixels = [], 0
+            self._run_all(waiting, turn)
+
+    def stream(self, entry: Entry, request: Request | None) -> Iterator[Any]:
+        """Yield an event for each piece of generated text, and then the whole result."""
+
+        def generate(extra: Parameters) -> Any:
+            with self._turns.take([request] if request else [], is_long=False) as turn:
+                (item,) = self._check([entry], self._budget(), turn)
+                item = dataclasses.replace(item, parameters=item.parameters | extra)
+                work = Work([entry], request)
+                self._call([_Checked(item, work, 0)], 1, turn)
+            return work.answers[0][0]
+
+        return stream_text(self._task.pipeline.tokenizer, generate)
+
+    def _budget(self) -> Budget:
+        return Budget(self._task.settings, self._writes_reply)
+
+    def _check(self, entries: list[Entry], budget: Budget, turn: Turn) -> list[Item]:
+        task, items = self._task, []
+        budget.add_inputs(sum(task.count_rows(value, given) for value, given, _ in entries))
+        for value, parameters, place in entries:
+            turn.give_way()
+            with naming(place), self._blaming_caller():
+                items.append(task.check(value, parameters, budget))
+        return items
+
+    def _run_all(self, waiting: list[_Checked], turn: Turn) -> None:
+        alike: dict[object, list[_Checked]] = defaultdict(list)
+        keys: dict[int, str] = {}  # The inputs of a list share their parameters, which may be long.
+        for each in waiting:
+            parameters = each.item.parameters
+            if each.item.runs_alone or not self._grouper:
+                alike[None].append(each)
+            else:
+                if id(parameters) not in keys:
+                    keys[id(parameters)] = repr(sorted(parameters.items()))
+                alike[keys[id(parameters)]].append(each)
+        for each in alike.pop(None, []):
+            self._run_group([each], 1, turn)
+        for members in alike.values():
+            assert self._grouper
+            for group, batch_size in self._grouper.divide([each.item for each in members]):
+                self._run_group([members[index] for index in group], batch_size, turn)
+
+    def _run_group(self, group: list[_Checked], batch_size: int, turn: Turn) -> None:
+        """Run inputs in a shared call. If that fails, run them singly to find those at fault."""
+        group = [each for each in group if not each.work.error]
+        if not group:
+            return
+        turn.give_way()
+        try:
+            self._call(group, batch_size, turn)
+            return
+        except Exception as error:
+            turn.stop_if_abandoned()
+            if cuda.damage_from(error):
+                raise
+            if len(group) == batch_size == 1:
+                group[0].work.fail(error)
+                return
+        # This is outside of the `except`, whose traceback keeps the failed call's memory alive.
+        for each in group:
+            self._run_group([each], 1, turn)
+
+    def _call(self, group: list[_Checked], batch_size: int, turn: Turn) -> None:
+        task, (_, work, number) = self._task, group[0]
+        turn.begin_run(task.check_first_call)
+        with naming(work.entries[number].place), self._blaming_caller(turn):
+            answers = task.run([each.item for each in group], batch_size)
+        for each, answer in zip(group, answers, strict=True):
+            if task.is_custom and len(each.work.answers) > 1:
+                answer = Snapshot(answer).value  # A script's model may reuse its output.
+            each.work.answer(each.number, each.item, answer)
+
+    @contextlib.contextmanager
+    def _blaming_caller(self, turn: Turn | None = None) -> Iterator[None]:
+        """Make a 400 of what transformers raises before the model begins.
+
+        A pipeline does checks of its own, but has no type of exception for a bad input.
+        """
+        try:
+            yield
+        except (SageserveError, ImportError, VocabularyMismatch):
+            raise
+        except Exception as error:
+            status, complaint = describe(error)
+            has_begun = turn and (turn.has_called_model or not self._turns.sees_model_calls)
+            if has_begun or status != 500 or not is_from_libraries(error):
+                raise
+            raise BadRequest(
+                f"The {self._task.name} pipeline refused the request: "
+                f"{' '.join(complaint.split()).rstrip('.'):.500}. Check its inputs and parameters."
+            ) from error
+
+
+def _length(value: Any) -> int:
+    """Count the characters of a text, or of the texts in a pair."""
+    texts = value.values() if isinstance(value, dict) else [value]
+    return sum(len(text) for text in texts if isinstance(text, str))
+
+
+def _usage(item: Item) -> Usage:
+    return Usage(item.tokens * item.rows, item.new_tokens, int(item.is_cut))

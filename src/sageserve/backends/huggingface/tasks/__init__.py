@@ -1,0 +1,1 @@
+"""The tasks. Each declares its parameters and bounds, checks inputs, and calls its pipeline."""

@@ -1,0 +1,164 @@
+"""Token classification, which labels all of a long text by reading it in windows."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from sageserve.backends.huggingface.tasks import parameters as kinds
+from sageserve.backends.huggingface.tasks.interface import Item, Parameters, Task, text_of
+from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, Kind
+from sageserve.errors import BadRequest
+
+Entity = dict[str, Any]
+
+_PIECE = 65_536  # A text is tokenised in pieces of this many characters, to bound the memory.
+_SEAM = 1000  # The end of a piece lacks its context, so the next piece labels it again.
+_WORD_END = re.compile(r"\S(?=\s)")
+
+
+class TokenClassification(Task):
+    """Finds entities, or any other label for each token."""
+
+    own_parameters: ClassVar[Mapping[str, Kind]] = {
+        "aggregation_strategy": kinds.word("none", "simple", "first", "average", "max"),
+        "grouped_entities": FLAG,
+        "ignore_subwords": FLAG,
+        "ignore_labels": kinds.list_of(TEXT, 10_000),
+        "stride": kinds.whole(0),
+        "is_split_into_words": FLAG,
+        "delimiter": kinds.text(100),
+        "truncation": kinds.unused(kinds.TRUNCATION),
+    }
+
+    def read(self, given: Mapping[str, Any]) -> Parameters:
+        parameters = super().read(given)
+        if parameters.keys() & {"grouped_entities", "ignore_subwords"}:  # These are the old names.
+            by_word = parameters.pop("ignore_subwords", False)
+            grouping = "first" if by_word else "simple"
+            is_grouped = parameters.pop("grouped_entities", False)
+            parameters["aggregation_strategy"] = grouping if is_grouped else "none"
+        # Windows that overlap by more would read each token many times.
+        if parameters.get("stride", 0) > (most := self._window * 3 // 4):
+            raise BadRequest(f"stride is {parameters['stride']}, but it must be at most {most}.")
+        return parameters
+
+    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
+        if given.get("is_split_into_words") and isinstance(inputs, list):
+            return isinstance(inputs[0], list)
+        return isinstance(inputs, list)
+
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+        if parameters.get("is_split_into_words"):
+            return self._check_words(value, parameters)
+        sample = self.counter.shorten(text_of(value)[:_PIECE], "right")
+        ids = self.counter.ids(sample)
+        self.counter.check_ids(ids)
+        if len(ids) <= self._window and len(sample) == len(value):
+            return Item(value, parameters, len(ids), runs_alone=self._uses_own_windows(parameters))
+        if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
+            raise self.counter.refusal([value], len(ids), "Shorten it")
+        windows = max(2, -(-len(ids) * len(value) // len(sample) // self._window))
+        budget.add_inputs(windows - 1, "inputs, counting each window of a text")
+        return Item(value, parameters, self._window, windows, runs_alone=True)
+
+    def run(self, items: list[Item], batch_size: int) -> list[Any]:
+        first = items[0]
+        if first.rows > 1:
+            return [list(self._label_in_pieces(first.value, first.parameters))]
+        if first.parameters.get("is_split_into_words"):
+            return list(self.pipeline([first.value], **first.parameters))
+        return super().run(items, batch_size)
+
+    def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
+        return answers if is_list or parameters.get("is_split_into_words") else answers[0]
+
+    @functools.cached_property
+    def _window(self) -> int:
+        """The pipeline cuts a text to this many tokens."""
+        return int(min(self.counter.limit.tokens, self.pipeline.tokenizer.model_max_length))
+
+    def _uses_own_windows(self, parameters: Parameters) -> bool:
+        """Whether the pipeline reads a long text whole by itself, as it does with a stride."""
+        return "stride" in parameters or "tokenizer_params" in self.defaults
+
+    def _check_words(self, words: Any, parameters: Parameters) -> Item:
+        if not (isinstance(words, list) and words and all(isinstance(w, str) for w in words)):
+            raise BadRequest("With is_split_into_words, an input must be a list of words.")
+        text = " ".join(words)
+        is_whole = len(self.counter.shorten(text)) == len(text)
+        ids = self.counter.ids(words, is_split_into_words=True) if is_whole else []  # type: ignore[arg-type]
+        if not is_whole or len(ids) > self._window:
+            limit = self.counter.limit._replace(tokens=self._window)
+            count = len(ids) if is_whole else f"over {self._window}"
+            raise limit.refusal(count, "Send it as one text, which may have any length")
+        self.counter.check_ids(ids)
+        return Item(words, parameters, len(ids), runs_alone=True)
+
+    def _label_in_pieces(self, text: str, parameters: Parameters) -> Iterator[Entity]:
+        """Yield a text's entities, with their places counted from the start of the whole text."""
+        start = tokens_before = 0
+        while start < len(text):
+            piece = text[start : start + _PIECE]
+            encoding = self.pipeline.tokenizer(
+                piece, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False
+            )
+            self.counter.check_ids(encoding["input_ids"])
+            if self._uses_own_windows(parameters):
+                entities = self.pipeline(piece, **parameters)
+            else:
+                entities = self._label(piece, encoding, parameters)
+            end = _seam(piece, entities) if start + len(piece) < len(text) else len(piece)
+            for entity in entities:
+                if entity["start"] < end:
+                    entity["start"] += start
+                    entity["end"] += start
+                    if "index" in entity:
+                        entity["index"] += tokens_before
+                    yield entity
+            tokens = zip(encoding["offset_mapping"], encoding["special_tokens_mask"], strict=True)
+            tokens_before += sum(not is_special and at < end for (at, _), is_special in tokens)
+            start += end
+
+    def _label(self, text: str, encoding: Any, parameters: Parameters) -> Any:
+        """Score the tokens in windows that overlap, and let the pipeline aggregate them as one.
+
+        Each token's scores come from the window in which it is farthest from an edge.
+        """
+        pipeline, special = self.pipeline, encoding["special_tokens_mask"]
+        if all(special):
+            return []
+        first, last = special.index(0), len(special) - special[::-1].index(0)
+        room = self._window - (len(special) - (last - first))
+        margin = room // 8
+        columns = {name: torch.tensor([encoding[name]]) for name in encoding}
+        names = [name for name in pipeline.tokenizer.model_input_names if name in columns]
+        logits = torch.zeros(1, len(special), pipeline.model.config.num_labels)
+        done = first
+        while done < last:
+            start = max(first, min(done - margin, last - room))
+            end = min(start + room, last)
+            places = [*range(first), *range(start, end), *range(last, len(special))]
+            window = {name: columns[name][:, places].to(pipeline.device) for name in names}
+            scores = pipeline.model(**window)[0]
+            keep = last if end == last else end - margin
+            logits[:, done:keep] = scores[:, first + done - start : first + keep - start]
+            done = keep
+        options = pipeline._postprocess_params | pipeline._sanitize_parameters(**parameters)[2]
+        return pipeline.postprocess([{**columns, "logits": logits, "sentence": text}], **options)
+
+
+def _seam(piece: str, entities: list[Entity]) -> int:
+    """Choose where the next piece begins: at the end of a word, and outside of any entity."""
+    word_end = _WORD_END.search(piece, len(piece) - _SEAM, len(piece) - _SEAM // 2)
+    end = word_end.end() if word_end else len(piece) - _SEAM
+    for entity in entities:
+        if len(piece) // 2 < entity["start"] < end < entity["end"]:
+            return int(entity["start"])
+    for entity in entities:  # Such a long group is ended here, and the next piece goes on with it.
+        if entity["start"] < end < entity["end"]:
+            return int(entity["end"])
+    return end

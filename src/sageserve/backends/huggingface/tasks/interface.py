@@ -1,0 +1,137 @@
+"""The interface of a task.
+
+A request meets a task in four steps: `split` it into inputs, `check` each of them, `run` them, and
+`join` their answers. What a check refuses is the caller's fault. Once the model has begun, a
+failure is ours.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
+from sageserve.backends.huggingface.tasks.parameters import Kind, read_parameters, unused, whole
+from sageserve.backends.huggingface.tasks.tokens import TokenCounter
+from sageserve.config.settings import Settings
+from sageserve.errors import BadRequest
+
+Parameters = dict[str, Any]
+
+EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
+
+
+@dataclass(slots=True)
+class Item:
+    """One input that has passed its checks, with what it uses."""
+
+    value: Any
+    parameters: Parameters
+    tokens: int = 0  # The length of its longest row.
+    rows: int = 1  # How many sequences the model reads for it: one for each label or window.
+    is_cut: bool = False
+    runs_alone: bool = False  # It cannot share a model call with other inputs.
+    original: Any = None  # The text as it was sent, if `value` is only a part of that.
+    new_tokens: int = 0
+
+    def record_generated(self, tokens: int) -> None:
+        self.new_tokens = tokens
+
+
+class Task:
+    """What one kind of pipeline takes, and how to call it."""
+
+    # The names of an input's parts, if it has several. A bare value stands for the first.
+    fields: tuple[str, ...] = ()
+    # The names of the parts of an input that the pipeline also takes as parameters.
+    whole_fields: tuple[str, ...] = ()
+    is_custom = False  # The user's own code decides what an input is.
+    can_stream = False
+    is_slow = False  # Even one input takes many calls of the model.
+    can_pause = True  # Another request may use the pipeline between two calls of the model.
+    own_parameters: ClassVar[Mapping[str, Kind]] = {}
+
+    def __init__(self, name: str | None, pipeline: Any, settings: Settings) -> None:
+        self.name = name
+        self.pipeline = pipeline
+        self.settings = settings
+
+    @functools.cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        """Every parameter that a request may give. The size of model calls is ours to choose."""
+        return {"batch_size": unused(whole(1)), **self.declare_parameters()}
+
+    @functools.cached_property
+    def defaults(self) -> Parameters:
+        """The parameters with which a script has made the pipeline."""
+        steps = ("_preprocess_params", "_forward_params", "_postprocess_params")
+        return {k: v for step in steps for k, v in getattr(self.pipeline, step, {}).items()}
+
+    @functools.cached_property
+    def counter(self) -> TokenCounter:
+        model = self.pipeline.model
+        return TokenCounter(self.pipeline.tokenizer, model, token_limit(model, self.settings))
+
+    def declare_parameters(self) -> Mapping[str, Kind]:
+        return self.own_parameters
+
+    def example(self) -> dict[str, Any] | None:
+        """Return a request that any sound model of this task can answer, if one is known."""
+        return {"inputs": EXAMPLE_TEXT}
+
+    def check_model(self) -> None:
+        """Raise a `ModelError` if the model would fail on inputs that a trial does not show."""
+        self.counter.check_vocabulary()
+
+    def check_first_call(self, length: int) -> None:
+        """Refuse a number of tokens that the model is about to read, if `check` could not count."""
+
+    def read(self, given: Mapping[str, Any]) -> Parameters:
+        """Check a request's parameters, and return them as `check` and `join` take them."""
+        parameters: Parameters = read_parameters(given, self.kinds, str(self.name))
+        return parameters
+
+    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
+        """Whether a request's `inputs` is a list of inputs."""
+        return isinstance(inputs, list)
+
+    def count_rows(self, value: Any, parameters: Parameters) -> int:
+        """Tell how often an input counts towards the limit on inputs, without tokenising it."""
+        return 1
+
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+        """Count an input's tokens, and raise `BadRequest` if the model cannot take it."""
+        raise NotImplementedError
+
+    def run(self, items: list[Item], batch_size: int) -> list[Any]:
+        """Return each item's answer. Several have equal parameters, and may be padded together."""
+        from transformers import Pipeline
+
+        # A subclass's `__call__` would reshape the answers, each in its own way.
+        call = functools.partial(Pipeline.__call__, self.pipeline, **items[0].parameters)
+        if len(items) == 1 and batch_size == 1:
+            return [call(items[0].value)]
+        return list(call([item.value for item in items], batch_size=batch_size))
+
+    def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
+        """Give a request's answers the shape that its pipeline would."""
+        return answers if is_list else answers[0]
+
+
+def text_of(value: Any, name: str = "An input") -> str:
+    """Return a value that must be a text."""
+    if isinstance(value, str):
+        return value
+    advice = 'Put the text under "inputs".' if isinstance(value, dict) else "Send a text."
+    raise BadRequest(f"{name} is {value!r:.100}, which is not a text. {advice}")
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Begin the message of a refusal with the place in the request that has caused it."""
+    try:
+        yield
+    except BadRequest as error:
+        error.reword(f"{place}{error}")
+        raise

@@ -1,0 +1,113 @@
+"""The limits on a model's inputs, and on what one request may ask for in all."""
+
+import math
+from typing import Any, NamedTuple
+
+from sageserve.config.settings import Settings
+from sageserve.errors import BadRequest
+
+_RELATIVE_TOKENS = 2048  # Attention's memory grows with the square of an input's length.
+_DEFAULT_INPUTS = 100_000
+_MAX_IMAGES = 4  # A request's images may have the pixels of this many largest ones.
+# The names under which a config gives its positions.
+_INPUT_POSITIONS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len")
+_OUTPUT_POSITIONS = ("max_target_positions", "max_decoder_position_embeddings", *_INPUT_POSITIONS)
+
+
+class TokenLimit(NamedTuple):
+    """The most tokens in one input of a model."""
+
+    tokens: int
+    is_models_own: bool  # The model has no more positions, so that no setting can raise it.
+
+    def refusal(self, count: object, advice: str = "Shorten it") -> BadRequest:
+        if self.is_models_own:
+            limit = f"the model takes at most {self.tokens} (SAGESERVE_MAX_INPUT_TOKENS). {advice}."
+        else:
+            limit = f"the limit is {self.tokens}. {advice}, or raise SAGESERVE_MAX_INPUT_TOKENS."
+        return BadRequest(f"The input has {count} tokens, but {limit}")
+
+
+def token_limit(model: Any, settings: Settings) -> TokenLimit:
+    """Work out the limit. A setting can raise it only if the model has no table of positions."""
+    config = _text_config(getattr(model.config, "encoder", None) or model.config)
+    positions = _positions(config, _INPUT_POSITIONS)
+    if positions:
+        # RoBERTa and its relatives count positions from after their padding id.
+        embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
+        padding_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        positions -= 0 if padding_id is None else padding_id + 1
+    is_rotary = any(getattr(config, name, None) for name in ("rope_theta", "rope_parameters"))
+    wanted = settings.max_input_tokens or positions or _RELATIVE_TOKENS
+    if positions and wanted >= positions and not is_rotary:
+        return TokenLimit(positions, True)
+    return TokenLimit(wanted, False)
+
+
+def output_positions(model: Any) -> float:
+    """Return the length of the longest sequence that a model can generate, with its prompt."""
+    config = _text_config(getattr(model.config, "decoder", None) or model.config)
+    return _positions(config, _OUTPUT_POSITIONS) or math.inf
+
+
+def _text_config(config: Any) -> Any:
+    return getattr(config, "text_config", None) or config
+
+
+def _positions(config: Any, names: tuple[str, ...]) -> int | None:
+    """Return a config's number of positions, or None if they are relative."""
+    if getattr(config, "position_biased_input", True) is False:  # DeBERTa has the key all the same.
+        return None
+    counts = (getattr(config, name, None) for name in names)
+    return next((count for count in counts if isinstance(count, int) and count > 0), None)
+
+
+class Budget:
+    """Adds up what one request asks for, and raises `BadRequest` once that is over a limit."""
+
+    def __init__(self, settings: Settings, writes_reply: bool) -> None:
+        """With `writes_reply`, predictions go into the reply as they are, so they must fit it."""
+        self._settings = settings
+        self._max_inputs = settings.max_inputs or (
+            math.inf if settings.batch_transform else _DEFAULT_INPUTS
+        )
+        self._max_reply = settings.max_response_size if writes_reply else math.inf
+        self._inputs = self._reply_bytes = self.pixels = 0
+        self._seconds = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return self._settings.max_audio_seconds - self._seconds
+
+    def add_inputs(self, count: int, what: str = "inputs, counting each label of each") -> None:
+        self._inputs += count
+        if self._inputs > self._max_inputs:
+            raise BadRequest(
+                f"The request has {self._inputs} {what}, but the limit is {self._max_inputs}. "
+                "Send fewer at a time, or raise SAGESERVE_MAX_INPUTS."
+            )
+
+    def add_reply(self, size: int) -> None:
+        """Count the least that an answer adds to the reply, so as to make none that is too big."""
+        self._reply_bytes += size
+        if self._reply_bytes > self._max_reply:
+            raise BadRequest(
+                f"The reply would be over the limit of {self._max_reply} bytes. Ask for less at a "
+                "time, or raise TS_MAX_RESPONSE_SIZE."
+            )
+
+    def add_pixels(self, count: int) -> None:
+        self.pixels += count
+        if self.pixels > (limit := _MAX_IMAGES * self._settings.max_image_pixels):
+            raise BadRequest(
+                f"The request's images have over {limit} pixels in all. Send fewer at a time, or "
+                "raise SAGESERVE_MAX_IMAGE_PIXELS."
+            )
+
+    def add_audio(self, seconds: float) -> None:
+        self._seconds += seconds
+        if self.seconds_left < 0:
+            raise BadRequest(
+                f"The request has over {self._settings.max_audio_seconds} s of audio. Send less "
+                "at a time, or raise SAGESERVE_MAX_AUDIO_SECONDS."
+            )

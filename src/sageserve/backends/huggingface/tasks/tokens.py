@@ -1,0 +1,131 @@
+"""Counts an input's tokens before the model runs, with work in step with the limit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sageserve.backends.huggingface.tasks.limits import TokenLimit
+from sageserve.errors import BadRequest, ModelError
+
+ASK_TO_TRUNCATE = 'Shorten it, or send "parameters": {"truncation": true}'
+
+_MARGIN = 256  # A cut through a word changes fewer tokens than this before it.
+_CHARACTERS_PER_TOKEN = 6  # This is more than most texts have, so that one try is enough.
+_MAX_CHARACTERS_PER_TOKEN = 64
+_MAX_CHARACTERS = 2**20  # A tokenizer needs about 75 bytes of memory for each character.
+_COUNTED_CHARACTERS = 200_000  # A refusal counts no further.
+
+
+class VocabularyMismatch(IndexError):
+    """The tokenizer does not belong to the model, which is not the caller's fault."""
+
+
+class Counted(NamedTuple):
+    """An input that the model can take."""
+
+    texts: list[str]  # These lack most of what the tokenizer would cut off anyway.
+    tokens: int
+    is_cut: bool
+
+
+class TokenCounter:
+    """Holds texts to a model's limit, using the model's own tokenizer."""
+
+    def __init__(self, tokenizer: Any, model: Any, limit: TokenLimit) -> None:
+        self._tokenizer = tokenizer
+        self.limit = limit
+        self.vocabulary_size = _embedding_rows(model) or len(tokenizer)
+        # A tokenizer truncates to this length, which is endless in many folders.
+        tokenizer.model_max_length = min(tokenizer.model_max_length, limit.tokens)
+
+    def ids(self, *texts: str, **options: Any) -> list[int]:
+        ids: list[int] = self._tokenizer(*texts, **{**options, "verbose": False})["input_ids"]
+        return ids
+
+    def count(
+        self, texts: Sequence[str], options: Mapping[str, Any], advice: str = ASK_TO_TRUNCATE
+    ) -> Counted:
+        """Count a text or a pair as the tokenizer will with these options, or refuse it."""
+        limit = self.limit.tokens
+        if options.get("padding") == "max_length" and (options.get("max_length") or 0) > limit:
+            raise self.limit.refusal(options["max_length"], "Lower max_length")
+        short = list(map(self.shorten, texts))
+        ids = self.ids(*short, add_special_tokens=options.get("add_special_tokens", True))
+        whole = len(ids)
+        if options.keys() - {"add_special_tokens"}:
+            ids = self.ids(*short, **options)
+        if len(ids) > limit:
+            raise self.refusal(
+                texts, len(ids), "Lower max_length" if truncates(options) else advice
+            )
+        if not ids:
+            raise BadRequest("The text is empty, and this model needs at least one token.")
+        self.check_ids(ids)
+        return Counted(short, len(ids), is_cut=len(ids) < whole)
+
+    def refusal(self, texts: Sequence[str], at_least: int, advice: str) -> BadRequest:
+        """Make the error for an input that is too long, with its count if that is quick to get."""
+        count = max(at_least, len(self.ids(*(text[:_COUNTED_CHARACTERS] for text in texts))))
+        is_whole = all(len(text) <= _COUNTED_CHARACTERS for text in texts)
+        return self.limit.refusal(count if is_whole else f"over {count}", advice)
+
+    def shorten(self, text: str, side: str | None = None) -> str:
+        """Return a text, or else a part of it that is still well over the limit.
+
+        The part is from the end that truncation keeps, so truncating it gives the same tokens.
+        """
+        enough = self.limit.tokens + _MARGIN
+        size = enough * _CHARACTERS_PER_TOKEN
+        longest = max(enough * _MAX_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)
+        keeps_end = (side or self._tokenizer.truncation_side) == "left"
+        while size < len(text):
+            part = text[-size:] if keeps_end else text[:size]
+            if len(self.ids(part)) > enough:
+                return part
+            if size == longest:
+                raise BadRequest(
+                    f"The text has over {longest} characters, and hardly a token among them. "
+                    "Take out long runs of spaces, and of letters with no space between them."
+                )
+            size = min(size * 4, longest)
+        return text
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """Raise for a token that the model has no embedding for, which would break a GPU."""
+        if (largest := max(ids, default=0)) < self.vocabulary_size:
+            return
+        token = self._tokenizer.convert_ids_to_tokens(largest)
+        if largest in self._special_ids():
+            raise BadRequest(f"The model has no embedding for {token}. Take it out of the text.")
+        raise VocabularyMismatch(self._mismatch(token))
+
+    def check_vocabulary(self) -> None:
+        """Refuse a tokenizer with ordinary tokens that the model has no embedding for.
+
+        Sound models have special tokens of that kind, such as BART's <mask>.
+        """
+        beyond = set(range(self.vocabulary_size, len(self._tokenizer))) - self._special_ids()
+        if beyond:
+            raise ModelError(self._mismatch(self._tokenizer.convert_ids_to_tokens(min(beyond))))
+
+    def _special_ids(self) -> set[int]:
+        added = self._tokenizer.added_tokens_decoder
+        return {*self._tokenizer.all_special_ids, *(id for id in added if added[id].special)}
+
+    def _mismatch(self, token: str) -> str:
+        return (
+            f"The tokenizer has {len(self._tokenizer)} tokens, but the model has embeddings for "
+            f"only {self.vocabulary_size}, and none for {token!r}. Save the tokenizer that it was "
+            "trained with, or call resize_token_embeddings before you save the model."
+        )
+
+
+def truncates(parameters: Mapping[str, Any], default: bool = False) -> bool:
+    """Whether these parameters ask for a long text to be cut."""
+    return parameters.get("truncation", default) not in (None, False, "do_not_truncate")
+
+
+def _embedding_rows(model: Any) -> int | None:
+    try:
+        return getattr(model.get_input_embeddings(), "num_embeddings", None)
+    except (AttributeError, NotImplementedError):  # Not every model reads tokens through a table.
+        return None
