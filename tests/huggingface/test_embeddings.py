@@ -156,6 +156,7 @@ def test_weights_in_half_precision(make, dtype):
     ("configs", "named"),
     [
         ({BERT: {"later_key": 1}}, "later_key"),
+        ({BERT: {"max_seq_length": "128"}}, "'128' as a length"),
         ({BERT: {"transformer_task": "fill-mask"}}, "transformer_task"),
         ({BERT: {"modality_config": {"text": FORWARD | {"method": "other"}}}}, "other"),
         ({BERT: {"modality_config": {"text": FORWARD, "image": FORWARD}}}, "image"),

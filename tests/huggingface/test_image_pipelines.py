@@ -133,9 +133,12 @@ def test_images_are_those_of_transformers_4(tmp_path):
     assert ours([picture(), picture(1)]) == original([picture(), picture(1)])
 
 
-@pytest.mark.parametrize("name", ["blip", "git", "encoder-decoder"])
-def test_a_caption_is_what_the_model_generates(tmp_path, name):
-    backend = backend_for(save(name, tmp_path), HuggingFaceBackend, hf_task="image-to-text")
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [("blip", "image-to-text"), ("git", "image-to-text"), ("encoder-decoder", None)],
+)
+def test_a_caption_is_what_the_model_generates(tmp_path, name, task):
+    backend = backend_for(save(name, tmp_path), HuggingFaceBackend, hf_task=task)
     pipeline = backend.model
     pixels = pipeline.image_processor(picture(), return_tensors="pt")["pixel_values"]
     (ids,) = pipeline.model.generate(pixel_values=pixels, max_new_tokens=6)

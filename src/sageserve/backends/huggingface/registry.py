@@ -18,6 +18,7 @@ from sageserve.backends.huggingface.own_pipelines import PREFIX, Seq2Seq
 from sageserve.backends.huggingface.question_answering import QuestionAnswering
 from sageserve.backends.huggingface.sentence_modules import library_config
 from sageserve.errors import ModelError
+from sageserve.models.files import read_json
 
 # Our own pipelines and their Auto classes, for tasks that the installed transformers may lack.
 _OWN = {
@@ -83,6 +84,8 @@ def infer_task(
     name = (architectures or ["no architecture"])[0]
     if name in ("ViltForQuestionAnswering", "BlipForQuestionAnswering"):
         return "visual-question-answering"
+    if name == "VisionEncoderDecoderModel" and not _names_processor(folder):
+        return "image-to-text"  # image-text-to-text cannot load such a model.
     tasks = {task for kind, task in _BY_LIST.items() if name in _classes(kind)}
     if name in _classes("CAUSAL_LM") and tasks:
         tasks.add("text-generation")
@@ -123,6 +126,12 @@ def pipeline_name(task: str, config: Any, users_task: str | None = None) -> str:
         advice = how_to_name_task(users_task)
         raise ModelError(f"A {config.model_type} model cannot do {task}. {advice}, to its task.")
     return asked
+
+
+def _names_processor(folder: Path) -> bool:
+    """Whether any of a model's configs names a class that joins its tokenizer and its images."""
+    files = ("config", "processor_config", "preprocessor_config", "tokenizer_config")
+    return any(read_json(folder / f"{name}.json").get("processor_class") for name in files)
 
 
 def _classes(kind: str) -> set[str]:

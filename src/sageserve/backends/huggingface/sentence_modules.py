@@ -82,7 +82,9 @@ def read_library_settings(folder: Path) -> LibrarySettings:
     for package, wanted in (config.get("requirements") or {}).items():
         _require(package, wanted.get("specifier", "") if isinstance(wanted, dict) else wanted)
     default_prompt = prompts.get(config.get("default_prompt_name") or "", "")
-    return LibrarySettings(prompts, default_prompt, config.get("truncate_dim"))
+    return LibrarySettings(
+        prompts, default_prompt, _count(config.get("truncate_dim"), _LIBRARY_FILE)
+    )
 
 
 def read_text_settings(folder: Path) -> TextSettings:
@@ -110,8 +112,9 @@ def read_text_settings(folder: Path) -> TextSettings:
             "tokenizer_name_or_path": [None],
         },
     )
+    limit = text.get("max_length") or tokenizer.get("model_max_length")
     return TextSettings(
-        text.get("max_length") or tokenizer.get("model_max_length") or config.get("max_seq_length"),
+        _count(limit or config.get("max_seq_length"), file),
         bool(config.get("do_lower_case")),
         text.get("add_special_tokens", True),
         chat_format,
@@ -247,5 +250,14 @@ def _check(
             raise unsupported(f'"{key}": {json.dumps(value):.200} in {where}')
 
 
+def _count(value: Any, file: str) -> int | None:
+    if value is None or (isinstance(value, int) and value > 0):
+        return value
+    raise ModelError(f"{file} gives {value!r:.50} as a length. It must be a whole number above 0.")
+
+
 def _read(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except ValueError as error:
+        raise ModelError(f"{file} is not a JSON object: {error}. Save the model again.") from None
