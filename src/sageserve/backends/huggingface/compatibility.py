@@ -4,6 +4,7 @@ This module does not import transformers, since every model's load passes throug
 """
 
 import contextlib
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ _MISSING_NAME = re.compile(
 @contextlib.contextmanager
 def explaining_missing_parts() -> Iterator[None]:
     """Turn a load's failure into a `ModelError` with advice, if it is of a kind known here."""
+    logging.getLogger("transformers.pipelines").addFilter(_explain_replaced_task)
     try:
         yield
     except Exception as error:
@@ -36,6 +38,25 @@ def explaining_missing_parts() -> Iterator[None]:
         if cause is not None and (advice := _advice(text_of(cause))):
             raise ModelError(advice) from cause
         raise
+
+
+def _explain_replaced_task(record: logging.LogRecord) -> bool:
+    """Reword the warning with which transformers 5 gives a script another task than it asks for."""
+    if str(record.msg).startswith("The task `image-to-text` has been removed"):
+        record.args = ()
+        record.msg = (
+            f"{_task_advice('image-to-text')} Until then it gets image-text-to-text, which needs "
+            "a text with each image and gives other replies."
+        )
+    return True
+
+
+def _task_advice(task: str) -> str:
+    return (
+        f"The script asks for the task {task}, which only transformers 4 has. Either {_PIN}, or "
+        f"load it with get_pipeline({task!r}, device, model_dir) from "
+        f"{HUGGINGFACE}.transformers_utils, which sageserve provides."
+    )
 
 
 def _advice(complaint: str) -> str | None:
@@ -59,12 +80,7 @@ def _advice(complaint: str) -> str | None:
             f"If it was written for transformers 4, {_PIN}."
         )
     if match := _DROPPED_TASK.search(complaint):
-        task = match[1]
-        return (
-            f"The script asks transformers {version} for the task {task}, which only transformers "
-            f"4 has. Either {_PIN}, or load it with get_pipeline({task!r}, device, model_dir) "
-            f"from {HUGGINGFACE}.transformers_utils, which sageserve provides."
-        )
+        return _task_advice(match[1])
     match = _UNKNOWN_MODEL.search(complaint)
     if match and _DROPPED_MODELS.fullmatch(match[1]):
         return f"transformers 5 has dropped {match[1]} models. To serve this one, {_PIN}."
