@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support.tiny_models import LABELS, TEXT, bert, gpt, lora, save, scores, tokenizer
+from support.tiny_models import LABELS, TEXT, WORDS, bert, gpt, lora, save, scores, tokenizer
 
 from sageserve.backends.huggingface import dtype
 from sageserve.backends.huggingface.loader import load_pipeline
@@ -89,12 +89,22 @@ def test_a_head_replaces_one_with_fewer_labels(tmp_path, warnings):
     assert "Nothing names the 3 labels" in warnings[0]
 
 
-def test_a_checkpoints_added_tokens_are_served(tmp_path, base):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"modules_to_save": ["word_embeddings"]},
+        {"target_modules": ["word_embeddings", "query"]},
+        {"trainable_token_indices": [len(WORDS)]},
+    ],
+    ids=str,
+)
+def test_a_checkpoints_added_tokens_are_served(tmp_path, base, options):
     words = tokenizer()
     words.add_tokens(["kettle"])
     model = CLASSIFIER.from_pretrained(base, id2label=LABELS)
     model.resize_token_embeddings(len(words), mean_resizing=False)
-    model = lora(model)
+    model = lora(model, config=peft.LoraConfig(**options))
     model.save_pretrained(tmp_path / "model/checkpoint-8", save_embedding_layers=True)
     model.config.save_pretrained(tmp_path / "model/checkpoint-8")
     words.save_pretrained(tmp_path / "model")
@@ -177,6 +187,13 @@ def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
     (folder / "adapter_config.json").unlink()
     with pytest.raises(ModelError, match=r"has no adapter_config\.json beside it"):
         load(folder)
+
+
+def test_without_peft_an_adapter_says_how_to_add_it(base, monkeypatch):
+    classifier(base).save_pretrained(base)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ModelError, match="needs peft, which is not installed"):
+        load(base)
 
 
 def test_an_adapter_inside_a_whole_checkpoint_is_refused(tmp_path, base):

@@ -122,6 +122,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     with Server(tmp_path, HF_HOME=tmp_path / "home", **ONE) as server:
         assert server.exit_code() == 3
         assert "HF_TRUST_REMOTE_CODE=true" in server.log and not (tmp_path / "ran").exists()
-    with Server(tmp_path, HF_HOME=tmp_path / "home", HF_TRUST_REMOTE_CODE="Yes", **ONE) as server:
+    (tmp_path / "file").touch()  # transformers copies the code to a cache, which cannot be here.
+    with Server(tmp_path, HF_HOME=tmp_path / "file", HF_TRUST_REMOTE_CODE="Yes", **ONE) as server:
         answer = server.ready().invoke({"inputs": "good"})
     assert_same(answer.json(), reference("text-classification", SENTIMENT)("good"))

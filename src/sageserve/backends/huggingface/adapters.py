@@ -36,7 +36,9 @@ _PROMPT_TASKS = ("SEQ_CLS", "CAUSAL_LM")  # Other pipelines would take virtual t
 _NEED_CALL_ARGUMENTS = ("POLY", "XLORA", "MULTITASK_PROMPT_TUNING")
 # These keys of config.json describe the base's files, so an adapter's own copy cannot change them.
 _KEYS_OF_BASE = ("vocab_size", "quantization_config", "dtype", "torch_dtype", "auto_map")
-_PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|\.base_layer(?=\.)")
+_PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|\.(base_layer|token_adapter)(?=\.)")
+# With a resized embedding, peft saves a second copy of the layers that it wraps, under these names.
+_SECOND_COPY = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.")
 _HEAD = re.compile(r"(classifier|score|classification_head)(\.out_proj|\.\d+)?\.weight")
 _NAME = "default"  # peft's name for a model's only adapter.
 _LAYERS_TO_COMPARE = 8
@@ -83,7 +85,7 @@ class AdaptedModel:
         if tokenizer is not None and getattr(model.config, "pad_token_id", 0) is None:
             model.config.pad_token_id = tokenizer.pad_token_id  # An adapter does not record it.
         wrapper = self._load_weights(model)
-        if self._adapter.own_base and _is_merged(model):
+        if _is_merged(model):
             raise ModelError(
                 f"The weights in {self._base} already include the adapter in "
                 f"{self._adapter.folder}, so it would count twice. Remove its {ADAPTER_CONFIG} "
@@ -182,8 +184,8 @@ class AdaptedModel:
             raise self._misfit(f"{' '.join(str(error).split()):.400}") from error
         if not config.is_prompt_learning:
             missing = [key for key in result.missing_keys if _NAME in key.split(".")]
-            if result.unexpected_keys:
-                raise self._misfit(f"the model has no place for {result.unexpected_keys[0]}")
+            if extra := [key for key in result.unexpected_keys if not _SECOND_COPY.search(key)]:
+                raise self._misfit(f"the model has no place for {extra[0]}")
             if missing:
                 raise self._misfit(f"it has no weights for {missing[0]}")
         return wrapper.to(model.device).requires_grad_(False).eval()

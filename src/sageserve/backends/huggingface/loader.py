@@ -76,8 +76,9 @@ class _Load:
         if found.note:
             log.info("%s", found.note)
         place: contextlib.AbstractContextManager[Path] = contextlib.nullcontext(found.model)
-        if {found.tokenizer, found.processor} - {None, found.model}:
-            place = linked_folder(files_of(found), found.model)
+        config = _corrected_timm_config(found.model)
+        if config or {found.tokenizer, found.processor} - {None, found.model}:
+            place = linked_folder(files_of(found), found.model, config)
         with naming_damage(found), place as folder, self._explaining_failure(found.model):
             _check_packages(found.model)
             from sageserve.backends.huggingface import registry, weights
@@ -145,7 +146,7 @@ class _Load:
         )
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
-        with weights.recording_load(allows_other_shapes=adapted is not None) as report:
+        with weights.recording_load(has_adapter=adapted is not None) as report:
             pipeline = transformers.pipeline(name, str(folder), **options)
         pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
         weights.refuse_adapter_keys(report, source)
@@ -201,6 +202,16 @@ class _Load:
             ) from error
 
 
+def _corrected_timm_config(folder: Path) -> dict[str, Any] | None:
+    """Return a timm config without its second `num_classes`, on which transformers fails."""
+    config: dict[str, Any] = read_json(folder / CONFIG)
+    arguments = config.get("model_args") if "pretrained_cfg" in config else None
+    if not (isinstance(arguments, dict) and "num_classes" in arguments):
+        return None
+    config.setdefault("num_classes", arguments.pop("num_classes"))
+    return config
+
+
 def _check_packages(folder: Path) -> None:
     """Name what transformers needs for a model, where its own error would not."""
     import transformers
@@ -238,20 +249,26 @@ def _fetch_base(adapter: Adapter, settings: Settings) -> Path:
             cause = download.explain(error, "the revision")
             raise ModelError(f"Could not download {name} (the adapter's base). {cause}") from None
 
-    if name := settings.hf_model_id:
-        folder = fetch(name, settings.hf_revision)
-        if not adapter.folder.resolve().is_relative_to(folder.resolve()):
-            return folder
+    name = settings.hf_model_id
+    if name and not _names_adapter(name, adapter):
+        return fetch(name, settings.hf_revision)
     return fetch(*adapter.base_source(name))
+
+
+def _names_adapter(model_id: str, adapter: Adapter) -> bool:
+    """Return whether HF_MODEL_ID is where the adapter itself has come from, and not its base."""
+    in_cache = f"models--{model_id.replace('/', '--')}" in adapter.folder.parts
+    return in_cache or adapter.folder.is_relative_to(model_id)
 
 
 def _warn_of_other_base(adapter: Adapter, model_id: str | None) -> None:
     """Warn if HF_MODEL_ID replaces the base that an adapter names with one of another name."""
-    if model_id and adapter.base_name and not adapter.own_base:
-        trained_on, used = (PureWindowsPath(name).name for name in (adapter.base_name, model_id))
-        if trained_on != used and used not in str(adapter.folder):
-            text = "The adapter was trained on %s, but its base here is HF_MODEL_ID, %s."
-            log.warning(text, adapter.base_name, model_id)
+    if not model_id or adapter.own_base or _names_adapter(model_id, adapter):
+        return
+    trained_on = adapter.base_name
+    if trained_on and PureWindowsPath(trained_on).name != PureWindowsPath(model_id).name:
+        text = "The adapter was trained on %s, but its base here is HF_MODEL_ID, %s."
+        log.warning(text, trained_on, model_id)
 
 
 def _warn_of_unread(folder: Path, read: list[Path], pipeline: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,31 +36,49 @@ class LoadReport:
 
 
 @contextlib.contextmanager
-def recording_load(allows_other_shapes: bool) -> Iterator[LoadReport]:
+def recording_load(has_adapter: bool) -> Iterator[LoadReport]:
     """Collect the report on the model that `pipeline` loads.
 
     Only `from_pretrained` gives one, so it is wrapped for this one call. Loading the model first
     would not do: given a model in place of a path, `pipeline` finds no custom pipeline or
     processors, and silently drops a speech model's language model.
+
+    An adapter may replace the base's head. So another shape is then no error, and transformers'
+    warning that the head is random would mislead.
     """
     original = vars(transformers.PreTrainedModel)["from_pretrained"]
     report = LoadReport()
+    failures: list[Exception] = []
 
     def load(cls: type, /, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
-        if allows_other_shapes:
+        if has_adapter:
             options["ignore_mismatched_sizes"] = True
-        model, facts = original.__func__(cls, *args, **options, output_loading_info=True)
+        try:
+            model, facts = original.__func__(cls, *args, **options, output_loading_info=True)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the half-loaded model.
+            failures.append(error)
+            raise
         # By the version, an entry is a name, or a name with two shapes.
         mismatched = [key if isinstance(key, str) else key[0] for key in facts["mismatched_keys"]]
         report.missing = sorted([*facts["missing_keys"], *mismatched])
         report.unexpected = sorted(facts["unexpected_keys"])
         return (model, facts) if output_loading_info else model
 
+    verbosity = transformers.logging.get_verbosity()
+    if has_adapter:
+        transformers.logging.set_verbosity_error()
     transformers.PreTrainedModel.from_pretrained = classmethod(load)
     try:
         yield report
+    except ValueError as error:
+        # `pipeline` tries several classes, and buries the cause in the text of their tracebacks.
+        if failures and str(error).startswith("Could not load model"):
+            raise failures[0] from None
+        raise
     finally:
         transformers.PreTrainedModel.from_pretrained = original
+        transformers.logging.set_verbosity(verbosity)
 
 
 def needed_for(task: str, keys: Iterable[str]) -> list[str]:

@@ -1,0 +1,123 @@
+"""What is downloaded before the workers start, from a Hub on loopback."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from support.endpoint import Endpoint
+from support.mock_hub import mock_hub
+from support.models import write_files
+from support.server import Server
+from support.tiny_models import LABELS, TEXT, bert, lora, save, scores
+
+from sageserve.config.settings import Settings
+from sageserve.errors import ModelError
+from sageserve.models.download import writable_caches
+from sageserve.models.hub import with_download
+from sageserve.models.layout.contents import Layout, Script
+
+REQUEST = {"inputs": TEXT, "parameters": {"top_k": None}}
+
+direct = pytest.mark.only_on("direct")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folders of a base and of an adapter that names it as shop/base, and peft's scores."""
+    root = tmp_path_factory.mktemp("hub")
+    base = save(bert(transformers.BertForPreTraining), root / "base")
+    torch.save({}, base / "head.pt")
+    model = lora(transformers.BertForSequenceClassification.from_pretrained(base, id2label=LABELS))
+    model.peft_config["default"].base_model_name_or_path = "shop/base"
+    model.save_pretrained(root / "adapter", save_embedding_layers=False)
+    model.config.save_pretrained(root / "adapter")
+    return base, root / "adapter", pytest.approx(scores(model), abs=1e-5)
+
+
+@pytest.fixture
+def hub(trained, tmp_path, monkeypatch):
+    """Points the servers and the downloads of a test at the mock, with a cache of their own."""
+    with mock_hub({"shop/base": trained[0], "shop/adapter": trained[1]}) as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+        yield
+
+
+def scores_in(answer):
+    results = answer.json()
+    results = results[0] if isinstance(results[0], list) else results
+    return {each["label"]: each["score"] for each in results}
+
+
+def download(root, script=None, **settings):
+    root.mkdir(exist_ok=True)
+    return asyncio.run(with_download(Layout(root, script), Settings(**settings), None, root.parent))
+
+
+@direct
+def test_an_adapter_on_the_hub_is_served_with_a_cache_that_cannot_be_written(
+    engine, hub, trained, tmp_path
+):
+    write_files(tmp_path / "home", {"hub": ""})  # Permissions would not stop root.
+    with Server(tmp_path, HF_MODEL_ID="shop/adapter", SAGEMAKER_TS_MIN_WORKERS=2) as server:
+        assert scores_in(server.ready().invoke(REQUEST)) == trained[2]
+        assert server.log.count("Downloading shop/base") == 1
+        assert "one copy for all workers" in server.log and "WARNING" not in server.log
+
+
+@direct
+def test_a_multi_model_endpoint_downloads_an_adapters_base(engine, hub, trained, tmp_path):
+    with Endpoint.started(tmp_path) as endpoint:
+        model = endpoint.load(shutil.copytree(trained[1], endpoint.folder()))
+        assert scores_in(model.invoke(REQUEST)) == trained[2]
+        assert "Downloading shop/base" in endpoint.server.log
+
+
+def test_the_model_id_names_the_base_of_an_adapter_in_the_folder(trained, tmp_path):
+    root = shutil.copytree(trained[1], tmp_path / "model/checkpoint-2").parent
+    layout = download(root, hf_model_id=str(trained[0]))
+    assert (layout.pretrained, layout.adapter_base) == (None, trained[0])
+
+    write_files(root, {"code/inference.py": "def model_fn(model_dir): ..."})
+    script = Script("inference", root / "code/inference.py")
+    layout = download(root, script, hf_model_id=str(trained[0]), toolkit="huggingface")
+    assert (layout.pretrained, layout.adapter_base) == (trained[0], None)
+
+
+def test_the_model_id_never_passes_by_a_folders_weights_in_silence(trained, tmp_path, caplog):
+    root = shutil.copytree(trained[0], tmp_path / "whole")
+    assert download(root, hf_model_id=str(trained[0])).pretrained == trained[0]
+    assert "are not loaded: head.pt, model.safetensors" in caplog.text
+
+    for name in ("english", "german"):
+        shutil.copytree(trained[1], tmp_path / "several" / name)
+    with pytest.raises(ModelError, match="english, german"):
+        download(tmp_path / "several", hf_model_id=str(trained[0]))
+
+
+def test_torch_files_are_kept_for_a_script_and_not_needed_offline(hub, tmp_path, monkeypatch):
+    root = write_files(
+        tmp_path / "model", {"code/inference.py": "def output_fn(data, accept): ..."}
+    )
+    script = Script("inference", root / "code/inference.py")
+    folder = download(root, hf_model_id="shop/base").pretrained
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "bert"
+    assert not (folder / "head.pt").exists()
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        assert download(root, script, hf_model_id="shop/base").pretrained == folder
+    assert (download(root, script, hf_model_id="shop/base").pretrained / "head.pt").is_file()
+
+
+def test_only_the_caches_that_cannot_be_written_are_moved(tmp_path):
+    (tmp_path / "file").touch()
+    spare, blocked = tmp_path / "spare", {"HF_HOME": str(tmp_path / "file/home")}
+    assert writable_caches({"HF_HOME": str(tmp_path / "new/home")}, spare) == {}
+    assert writable_caches(blocked | {"HF_XET_CACHE": "/chosen"}, spare) == {
+        "HF_MODULES_CACHE": str(spare / "modules")
+    }
+    assert writable_caches(blocked, spare)["HF_XET_CACHE"] == str(spare / "xet")
