@@ -9,7 +9,7 @@ import pytest
 import transformers
 from support import cli
 from support.models import assert_predicts, write_files, write_model
-from support.pretrained import picture, saved
+from support.pretrained import SENTENCES, picture, saved
 
 from sageserve.cli.serve.example import ANY_REQUEST, example_request
 
@@ -40,6 +40,16 @@ def test_a_warm_up_request_is_shown(tmp_path):
     with cli.serve(write_model(tmp_path / "model", files=files), *FLAGS) as server:
         rows = [list(map(float, line.split(","))) for line in try_it(server, tmp_path).split()]
     assert_predicts(rows, [[1, 2, 3, 4], [5, 6, 7, 8]])
+
+
+def test_a_hub_model_gets_a_request_for_its_task_and_no_local_code(tmp_path, monkeypatch):
+    names = ["inference.py", "code/inference.py", "huggingface_hub.py", "transformers.py"]
+    monkeypatch.chdir(write_files(tmp_path, dict.fromkeys(names, "raise SystemExit(9)")))
+    with cli.serve(SENTENCES, *FLAGS, HF_TASK="feature-extraction") as server:
+        (tokens,) = json.loads(try_it(server, tmp_path))
+        assert {len(vector) for vector in tokens} == {384}
+        assert f"Serving {SENTENCES} on" in server.log
+        assert re.search("Loaded: .*feature-extraction; weights in float32", server.log)
 
 
 def test_an_image_model_gets_a_file(tmp_path):

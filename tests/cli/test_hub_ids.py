@@ -75,11 +75,14 @@ def test_an_existing_path_wins(hub, tmp_path):
     assert hub == []
 
 
-def test_commands_that_need_files_refuse_an_id(hub):
+def test_commands_that_need_files_refuse_an_id(hub, tmp_path):
     packaged = cli.run("package", "shop/private", "-o", "model.tar.gz")
     assert packaged.code == 2 and "HF_MODEL_ID=shop/private" in packaged.err
     served = cli.run("serve", "shop/private", "--multi-model")
     assert served.code == 2 and "needs a folder of models" in served.err
+    write_files(tmp_path, {"mine.py": ""})
+    checked = cli.run("check", "shop/private", "--program", "mine.py")
+    assert checked.code == 2 and "SAGEMAKER_SUBMIT_DIRECTORY" in checked.err
     assert hub == []
 
 

@@ -23,6 +23,7 @@ from sageserve.errors import NEEDS_TRANSFORMERS
 from sageserve.system import processes
 
 _LOOKUP_SECONDS = 15
+_NAME_FOLDER = "Name the script's folder with -e SAGEMAKER_SUBMIT_DIRECTORY=/full/path."
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_NAME = re.compile(
     r".*\.(tar|gz|tgz|zip|mar|war|pt2?|pth|bin|ckpt|onnx|safetensors|json|ya?ml|py)", re.IGNORECASE
@@ -68,6 +69,8 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
         raise _neither(model, "SAGESERVE_TOOLKIT=pytorch rules that out. Unset it.")
     if settings.submit_directory:  # Without this, a script with a model_fn would get no download.
         given["SAGESERVE_TOOLKIT"] = "huggingface"
+    elif os.path.isfile(program := given.get("SAGEMAKER_PROGRAM", "")):
+        raise _neither(model, f"--program {program} cannot be found from there. {_NAME_FOLDER}")
     if token := settings.hf_token or settings.hf_api_token:
         environ["HF_TOKEN"] = token
     if problem := _look_up(model, settings.hf_revision or "", environ):
