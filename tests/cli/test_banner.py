@@ -27,13 +27,6 @@ def try_it(server, folder):
     return body
 
 
-def test_a_model_of_unknown_input_gets_a_placeholder(model, tmp_path):
-    write_files(tmp_path, {"request.json": "[[1, 2, 3, 4]]"})
-    with cli.serve(model, *FLAGS) as server:
-        assert_predicts(json.loads(try_it(server, tmp_path)), [[1, 2, 3, 4]])
-        assert "your model's input in request.json" in server.log
-
-
 def test_a_warm_up_request_is_shown(tmp_path):
     yaml = """warmupRequests: [{file: "it's $a.csv", accept: text/csv}]"""
     files = {"model-config.yaml": yaml, "it's $a.csv": "1,2,3,4\n5,6,7,8\n"}

@@ -187,7 +187,9 @@ def test_reload_survives_a_broken_edit_and_a_stop_lets_requests_finish(model, tm
         assert server.leftovers() == []
 
 
-def test_the_printed_curl_line_works_and_the_server_dies_with_the_command(model):
+def test_the_printed_curl_line_works_and_the_server_dies_with_the_command(model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    (model.parent / "request.json").write_text("[[1, 2, 3, 4]]")
     with serve(model, "--workers", "1") as server:
         server.logged("curl ")
         line = next(line for line in server.log.splitlines() if "curl " in line)
