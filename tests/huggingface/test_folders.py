@@ -175,6 +175,9 @@ def test_damage_that_transformers_would_pass_over(model, tmp_path, caplog):
     (model / "vocab.txt").write_text("\n".join(tiny.WORDS[:7]))
     served(model)
     assert "vocab.txt seems cut short" in caplog.text
+    (model / "vocab.txt").unlink()
+    (model / "spiece.model").touch()
+    assert "spiece.model is empty" in refusal(model)
 
     generator = tiny.save(tiny.gpt(), tmp_path / "gpt")
     cut(generator / "generation_config.json")

@@ -122,7 +122,7 @@ UNCLEAR = {
         {"modules.json": "[]"} | under("0_Transformer", MODEL),
         "sentence-transformers model with no config.json",
     ),
-    "mlflow reference": (mlflow(source_model_name="org/bert"), "only refers to 'org/bert'"),
+    "mlflow reference": (mlflow(source_model_name="org/bert"), "only refers to org/bert"),
     "mlflow's folder": (mlflow(model_binary="model"), "'model', which is not in the model"),
     "mlflow outside": (mlflow(model_binary=".."), "'..', which is not in the model"),
     "broken MLmodel": ({"MLmodel": "flavors: ["}, "MLmodel is not valid YAML"),
@@ -216,6 +216,14 @@ def test_a_base_that_mlflow_saved_with_the_adapter_s_layers_is_passed_by(tmp_pat
     files = mlflow(model_binary="model", peft_adaptor="peft") | under("peft", adapter())
     files |= under("model", CONFIG | {"model.safetensors": '{"query.base_layer.weight": {}}'})
     assert find_pretrained(write_tree(tmp_path, files)).base is None
+
+
+def test_a_hub_cache_s_files_are_packaged_once(tmp_path):
+    cache = tmp_path / "hub/models--org--name"
+    write_tree(cache, {"blobs/0a": "weights"} | under("snapshots/a1", CONFIG))
+    (cache / "snapshots/a1/model.safetensors").symlink_to("../../blobs/0a")
+    files = package_tarball(cache, tmp_path / "model.tar.gz").files
+    assert files == ("snapshots/a1/config.json", "snapshots/a1/model.safetensors")
 
 
 def test_links_to_one_model_count_once(tmp_path):

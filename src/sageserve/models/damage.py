@@ -69,9 +69,22 @@ def _refuse_ignored_damage(found: Pretrained) -> None:
         for path in _present(found.model, "generation_config.json"):
             refuse_damaged(path)
     if found.tokenizer and not os.path.isfile(found.tokenizer / "tokenizer.json"):
-        for path in _present(found.tokenizer, "vocab.txt", "merges.txt"):
+        _check_vocabulary(found.tokenizer, config.get("vocab_size"))
+
+
+def _check_vocabulary(folder: Path, vocab_size: object) -> None:
+    """Check the files that a tokenizer is built from when it has no tokenizer.json."""
+    if lists := _present(folder, "vocab.txt", "merges.txt"):
+        for path in lists:
             refuse_damaged(path)  # Any text passes for a list of tokens.
-            _warn_if_cut(path, config.get("vocab_size"))
+            _warn_if_cut(path, vocab_size)
+        return
+    # A SentencePiece model still parses if it is empty, or is cut between two pieces. Other formats
+    # use the same names, and are told by their first byte.
+    for path in _present(folder, *VOCABULARIES):
+        is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+        if path.suffix != ".json" and is_readable and path.read_bytes()[:1] in (b"", b"\n"):
+            refuse_damaged(path)
 
 
 def _warn_if_cut(path: Path, vocab_size: object) -> None:

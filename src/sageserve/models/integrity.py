@@ -180,29 +180,32 @@ def _check_json(file: BinaryIO, start: bytes, size: int) -> str | None:
 
 
 def _check_sentencepiece(file: BinaryIO, start: bytes, size: int) -> str | None:
-    """Step over a model's protobuf fields: its pieces (field 1), and then its settings."""
+    """Step over a model's protobuf fields: its pieces, tagged as a newline, and then settings."""
     if re.match(rb"[A-Za-z0-9+/=]+ 0\r?\n", start):  # tiktoken's text files have the same name.
         return None
     if not start.startswith(b"\n"):
         return _wrong_content(start, "a SentencePiece model")
-    field = 0
-    while file.tell() < size:
-        field = _read_varint(file) >> 3
-        length = _read_varint(file)
-        if not field or file.tell() + length > size:
-            return f"is cut short or corrupt. {COPY_AGAIN}"
-        file.seek(length, os.SEEK_CUR)
-    return f"is cut short. {COPY_AGAIN}" if field == 1 else None
+    content, place, tag = file.read(), 0, 0
+    while place < size:
+        tag = content[place]
+        length, place = _read_varint(content, place + 1)
+        place += length
+    if place > size or tag == ord("\n"):
+        return f"is cut short or corrupt. {COPY_AGAIN}"
+    return None
 
 
-def _read_varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 64, 7):
-        byte = int.from_bytes(file.read(1), "little")
+def _read_varint(content: bytes, place: int) -> tuple[int, int]:
+    """Return the number at a place and the place after it, which is past the end if it is cut."""
+    number = shift = 0
+    while place < len(content) and shift < 64:
+        byte = content[place]
+        place += 1
         number |= (byte & 0x7F) << shift
         if byte < 0x80:
-            break
-    return number
+            return number, place
+        shift += 7
+    return 0, len(content) + 1
 
 
 _CHECKS: dict[str, Callable[[BinaryIO, bytes, int], str | None]] = {

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from sageserve.models.mlflow_model import MlflowModel
 from sageserve.models.pretrained import find_pretrained, holds_pretrained
 
 _WORK_PREFIX = ".sageserve-package-"
+_HUB_BLOBS = re.compile(r"/models--[^/]+/blobs/[0-9a-f]+$")
 _BUNDLE = "_sageserve"
 # The backends, and the layers below them that they import.
 _BUNDLED_PACKAGES = ("backends", "config", "logs", "models", "protocol")
@@ -146,6 +148,8 @@ def _gather(folder: Path, output: Path) -> dict[str, Path]:
     for name, path in by_name(folder).items():
         if _WORK_PREFIX in name or os.path.realpath(path) == os.path.realpath(output):
             continue
+        if _HUB_BLOBS.search(path.as_posix()):
+            continue  # The links in the cache's snapshots/ already bring these files.
         if not (path.is_file() or path.is_dir()):
             raise ModelError(f"{path} is a broken link, a pipe or a device. Mend or remove it.")
         files[name] = path

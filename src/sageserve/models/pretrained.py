@@ -166,9 +166,9 @@ def _describe_mlflow(mlflow: MlflowModel) -> Pretrained:
         weights = mlflow.text("transformers", "model_binary") or older
         adapter = mlflow.text("transformers", "peft_adaptor")
         if not (name := adapter or weights):
-            source = mlflow.text("transformers", "source_model_name")
+            source = mlflow.text("transformers", "source_model_name") or "a model"
             raise ModelError(
-                f"{mlflow.folder} is an MLflow model without weights: it only refers to {source!r} "
+                f"{mlflow.folder} is an MLflow model without weights: it only refers to {source} "
                 "on the Hub. Save it with save_pretrained=True, or add the weights with "
                 "mlflow.transformers.persist_pretrained_model."
             )
