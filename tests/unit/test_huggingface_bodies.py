@@ -30,6 +30,7 @@ def written(prediction, accept):
         b'inputs\n"a, b"\n007\n',
         b'\xef\xbb\xbf Inputs \r\n"a, b"\r\n\r\n007\r\n\r\n',
         b'id, inputs\n1, "a, b"\n2, 007\n,\n',
+        b'inputs\n"a, b"\n  \n\t\n007\n \t\n',
         b"id;inputs\r1;a, b\r2;007",
         "inputs\tid\na, b\t1\n007\t2".encode("utf-16"),
     ],
@@ -53,7 +54,7 @@ def test_a_csv_that_would_lose_text_is_refused(body, cause):
 
 
 def test_an_empty_text_in_csv_is_a_record():
-    assert decode(b'inputs\na\n""\n\nb', "text/csv", Settings()) == {"inputs": ["a", "", "b"]}
+    assert decode(b'inputs\n""\n\n" "\nb', "text/csv", Settings()) == {"inputs": ["", " ", "b"]}
 
 
 def test_batch_transform_gets_one_line_for_each_record():

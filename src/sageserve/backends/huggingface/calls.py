@@ -136,6 +136,8 @@ class PipelineCaller:
         is_list = task.is_list(values, given)
         if stream and (is_list or parameters.get("num_return_sequences", 1) != 1):
             raise BadRequest("A stream is one text for one prompt or chat. Send each by itself.")
+        if stream and parameters.get("num_beams", 1) != 1:
+            raise BadRequest('A beam search cannot be streamed. Leave out num_beams or "stream".')
         if not is_list:
             return Call([Entry(values, parameters, place)], inputs, parameters, False, bool(stream))
         entries = []

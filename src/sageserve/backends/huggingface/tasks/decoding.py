@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from sageserve.backends.huggingface.tasks import parameters as kinds
 from sageserve.backends.huggingface.tasks.interface import Parameters
 from sageserve.backends.huggingface.tasks.limits import output_positions
@@ -14,7 +16,7 @@ _GREEDY_BELOW = 1e-5  # Dividing the logits by a lower temperature could overflo
 _MAX_NGRAM = 64
 _MAX_PHRASES, _MAX_PHRASE_TOKENS = 1000, 64  # Each step compares every one of them.
 _STOP = kinds.text(64, shortest=1)
-_STOPS = kinds.either(_STOP, kinds.list_of(_STOP, 16))  # Each is matched with the whole vocabulary.
+_STOPS = kinds.either(_STOP, kinds.list_of(_STOP, 16))
 # These parameters choose searches that transformers has moved out to code on the Hub.
 _MOVED_SEARCHES = (
     "penalty_alpha",
@@ -106,7 +108,10 @@ class Decoding:
             parameters["do_sample"] = False
         stops = [_as_list(parameters.pop(name, [])) for name in ("stop_strings", "stop_sequence")]
         if any(stops):
-            parameters.update(stop_strings=stops[0] + stops[1], tokenizer=self._pipeline.tokenizer)
+            from transformers import StoppingCriteriaList
+
+            criterion = _StopTexts(self._pipeline.tokenizer, stops[0] + stops[1])
+            parameters["stopping_criteria"] = StoppingCriteriaList([criterion])
         return parameters
 
     def room(self, prompt_tokens: int) -> int:
@@ -143,6 +148,30 @@ class Decoding:
 
     def _given(self, parameters: Parameters, *names: str) -> list[int]:
         return [parameters.get(name) or self.defaults.get(name) or 1 for name in names]
+
+
+class _StopTexts:
+    """A stopping criterion that ends a sequence once its last token completes one of some texts.
+
+    transformers' own first matches each text with the whole vocabulary, which can take seconds.
+    """
+
+    def __init__(self, tokenizer: Any, stops: list[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._span = max(len(stop.encode()) for stop in stops) + 2  # A token has at least one byte.
+
+    def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        ends = tokens[:, -self._span :].tolist()
+        return torch.tensor(list(map(self._has_stopped, ends)), device=tokens.device)
+
+    def _has_stopped(self, ids: list[int]) -> bool:
+        before, text = (
+            self._tokenizer.decode(each, clean_up_tokenization_spaces=False)
+            for each in (ids[:-1], ids)
+        )
+        known = len(before.rstrip("\N{REPLACEMENT CHARACTER}"))  # A character may be incomplete.
+        return any(stop in text[max(known - len(stop) + 1, 0) :] for stop in self._stops)
 
 
 def _defaults(pipeline: Any) -> Mapping[str, Any]:

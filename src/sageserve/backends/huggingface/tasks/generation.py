@@ -60,8 +60,8 @@ class Generation(Task):
 
         (item,) = items
         steps = _StepCounter(self._room(item))
-        criteria = StoppingCriteriaList([steps])
-        answer = self.pipeline(item.value, **item.parameters, stopping_criteria=criteria)
+        criteria = StoppingCriteriaList([steps, *item.parameters.get("stopping_criteria", ())])
+        answer = self.pipeline(item.value, **item.parameters | {"stopping_criteria": criteria})
         item.record_generated(steps.count * len(answer))
         return [answer]
 
