@@ -176,6 +176,11 @@ def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
     with pytest.raises(ModelError, match=r"which is not here\. Give the base"):
         load(folder, hf_model_id=str(folder))
 
+    edit(folder / "adapter_config.json", peft_type="NEWER")
+    with pytest.raises(ModelError, match=r"'NEWER', which peft \S+ does not know"):
+        load(folder, hf_model_id=str(base))
+    edit(folder / "adapter_config.json", peft_type="LORA")
+
     for name in ("english", "german"):
         model.save_pretrained(base / name)
     with pytest.raises(ModelError, match=r"several adapters.*english, german"):

@@ -42,7 +42,8 @@ async def with_download(
     HF_MODEL_ID names the model, unless the model's folder holds an adapter: then it names the base.
     """
     name = settings.hf_model_id
-    if not name and not await in_thread(_adapter_in, layout.root):
+    adapter = await in_thread(_adapter_in, layout.root)
+    if not (name or adapter):
         return layout
     if reason := await in_thread(_reason_to_ignore, settings, layout):
         if name and not settings.multi_model:
@@ -51,7 +52,11 @@ async def with_download(
     has_code = layout.script is not None or download.trusts_remote_code(settings)
     hub = _Hub(settings, python, temp, has_code)
     has_loader = await in_thread(_has_own_loader, layout)
-    adapter = None if has_loader else await in_thread(_adapter_in, layout.root)
+    if adapter and has_loader:
+        if name and not settings.multi_model:
+            text = "model_fn gets HF_MODEL_ID as model_dir, so it must apply the adapter in %s."
+            log.warning(text, adapter.folder)
+        adapter = None
     if adapter and name:
         if adapter.own_base:
             log.info("HF_MODEL_ID is not downloaded: the adapter has its base beside it.")

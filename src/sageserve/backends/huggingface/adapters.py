@@ -8,6 +8,7 @@ peft applies that afterwards. The adapter stays unmerged, which leaves the base'
 import importlib.util
 import math
 import re
+import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -165,7 +166,12 @@ class AdaptedModel:
         """Let peft change the model in place, and return the `PeftModel` around it."""
         import peft
 
-        folder = str(self._adapter.folder)
+        folder, peft_type = str(self._adapter.folder), self._adapter.config["peft_type"]
+        if peft_type not in list(peft.PeftType):
+            raise ModelError(
+                f"The adapter in {folder} has the peft_type {peft_type!r}, which peft "
+                f"{peft.__version__} does not know. Use the version of peft that trained it."
+            )
         try:
             config = peft.PeftConfig.from_pretrained(folder)
             config.inference_mode = True
@@ -175,7 +181,9 @@ class AdaptedModel:
             if renamed := getattr(model, "_checkpoint_conversion_mapping", None):
                 options["key_mapping"] = None if config.is_prompt_learning else renamed
             # Unlike `from_pretrained`, this step tells which weights it has not placed.
-            result = wrapper.load_adapter(folder, _NAME, **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*Found (missing|unexpected) adapter keys")
+                result = wrapper.load_adapter(folder, _NAME, **options)
         except KeyError as error:
             raise self._misfit(f"peft {peft.__version__} does not find {error}") from error
         except (ValueError, RuntimeError) as error:
