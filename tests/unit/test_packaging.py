@@ -256,14 +256,15 @@ def test_the_bundled_backends_import_with_only_the_documented_packages(bundle):
     for line in subprocess.check_output(command, text=True).splitlines():
         module, missing = line.split()
         assert (module, missing) == (IMAGE_CODEC, "PIL") or ".huggingface." in module, line
-    optional = ["PIL", "transformers", "safetensors"]  # transformers depends on safetensors.
+    # TorchServe depends on psutil, and transformers on the last two.
+    optional = ["PIL", "psutil", "transformers", "safetensors", "tokenizers"]
     assert subprocess.check_output([*command, *optional], text=True) == ""
 
 
 def test_the_bundle_has_what_the_backends_import_on_demand(bundle):
     files = (bundle / "sageserve" / "backends").rglob("*.py")
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
     needed = {name.split(".")[1] for name in modules if name.startswith("sageserve.")}
     assert needed <= {path.stem for path in (bundle / "sageserve").iterdir()}
 
