@@ -6,6 +6,7 @@ it does not read cannot stop it. The few whose damage transformers ignores are c
 
 import contextlib
 import os
+import pickletools
 import re
 import traceback
 import zipfile
@@ -35,7 +36,7 @@ from sageserve.models.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
-_ENDED_EARLY = re.compile(r"unexpected EOF|Ran out of input|data was truncated|EOFError")
+_PICKLES_BEFORE_TENSORS = 5
 
 
 @contextlib.contextmanager
@@ -150,15 +151,28 @@ def _examine_weights(
 
 def _examine_pickles(files: list[Path], cause: BaseException) -> Iterator[str | None]:
     """Look for the damage that only `torch.load` meets, if the failure came from there."""
-    report = "".join(traceback.format_exception(cause))
+    # The context counts even if it is suppressed, as it is when a loader unwraps an error.
+    errors = filter(None, (cause, cause.__context__))
+    report = "".join(line for error in errors for line in traceback.format_exception(error))
     if os.path.join("torch", "serialization.py") not in report:
         return
     suspects = [file for file in files if file.name in report] or files
     yield from map(describe_corruption, filter(zipfile.is_zipfile, suspects))
     # The format that torch wrote before 1.6 has no checksums, and does not state its size.
-    older = [str(file) for file in suspects if not zipfile.is_zipfile(file)]
-    if older and _ENDED_EARLY.search(report):
-        yield f"{' or '.join(older)} is cut short. {COPY_AGAIN}"
+    older = [file for file in suspects if not zipfile.is_zipfile(file)]
+    if cut := [file for file in older if "unexpected EOF" in report or _ends_within_pickles(file)]:
+        yield f"{' or '.join(map(str, cut))} is cut short or corrupt. {COPY_AGAIN}"
+
+
+def _ends_within_pickles(path: Path) -> bool:
+    """Step through the pickles that come before the tensors' bytes, without running them."""
+    with path.open("rb") as file:
+        try:
+            for _ in range(_PICKLES_BEFORE_TENSORS):
+                list(pickletools.genops(file))
+        except ValueError:
+            return True
+    return False
 
 
 def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
