@@ -116,6 +116,14 @@ def test_entities_are_found_in_all_of_a_long_text(strategy):
     assert wanted and [each | {"score": 0} for each in found] == [e | {"score": 0} for e in wanted]
 
 
+def test_names_at_the_very_end_are_found():
+    """In the last of BERT's 512 positions, this model finds only the second."""
+    filler = "The weather was mild and nothing at all happened. "
+    text = filler * 57 + "Angela Merkel flew to Okinawa."
+    found = served("ner", hub.downloaded(hub.ENTITIES)).ask(text, aggregation_strategy="first")
+    assert [text[each["start"] : each["end"]] for each in found] == ["Angela Merkel", "Okinawa"]
+
+
 @pytest.mark.parametrize("strategy", ["none", "simple", "max"])
 def test_windows_and_pieces_label_each_token_once(strategy, tmp_path, monkeypatch):
     """With no layers and no positions, a token's label is the same in any window."""

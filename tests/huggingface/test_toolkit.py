@@ -161,7 +161,7 @@ def test_other_models_are_served_as_before(endpoint):
         (hub.RESNET, {"model-config.yaml": "hfTask: fill-mask"}, (), "cannot do fill-mask"),
         (SENTIMENT, {"model-config.yaml": "hfTask: fill_mask"}, (), "Did you mean fill-mask?"),
         (SENTIMENT, {}, ["vocab.txt", "tokenizer_config.json"], "tokenizer"),
-        (SENTIMENT, {"model.safetensors": "cut"}, (), "transformers cannot load"),
+        (SENTIMENT, {"model.safetensors": "cut"}, (), "is not a safetensors file"),
         (SENTIMENT, {"code/transformers.py": "raise ImportError('no')"}, (), "missing package"),
     ],
 )

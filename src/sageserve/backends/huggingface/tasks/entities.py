@@ -1,6 +1,7 @@
 """Token classification, which labels all of a long text by reading it in windows."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ Entity = dict[str, Any]
 
 _PIECE = 65_536  # A text is tokenised in pieces of this many characters, to bound the memory.
 _SEAM = 1000  # The end of a piece lacks its context, so the next piece labels it again.
+_MIN_WINDOW = 256
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
@@ -42,7 +44,7 @@ class TokenClassification(Task):
             is_grouped = parameters.pop("grouped_entities", False)
             parameters["aggregation_strategy"] = grouping if is_grouped else "none"
         # Windows that overlap by more would read each token many times.
-        if parameters.get("stride", 0) > (most := self._window * 3 // 4):
+        if parameters.get("stride", 0) > (most := self._max_length * 3 // 4):
             raise BadRequest(f"stride is {parameters['stride']}, but it must be at most {most}.")
         return parameters
 
@@ -57,11 +59,12 @@ class TokenClassification(Task):
         sample = self.counter.shorten(text_of(value)[:_PIECE], "right")
         ids = self.counter.ids(sample)
         self.counter.check_ids(ids)
-        if len(ids) <= self._window and len(sample) == len(value):
-            return Item(value, parameters, len(ids), runs_alone=self._uses_own_windows(parameters))
+        if len(ids) <= self._max_length and len(sample) == len(value):
+            return Item(value, parameters, len(ids), runs_alone=self._has_stride(parameters))
         if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
             raise self.counter.refusal([value], len(ids), "Shorten it")
-        windows = max(2, -(-len(ids) * len(value) // len(sample) // self._window))
+        tokens = len(ids) * len(value) // len(sample)  # This is an estimate from the beginning.
+        windows = max(2, math.ceil(tokens / (self._window * 3 / 4)))
         budget.add_inputs(windows - 1, "inputs, counting each window of a text")
         return Item(value, parameters, self._window, windows, runs_alone=True)
 
@@ -77,12 +80,17 @@ class TokenClassification(Task):
         return answers if is_list or parameters.get("is_split_into_words") else answers[0]
 
     @functools.cached_property
-    def _window(self) -> int:
+    def _max_length(self) -> int:
         """The pipeline cuts a text to this many tokens."""
         return int(min(self.counter.limit.tokens, self.pipeline.tokenizer.model_max_length))
 
-    def _uses_own_windows(self, parameters: Parameters) -> bool:
-        """Whether the pipeline reads a long text whole by itself, as it does with a stride."""
+    @property
+    def _window(self) -> int:
+        """The length of a window. Training rarely reaches the last positions, which miss names."""
+        return min(self._max_length, max(self._max_length // 2, _MIN_WINDOW))
+
+    def _has_stride(self, parameters: Parameters) -> bool:
+        """Whether a stride is given, with which the pipeline makes windows by itself."""
         return "stride" in parameters or "tokenizer_params" in self.defaults
 
     def _check_words(self, words: Any, parameters: Parameters) -> Item:
@@ -91,9 +99,9 @@ class TokenClassification(Task):
         text = " ".join(words)
         is_whole = len(self.counter.shorten(text)) == len(text)
         ids = self.counter.ids(words, is_split_into_words=True) if is_whole else []  # type: ignore[arg-type]
-        if not is_whole or len(ids) > self._window:
-            limit = self.counter.limit._replace(tokens=self._window)
-            count = len(ids) if is_whole else f"over {self._window}"
+        if not is_whole or len(ids) > self._max_length:
+            limit = self.counter.limit._replace(tokens=self._max_length)
+            count = len(ids) if is_whole else f"over {self._max_length}"
             raise limit.refusal(count, "Send it as one text, which may have any length")
         self.counter.check_ids(ids)
         return Item(words, parameters, len(ids), runs_alone=True)
@@ -107,7 +115,7 @@ class TokenClassification(Task):
                 piece, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False
             )
             self.counter.check_ids(encoding["input_ids"])
-            if self._uses_own_windows(parameters):
+            if self._has_stride(parameters):
                 entities = self.pipeline(piece, **parameters)
             else:
                 entities = self._label(piece, encoding, parameters)
