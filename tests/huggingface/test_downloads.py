@@ -15,8 +15,8 @@ from support.tiny_models import LABELS, TEXT, bert, lora, save, scores
 
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
-from sageserve.models.download import writable_caches
-from sageserve.models.hub import with_download
+from sageserve.models.huggingface.download import writable_caches
+from sageserve.models.huggingface.hub import with_download
 from sageserve.models.layout.contents import Layout, Script
 
 REQUEST = {"inputs": TEXT, "parameters": {"top_k": None}}

@@ -11,7 +11,7 @@ from support.defaults import backend_for
 from support.pretrained import assert_same, picture, saved
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.image_pipelines import (
+from sageserve.backends.huggingface.pipelines.images import (
     ImageToImage,
     ImageToText,
     VisualQuestionAnswering,

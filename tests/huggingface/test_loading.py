@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.tiny_models import LABELS, TEXT, WORDS, bert, gpt, lora, save, scores, tokenizer
 
-from sageserve.backends.huggingface import dtype
-from sageserve.backends.huggingface.loader import load_pipeline
+from sageserve.backends.huggingface.loading import dtype
+from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log

@@ -9,8 +9,8 @@ from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.grouping import ungroupable_reason
-from sageserve.backends.huggingface.own_pipelines import Seq2Seq
-from sageserve.backends.huggingface.registry import infer_task
+from sageserve.backends.huggingface.loading.registry import infer_task
+from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")

@@ -9,8 +9,8 @@ import transformers
 from support import pretrained as hub
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
-from sageserve.backends.huggingface import question_answering
-from sageserve.backends.huggingface.question_answering import QuestionAnswering
+from sageserve.backends.huggingface.pipelines import question_answering
+from sageserve.backends.huggingface.pipelines.question_answering import QuestionAnswering
 from sageserve.errors import ModelError
 
 version_4 = pytest.mark.skipif(not hub.IS_VERSION_4, reason="Only transformers 4 has the original.")

@@ -8,9 +8,9 @@ import yaml
 from support.trees import write_tree
 
 from sageserve.errors import ModelError
+from sageserve.models.huggingface.pretrained import find_pretrained, holds_pretrained
 from sageserve.models.layout.find import find_layout
 from sageserve.models.packaging import package_mar, package_tarball
-from sageserve.models.pretrained import find_pretrained, holds_pretrained
 
 CONFIG = {"config.json": '{"model_type": "bert"}'}
 MODEL = CONFIG | {"model.safetensors": "weights"}

@@ -20,7 +20,7 @@ from sageserve.backends.concat import ConcatBackend
 from sageserve.backends.context import ScopedContext, new_context
 from sageserve.backends.failures import keep_export_errors
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.compatibility import explaining_missing_parts
+from sageserve.backends.huggingface.loading.compatibility import explaining_missing_parts
 from sageserve.backends.interface import Backend, ModelBackend, ModelSetup
 from sageserve.backends.pytorch.backend import PyTorchBackend
 from sageserve.backends.pytorch.training_mode import training_mode_warnings

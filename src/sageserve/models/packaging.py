@@ -18,12 +18,12 @@ from sageserve.errors import ModelError
 from sageserve.models.archive import DATE, Contents, Progress, write_tarball, write_zip
 from sageserve.models.files import by_name, file_error, mirror, walk
 from sageserve.models.formats import loads_by_itself
+from sageserve.models.huggingface.pretrained import find_pretrained, holds_pretrained
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_root
 from sageserve.models.layout.manifest import FORMAT, MANIFEST
 from sageserve.models.layout.program import DEFAULT_PROGRAM, Program
 from sageserve.models.mlflow_model import MlflowModel
-from sageserve.models.pretrained import find_pretrained, holds_pretrained
 
 _WORK_PREFIX = ".sageserve-package-"
 _HUB_BLOBS = re.compile(r"/models--[^/]+/blobs/[0-9a-f]+$")

@@ -11,7 +11,7 @@ from sageserve.config.model import resolve_for
 from sageserve.config.settings import Settings
 from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
-from sageserve.models.download import writable_caches
+from sageserve.models.huggingface.download import writable_caches
 from sageserve.models.requirements.installer import Installer
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.memory import Memory

@@ -12,7 +12,7 @@ from typing import Any
 from sageserve.backends.codecs.bodies import BY_LINE
 from sageserve.backends.huggingface import bodies, media
 from sageserve.backends.huggingface.calls import PipelineCaller
-from sageserve.backends.huggingface.loader import load_pipeline
+from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
 from sageserve.backends.interface import ModelBackend, ModelSetup
@@ -22,7 +22,7 @@ from sageserve.backends.request import Reply, Request
 from sageserve.config.media_types import best_offer, format_of
 from sageserve.models import source
 from sageserve.models.formats import is_pretrained, loads_by_itself
-from sageserve.models.pretrained import holds_pretrained
+from sageserve.models.huggingface.pretrained import holds_pretrained
 from sageserve.protocol.messages import Capabilities
 
 

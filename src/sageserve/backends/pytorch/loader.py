@@ -14,9 +14,9 @@ from sageserve.backends.pytorch.training_mode import refuse_recorded_training
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log
 from sageserve.models.formats import SUFFIXES, FileFormat, describe_foreign_weights, identify
+from sageserve.models.huggingface.pretrained import holds_pretrained
 from sageserve.models.integrity import describe_corruption, describe_damage, refuse_damaged
 from sageserve.models.mlflow_model import MlflowModel
-from sageserve.models.pretrained import holds_pretrained
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pkl")
 _FIRST_WITH_PT2 = "2.6"  # Before it, the format and its loaders were prototypes.

@@ -17,7 +17,7 @@ from sageserve import errors
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB
 from sageserve.logs.loggers import Throttle
-from sageserve.models.hub import with_download
+from sageserve.models.huggingface.hub import with_download
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_shared
 from sageserve.protocol import frames

@@ -6,7 +6,7 @@ import logging
 from sageserve.config.model import MODEL_NAME, ModelConfig
 from sageserve.errors import ModelError, Unavailable
 from sageserve.logs import events
-from sageserve.models.hub import with_download
+from sageserve.models.huggingface.hub import with_download
 from sageserve.models.layout.find import find_layout
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.system.tasks import in_thread

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.loader import load_pipeline
+from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.config.settings import Settings
-from sageserve.models.download import trusts_remote_code
+from sageserve.models.huggingface.download import trusts_remote_code
 
 HF_API_TOKEN = os.environ.get("HF_API_TOKEN")
 HF_MODEL_REVISION = os.environ.get("HF_MODEL_REVISION")
@@ -34,7 +34,7 @@ def infer_task_from_model_architecture(
     model_config_path: str | Path, architecture_index: int = 0
 ) -> str:
     """Tell the task from a config.json. As in AWS's toolkit, this also sets HF_TASK."""
-    from sageserve.backends.huggingface.registry import infer_task  # It imports transformers.
+    from sageserve.backends.huggingface.loading.registry import infer_task
 
     file = Path(model_config_path)
     architectures = json.loads(file.read_bytes()).get("architectures") or []

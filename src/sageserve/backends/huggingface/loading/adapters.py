@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.huggingface.linked_folder import Files, linked_folder, overlay
-from sageserve.backends.huggingface.weights import read_shapes
+from sageserve.backends.huggingface.loading.linked_folder import Files, linked_folder, overlay
+from sageserve.backends.huggingface.loading.weights import read_shapes
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log
-from sageserve.models.adapter import Adapter
 from sageserve.models.files import read_json
-from sageserve.models.pretrained import ADAPTER_CONFIG, CONFIG, MODULES
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load
+from sageserve.models.huggingface.adapter import Adapter
+from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG, MODULES
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
 
 _TASKS = {
     "SEQ_CLS": "text-classification",

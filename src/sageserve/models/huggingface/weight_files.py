@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from sageserve.models.checkpoints import is_checkpoint
 from sageserve.models.files import read_json
+from sageserve.models.huggingface.checkpoints import is_checkpoint
 
 # The libraries read the first of each list that exists.
 MODEL_WEIGHTS = (

@@ -8,15 +8,16 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.pipelines import PIPELINE_REGISTRY, SUPPORTED_TASKS, TASK_ALIASES
 
-from sageserve.backends.huggingface.embeddings import SentenceEmbeddings
-from sageserve.backends.huggingface.image_pipelines import (
+from sageserve.backends.huggingface.pipelines.base import PREFIX
+from sageserve.backends.huggingface.pipelines.embeddings import SentenceEmbeddings
+from sageserve.backends.huggingface.pipelines.images import (
     ImageToImage,
     ImageToText,
     VisualQuestionAnswering,
 )
-from sageserve.backends.huggingface.own_pipelines import PREFIX, Seq2Seq
-from sageserve.backends.huggingface.question_answering import QuestionAnswering
-from sageserve.backends.huggingface.sentence_modules import library_config
+from sageserve.backends.huggingface.pipelines.question_answering import QuestionAnswering
+from sageserve.backends.huggingface.pipelines.sentence_modules import library_config
+from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 from sageserve.models.files import read_json
 

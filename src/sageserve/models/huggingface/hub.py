@@ -19,13 +19,14 @@ from pathlib import Path
 
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
-from sageserve.models import download, source
-from sageserve.models.adapter import Adapter, find_adapter
+from sageserve.models import source
 from sageserve.models.files import name_some
 from sageserve.models.formats import loads_by_itself
+from sageserve.models.huggingface import download
+from sageserve.models.huggingface.adapter import Adapter, find_adapter
+from sageserve.models.huggingface.pretrained import find_pretrained
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, all_weights
 from sageserve.models.layout.contents import Layout
-from sageserve.models.pretrained import find_pretrained
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, all_weights
 from sageserve.system import processes
 from sageserve.system.tasks import in_thread
 

@@ -11,7 +11,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pipelines.base import ChunkPipeline
 
-from sageserve.backends.huggingface.own_pipelines import PREFIX, OwnPipeline
+from sageserve.backends.huggingface.pipelines.base import PREFIX, OwnPipeline
 from sageserve.errors import ModelError
 
 _WINDOWING = ("doc_stride", "max_seq_len")

@@ -17,13 +17,7 @@ from sageserve.errors import ModelError, OutOfResources, SageserveError, text_of
 from sageserve.logs.loggers import log
 from sageserve.models.files import entries, name_some, read_json
 from sageserve.models.formats import describe_foreign_weights
-from sageserve.models.integrity import (
-    COPY_AGAIN,
-    describe_corruption,
-    describe_damage,
-    refuse_damaged,
-)
-from sageserve.models.pretrained import (
+from sageserve.models.huggingface.pretrained import (
     ADAPTER_CONFIG,
     CONFIG,
     MODULES,
@@ -31,7 +25,13 @@ from sageserve.models.pretrained import (
     VOCABULARIES,
     Pretrained,
 )
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from sageserve.models.integrity import (
+    COPY_AGAIN,
+    describe_corruption,
+    describe_damage,
+    refuse_damaged,
+)
 
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")

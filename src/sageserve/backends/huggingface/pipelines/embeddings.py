@@ -7,9 +7,9 @@ import torch
 from tokenizers import normalizers
 from transformers import Pipeline
 
-from sageserve.backends.huggingface import sentence_modules
-from sageserve.backends.huggingface.own_pipelines import OwnPipeline
-from sageserve.backends.huggingface.sentence_modules import SENTENCE, TOKENS
+from sageserve.backends.huggingface.pipelines import sentence_modules
+from sageserve.backends.huggingface.pipelines.base import OwnPipeline
+from sageserve.backends.huggingface.pipelines.sentence_modules import SENTENCE, TOKENS
 
 
 class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]

@@ -18,20 +18,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.huggingface.linked_folder import files_of, linked_folder
+from sageserve.backends.huggingface.loading.linked_folder import files_of, linked_folder
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 from sageserve.logs.loggers import log
-from sageserve.models import download
-from sageserve.models.adapter import Adapter, find_adapter
-from sageserve.models.damage import naming_damage
 from sageserve.models.files import name_some, read_json
-from sageserve.models.pretrained import CONFIG, Pretrained, find_pretrained
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load, unread_weights
+from sageserve.models.huggingface import download
+from sageserve.models.huggingface.adapter import Adapter, find_adapter
+from sageserve.models.huggingface.damage import naming_damage
+from sageserve.models.huggingface.pretrained import CONFIG, Pretrained, find_pretrained
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load, unread_weights
 
 if TYPE_CHECKING:
-    from sageserve.backends.huggingface.adapters import AdaptedModel
-    from sageserve.backends.huggingface.weights import LoadReport
+    from sageserve.backends.huggingface.loading.adapters import AdaptedModel
+    from sageserve.backends.huggingface.loading.weights import LoadReport
 
 _ADD_PACKAGE = "Add the missing package to code/requirements.txt or to the image"
 
@@ -81,7 +81,7 @@ class _Load:
             place = linked_folder(files_of(found), found.model, config)
         with naming_damage(found), place as folder, self._explaining_failure(found.model):
             _check_packages(found.model)
-            from sageserve.backends.huggingface import registry, weights
+            from sageserve.backends.huggingface.loading import registry, weights
 
             pipeline, task, report = self._build(folder, found.model, found.task)
             if missing := weights.needed_for(task, report.missing):
@@ -103,8 +103,8 @@ class _Load:
         _warn_of_other_base(adapter, self.settings.hf_model_id)
         with naming_damage(own), naming_damage(base), self._explaining_failure(base.model):
             _check_packages(base.model)
-            from sageserve.backends.huggingface import weights
-            from sageserve.backends.huggingface.adapters import AdaptedModel
+            from sageserve.backends.huggingface.loading import weights
+            from sageserve.backends.huggingface.loading.adapters import AdaptedModel
 
             adapted = AdaptedModel(adapter, base.model)
             with adapted.linked_folder(files_of(base), files_of(own)) as folder:
@@ -135,7 +135,7 @@ class _Load:
         """
         import transformers
 
-        from sageserve.backends.huggingface import registry, weights
+        from sageserve.backends.huggingface.loading import registry, weights
 
         transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
         trust, asked = self.trusts_code, self.settings.hf_task
@@ -163,7 +163,7 @@ class _Load:
     def _pipeline_options(self, config: Any, source: Path) -> dict[str, Any]:
         import transformers
 
-        from sageserve.backends.huggingface.dtype import choose_dtype
+        from sageserve.backends.huggingface.loading.dtype import choose_dtype
 
         options: dict[str, Any] = {"trust_remote_code": self.trusts_code}
         given = {*self.options, *(self.options.get("model_kwargs") or ())}

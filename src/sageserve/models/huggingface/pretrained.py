@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from sageserve.errors import ModelError
-from sageserve.models.checkpoints import choose_version, is_checkpoint
 from sageserve.models.files import entries, file_error, name_some, read_json
 from sageserve.models.formats import SUFFIXES, describe_foreign_weights, is_pretrained
+from sageserve.models.huggingface.checkpoints import choose_version, is_checkpoint
 from sageserve.models.mlflow_model import MLMODEL, MlflowModel
 
 CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"

@@ -7,7 +7,7 @@ from PIL import Image
 from transformers import Pipeline
 from transformers.image_utils import load_image
 
-from sageserve.backends.huggingface.own_pipelines import (
+from sageserve.backends.huggingface.pipelines.base import (
     OwnPipeline,
     default_length,
     generation_options,

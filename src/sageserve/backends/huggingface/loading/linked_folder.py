@@ -13,8 +13,13 @@ from typing import Any
 
 from sageserve.errors import SageserveError
 from sageserve.models.files import entries
-from sageserve.models.pretrained import CONFIG, TOKENIZER_FILES, VOCABULARIES, Pretrained
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from sageserve.models.huggingface.pretrained import (
+    CONFIG,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    Pretrained,
+)
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 
 Files = dict[str, Path]  # A model's files and folders, by the names that transformers looks for.
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError
-from sageserve.models.pretrained import ADAPTER_CONFIG, CONFIG
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load
+from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
 
 _PICKLED_WEIGHTS = "pytorch_model*.bin*"
 _TORCH_FILES = ["*.pt", "*.pth"]  # Only a script or a model's own code can read these.

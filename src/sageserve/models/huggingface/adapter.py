@@ -7,11 +7,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sageserve.errors import ModelError
-from sageserve.models.checkpoints import is_checkpoint
 from sageserve.models.files import entries, name_some, read_json
+from sageserve.models.huggingface.checkpoints import is_checkpoint
+from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG, Pretrained
+from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
 from sageserve.models.integrity import refuse_damaged
-from sageserve.models.pretrained import ADAPTER_CONFIG, CONFIG, Pretrained
-from sageserve.models.weight_files import ADAPTER_WEIGHTS, files_to_load
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 

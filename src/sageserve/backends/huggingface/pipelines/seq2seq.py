@@ -1,43 +1,19 @@
-"""The base of the pipelines that transformers 5 has dropped, and the one from text to text."""
+"""The pipeline from text to text, with the replies of transformers 4.57."""
 
 from typing import Any
 
 from transformers import Pipeline
 
-PREFIX = "sageserve-"  # transformers refuses the names of the tasks that it has dropped.
+from sageserve.backends.huggingface.pipelines.base import (
+    OwnPipeline,
+    default_length,
+    generation_options,
+)
 
 _RESULTS = {"summarization": "summary", "translation": "translation"}
 _TOKENIZING = ("truncation", "src_lang", "tgt_lang")
 _DECODING = ("clean_up_tokenization_spaces", "return_tensors")
-_LENGTHS = ("max_length", "max_new_tokens")
-_DEFAULT_BEAMS, _DEFAULT_NEW_TOKENS = 4, 256
-_UNSET_LENGTH = 20  # Old files hold this `max_length` where their authors chose none.
-
-
-class OwnPipeline:
-    """A mixin for our pipelines. It must come before transformers' base class."""
-
-    _load_tokenizer = True
-    _load_processor = _load_image_processor = _load_feature_extractor = False
-    _load_video_processor = False
-
-    def __init__(self, *, task: str, **parts: Any) -> None:
-        super().__init__(task=task.removeprefix(PREFIX), **parts)  # type: ignore[call-arg]
-
-
-def default_length(model: Any, chosen: dict[str, Any]) -> dict[str, Any]:
-    """Return the default limit on new tokens, unless the model or `chosen` sets a length."""
-    given = model.generation_config.to_diff_dict() | chosen
-    if given.get("max_new_tokens") or given.get("max_length") not in (None, _UNSET_LENGTH):
-        return {}
-    return {"max_new_tokens": _DEFAULT_NEW_TOKENS}
-
-
-def generation_options(defaults: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-    """Lay a call's options over the defaults. Either kind of length replaces both kinds."""
-    if any(asked.get(name) for name in _LENGTHS):
-        defaults = {name: value for name, value in defaults.items() if name not in _LENGTHS}
-    return defaults | asked
+_DEFAULT_BEAMS = 4
 
 
 class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
