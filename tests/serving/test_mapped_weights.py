@@ -1,5 +1,6 @@
 """What a multi-model endpoint counts for files that its models map and have not yet read."""
 
+import contextlib
 import re
 
 import pytest
@@ -53,6 +54,10 @@ def taken(model):
     return int(until(lambda: re.search(line, model.server.log))[1])
 
 
+def counted(model):
+    return model.metric("sageserve_model_memory_bytes") // MIB
+
+
 def headroom(endpoint):
     return endpoint.server.metric("sageserve_memory_headroom_bytes") // MIB
 
@@ -64,7 +69,7 @@ def test_mapped_weights_count_before_they_are_read_and_not_again(small, tmp_path
     empty = headroom(small)
     model = small.load(mapping(small, code, [tmp_path / "weights"]))
     assert 100 <= taken(model) < 150
-    assert 100 <= model.metric("sageserve_model_memory_bytes") // MIB < 150
+    assert 100 <= counted(model) < 150
     loaded = headroom(small)
     assert 95 <= empty - loaded < 160
     assert model.run("reply = [float(mapped[0].sum())]").status == 200
@@ -121,3 +126,31 @@ def test_a_worker_that_reads_its_files_has_not_grown(small, tmp_path):
     assert model.run(f"reply = [int(each.sum()) for each in {pages}]").status == 200
     assert small.server.logged("No worker has grown")
     assert small.server.workers() == [worker]
+
+
+def test_the_count_follows_a_replaced_worker_and_ends_with_the_mapping(small, tmp_path):
+    own_copy = f"FILE += str(os.getpid()); open(FILE, 'wb').truncate({200 * MIB})"
+    model = small.load(mapping(small, f"{own_copy}\n{NUMPY}", [tmp_path / "copy"]))
+    assert model.run("os._exit(1)").status != 200
+    assert model.run("reply = [int(mapped[0][: 10**8 : 8192].sum())]").status == 200
+    until(lambda: 200 <= counted(model) < 250)
+    assert model.run("mapped[0].base.close(); reply = []").status == 200
+    until(lambda: counted(model) < 50)
+
+
+@pytest.mark.parametrize(
+    ("spare", "outcome"), [(300, "now has 2 workers"), (140, "are waiting, but no worker is added")]
+)
+def test_an_added_worker_needs_room_beside_the_weights_that_it_shares(
+    small, tmp_path, spare, outcome
+):
+    weights = sparse(tmp_path / "weights", int(headroom(small)) - spare)
+    code = f"{NUMPY}; own = b'x' * {40 * MIB}"
+    model = small.load(mapping(small, code, [weights], "minWorkers: 1\nmaxWorkers: 2"))
+    gate = tmp_path / "gate"
+    wait = f"wait_for({str(gate)!r})"
+    with contextlib.ExitStack() as requests:
+        requests.callback(gate.touch)
+        for _ in range(4):
+            requests.callback(model.send({"run": wait}).close)
+        assert small.server.logged(f"'{model.name}' {outcome}")

@@ -1,16 +1,19 @@
 """Counting the pages that real processes share."""
 
+import contextlib
 import functools
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from support.models import write_files
 
 from sageserve.config.settings import MIB
 from sageserve.server.endpoints.memory import Memory
+from sageserve.server.endpoints.weights import find_weights
 from sageserve.system import machine
-from sageserve.system.mapped_files import on_disk
 from sageserve.system.memory import Footprint
 
 # A fork server, which adopts what `orphan` forks.
@@ -81,6 +84,59 @@ def test_a_templates_pages_count_once_even_before_its_worker_is_reported():
         assert Footprint().of_workers([template, worker]) > 190 * MIB
 
 
+@contextlib.contextmanager
+def mapping(file, mib, then=""):
+    """Yield the pid of a process that has mapped a new file as `mapped`, and then run some code."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("wb") as opened:
+        opened.truncate(mib * MIB)
+    code = f"""
+import mmap
+with open({str(file)!r}) as file:
+    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+{then}
+print(flush=True)
+sys.stdin.read()
+"""
+    with start(code) as worker:
+        worker.stdout.readline()
+        yield worker.pid
+
+
+def weights_mib(pid, has_gpu=False):
+    memory = Memory(None, machine.memory_limits, Footprint())
+    weights = find_weights(memory, [pid], has_code=False, has_gpu=has_gpu)
+    return [file.size // MIB for file in weights]
+
+
+@pytest.mark.parametrize(
+    ("name", "then", "has_gpu", "counts"),
+    [
+        ("weights", "os.unlink(file.name)", False, True),
+        ("weights", "mapped[::4096]", False, True),
+        ("weights", "", True, True),
+        ("weights", "mapped[::4096]", True, False),
+        ("weights", "as_float32 = mapped[:] * 2", False, False),
+        ("env/site-packages/unidic/sys.dic", "", False, False),
+        ("lib/libicudata.so.72.1", "", False, False),
+    ],
+    ids=["deleted", "read", "beside a GPU", "on a GPU", "converted", "installed", "library"],
+)
+def test_only_weights_count_in_full(tmp_path, name, then, has_gpu, counts):
+    with mapping(tmp_path / name, 30, then) as pid:
+        assert weights_mib(pid, has_gpu) == ([30] if counts else [])
+
+
+def test_weights_in_shared_memory_count_once_and_not_as_a_workers_own():
+    with (
+        tempfile.NamedTemporaryFile(dir="/dev/shm") as file,
+        mapping(Path(file.name), 30, "mapped[::4096]") as pid,
+    ):
+        assert weights_mib(pid) == [30]
+        assert Footprint().of_workers([pid]) < 25 * MIB
+        assert not Footprint().files_of([pid])[0].is_on_disk()
+
+
 def test_mapped_weights_come_off_a_cgroups_headroom_before_they_are_read(tmp_path):
     files = {
         "proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 9000000 kB",
@@ -90,22 +146,15 @@ def test_mapped_weights_come_off_a_cgroups_headroom_before_they_are_read(tmp_pat
     }
     limits = functools.partial(machine.memory_limits, write_files(tmp_path, files))
     memory = Memory(None, limits, Footprint())
-    with (tmp_path / "weights").open("wb") as file:
-        file.truncate(500 * MIB)
-    code = f"""
-import mmap
-with open({str(tmp_path / "weights")!r}) as file:
-    weights = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-print(flush=True)
-sys.stdin.read()
-"""
-    with start(code) as worker:
-        worker.stdout.readline()
-        weights = memory.find_weights([worker.pid], has_code=True)
-        assert [file.size for file in weights] == [500 * MIB]
-        if not on_disk(weights):
+    with mapping(tmp_path / "weights", 500) as pid:
+        (weights,) = find_weights(memory, [pid], has_code=True, has_gpu=False)
+        if not weights.is_on_disk():
             pytest.skip("The temp folder is a tmpfs, whose files the kernel counts itself.")
-        with memory.footprint.counting_weights("model", weights):
-            libraries = memory.footprint.of_libraries()
-            assert memory.headroom() + libraries == pytest.approx(1500 * MIB, abs=10 * MIB)
+        memory.footprint.set_weights("model", [weights])
+        libraries = memory.footprint.of_libraries()
+        assert memory.headroom() + libraries == pytest.approx(1500 * MIB, abs=10 * MIB)
+        assert memory.footprint.of_server() - memory.footprint.in_use() == pytest.approx(
+            500 * MIB, abs=10 * MIB
+        )
+        memory.footprint.set_weights("model", [])
         assert memory.headroom() == 2000 * MIB

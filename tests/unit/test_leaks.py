@@ -15,7 +15,7 @@ def poll(times, budget_mb, headroom_mb, sizes_mb):
     """Returns which of the workers are being replaced after so many polls."""
     rig = Rig(workers=len(sizes_mb))
     memory = Memory(budget_mb, lambda **_: [(4000 * MIB, headroom_mb * MIB)], Footprint())
-    memory.footprint.of_server = lambda: (500 + sum(sizes_mb)) * MIB
+    memory.footprint.in_use = lambda: (500 + sum(sizes_mb)) * MIB
     memory.footprint.of_workers = lambda pids: sizes_mb[pids[0] - 1] * MIB
     watch = leaks.LeakWatch(memory, {"model": rig})
     for _ in range(times):

@@ -1,6 +1,7 @@
 """The data files that a process has mapped into memory, as transformers does with weights."""
 
 import contextlib
+import functools
 import os
 import re
 from collections import Counter
@@ -10,12 +11,12 @@ from typing import NamedTuple
 _MIN_BYTES = 2**20
 # The line that describes a mapping, in /proc/PID/maps and /proc/PID/smaps.
 _MAPPING = re.compile(
-    r"^(?P<start>[0-9a-f]+)-(?P<end>[0-9a-f]+) (?P<mode>\S+) \S+ (?P<id>\S+ \d+) *(?P<path>.*)",
-    re.MULTILINE,
+    r"(?P<start>[0-9a-f]+)-(?P<end>[0-9a-f]+) (?P<mode>\S+) \S+ (?P<id>\S+ \d+) *(?P<path>.*)"
 )
-_DATA_PATH = re.compile(r"/(?!dev/|usr/lib/locale/)")
-_FIGURE = re.compile(r"^(Rss|Anonymous|Private_Clean|Private_Dirty): +(\d+) kB", re.MULTILINE)
-_RANDOM_ACCESS = re.compile(r"^VmFlags:.* rr\b", re.MULTILINE)
+_NEXT_MAPPING = re.compile(r"\n(?=[0-9a-f]+-)")
+_FIGURE = re.compile(r"\n(Rss|Anonymous): +(\d+) kB")
+_PRIVATE = re.compile(r"\nPrivate_\w+: +(\d+) kB")
+_RANDOM_ACCESS = re.compile(r"\nVmFlags:.* rr\b")
 
 
 class MappedFile(NamedTuple):
@@ -27,6 +28,15 @@ class MappedFile(NamedTuple):
     resident: int  # The bytes that it has read so far.
     private: int  # Those of them that no other process has read.
     is_random_access: bool  # The process has said so with `madvise`.
+    proc_link: str  # An entry in /proc that lasts as long as one of the mappings.
+
+    def is_still_mapped(self) -> bool:
+        return os.path.lexists(self.proc_link)
+
+    def is_on_disk(self) -> bool:
+        """Tell it from a file on a tmpfs, which the kernel counts as used memory already."""
+        major, minor = (int(number, 16) for number in self.id.split()[0].split(":"))
+        return f"{major}:{minor}" not in _tmpfs_devices()
 
     def is_safetensors(self) -> bool:
         """Tell the format by the file's start, since files in the Hub's cache have no extension."""
@@ -35,65 +45,80 @@ class MappedFile(NamedTuple):
         return False
 
 
+def by_id(files: Iterable[MappedFile]) -> dict[str, MappedFile]:
+    """Keep one entry for each file: that of the process which has mapped or read most of it."""
+    return {file.id: file for file in sorted(files, key=lambda file: (file.size, file.resident))}
+
+
 def read_mappings(pid: int) -> tuple[int, list[MappedFile]] | None:
     """Return all of a process's private bytes and its data files, or None if it maps no such file.
 
     The figures come from one slow walk through its pages, so they agree with each other.
     """
-    if not (paths := _data_files(pid)):
+    if not (mappings := _data_mappings(pid)):
         return None
-    totals: dict[str, Counter[str]] = {id: Counter() for id in paths}
-    text, private = _read(pid, "smaps"), 0
-    mappings = list(_MAPPING.finditer(text))
-    ends = [mapping.start() for mapping in mappings[1:]] + [len(text)]
-    for mapping, end in zip(mappings, ends, strict=False):
-        details = text[mapping.end() : end]
-        figures = Counter({name: int(kb) * 1024 for name, kb in _FIGURE.findall(details)})
-        private += figures["Private_Clean"] + figures["Private_Dirty"]
-        if mapping["id"] in totals:
-            figures["Size"] = _length(mapping)
-            figures["Random"] = bool(_RANDOM_ACCESS.search(details))
-            totals[mapping["id"]].update(figures)
-    return private, [_summed_up(id, paths[id], totals[id]) for id in paths]
+    text = _read(pid, "smaps")
+    totals = {id: Counter[str]() for id in mappings}
+    for entry in _NEXT_MAPPING.split(text):
+        if (mapping := _MAPPING.match(entry)) and mapping["id"] in totals:
+            figures = totals[mapping["id"]]
+            figures.update({name: int(kb) * 1024 for name, kb in _FIGURE.findall(entry)})
+            figures["Private"] += _private_bytes(entry)
+            figures["Size"] += _length(mapping)
+            figures["Random"] += bool(_RANDOM_ACCESS.search(entry))
+    return _private_bytes(text), [_mapped_file(pid, mappings[id], totals[id]) for id in mappings]
 
 
-def on_disk(files: Iterable[MappedFile]) -> list[MappedFile]:
-    """Leave out the files on a tmpfs, which the kernel counts as used memory already."""
-    with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:
-        in_memory = {line.split()[2] for line in mounts if " - tmpfs " in line}
-
-    def device(file: MappedFile) -> str:
-        return ":".join(str(int(number, 16)) for number in file.id.split()[0].split(":"))
-
-    return [file for file in files if device(file) not in in_memory]
-
-
-def _data_files(pid: int) -> dict[str, str]:
-    """Return the paths of the large mapped files that are neither code nor devices, by their id."""
+def _data_mappings(pid: int) -> dict[str, re.Match[str]]:
+    """Return one large mapping of each file that holds data and not code, by the file's id."""
     mappings = list(_MAPPING.finditer(_read(pid, "maps")))
     code = {mapping["id"] for mapping in mappings if "x" in mapping["mode"]}
     return {
-        mapping["id"]: mapping["path"]
+        mapping["id"]: mapping
         for mapping in mappings
         if mapping["id"] not in code
-        and _DATA_PATH.match(mapping["path"])
+        and _is_data(mapping["path"])
         and _length(mapping) >= _MIN_BYTES
     }
 
 
-def _summed_up(id: str, path: str, figures: Counter[str]) -> MappedFile:
+def _is_data(path: str) -> bool:
+    if path.startswith("/dev/shm/"):  # Without a name, it is memory that ends with its processes.
+        return not path.endswith(" (deleted)")
+    # Nearly every process maps the locales, which are not worth the slow walk.
+    return path.startswith("/") and not path.startswith(("/dev/", "/usr/lib/locale/"))
+
+
+def _mapped_file(pid: int, mapping: re.Match[str], figures: Counter[str]) -> MappedFile:
     copied = figures["Anonymous"]  # A page that was written to is no longer the file's.
-    resident = figures["Rss"] - copied
-    private = max(0, figures["Private_Clean"] + figures["Private_Dirty"] - copied)
-    try:  # A file may be mapped twice, and a database maps far beyond its file's end.
-        size = min(figures["Size"] - copied, os.stat(path).st_size)
-    except OSError:
-        size = resident
-    return MappedFile(id, path, size, resident, private, figures["Random"] > 0)
+    size = figures["Size"] - copied
+    with contextlib.suppress(OSError):  # The file is deleted.
+        # A file may be mapped twice, and a database maps far beyond its file's end.
+        size = min(size, os.stat(mapping["path"]).st_size)
+    start, end = int(mapping["start"], 16), int(mapping["end"], 16)
+    return MappedFile(
+        id=mapping["id"],
+        path=mapping["path"],
+        size=size,
+        resident=min(figures["Rss"] - copied, size),
+        private=max(0, figures["Private"] - copied),
+        is_random_access=figures["Random"] > 0,
+        proc_link=f"/proc/{pid}/map_files/{start:x}-{end:x}",
+    )
+
+
+def _private_bytes(smaps: str) -> int:
+    return sum(map(int, _PRIVATE.findall(smaps))) * 1024
 
 
 def _length(mapping: re.Match[str]) -> int:
     return int(mapping["end"], 16) - int(mapping["start"], 16)
+
+
+@functools.cache
+def _tmpfs_devices() -> set[str]:
+    mounts = _read(os.getpid(), "mountinfo").split("\n")
+    return {line.split()[2] for line in mounts if " - tmpfs " in line}
 
 
 def _read(pid: int, name: str) -> str:

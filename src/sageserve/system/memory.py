@@ -4,12 +4,12 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import psutil
 
-from sageserve.system.mapped_files import MappedFile, read_mappings
+from sageserve.system.mapped_files import MappedFile, by_id, read_mappings
 from sageserve.system.processes import children, descendants, mark_of
 
 _REMEASURE_BYTES = 256 * 1024
@@ -40,6 +40,7 @@ class Footprint:
         # For each pid: when it was measured, and its page faults, resident size and pages then.
         self._cache: dict[int, tuple[float, int, int, _Pages]] = {}
         self._weights: dict[str, list[MappedFile]] = {}  # By the model's name.
+        self._users = Counter[str]()  # How many models have each of those files, by its id.
 
     @classmethod
     def for_worker(cls, pid: int, template: int | None) -> "Footprint":
@@ -49,25 +50,25 @@ class Footprint:
         """
         return cls(dict.fromkeys([pid, *children(os.getppid())], template))
 
-    @contextlib.contextmanager
-    def counting_weights(self, model: str, files: list[MappedFile]) -> Iterator[None]:
-        """Count these files in full while the block runs, whichever workers come and go."""
-        self._weights[model] = files
-        try:
-            yield
-        finally:
-            del self._weights[model]
+    def set_weights(self, model: str, files: list[MappedFile]) -> None:
+        """Count these files in full, in place of the model's earlier ones."""
+        # Threads may be reading both tables, so they are replaced and never changed.
+        self._weights = {
+            name: each for name, each in (self._weights | {model: files}).items() if each
+        }
+        self._users = Counter(file.id for each in self._weights.values() for file in each)
 
     def weights(self) -> list[MappedFile]:
         """List the files that count in full. One that several models map is listed once."""
-        files = [file for files in self._weights.copy().values() for file in files]
-        return list({file.id: file for file in sorted(files, key=lambda file: file.size)}.values())
+        return list(by_id(file for files in self._weights.values() for file in files).values())
 
     def of_server(self) -> int:
         """Measure this process and its children in full, and their forks by what those add."""
-        forks = [pid for child in children(os.getpid()) for pid in descendants(child)]
-        own, files = self._measure(forks)
-        return self.without_models() + own + sum(_file_sizes(files, self.weights()).values())
+        return self._of_server(self.weights())
+
+    def in_use(self) -> int:
+        """Measure as `of_server` does, but count weights only as far as they have been read."""
+        return self._of_server([])
 
     def without_models(self) -> int:
         """Measure this process and its children, which remain when all models are unloaded."""
@@ -80,11 +81,14 @@ class Footprint:
 
     def of_model(self, model: str | None, pids: Iterable[int]) -> int:
         """Measure what the end of these workers would free, so without other models' weights."""
-        own, files = self._measure(_with_helpers(pids))
-        weights = self._weights.copy()
-        sizes = _file_sizes(files, weights.pop(model, []) if model else [])
-        shared = {file.id for others in weights.values() for file in others}
-        return own + sum(size for id, size in sizes.items() if id not in shared)
+        total, files = self._measure(_with_helpers(pids))
+        weights = self._weights.get(model, []) if model else []
+        sizes, own_ids = _file_sizes(files, weights), {file.id for file in weights}
+        for id, size in sizes.items():
+            other_users = self._users[id] - 1 if id in own_ids else self._users[id]
+            if other_users <= 0:
+                total += size
+        return total
 
     def of_workers(self, pids: Iterable[int]) -> int:
         """Measure workers without their mapped files, which another worker would share."""
@@ -92,12 +96,18 @@ class Footprint:
 
     def files_of(self, pids: Iterable[int]) -> list[MappedFile]:
         """List the data files that these workers have mapped."""
-        return list({file.id: file for file in self._measure(_with_helpers(pids))[1]}.values())
+        _, files = self._measure(_with_helpers(pids))
+        return list(by_id(files).values())
 
     def forget(self, pids: Iterable[int]) -> None:
         """Drop the cached figures of these processes, so that the next ones are fresh."""
         for pid in pids:
             self._cache.pop(pid, None)
+
+    def _of_server(self, weights: list[MappedFile]) -> int:
+        forks = [pid for child in children(os.getpid()) for pid in descendants(child)]
+        own, files = self._measure(forks)
+        return self.without_models() + own + sum(_file_sizes(files, weights).values())
 
     def _measure(self, pids: list[int]) -> tuple[int, list[MappedFile]]:
         """Return the bytes of processes apart from their mapped files, and each one's files."""

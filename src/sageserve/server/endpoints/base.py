@@ -59,4 +59,4 @@ class BaseEndpoint(ABC):
     def _add(self, model: ServedModel) -> None:
         self.models[model.pool.name] = model
         self.loads[200] += 1
-        model.start_scaling(self._settings, self.memory, self._spawn)
+        model.start_tasks(self._settings, self.memory, self._spawn)

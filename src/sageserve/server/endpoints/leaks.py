@@ -42,7 +42,8 @@ class LeakWatch:
 
     async def poll(self) -> None:
         memory = self._memory
-        used = await in_thread(memory.footprint.of_server) if memory.budget else 0
+        # Weights that no request has read take no memory yet, so they are no reason to replace.
+        used = await in_thread(memory.footprint.in_use) if memory.budget else 0
         if memory.budget and used > memory.budget:
             await self._on_excess(used, memory.budget)
         elif (left := await in_thread(memory.machine_headroom)) < memory.reserve:

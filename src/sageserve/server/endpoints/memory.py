@@ -7,7 +7,6 @@ from typing import Protocol
 
 from sageserve.config.settings import MIB
 from sageserve.errors import OutOfResources
-from sageserve.system.mapped_files import MappedFile, on_disk
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import paused
 from sageserve.system.tasks import in_thread
@@ -51,39 +50,14 @@ class Memory:
         self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
 
     def machine_headroom(self) -> int:
-        needed = 0
-        if weights := self.footprint.weights():
-            # The libraries are added, since a cgroup has one figure for all its mapped files.
-            needed = sum(file.size for file in on_disk(weights)) + self.footprint.of_libraries()
+        needed = sum(file.size for file in self.footprint.weights() if file.is_on_disk())
+        if needed:  # The libraries are added, since a cgroup has one figure for all mapped files.
+            needed += self.footprint.of_libraries()
         return min(room for _, room in self._limits(needed_cache=needed))
 
     def headroom(self) -> int:
         room = self.machine_headroom()
         return min(room, self.budget - self.footprint.of_server()) if self.budget else room
-
-    def find_weights(self, pids: list[int], has_code: bool) -> list[MappedFile]:
-        """Tell which files of a model that has just loaded must count in full.
-
-        Before the load's end, a file may be mapped only to be converted or copied to a GPU. A
-        model's own code may also map a table, of which requests read little. That cannot be told
-        from weights, unless it is marked for random access or would not fit with no other model.
-        """
-        footprint = self.footprint
-        footprint.forget(pids)
-        files = footprint.files_of(pids)
-        if not (has_code and files):
-            return files
-        files = [file for file in files if not file.is_random_access]
-        certain = [file for file in files if file.is_safetensors()]
-        doubtful = [file for file in files if file not in certain]
-        of_all_models = footprint.of_server() - footprint.without_models()
-        room = self.headroom() + of_all_models - self.reserve - footprint.of_workers(pids)
-        while doubtful and sum(file.size for file in certain + doubtful) > room:
-            largest = max(file.size for file in doubtful)
-            doubtful = [
-                file for file in doubtful if 2 * file.size < largest
-            ]  # A table's shards too.
-        return certain + doubtful
 
     async def check_room(self, need: int) -> None:
         """Raise `OutOfResources` unless this many bytes can be claimed."""

@@ -18,6 +18,7 @@ from sageserve.models.layout.contents import Layout
 from sageserve.server.endpoints.memory import Memory
 from sageserve.server.endpoints.scaling import Scaler, wait_until_full
 from sageserve.server.endpoints.spec import worker_spec
+from sageserve.server.endpoints.weights import find_weights
 from sageserve.server.engines.base import Engine, Scheduler
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.spawner import Spawner
@@ -29,6 +30,7 @@ from sageserve.system.tasks import Spawn, in_thread
 log = logging.getLogger(__name__)
 
 _STREAM_SECONDS = 50  # How long an unload waits for streams to end.
+_WEIGHTS_POLL_SECONDS = 1
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,11 +43,8 @@ class ServedModel:
     pool: Pool
     _scheduler: Scheduler
     template: Template | None
-    weights: list[MappedFile] = dataclasses.field(
-        default_factory=list
-    )  # Those left in their files.
-    _counting: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    _scaling: asyncio.Task[None] | None = None
+    mapped_weights: list[MappedFile] = dataclasses.field(default_factory=list)
+    _tasks: list[asyncio.Task[None]] = dataclasses.field(default_factory=list)
 
     @property
     def is_shared(self) -> bool:
@@ -75,7 +74,7 @@ class ServedModel:
             parts.append("one copy for all workers")
         if dtype := self.pool.capabilities.dtype:
             parts.append(f"weights in {dtype}")
-        if mapped := sum(file.size for file in self.weights) // MIB:
+        if mapped := sum(file.size for file in self.mapped_weights) // MIB:
             parts.append(f"{mapped} MiB mapped from files")
         return "; ".join(parts)
 
@@ -83,14 +82,33 @@ class ServedModel:
         """Start the workers, and from then on count the weights that they have only mapped."""
         await self._scheduler.start()
         await wait_until_full(self.pool)
-        has_code = self.layout.script is not None or self._handler is not None
-        self.weights = await in_thread(memory.find_weights, self.pids, has_code)
-        counting = memory.footprint.counting_weights(self.pool.name, self.weights)
-        self._counting.enter_context(counting)
+        await self._count_weights(memory)
 
-    def start_scaling(self, settings: Settings, memory: Memory, spawn: Spawn) -> None:
+    def start_tasks(self, settings: Settings, memory: Memory, spawn: Spawn) -> None:
+        """Scale the workers and keep the count of weights right, until `stop_admitting`."""
         scaler = Scaler(self.pool, self._scheduler, memory, self.loading_pids)
-        self._scaling = spawn(scaler.run(settings))
+        self._tasks = [spawn(scaler.run(settings)), spawn(self._recount_weights(memory))]
+
+    async def _count_weights(self, memory: Memory) -> None:
+        has_code = self.layout.script is not None or self._handler is not None
+        has_gpu = bool(self.pool.config.gpu_ids)
+        self.mapped_weights = await in_thread(
+            find_weights, memory, self.pids, has_code=has_code, has_gpu=has_gpu
+        )
+        memory.footprint.set_weights(self.pool.name, self.mapped_weights)
+
+    async def _recount_weights(self, memory: Memory) -> None:
+        """Count again when a mapping has ended, with its worker or by a script's move to a GPU."""
+        while self.mapped_weights:
+            await asyncio.sleep(_WEIGHTS_POLL_SECONDS)
+            if len(self.pool.pids) < self.pool.health.size:  # A replacement will need the room.
+                continue
+            with contextlib.suppress(OSError):
+                if await in_thread(self._has_unmapped_weights):
+                    await self._count_weights(memory)
+
+    def _has_unmapped_weights(self) -> bool:
+        return not all(file.is_still_mapped() for file in self.mapped_weights)
 
     def loading_pids(self, earlier: Container[int] = ()) -> list[int]:
         """The pids of a load, without the workers with `earlier` indexes and their template."""
@@ -101,8 +119,8 @@ class ServedModel:
 
     def stop_admitting(self) -> None:
         self.pool.stop_admitting()
-        if self._scaling:
-            self._scaling.cancel()
+        for task in self._tasks:
+            task.cancel()
 
     async def drain(self) -> None:
         """Wait until the admitted requests have ended. All but streams have their own limits."""
@@ -117,7 +135,6 @@ class ServedModel:
     async def remove(self) -> None:
         """Take down all that there is of the model, however far its load had come."""
         await self.stop_workers()
-        self._counting.close()
         await self._scheduler.close()
 
     async def stop_workers(self) -> None:

@@ -302,6 +302,7 @@ class MultiModel(BaseEndpoint):
         claimed = undo.enter_context(contextlib.ExitStack())  # Undone after the model's removal.
         on_lost = functools.partial(self._drop, name)
         model = launcher.create(name, url, layout, config, scratch, python, on_lost)
+        undo.callback(memory.footprint.set_weights, name, [])
         undo.push_async_callback(model.remove)
         claim = claimed.enter_context(memory.claim(need, model.loading_pids, name))
         try:
@@ -312,7 +313,7 @@ class MultiModel(BaseEndpoint):
             raise
         claimed.close()
         own = await in_thread(memory.footprint.of_workers, model.pids)
-        self._history.note_size(url, folder_fingerprint, own, model.weights)
+        self._history.note_size(url, folder_fingerprint, own, model.mapped_weights)
         return model, await in_thread(memory.footprint.of_model, name, model.pids)
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:
