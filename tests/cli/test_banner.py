@@ -1,5 +1,6 @@
 """The curl command that `sageserve serve` prints, typed into a shell."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -8,10 +9,12 @@ import subprocess
 import pytest
 import transformers
 from support import cli
+from support.defaults import executor_for
 from support.models import assert_predicts, write_files, write_model
 from support.pretrained import SENTENCES, picture, saved
 
 from sageserve.cli.serve.example import ANY_REQUEST, example_request
+from sageserve.testing import Endpoint
 
 FLAGS = ("--engine", "direct", "--workers", "1")
 
@@ -52,10 +55,12 @@ def test_an_image_model_gets_a_file(tmp_path):
     transformers.set_seed(0)
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "model")
     processor = {"image_processor_type": "ViTImageProcessor"}
-    files = {"model/preprocessor_config.json": json.dumps(processor)}
-    write_files(tmp_path, files | {"photo.jpg": saved(picture(), "JPEG")})
-    with cli.serve(tmp_path / "model", *FLAGS) as server:
-        assert "score" in json.loads(try_it(server, tmp_path))[0]
+    folder = write_files(tmp_path / "model", {"preprocessor_config.json": json.dumps(processor)})
+    executor, _ = executor_for(None, folder)
+    example = example_request(facts(**dataclasses.asdict(executor.backend.capabilities)))
+    assert example.arguments == ["-H", "Content-Type: image/jpeg", "--data-binary", "@photo.jpg"]
+    with Endpoint(folder) as endpoint:
+        assert "score" in endpoint.invoke(saved(picture(), "JPEG"), "image/jpeg").json()[0]
 
 
 def facts(**load):

@@ -64,8 +64,10 @@ def test_a_budget_too_small_for_the_defaults_is_refused(model, sample):
 
 def test_it_prints_settings_for_the_sdk_and_a_plot(model, sample, tmp_path):
     plot = tmp_path / "tune.png"
-    result = tune(model, "--input", sample, *ANY_P99, "--plot", plot, "-e", "COLOUR=green")
+    given = ("-e", "COLOUR=green", "-e", "HF_TOKEN=hf_madeUp")
+    result = tune(model, "--input", sample, *ANY_P99, "--plot", plot, *given)
     assert result.code == 0
+    assert "HF_TOKEN is a secret" in result.out and "hf_madeUp" not in result.out + result.err
     env = ast.literal_eval(result.out[result.out.index("env={") + 4 : result.out.index("}") + 1])
     assert int(env["SAGEMAKER_TS_BATCH_SIZE"]) >= 1
     assert int(env["SAGEMAKER_TS_MIN_WORKERS"]) >= 1

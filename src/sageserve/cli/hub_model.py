@@ -23,10 +23,10 @@ from sageserve.errors import NEEDS_TRANSFORMERS
 from sageserve.system import processes
 
 _LOOKUP_SECONDS = 15
-_NAME_FOLDER = "Name the script's folder with -e SAGEMAKER_SUBMIT_DIRECTORY=/full/path."
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_NAME = re.compile(
-    r".*\.(tar|gz|tgz|zip|mar|war|pt2?|pth|bin|ckpt|onnx|safetensors|json|ya?ml|py)", re.IGNORECASE
+    r".*\.(tar|t?gz|bz2|xz|zip|[mw]ar|pt[2h]?|pkl|bin|ckpt|onnx|safetensors|csv|jsonl?|ya?ml|py)",
+    re.IGNORECASE,
 )
 
 
@@ -47,10 +47,16 @@ class ModelArgument(click.Path):
         super().__init__(exists=True, path_type=Path)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        could_be_id = _HUB_ID.fullmatch(str(value)) and not _FILE_NAME.fullmatch(str(value))
-        if could_be_id and not os.path.lexists(value):
+        if not os.path.lexists(value) and _could_be_id(str(value)):
             return HubId(value)
         return super().convert(value, param, ctx)
+
+
+def _could_be_id(name: str) -> bool:
+    """Tell an id from a mistyped path, which is private and must not be sent to the Hub."""
+    if not _HUB_ID.fullmatch(name) or _FILE_NAME.fullmatch(name):
+        return False
+    return not os.path.isdir(os.path.dirname(name))
 
 
 def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dict[str, str]]:
@@ -61,7 +67,7 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
     if isinstance(model, Path):
         return model, given
     if given.get("HF_MODEL_ID", model.name) != model.name:
-        raise _neither(model, "--env names another in HF_MODEL_ID. Leave out one of them.")
+        raise _neither(model, "--env names another model in HF_MODEL_ID. Leave out one of them.")
     given = given | {"HF_MODEL_ID": model.name}
     environ = {**os.environ, **given}
     settings = Settings.read(environ)
@@ -70,7 +76,11 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
     if settings.submit_directory:  # Without this, a script with a model_fn would get no download.
         given["SAGESERVE_TOOLKIT"] = "huggingface"
     elif os.path.isfile(program := given.get("SAGEMAKER_PROGRAM", "")):
-        raise _neither(model, f"--program {program} cannot be found from there. {_NAME_FOLDER}")
+        raise _neither(
+            model,
+            f"such a model has no folder in which to find --program {program}. Name the script's "
+            "folder with -e SAGEMAKER_SUBMIT_DIRECTORY=/full/path.",
+        )
     if token := settings.hf_token or settings.hf_api_token:
         environ["HF_TOKEN"] = token
     if problem := _look_up(model, settings.hf_revision or "", environ):
@@ -82,6 +92,7 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
 
 
 def _neither(model: HubId, problem: str) -> click.UsageError:
+    """Explain why MODEL is neither a path nor a usable id."""
     return click.UsageError(
         f"There is no file or folder {model}. It could also be the id of a model on the Hugging "
         f"Face Hub, but {problem}"

@@ -160,10 +160,12 @@ class LocalEndpoint:
             example, target = ANY_REQUEST, [f"{url}/endpoints/local/invocations", "-H", header]
         else:
             example, target = example_request(child.facts()), [f"{url}/invocations"]
-        terminal.out.print(f"\nServing {self._name} on {url} until Ctrl-C.", style="bold green")
+        name = terminal.printable(self._name)
+        command = terminal.printable(shlex.join(["curl", *target, *example.arguments]))
+        terminal.out.print(f"\nServing {name} on {url} until Ctrl-C.", style="bold green")
         click.echo(
             f"{example.invitation}\n"
-            f"  {shlex.join(['curl', *target, *example.arguments])}\n"
+            f"  {command}\n"
             f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n'
         )
 

@@ -21,6 +21,8 @@ from sageserve.cli.options import WRITABLE_FILE, flag, option
 from sageserve.cli.sample import Sample
 from sageserve.cli.tune.search import Permissions, Verdict, search
 from sageserve.cli.tune.trials import TUNED, Bench, Choice, Trial
+from sageserve.config.settings import variables
+from sageserve.config.validators import SECRET
 from sageserve.errors import SageserveError
 from sageserve.system import machine
 
@@ -99,9 +101,13 @@ def tune(
         trials = _search_with_progress(bench, cores, allowed)
 
     verdict = Verdict.of(trials)
-    kept = {name: value for name, value in given.items() if name not in TUNED}
+    secrets = [each.name for each in variables().values() if each.kind is SECRET]
+    kept = {name: value for name, value in given.items() if name not in (*TUNED, *secrets)}
     env = (kept | verdict.best.choice.variables()) if verdict.best.meets_target else None
     caveats = list(verdict.caveats(trials, cores, busy))
+    caveats += [
+        f"{name} is a secret, so add it to env yourself." for name in secrets if name in given
+    ]
     if as_json:
         terminal.show_json(_as_json(trials, verdict, env, caveats))
     else:
