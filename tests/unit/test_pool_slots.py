@@ -9,6 +9,7 @@ import pytest
 from support.scripted import Caller, Rig
 
 from sageserve.errors import SageserveError, Unavailable
+from sageserve.protocol.messages import Waited
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -25,6 +26,21 @@ def test_a_websocket_delays_a_replacement_only_while_another_worker_serves(worke
     assert process.is_killed
     process.die()
     assert (websocket.ends, websocket.message) == ([500], "It leaks.")
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_a_wait_for_the_model_is_no_timeout_unless_its_call_is_stuck(is_stuck):
+    rig = Rig(worker_concurrency=2, response_timeout=4)
+    running, waiting = rig.submit(2)
+    (process,) = rig.live
+    process.begin(), process.begin()
+    number = process.running[1].number
+    for _ in range(24):
+        rig.clock.run(0.5)
+        process.report(Waited([number], 0.5))
+        if running.ends and not is_stuck and len(process.running) == 2:
+            process.answer()
+    assert (running.ends, waiting.ends) == ([504], [504] if is_stuck else [])
 
 
 @pytest.mark.parametrize("busier", [0, 1])
