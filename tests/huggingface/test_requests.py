@@ -53,6 +53,7 @@ def test_a_key_that_names_a_parameter_or_an_input_counts():
         ({"inputs": ["good", "a day"], "text_pair": ["bad", "so, so"]}, classify(pairs)),
         ({"text": ["good", "a day"], "text_pair": ["bad", "so, so"]}, classify(pairs)),
         ({"inputs": [pairs[0] | {"id": 1}, pairs[1]]}, classify(pairs)),
+        ([{"text": "good", "parameters": {"top_k": 2}}], classify(["good"], top_k=2)),
         ({"inputs": [[["good", "bad"]]]}, classify(pairs[:1])),
     ]:
         assert_same(model.invoke(body).json(), wanted)
@@ -63,12 +64,21 @@ def test_a_key_that_names_a_parameter_or_an_input_counts():
     assert_same(model.invoke("inputs,top_k\ngood,2\nbad,", "text/csv").json(), wanted)
     generated = served(GENERATE).invoke({"inputs": "A", **GREEDY}).json()
     assert generated == library(GENERATE)("A", **GREEDY)
+    table = "inputs,max_new_tokens,do_sample\nA,3,FALSE"
+    assert served(GENERATE).invoke(table, "text/csv").json() == [generated]
+    for labels in ("p, q", '[""p"", ""q""]', "['p', 'q']"):
+        (result,) = (
+            served(ZERO_SHOT).invoke(f'inputs,candidate_labels\na,"{labels}"', "text/csv").json()
+        )
+        assert sorted(result["labels"]) == ["p", "q"]
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         ({"inputs": "a", "params": {"top_k": 2}}, 'Did you mean "parameters"?'),
+        ({"text": "a", "paramters": {"top_k": 2}}, 'Did you mean "parameters"?'),
+        ({"inputs": "a", "text": "b"}, "text two values"),
         ({"inputs": "a", "top_k": 1, "parameters": {"top_k": 2}}, "top_k two values"),
         ({"inputs": ["a", "b"], "text_pair": ["c"]}, "equally long"),
         ({"inputs": ["a", 3]}, "Input 2: An input is 3"),
@@ -188,8 +198,21 @@ def test_other_tasks_cut_a_text_when_they_are_asked_to():
         new = generate.model.generate(torch.tensor([kept]), **GREEDY)[0, -3:]
         (result,) = model.ask(text, **GREEDY, **cutting)
         assert result["generated_text"] == text + generate.tokenizer.decode(new)
+    assert model.ask("A", **GREEDY, prefix=LONG, truncation=True) and model.usage.cut_inputs == 1
     assert served(SUMMARIZE).ask(text, truncation=True, max_new_tokens=2)
     assert served(SUMMARIZE).usage.cut_inputs == 1
+
+
+def test_a_chat_is_never_cut():
+    model = Served(GENERATE)
+    model.pipeline.tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content + '.' }}{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "Hi"}]
+    assert model.ask(chat, **GREEDY, truncation=True) == model.pipeline(chat, **GREEDY)
+    body = {"inputs": [{"role": "user", "content": LONG}], "truncation": True}
+    assert "fewer or shorter messages" in model.refusal(body)
+    assert "chat template cannot" in model.refusal([{"role": "user", "content": None}])
 
 
 def test_an_embedding_cuts_a_long_text_unless_told_not_to():
@@ -254,7 +277,7 @@ def test_the_limit_on_tokens_follows_the_models_positions(kind, options, setting
         (ZERO_SHOT, "a", {"candidate_labels": "b", "hypothesis_template": "{:>999999999}"}, "{}"),
         ("fill-mask", "[MASK]" * 50, {"top_k": 30_000}, "SAGESERVE_MAX_INPUTS"),
         (TAG, LONG, {"stride": POSITIONS - 3}, "stride"),
-        (ANSWER, {"question": "a", "context": "b"}, {"max_seq_len": 10**9}, "max_seq_len"),
+        (ANSWER, {"question": "a", "context": LONG}, {"max_seq_len": 10**9}, "max_seq_len"),
         (ANSWER, {"question": "a", "context": LONG * 2000}, {"doc_stride": 59}, "MAX_INPUTS"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
@@ -312,12 +335,15 @@ def test_no_value_of_any_parameter_fails_the_model(task, size):
     example, statuses = declared.example(), set()
     given = {"candidate_labels": ["a", "b"]} if task == ZERO_SHOT else {}
     usable = [
-        (name, value) for name in declared.kinds for value in VALUES if _fits(declared, name, value)
+        (name, value)
+        for name in declared.parameter_types
+        for value in VALUES
+        if _fits(declared, name, value)
     ]
     for _ in range(size(60, 3000)):
         parameters = given | dict(chance.sample(usable, chance.randint(1, 3)))
         if chance.random() < 0.1:
-            parameters[chance.choice(list(declared.kinds))] = chance.choice(VALUES)
+            parameters[chance.choice(list(declared.parameter_types))] = chance.choice(VALUES)
         inputs = chance.choice([example["inputs"]] * 3 + [[example["inputs"]] * 2, LONG, ""])
         answer = model.invoke({"inputs": inputs, "parameters": parameters})
         assert answer.status == 200 or (answer.status, model.calls) == (400, []), parameters
@@ -327,7 +353,7 @@ def test_no_value_of_any_parameter_fails_the_model(task, size):
 
 def _fits(task, name, value):
     try:
-        return value is not None and task.kinds[name].convert(value) is not None
+        return value is not None and task.parameter_types[name].convert(value) is not None
     except Exception:
         return False
 
@@ -354,6 +380,26 @@ def test_long_speech_is_transcribed_and_longer_speech_refused():
     assert "SAGESERVE_MAX_NEW_TOKENS" in model.refusal(body)
     body = {"inputs": np.zeros(1600).tolist(), "chunk_length_s": 10, "stride_length_s": 4.999}
     assert "strides" in model.refusal(body)
+    assert "1 to 30" in model.refusal(body | {"chunk_length_s": 60})
+    old = {"forced_decoder_ids": listen.tokenizer.get_decoder_prompt_ids("translate", "french")}
+    wanted = listen(hub.tone(), generate_kwargs=short | {"language": "fr", "task": "translate"})
+    assert model.ask(base64.b64encode(hub.tone()).decode(), **short, generate_kwargs=old) == wanted
+
+
+@pytest.mark.parametrize("kind", ["CTC", "SequenceClassification"])
+def test_a_model_of_raw_sound_reads_a_bounded_length_at_once(kind, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[4] * 7, vocab_size=4)
+    getattr(transformers, f"Wav2Vec2For{kind}")(config).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text('{"<pad>": 0, "<unk>": 1, "|": 2, "A": 3}')
+    transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
+    model = Served(None, tmp_path, max_input_tokens=100)
+    assert (model.invoke(silence(2), "audio/wav").status, len(model.calls)) == (200, 1)
+    if kind == "CTC":
+        assert model.invoke(silence(7), "audio/wav").status == 200 and len(model.calls) > 3
+    else:
+        assert "SAGESERVE_MAX_INPUT_TOKENS" in model.refusal(silence(7), "audio/wav")
 
 
 def test_a_scripts_image_pipeline_opens_no_path(tmp_path):
@@ -388,6 +434,14 @@ def test_a_model_that_fails_its_trial_is_not_loaded(monkeypatch):
     monkeypatch.setattr(transformers.BertForSequenceClassification, "forward", forward)
     with pytest.raises(ModelError, match=r"trial input .* the weights are melted"):
         Served(CLASSIFY)
+
+
+def test_a_model_that_refuses_its_own_example_is_not_loaded(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_tasks.save("fill-mask", tmp_path))
+    tokenizer.add_special_tokens({"mask_token": "<new>"})
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="no embedding for <new>"):
+        Served("fill-mask", tmp_path)
 
 
 def test_a_tokenizer_with_ids_beyond_the_embedding(tmp_path, caplog):

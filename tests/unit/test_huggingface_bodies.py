@@ -102,7 +102,7 @@ def test_an_image_in_a_result_is_a_png():
 def test_groups_hold_each_input_once_and_keep_to_their_size(seed):
     chance = random.Random(seed)
     lengths = [chance.randint(1, chance.choice([10, 600])) for _ in range(chance.randint(1, 80))]
-    groups = list(by_length(lengths, 2, 32, 512))
+    groups = list(by_length([2 * length for length in lengths], 32, 512))
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
     for sizes in ([lengths[index] for index in group] for group in groups if len(group) > 1):
         assert 2 * max(sizes) * len(sizes) <= 512

@@ -11,7 +11,7 @@ from typing import Any
 
 from sageserve.backends.codecs.bodies import BY_LINE
 from sageserve.backends.huggingface import bodies, media
-from sageserve.backends.huggingface.calls import PipelineCaller
+from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_limit
 from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
@@ -21,7 +21,7 @@ from sageserve.backends.replies import make_reply
 from sageserve.backends.request import Reply, Request
 from sageserve.config.media_types import best_offer, format_of
 from sageserve.models import source
-from sageserve.models.formats import is_pretrained, loads_by_itself
+from sageserve.models.formats import loads_by_itself
 from sageserve.models.huggingface.pretrained import holds_pretrained
 from sageserve.protocol.messages import Capabilities
 
@@ -36,7 +36,7 @@ class HuggingFaceBackend(ModelBackend):
             return setup.settings.toolkit == "huggingface"
         script = Path(getattr(setup.script, "__file__", None) or "")
         has_our_alias = hasattr(sys.modules.get(source.HUGGINGFACE), "IS_SAGESERVE")
-        if has_our_alias and is_pretrained(setup.model_dir) and source.needs_huggingface(script):
+        if has_our_alias and holds_pretrained(setup.model_dir) and source.needs_huggingface(script):
             return True
         if setup.has_hook("model_fn"):
             return False
@@ -63,8 +63,9 @@ class HuggingFaceBackend(ModelBackend):
         if setup.script_predicts:
             return
 
-        self._caller = caller = PipelineCaller(model, settings, not setup.has_hook("output_fn"))
-        self._columns = bodies.Columns(caller.task.fields, caller.task.kinds.keys())
+        limits = without_reply_limit(settings) if setup.has_hook("output_fn") else settings
+        self._caller = caller = PipelineCaller(model, limits)
+        self._columns = bodies.Columns(caller.task.parts, caller.task.parameter_types.keys())
         if not setup.has_hook("model_fn"):
             caller.try_model()
         if reason := caller.ungroupable_reason:

@@ -1,5 +1,6 @@
 """Reads requests and writes replies in the shapes of AWS's Hugging Face toolkit."""
 
+import ast
 import base64
 import contextlib
 import csv
@@ -129,7 +130,11 @@ def _parameter_in(cell: str) -> Any:
     try:
         return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
     except (ValueError, RecursionError):
-        return cell
+        pass
+    if cell.startswith("['"):  # pandas writes a list of texts so.
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(cell)
+    return cell
 
 
 def encode(
@@ -141,7 +146,7 @@ def encode(
         name = "application/jsonlines" if name == "application/json" else name
         return _stream(prediction, name), name
     offers = tuple(WRITABLE)
-    if _is_image(prediction):
+    if is_image(prediction):
         offers += Format.IMAGE.value.huggingface_replies
     elif isinstance(prediction, str):
         offers += Format.PLAIN_TEXT.value.huggingface_replies
@@ -166,7 +171,7 @@ def encode(
 
 def _simplify_with_images(value: Any) -> Any:
     """Extend `simplify`, so that an image in JSON becomes a PNG in base64."""
-    if _is_image(value):
+    if is_image(value):
         return base64.b64encode(_write_image(value, "image/png")).decode()
     return simplify(value)
 
@@ -223,5 +228,5 @@ def _as_list(prediction: Any) -> list[Any]:
     return prediction if isinstance(prediction, list) and not is_vector else [prediction]
 
 
-def _is_image(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     return type(value).__module__.startswith("PIL.")

@@ -6,14 +6,19 @@ from typing import Any
 import torch
 
 from sageserve.backends.huggingface.tasks.catalog import LIBRARY_MODULES, is_pipeline, task_name
-from sageserve.backends.huggingface.tasks.interface import Item
+from sageserve.backends.huggingface.tasks.interface import CheckedInput
 
 # The tasks that can be grouped. Feature extraction would return the padding, and detection and
 # speech would see it. In generation, padding counts towards limits, and rounding can change a word.
 _TASKS = (
-    "text-classification", "token-classification", "zero-shot-classification", "fill-mask",
-    "question-answering", "sentence-embeddings", "image-classification",
-)  # fmt: skip
+    "text-classification",
+    "token-classification",
+    "zero-shot-classification",
+    "fill-mask",
+    "question-answering",
+    "sentence-embeddings",
+    "image-classification",
+)
 _BIG_BIRDS = ("big_bird", "bigbird_pegasus")
 _MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 # Each budget is how many tokens cost as much as one more call, and the most tokens in one call.
@@ -59,28 +64,27 @@ class Grouper:
     def __init__(self, device: torch.device) -> None:
         self._call_cost, self._max_tokens = _CPU_BUDGET if device.type == "cpu" else _GPU_BUDGET
 
-    def divide(self, items: list[Item]) -> Iterator[tuple[list[int], int]]:
+    def divide(self, items: list[CheckedInput]) -> Iterator[tuple[list[int], int]]:
         """Yield each group's indexes, and how many of its rows may share a call of the model."""
         for start in range(0, len(items), _MAX_SORTED):
             some = items[start : start + _MAX_SORTED]
-            rows = min(item.rows for item in some)  # A text's windows vary, and its labels do not.
-            lengths = [item.tokens * item.rows // rows for item in some]
-            for group in by_length(lengths, rows, self._call_cost, self._max_tokens):
+            costs = [item.tokens * item.rows for item in some]
+            for group in by_length(costs, self._call_cost, self._max_tokens):
                 longest = max(some[index].tokens for index in group)
                 size = min(sum(some[index].rows for index in group), self._max_tokens // 16)
                 size = min(size, self._max_tokens // max(longest, 1))
                 yield [start + index for index in group], max(size, 1)
 
 
-def by_length(lengths: list[int], rows: int, call_cost: int, limit: int) -> Iterator[list[int]]:
+def by_length(lengths: list[int], call_cost: int, limit: int) -> Iterator[list[int]]:
     """Yield the cheapest groups of indexes, each of at most `limit` tokens with its padding.
 
-    A group costs its tokens plus `call_cost`. Each input makes `rows` rows.
+    A group costs its tokens plus `call_cost`.
     """
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     best = [(0, 0)]  # For the n shortest inputs: their cost, and where their last group starts.
     for end, index in enumerate(order, 1):
-        tokens = max(lengths[index], 1) * rows
+        tokens = max(lengths[index], 1)
         starts = range(max(end - max(limit // tokens, 1), 0), end)
         best.append(min((best[at][0] + call_cost + tokens * (end - at), at) for at in starts))
     end = len(order)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sageserve.backends.codecs.values import as_numbers
-from sageserve.backends.huggingface.bodies import decode_image
+from sageserve.backends.huggingface.bodies import decode_image, is_image
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, SageserveError
@@ -58,20 +58,20 @@ class MediaReader:
             value = _from_base64(value)
             if self._image_processor is not None and key != "audio":
                 value = decode_image(value, self._settings.max_image_pixels)
-        if type(value).__module__.startswith("PIL."):
+        if is_image(value):
             self._check_shape(*value.size)
             budget.add_pixels(value.width * value.height)
         return value
 
-    def read_audio(self, value: Any, budget: Budget) -> Any:
-        """Return a sound's samples, with their rate if that is not the model's, or a location."""
+    def read_audio(self, value: Any, budget: Budget) -> tuple[Any, float]:
+        """Return a sound as its pipeline takes it, and its seconds. A URL or a path counts as 0."""
         rate = self.sampling_rate
         if isinstance(value, dict) and value.get("sampling_rate") in _RATES:
             value, rate = value.get("raw", value.get("array")), value["sampling_rate"]
         if isinstance(value, list) and (numbers := as_numbers(value)) is not None:
             value = numbers
         if isinstance(value := self.read(value, budget), str):
-            return value
+            return value, 0
         if isinstance(value, bytes | bytearray):
             value, rate = self._decode_audio(value, budget.seconds_left), self.sampling_rate
         samples = np.asarray(value)
@@ -84,7 +84,8 @@ class MediaReader:
             raise BadRequest(f"The sound is shorter than {_MIN_AUDIO_SECONDS} s. Send more of it.")
         budget.add_audio(seconds)
         samples = samples.astype(np.float32, copy=False)
-        return samples if rate == self.sampling_rate else {"raw": samples, "sampling_rate": rate}
+        needs_resampling = rate != self.sampling_rate
+        return {"raw": samples, "sampling_rate": rate} if needs_resampling else samples, seconds
 
     def _decode_audio(self, data: bytes | bytearray, max_seconds: float) -> Any:
         """Decode a file, but no more than is needed to see that it is too long."""

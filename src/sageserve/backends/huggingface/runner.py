@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,17 @@ import torch
 from sageserve.backends import cuda
 from sageserve.backends.failures import describe, is_from_libraries
 from sageserve.backends.huggingface.grouping import Grouper
+from sageserve.backends.huggingface.lock import PipelineLock, Turn
 from sageserve.backends.huggingface.streams import stream_text
-from sageserve.backends.huggingface.tasks.interface import Item, Parameters, Task, naming
+from sageserve.backends.huggingface.tasks.interface import (
+    Answer,
+    CheckedInput,
+    Parameters,
+    Task,
+    naming,
+)
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.tokens import VocabularyMismatch
-from sageserve.backends.huggingface.turns import Turn, Turns
 from sageserve.backends.request import Request
 from sageserve.backends.snapshot import Snapshot
 from sageserve.errors import BadRequest, SageserveError
@@ -25,7 +32,7 @@ SMALL_WORK = 32  # Work of up to this size is quick, and never waits for larger 
 _CHARACTERS_PER_INPUT = 2000  # A longer text counts as several inputs in the size of work.
 
 
-class Entry(NamedTuple):
+class RawInput(NamedTuple):
     """One input of a request, not yet checked."""
 
     value: Any
@@ -36,40 +43,52 @@ class Entry(NamedTuple):
 class Work:
     """The inputs of one request, and in the end their answers or the request's error."""
 
-    def __init__(self, entries: list[Entry], request: Request | None = None) -> None:
+    def __init__(self, entries: list[RawInput], request: Request | None = None) -> None:
         self.entries = entries
         self.request = request
         self.answers: list[Any] = [None] * len(entries)
         self.error: Exception | None = None
 
-    def answer(self, index: int, item: Item, answer: Any) -> None:
-        self.answers[index] = answer
-        if self.request:
-            self.request.add_usage(_usage(item))
+    def record(self, index: int, answer: Answer) -> None:
+        self.answers[index] = answer.value
+        if self.request and answer.usage != Usage():
+            self.request.add_usage(answer.usage)
 
     def fail(self, error: Exception) -> None:
         self.error, self.answers = error, []
 
 
-class _Checked(NamedTuple):
-    """An item, and where its answer belongs."""
+class _Pending(NamedTuple):
+    """A checked input, and where its answer belongs."""
 
-    item: Item
+    item: CheckedInput
     work: Work
     number: int
+
+
+class _Numbering:
+    """Gives equal values one number. A long value that many inputs share is read only once."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, int] = {}
+        self._by_text: dict[str, int] = {}
+
+    def of(self, value: Any) -> int:
+        if id(value) not in self._by_id:
+            self._by_id[id(value)] = self._by_text.setdefault(repr(value), len(self._by_text))
+        return self._by_id[id(value)]
 
 
 class Runner:
     """Runs requests on one pipeline. A request's failure is its own, also in a shared call."""
 
-    def __init__(self, task: Task, grouper: Grouper | None, writes_reply: bool) -> None:
+    def __init__(self, task: Task, grouper: Grouper | None) -> None:
         self._task = task
         self._grouper = grouper
-        self._writes_reply = writes_reply
         model = getattr(task.pipeline, "model", None) if task.name else None
-        self._turns = Turns(model, task.can_pause)
+        self._lock = PipelineLock(model, task.can_pause)
 
-    def size(self, entries: list[Entry]) -> int:
+    def size(self, entries: list[RawInput]) -> int:
         """Estimate the work for some inputs, in short texts, without tokenising them."""
         return sum(
             self._task.count_rows(value, parameters) * (1 + _length(value) // _CHARACTERS_PER_INPUT)
@@ -80,59 +99,54 @@ class Runner:
         """Give each piece of work its answers or its error. All of it is checked before it runs."""
         requests = [work.request for work in works if work.request]
         is_large = any(self.size(work.entries) > SMALL_WORK for work in works)
-        with self._turns.take(requests, is_large or self._task.is_slow) as turn, torch.no_grad():
-            waiting: list[_Checked] = []
+        with self._lock.take(requests, is_large or self._task.is_slow) as turn, torch.no_grad():
+            waiting: list[_Pending] = []
             pixels = 0
             for work in works:
-                budget = self._budget()
+                budget = Budget(self._task.settings)
                 try:
                     items = self._check(work.entries, budget, turn)
                 except Exception as error:
                     work.fail(error)
                     continue
-                waiting += (_Checked(item, work, number) for number, item in enumerate(items))
+                waiting += (_Pending(item, work, number) for number, item in enumerate(items))
                 pixels += budget.pixels
                 if pixels > self._task.settings.max_image_pixels:  # Images must not pile up.
                     self._run_all(waiting, turn)
                     waiting, pixels = [], 0
             self._run_all(waiting, turn)
 
-    def stream(self, entry: Entry, request: Request | None) -> Iterator[Any]:
+    def stream(self, entry: RawInput, request: Request | None) -> Iterator[Any]:
         """Yield an event for each piece of generated text, and then the whole result."""
 
         def generate(extra: Parameters) -> Any:
-            with self._turns.take([request] if request else [], is_long=False) as turn:
-                (item,) = self._check([entry], self._budget(), turn)
+            with self._lock.take([request] if request else [], is_long=False) as turn:
+                (item,) = self._check([entry], Budget(self._task.settings), turn)
                 item = dataclasses.replace(item, parameters=item.parameters | extra)
                 work = Work([entry], request)
-                self._call([_Checked(item, work, 0)], 1, turn)
+                self._call([_Pending(item, work, 0)], 1, turn)
             return work.answers[0][0]
 
         return stream_text(self._task.pipeline.tokenizer, generate)
 
-    def _budget(self) -> Budget:
-        return Budget(self._task.settings, self._writes_reply)
-
-    def _check(self, entries: list[Entry], budget: Budget, turn: Turn) -> list[Item]:
+    def _check(self, entries: list[RawInput], budget: Budget, turn: Turn) -> list[CheckedInput]:
         task, items = self._task, []
         budget.add_inputs(sum(task.count_rows(value, given) for value, given, _ in entries))
         for value, parameters, place in entries:
-            turn.give_way()
+            turn.yield_lock()
             with naming(place), self._blaming_caller():
                 items.append(task.check(value, parameters, budget))
         return items
 
-    def _run_all(self, waiting: list[_Checked], turn: Turn) -> None:
-        alike: dict[object, list[_Checked]] = defaultdict(list)
-        keys: dict[int, str] = {}  # The inputs of a list share their parameters, which may be long.
+    def _run_all(self, waiting: list[_Pending], turn: Turn) -> None:
+        alike: dict[object, list[_Pending]] = defaultdict(list)
+        numbering = _Numbering()
         for each in waiting:
-            parameters = each.item.parameters
             if each.item.runs_alone or not self._grouper:
                 alike[None].append(each)
             else:
-                if id(parameters) not in keys:
-                    keys[id(parameters)] = repr(sorted(parameters.items()))
-                alike[keys[id(parameters)]].append(each)
+                pairs = each.item.parameters.items()
+                alike[frozenset((name, numbering.of(value)) for name, value in pairs)].append(each)
         for each in alike.pop(None, []):
             self._run_group([each], 1, turn)
         for members in alike.values():
@@ -140,12 +154,12 @@ class Runner:
             for group, batch_size in self._grouper.divide([each.item for each in members]):
                 self._run_group([members[index] for index in group], batch_size, turn)
 
-    def _run_group(self, group: list[_Checked], batch_size: int, turn: Turn) -> None:
+    def _run_group(self, group: list[_Pending], batch_size: int, turn: Turn) -> None:
         """Run inputs in a shared call. If that fails, run them singly to find those at fault."""
         group = [each for each in group if not each.work.error]
         if not group:
             return
-        turn.give_way()
+        turn.yield_lock()
         try:
             self._call(group, batch_size, turn)
             return
@@ -160,15 +174,16 @@ class Runner:
         for each in group:
             self._run_group([each], 1, turn)
 
-    def _call(self, group: list[_Checked], batch_size: int, turn: Turn) -> None:
-        task, (_, work, number) = self._task, group[0]
-        turn.begin_run(task.check_first_call)
+    def _call(self, group: list[_Pending], batch_size: int, turn: Turn) -> None:
+        task, (item, work, number) = self._task, group[0]
+        turn.begin_run(functools.partial(task.check_length, item.parameters))
         with naming(work.entries[number].place), self._blaming_caller(turn):
             answers = task.run([each.item for each in group], batch_size)
         for each, answer in zip(group, answers, strict=True):
             if task.is_custom and len(each.work.answers) > 1:
-                answer = Snapshot(answer).value  # A script's model may reuse its output.
-            each.work.answer(each.number, each.item, answer)
+                # A script's model may reuse its output.
+                answer = answer._replace(value=Snapshot(answer.value).value)
+            each.work.record(each.number, answer)
 
     @contextlib.contextmanager
     def _blaming_caller(self, turn: Turn | None = None) -> Iterator[None]:
@@ -182,7 +197,7 @@ class Runner:
             raise
         except Exception as error:
             status, complaint = describe(error)
-            has_begun = turn and (turn.has_called_model or not self._turns.sees_model_calls)
+            has_begun = turn and (turn.has_called_model or not self._lock.sees_model_calls)
             if has_begun or status != 500 or not is_from_libraries(error):
                 raise
             raise BadRequest(
@@ -195,7 +210,3 @@ def _length(value: Any) -> int:
     """Count the characters of a text, or of the texts in a pair."""
     texts = value.values() if isinstance(value, dict) else [value]
     return sum(len(text) for text in texts if isinstance(text, str))
-
-
-def _usage(item: Item) -> Usage:
-    return Usage(item.tokens * item.rows, item.new_tokens, int(item.is_cut))

@@ -1,5 +1,6 @@
-"""Turns a generation into a stream of events."""
+"""PipelineLock a generation into a stream of events."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,33 +16,21 @@ def stream_text(tokenizer: Any, generate: Callable[[dict[str, Any]], Any]) -> It
     """
     from transformers import TextIteratorStreamer
 
+    is_closed = threading.Event()
+
+    class StoppableStreamer(TextIteratorStreamer):  # type: ignore[misc]
+        def put(self, tokens: Any) -> None:
+            if is_closed.is_set():
+                raise CallerGone("The stream was closed.")
+            super().put(tokens)
+
     decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    streamer = _Closable(TextIteratorStreamer(tokenizer, skip_prompt=True, **decoding))
-    pieces = streamer.inner
+    streamer = StoppableStreamer(tokenizer, skip_prompt=True, **decoding)
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(generate, {"streamer": streamer})
-        result.add_done_callback(lambda _: pieces.text_queue.put(pieces.stop_signal))
+        result.add_done_callback(lambda _: streamer.text_queue.put(streamer.stop_signal))
         try:
-            yield from ({"token": {"text": text}} for text in pieces if text)
+            yield from ({"token": {"text": text}} for text in streamer if text)
             yield result.result()
         finally:
-            streamer.close()
-
-
-class _Closable:
-    """A streamer that raises once nobody reads it any longer."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
-        self._is_closed = False
-
-    def put(self, tokens: Any) -> None:
-        if self._is_closed:
-            raise CallerGone("The stream was closed.")
-        self.inner.put(tokens)
-
-    def end(self) -> None:
-        self.inner.end()
-
-    def close(self) -> None:
-        self._is_closed = True
+            is_closed.set()

@@ -7,10 +7,9 @@ import torch
 
 from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables, to_json
-from sageserve.backends.huggingface.calls import PipelineCaller
-from sageserve.backends.huggingface.media import refuse_locations, takes_media
+from sageserve.backends.huggingface.script_pipeline import ScriptPipeline
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline
-from sageserve.backends.interface import Failure, ModelBackend, ModelSetup, Tables
+from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
 from sageserve.backends.pytorch import placement
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
@@ -42,20 +41,15 @@ class PyTorchBackend(ModelBackend):
         self._settings = settings = setup.settings
         self._allow_missing = setup.script_predicts  # Only a script can make sense of NaN.
         predicts_here, loads_here = not setup.script_predicts, not setup.has_hook("model_fn")
-        self._signature, self._pipeline, self._is_channels_last = Signature(), None, False
+        self._signature, self._is_channels_last = Signature(), False
         if predicts_here:
             placement.prepare(model, worker_device(setup.gpu_id))
             if loads_here and settings.channels_last:
                 self._is_channels_last = placement.put_channels_last(model)
             self._signature = read_signature(model)
-            if is_pipeline(model):  # A script's model_fn may return a transformers pipeline.
-                self._pipeline = PipelineCaller(model, settings, writes_reply=False)
-                self.capabilities = Capabilities(supports_cancel=True)
-        # A pipeline for images or audio would open any URL or path that a script passes on to it.
-        self._takes_media = is_pipeline(model) and takes_media(model)
-        self._knows_task = self._pipeline is not None and not self._pipeline.task.is_custom
-        is_exposed = self._takes_media and not self._knows_task
-        self._refuses_locations = is_exposed and not settings.allow_urls
+        self._pipeline = ScriptPipeline(setup, model) if is_pipeline(model) else None
+        if self._pipeline and predicts_here:
+            self.capabilities = Capabilities(supports_cancel=True)
         # A model that a script has placed out of sight is most likely on plain `cuda`.
         is_placed_here = loads_here or (predicts_here and hasattr(model, "to"))
         device = input_device(model, worker_device(setup.gpu_id if is_placed_here else None))
@@ -75,8 +69,8 @@ class PyTorchBackend(ModelBackend):
     def decode(self, request: Request) -> Any:
         body, content_type = request.body, request.content_type
         data = self.read(body, content_type)
-        if self._refuses_locations:
-            refuse_locations(data)
+        if self._pipeline:
+            self._pipeline.check_body(data)
         if self._settings.batch_transform and is_one_line(body, parse_content_type(content_type)):
             request.mark_as_one_record()
         return data
@@ -121,7 +115,7 @@ class PyTorchBackend(ModelBackend):
             return table[0]
         media = parse_content_type(content_type)
         value = read_body(body, media, self._settings, allow_missing=self._allow_missing)
-        if self._pipeline and self._is_pipeline_call(value):
+        if self._pipeline and self._pipeline.takes(value):
             return value
         return self._inputs.convert(value, media.format)
 
@@ -136,11 +130,8 @@ class PyTorchBackend(ModelBackend):
 
     def call_model(self, data: Any) -> Any:
         """Return the model's prediction for one input."""
-        if self._pipeline and self._is_pipeline_call(data):
-            (result,) = self._pipeline.predict([self._as_toolkit_body(data)])
-            if type(result) is Failure:
-                raise result.error
-            return result
+        if self._pipeline and self._pipeline.takes(data):
+            return self._pipeline.predict(data)
         prediction = self._predictor.predict(data, self._forward)
         return placement.in_usual_layout(prediction) if self._is_channels_last else prediction
 
@@ -150,19 +141,3 @@ class PyTorchBackend(ModelBackend):
         if media.format is Format.JSON:
             return to_json(prediction), media.name
         return write_body(prediction, media, self._settings, one_record=one_record), media.name
-
-    def _is_pipeline_call(self, data: Any) -> bool:
-        """Whether this is a request for a pipeline, rather than arrays or a script's own file."""
-        if isinstance(data, dict) and data.keys() & {"inputs", "parameters"}:
-            return self._knows_task or "parameters" in data or not self._signature.accepts(data)
-        is_scripts_file = self._takes_media and self.setup.has_hook("input_fn")
-        return isinstance(data, str | list | dict) and self._knows_task and not is_scripts_file
-
-    def _as_toolkit_body(self, data: Any) -> Any:
-        """Rename a key that names the pipeline's first argument, such as `images`, to `inputs`."""
-        assert self._pipeline
-        first, task = self._signature.first.name, self._pipeline.task
-        is_part = first in task.fields or first in task.whole_fields
-        if is_part or not isinstance(data, dict) or "inputs" in data:
-            return data
-        return {"inputs" if key == first else key: value for key, value in data.items()}

@@ -211,6 +211,8 @@ class Worker:
             for number in self.held.keys() & report.numbers:
                 job = self.held[number]
                 job.mark_progress(min(job.progress_at + report.seconds, now))
+                if number in self.timed_out:  # It can end only once it has the model again.
+                    self.timed_out[number] += report.seconds
 
     def finish(self, job: Job) -> None:
         """Record that this job's last frame has arrived."""

@@ -27,11 +27,12 @@ _TASKS: dict[str, type[Task]] = {
     "translation": generation.TextToText,
     "image-classification": media_tasks.ImageClassification,
     "audio-classification": media_tasks.AudioClassification,
+    "zero-shot-audio-classification": media_tasks.ZeroShotAudioClassification,
     "automatic-speech-recognition": media_tasks.SpeechRecognition,
     **dict.fromkeys(others.DECLARATIONS, others.DeclaredTask),
 }
-# A pipeline that overrides one of these methods may take other inputs and parameters.
-_INPUT_METHODS = ("__call__", "_sanitize_parameters", "preprocess", "_forward")
+# A pipeline that overrides one of these methods may take other inputs, or give other answers.
+_STEPS = ("__call__", "_sanitize_parameters", "preprocess", "_forward", "postprocess")
 LIBRARY_MODULES = ("transformers.", "sageserve.")
 
 
@@ -61,7 +62,7 @@ def task_for(model: Any, settings: Settings) -> Task:
     """Make the task for a pipeline, or for whatever a script's model_fn has returned."""
     name = task_name(model)
     kind = _TASKS.get(str(name).partition("_")[0])  # A translation's name may give its languages.
-    if kind is None or not all(_is_from_library(model, method) for method in _INPUT_METHODS):
+    if kind is None or not all(_is_from_library(model, method) for method in _STEPS):
         kind = others.CustomTask
     return kind(name, model, settings)
 

@@ -1,22 +1,31 @@
 """The parameters of transformers' `generate`, with their bounds, for every task that generates."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.tasks import parameters as kinds
+from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.interface import Parameters
-from sageserve.backends.huggingface.tasks.limits import output_positions
-from sageserve.backends.huggingface.tasks.parameters import FLAG, PROBABILITY, Kind, number, whole
+from sageserve.backends.huggingface.tasks.limits import OverLimit, output_positions
+from sageserve.backends.huggingface.tasks.parameters import (
+    FLAG,
+    PROBABILITY,
+    ParameterType,
+    integer,
+    number,
+)
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
+
+DEFAULT_NEW_TOKENS = 256  # This is the pipelines' own default.
 
 _GREEDY_BELOW = 1e-5  # Dividing the logits by a lower temperature could overflow.
 _MAX_NGRAM = 64
 _MAX_PHRASES, _MAX_PHRASE_TOKENS = 1000, 64  # Each step compares every one of them.
-_STOP = kinds.text(64, shortest=1)
-_STOPS = kinds.either(_STOP, kinds.list_of(_STOP, 16))
+_STOP = types.text(64, shortest=1)
+_STOPS = types.either(_STOP, types.list_of(_STOP, 16))
 # These parameters choose searches that transformers has moved out to code on the Hub.
 _MOVED_SEARCHES = (
     "penalty_alpha",
@@ -38,30 +47,36 @@ class Decoding:
         self.positions = output_positions(pipeline.model)
         self.defaults = _defaults(pipeline)
 
-    def declare_parameters(self) -> dict[str, Kind]:
-        """Declare every parameter of `generate`. Those that have no bound here are refused."""
+    def declare_parameters(
+        self, own: Mapping[str, ParameterType] | None = None
+    ) -> dict[str, ParameterType]:
+        """Declare the parameters of `generate`, and a model's own. Unbounded ones are refused."""
         from transformers import GenerationConfig
 
         config = self._pipeline.model.config.get_text_config(decoder=True)
-        token = whole(0, getattr(config, "vocab_size", 2**31) - 1)
-        tokens = kinds.list_of(token, 10_000)
-        phrase = kinds.list_of(token, _MAX_PHRASE_TOKENS, 1)
+        size = getattr(config, "vocab_size", 2**31)
+        token = integer(0, size - 1)
+        tokens = types.list_of(token, 10_000)
+        phrase = types.list_of(token, _MAX_PHRASE_TOKENS, 1)
+        biased = types.list_of(
+            integer(1, size - 1), _MAX_PHRASE_TOKENS, 1
+        )  # transformers refuses 0.
         others = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
-        declared = dict.fromkeys(others, kinds.refused("only the model's own config may set it"))
-        declared |= dict.fromkeys(_MOVED_SEARCHES, kinds.refused(_MOVED))
-        declared["num_beam_groups"] = kinds.refused(_MOVED, neutral=1)
-        return declared | {
-            "max_new_tokens": whole(1, 2**63),
-            "max_length": whole(1, 2**63),
-            "min_new_tokens": whole(0),
-            "min_length": whole(0),
+        declared = dict.fromkeys(others, types.refused("only the model's own config may set it"))
+        declared |= dict.fromkeys(_MOVED_SEARCHES, types.refused(_MOVED))
+        declared["num_beam_groups"] = types.refused(_MOVED, neutral=1)
+        declared |= {
+            "max_new_tokens": integer(1, math.inf),
+            "max_length": integer(1, math.inf),
+            "min_new_tokens": integer(0),
+            "min_length": integer(0),
             "max_time": number(0, 1e9),
-            "num_beams": whole(1, 2**63),
-            "num_return_sequences": whole(1, 2**63),
-            "early_stopping": kinds.either(FLAG, kinds.word("never")),
+            "num_beams": integer(1, math.inf),
+            "num_return_sequences": integer(1, math.inf),
+            "early_stopping": types.either(FLAG, types.word("never")),
             "do_sample": FLAG,
             "temperature": number(0, 1000),
-            "top_k": whole(0)._replace(takes_null=True),
+            "top_k": integer(0)._replace(takes_null=True),
             "top_p": PROBABILITY,
             "min_p": PROBABILITY,
             "typical_p": number(1e-9, 1),
@@ -70,35 +85,38 @@ class Decoding:
             "repetition_penalty": number(0.001, 1000),
             "encoder_repetition_penalty": number(0.001, 1000),
             "length_penalty": number(-8, 8),
-            "exponential_decay_length_penalty": kinds.pair(whole(0), number(0, 2)),
-            "no_repeat_ngram_size": whole(0, _MAX_NGRAM),
-            "encoder_no_repeat_ngram_size": whole(0, _MAX_NGRAM),
-            "prompt_lookup_num_tokens": whole(1, _MAX_NGRAM),
+            "exponential_decay_length_penalty": types.pair(integer(0), number(0, 2)),
+            "no_repeat_ngram_size": integer(0, _MAX_NGRAM),
+            "encoder_no_repeat_ngram_size": integer(0, _MAX_NGRAM),
+            "prompt_lookup_num_tokens": types.unused(integer(1)),
             "renormalize_logits": FLAG,
             "remove_invalid_values": FLAG,
-            "use_cache": kinds.unused(FLAG),
-            "return_legacy_cache": kinds.unused(FLAG),
+            "use_cache": types.unused(FLAG),
+            "return_legacy_cache": types.unused(FLAG),
             "stop_strings": _STOPS,
             "stop_sequence": _STOPS,
-            "bad_words_ids": kinds.list_of(phrase, _MAX_PHRASES, 1),
-            "sequence_bias": kinds.list_of(kinds.pair(phrase, number(-1e9, 1e9)), _MAX_PHRASES, 1),
+            "bad_words_ids": types.list_of(phrase, _MAX_PHRASES, 1),
+            "sequence_bias": types.list_of(types.pair(biased, number(-1e9, 1e9)), _MAX_PHRASES, 1),
             "suppress_tokens": tokens,
             "begin_suppress_tokens": tokens,
-            "eos_token_id": kinds.either(token, phrase),
-            "forced_eos_token_id": kinds.either(token, phrase),
+            "eos_token_id": types.either(token, phrase),
+            "forced_eos_token_id": types.either(token, phrase),
             "bos_token_id": token,
             "forced_bos_token_id": token,
             "pad_token_id": token,
             "decoder_start_token_id": token,
         }
+        declared |= own or {}
+        return declared | {"generate_kwargs": types.nested("generate_kwargs", declared)}
 
-    def read(self, parameters: Parameters) -> Parameters:
-        """Check what does not depend on an input, and return the arguments of `generate`."""
-        parameters = dict(parameters)
+    def resolve(self, parameters: Parameters) -> Parameters:
+        """Check what does not depend on an input, and take in what is under `generate_kwargs`."""
+        parameters = {**parameters.get("generate_kwargs", {}), **parameters}
+        parameters.pop("generate_kwargs", None)
         beams, returned = self._given(parameters, "num_beams", "num_return_sequences")
         asks_for_more = parameters.keys() & {"num_beams", "num_return_sequences"}
         if asks_for_more and beams * returned > (limit := self._settings.max_sequences):
-            raise BadRequest(
+            raise OverLimit(
                 f"num_beams times num_return_sequences is {beams} x {returned}, but the limit is "
                 f"{limit}. Ask for fewer, or raise SAGESERVE_MAX_SEQUENCES."
             )
@@ -121,13 +139,17 @@ class Decoding:
     def with_length(self, parameters: Parameters, prompt_tokens: int) -> Parameters:
         """Refuse a length that there is no room for, and return it as `max_new_tokens`.
 
-        transformers 4.57 would let its own default of that overrule a request's `max_length`.
+        The model's own default is lowered to the limit, and not refused.
+        transformers 4.57 would let its default overrule a request's `max_length`.
         """
         parameters = dict(parameters)
         name = "max_new_tokens" if "max_new_tokens" in parameters else "max_length"
+        room = self.room(prompt_tokens)
         if name not in parameters:
-            return parameters
-        asked, room = parameters[name], self.room(prompt_tokens)
+            usual = self.defaults.get("max_new_tokens") or self.defaults.get("max_length")
+            is_over = (usual or DEFAULT_NEW_TOKENS) > self._settings.max_new_tokens
+            return parameters | {"max_new_tokens": room} if is_over else parameters
+        asked = parameters[name]
         new_tokens = asked - prompt_tokens if name == "max_length" else asked
         if new_tokens < 1:
             raise BadRequest(
@@ -142,7 +164,7 @@ class Decoding:
                     f"the model's {self.positions} positions leave {room} after the first "
                     f"{prompt_tokens} (SAGESERVE_MAX_NEW_TOKENS). Ask for fewer"
                 )
-            raise BadRequest(f"{name} asks for {new_tokens} new tokens, but {limit}.")
+            raise OverLimit(f"{name} asks for {new_tokens} new tokens, but {limit}.")
         parameters.pop("max_length", None)
         return parameters | {"max_new_tokens": new_tokens}
 

@@ -3,18 +3,25 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from sageserve.backends.huggingface.tasks import parameters as kinds
+from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.interface import (
     EXAMPLE_TEXT,
-    Item,
+    Answer,
+    CheckedInput,
     Parameters,
     Task,
     text_of,
 )
-from sageserve.backends.huggingface.tasks.limits import Budget, TokenLimit, token_limit
-from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, TOKENIZING, Kind, whole
+from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit, TokenLimit, token_limit
+from sageserve.backends.huggingface.tasks.parameters import (
+    FLAG,
+    TEXT,
+    TOKENIZING,
+    ParameterType,
+    integer,
+)
 from sageserve.backends.huggingface.tasks.tokens import ASK_TO_TRUNCATE, TokenCounter, truncates
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
@@ -28,7 +35,7 @@ _MAX_ANSWERS = 1000
 class EncoderTask(Task):
     """A task whose input is a text or a pair, and whose pipeline hands options to its tokenizer."""
 
-    def count(self, texts: list[str], parameters: Parameters, options: Parameters) -> Item:
+    def count(self, texts: list[str], parameters: Parameters, options: Parameters) -> CheckedInput:
         """Make the item for a text or a pair, counted under these options of the tokenizer."""
         options = {name: options[name] for name in TOKENIZING if name in options}
         model = self.pipeline.model
@@ -38,20 +45,22 @@ class EncoderTask(Task):
         # Without its mask or with padding on its left, a text would see the padding.
         is_unusual = not options.get("return_attention_mask", True) or "padding_side" in options
         short = counted.texts
-        value = dict(zip(self.fields, short, strict=True)) if len(short) > 1 else short[0]
-        return Item(value, parameters, counted.tokens, 1, counted.is_cut, is_unusual)
+        value = dict(zip(self.parts, short, strict=True)) if len(short) > 1 else short[0]
+        return CheckedInput(value, parameters, counted.tokens, 1, counted.is_cut, is_unusual)
 
 
 class TextClassification(EncoderTask):
     """Labels a text, or a pair of texts."""
 
-    fields = ("text", "text_pair")
-    own_parameters: ClassVar[Mapping[str, Kind]] = {
-        "top_k": whole(0)._replace(takes_null=True),
-        "function_to_apply": kinds.ACTIVATION,
-        "return_all_scores": FLAG,
-        **TOKENIZING,
-    }
+    parts = ("text", "text_pair")
+
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "top_k": integer(0)._replace(takes_null=True),
+            "function_to_apply": types.ACTIVATION,
+            "return_all_scores": FLAG,
+            **TOKENIZING,
+        }
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
@@ -64,26 +73,24 @@ class TextClassification(EncoderTask):
         )
         self._label_ids = {label: id for id, label in config.id2label.items()}
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
-            value = dict(zip(self.fields, value[0], strict=True))  # Old callers send [[a, b]].
+            value = dict(zip(self.parts, value[0], strict=True))  # Old callers send [[a, b]].
         if isinstance(value, dict) and "text" in value:
-            given = self.fields if value.get("text_pair") is not None else self.fields[:1]
+            given = self.parts if value.get("text_pair") is not None else self.parts[:1]
             texts = [text_of(value[name], name) for name in given]
         else:
             texts = [text_of(value)]
         return self.count(texts, parameters, self.defaults | parameters)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        parameters = dict(items[0].parameters)
+    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
         if not self._bridges_all_scores:
-            return super().run(items, batch_size)
-        wants_all = parameters.pop("return_all_scores", self._all_scores)
-        if not wants_all or "top_k" in parameters:
-            return super().run([Item(item.value, parameters) for item in items], batch_size)
-        parameters["top_k"] = None
-        answers = super().run([Item(item.value, parameters) for item in items], batch_size)
-        return [sorted(each, key=lambda x: self._label_ids[x["label"]]) for each in answers]
+            return super().call(values, parameters, batch_size)
+        parameters = dict(parameters)
+        if not parameters.pop("return_all_scores", self._all_scores) or "top_k" in parameters:
+            return super().call(values, parameters, batch_size)
+        results = super().call(values, parameters | {"top_k": None}, batch_size)
+        return [sorted(each, key=lambda x: self._label_ids[x["label"]]) for each in results]
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         is_wrapped = isinstance(inputs, str) and "top_k" not in parameters
@@ -93,14 +100,15 @@ class TextClassification(EncoderTask):
 class ZeroShotClassification(Task):
     """Scores a text against each of the caller's labels, as a premise against a hypothesis."""
 
-    own_parameters: ClassVar[Mapping[str, Kind]] = {
-        "candidate_labels": kinds.labels(_MAX_LABELS),
-        "hypothesis_template": kinds.TEMPLATE,
-        "multi_label": FLAG,
-        "multi_class": FLAG,
-        "truncation": kinds.TRUNCATION,
-        "padding": kinds.unused(kinds.PADDING),
-    }
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "candidate_labels": types.labels(_MAX_LABELS),
+            "hypothesis_template": types.TEMPLATE,
+            "multi_label": FLAG,
+            "multi_class": FLAG,
+            "truncation": types.TRUNCATION,
+            "padding": types.unused(types.PADDING),
+        }
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
@@ -113,8 +121,7 @@ class ZeroShotClassification(Task):
     def example(self) -> dict[str, Any]:
         return {"inputs": EXAMPLE_TEXT, "parameters": {"candidate_labels": ["travel", "cooking"]}}
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        parameters = super().read(given)
+    def resolve(self, parameters: Parameters) -> Parameters:
         if "multi_class" in parameters:  # This is the old name.
             parameters["multi_label"] = parameters.pop("multi_class")
         return parameters
@@ -122,7 +129,7 @@ class ZeroShotClassification(Task):
     def count_rows(self, value: Any, parameters: Parameters) -> int:
         return len(self._labels(parameters)) or 1
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         if not self._labels(parameters):
             raise BadRequest('Name the labels: "parameters": {"candidate_labels": ["a", "b"]}.')
         if not text_of(value):
@@ -134,21 +141,21 @@ class ZeroShotClassification(Task):
         rows = self.count_rows(value, parameters)
         is_alone = rows > _MAX_BATCHED_LABELS
         text = counted.texts[0]
-        return Item(text, parameters, counted.tokens, rows, counted.is_cut, is_alone, value)
+        return CheckedInput(text, parameters, counted.tokens, rows, counted.is_cut, is_alone, value)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        if items[0].runs_alone:
-            answers = [self._run_label_by_label(items[0])]
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+        if (first := items[0]).runs_alone:
+            answers = [Answer(self._run_label_by_label(first), self.usage(first))]
         else:
             answers = super().run(items, batch_size)
         for item, answer in zip(items, answers, strict=True):
-            answer["sequence"] = item.original
+            answer.value["sequence"] = item.original
         return answers
 
     def _labels(self, parameters: Parameters) -> Any:
         return parameters.get("candidate_labels") or self.defaults.get("candidate_labels") or []
 
-    def _run_label_by_label(self, item: Item) -> Any:
+    def _run_label_by_label(self, item: CheckedInput) -> Any:
         """Run the pipeline's own steps, without keeping BART's hidden states for every label."""
         pipeline, options = self.pipeline, self.defaults | item.parameters
         names = options.keys() & {"candidate_labels", "hypothesis_template"}
@@ -174,29 +181,30 @@ class ZeroShotClassification(Task):
 class FillMask(EncoderTask):
     """Proposes words for the masks in a text."""
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
         size = self.counter.vocabulary_size
         return {
-            "top_k": whole(1, size),
-            "targets": kinds.either(TEXT, kinds.list_of(kinds.text(100), size, 1)),
-            "truncation": kinds.TRUNCATION,
-            "tokenizer_kwargs": kinds.nested("tokenizer_kwargs", TOKENIZING),
+            "top_k": integer(1, size),
+            "targets": types.either(TEXT, types.list_of(types.text(100), size, 1)),
+            "truncation": types.TRUNCATION,
+            "tokenizer_kwargs": types.nested("tokenizer_kwargs", TOKENIZING),
         }
 
     def example(self) -> dict[str, Any]:
         return {"inputs": f"Paris is the {self.pipeline.tokenizer.mask_token} of France."}
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        return _tokenizer_options_under("tokenizer_kwargs", super().read(given))
+    def resolve(self, parameters: Parameters) -> Parameters:
+        return _tokenizer_options_under("tokenizer_kwargs", parameters)
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         options = parameters.get("tokenizer_kwargs", self.defaults)
         item = self.count([text_of(value)], parameters, options)
         tokenizer = self.pipeline.tokenizer
         options = {name: options[name] for name in TOKENIZING if name in options}
         masks = self.counter.ids(item.value, **options).count(tokenizer.mask_token_id)
         if not masks:
-            raise BadRequest(f"The text has no {tokenizer.mask_token} for the model to fill.")
+            text = "What is left of the text after truncation" if item.is_cut else "The text"
+            raise BadRequest(f"{text} has no {tokenizer.mask_token} for the model to fill.")
         if top_k := parameters.get("top_k"):  # Each proposal repeats the whole text.
             budget.add_inputs(masks * top_k - 1, "proposals, counting top_k for each mask")
         budget.add_reply(masks * (top_k or 1) * item.tokens)
@@ -209,16 +217,17 @@ class FillMask(EncoderTask):
 class FeatureExtraction(EncoderTask):
     """Gives a vector for each token."""
 
-    own_parameters: ClassVar[Mapping[str, Kind]] = {
-        "tokenize_kwargs": kinds.nested("tokenize_kwargs", TOKENIZING),
-        "return_tensors": kinds.either(FLAG, kinds.word("pt")),
-        **TOKENIZING,
-    }
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "tokenize_kwargs": types.nested("tokenize_kwargs", TOKENIZING),
+            "return_tensors": types.either(FLAG, types.word("pt")),
+            **TOKENIZING,
+        }
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        return _tokenizer_options_under("tokenize_kwargs", super().read(given))
+    def resolve(self, parameters: Parameters) -> Parameters:
+        return _tokenizer_options_under("tokenize_kwargs", parameters)
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         options = self.defaults | parameters.get("tokenize_kwargs", {})
         item = self.count([text_of(value)], parameters, options)
         width = getattr(self.pipeline.model.config, "hidden_size", 1)
@@ -229,13 +238,14 @@ class FeatureExtraction(EncoderTask):
 class SentenceEmbedding(Task):
     """Gives one vector for a text. A long text is cut, as such a model is defined to do."""
 
-    own_parameters: ClassVar[Mapping[str, Kind]] = {
-        "prompt": TEXT,
-        "prompt_name": TEXT,
-        "normalize_embeddings": FLAG,
-        "truncate_dim": whole(1),
-        "truncation": kinds.TRUNCATION,
-    }
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "prompt": TEXT,
+            "prompt_name": TEXT,
+            "normalize_embeddings": FLAG,
+            "truncate_dim": integer(1),
+            "truncation": types.TRUNCATION,
+        }
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
@@ -245,7 +255,7 @@ class SentenceEmbedding(Task):
         self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
         self._width = 1  # The length of a whole vector, once one has been made.
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         prompt = self.pipeline.prompt_for(parameters.get("prompt"), parameters.get("prompt_name"))
         counter, short = self.counter, self.counter.shorten(text_of(value))
         ids = self.pipeline.token_ids(short, prompt)
@@ -253,12 +263,12 @@ class SentenceEmbedding(Task):
         if is_cut and not truncates(parameters, default=counter.limit.is_models_own):
             raise counter.refusal([prompt + value], len(ids), ASK_TO_TRUNCATE)
         counter.check_ids(ids)
-        width = min(self._width, parameters.get("truncate_dim", math.inf))
+        width = min(self._width, parameters.get("truncate_dim", self._width))
         budget.add_reply(width * _BYTES_PER_NUMBER)
-        return Item(short, parameters, min(len(ids), counter.limit.tokens), 1, is_cut)
+        return CheckedInput(short, parameters, min(len(ids), counter.limit.tokens), 1, is_cut)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        vectors = super().run(items, batch_size)
+    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
+        vectors = super().call(values, parameters, batch_size)
         self._width = max(self._width, len(vectors[0]))
         return vectors
 
@@ -266,33 +276,31 @@ class SentenceEmbedding(Task):
 class ExtractiveAnswering(Task):
     """Finds the answer to a question in a context, which the pipeline reads in windows."""
 
-    fields = ("question", "context")
+    parts = ("question", "context")
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
-            "top_k": whole(1, _MAX_ANSWERS),
-            "topk": whole(1, _MAX_ANSWERS),
-            "max_answer_len": whole(1),
-            "max_seq_len": whole(1),
-            "doc_stride": whole(0),
-            "max_question_len": whole(1),
+            "top_k": integer(1, _MAX_ANSWERS),
+            "topk": integer(1, _MAX_ANSWERS),
+            "max_answer_len": integer(1),
+            "max_seq_len": integer(1),
+            "doc_stride": integer(0),
+            "max_question_len": integer(1),
             "handle_impossible_answer": FLAG,
             "align_to_words": FLAG,
-            "padding": kinds.unused(kinds.PADDING),
-            "truncation": kinds.unused(kinds.TRUNCATION),
+            "padding": types.unused(types.PADDING),
+            "truncation": types.unused(types.TRUNCATION),
         }
 
     def example(self) -> dict[str, Any]:
         return {"inputs": {"question": "Where is the bridge?", "context": EXAMPLE_TEXT}}
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
-        question, context = map((value if isinstance(value, dict) else {}).get, self.fields)
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
+        question, context = map((value if isinstance(value, dict) else {}).get, self.parts)
         if not (_is_filled(question) and _is_filled(context)):
             raise BadRequest('Each input must be like {"question": "...", "context": "..."}.')
         counter, options = self.counter, self.defaults | parameters
         length = options.get("max_seq_len") or min(self.pipeline.tokenizer.model_max_length, 384)
-        if length > counter.limit.tokens:
-            raise counter.limit.refusal(length, "Lower max_seq_len")
         asked = counter.count([str(question), "-"], {}, "Shorten the question").tokens - 1
 
         # The length of a long context is estimated from its beginning.
@@ -301,17 +309,19 @@ class ExtractiveAnswering(Task):
         counter.check_ids(ids)
         tokens = len(ids) * len(str(context)) // len(sample)
         windows, room = 1, length - asked
+        if (longest := min(asked + tokens, length)) > counter.limit.tokens:
+            raise counter.limit.refusal(longest, "Lower max_seq_len")
         if tokens > room:
             overlap = options.get("doc_stride", min(length // 2, 128))
             if room <= overlap:
-                raise BadRequest(
+                raise OverLimit(
                     f"The question's {asked} tokens leave no room for the context. Shorten it, "
                     "raise max_seq_len, or lower doc_stride."
                 )
             windows = math.ceil((tokens - overlap) / (room - overlap))
             budget.add_inputs(windows - 1, "inputs, counting each window of a context")
         pair = {"question": question, "context": context}
-        return Item(pair, parameters, min(asked + tokens, length), windows)
+        return CheckedInput(pair, parameters, longest, windows)
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         return answers[0] if len(answers) == 1 else answers

@@ -3,16 +3,23 @@
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.tasks import parameters as kinds
-from sageserve.backends.huggingface.tasks.interface import Item, Parameters, Task, text_of
+from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.interface import (
+    Answer,
+    CheckedInput,
+    Parameters,
+    Task,
+    text_of,
+)
 from sageserve.backends.huggingface.tasks.limits import Budget
-from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, Kind
+from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType
 from sageserve.errors import BadRequest
+from sageserve.protocol.messages import Usage
 
 Entity = dict[str, Any]
 
@@ -25,19 +32,19 @@ _WORD_END = re.compile(r"\S(?=\s)")
 class TokenClassification(Task):
     """Finds entities, or any other label for each token."""
 
-    own_parameters: ClassVar[Mapping[str, Kind]] = {
-        "aggregation_strategy": kinds.word("none", "simple", "first", "average", "max"),
-        "grouped_entities": FLAG,
-        "ignore_subwords": FLAG,
-        "ignore_labels": kinds.list_of(TEXT, 10_000),
-        "stride": kinds.whole(0),
-        "is_split_into_words": FLAG,
-        "delimiter": kinds.text(100),
-        "truncation": kinds.unused(kinds.TRUNCATION),
-    }
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "aggregation_strategy": types.word("none", "simple", "first", "average", "max"),
+            "grouped_entities": FLAG,
+            "ignore_subwords": FLAG,
+            "ignore_labels": types.list_of(TEXT, 10_000),
+            "stride": types.integer(0),
+            "is_split_into_words": FLAG,
+            "delimiter": types.text(100),
+            "truncation": types.unused(types.TRUNCATION),
+        }
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        parameters = super().read(given)
+    def resolve(self, parameters: Parameters) -> Parameters:
         if parameters.keys() & {"grouped_entities", "ignore_subwords"}:  # These are the old names.
             by_word = parameters.pop("ignore_subwords", False)
             grouping = "first" if by_word else "simple"
@@ -48,33 +55,37 @@ class TokenClassification(Task):
             raise BadRequest(f"stride is {parameters['stride']}, but it must be at most {most}.")
         return parameters
 
-    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
-        if given.get("is_split_into_words") and isinstance(inputs, list):
+    def is_list(self, inputs: Any, parameters: Parameters) -> bool:
+        if parameters.get("is_split_into_words") and isinstance(inputs, list):
             return isinstance(inputs[0], list)
         return isinstance(inputs, list)
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         if parameters.get("is_split_into_words"):
             return self._check_words(value, parameters)
         sample = self.counter.shorten(text_of(value)[:_PIECE], "right")
         ids = self.counter.ids(sample)
         self.counter.check_ids(ids)
         if len(ids) <= self._max_length and len(sample) == len(value):
-            return Item(value, parameters, len(ids), runs_alone=self._has_stride(parameters))
+            return CheckedInput(
+                value, parameters, len(ids), runs_alone=self._has_stride(parameters)
+            )
         if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
             raise self.counter.refusal([value], len(ids), "Shorten it")
         tokens = len(ids) * len(value) // len(sample)  # This is an estimate from the beginning.
         windows = max(2, math.ceil(tokens / (self._window * 3 / 4)))
         budget.add_inputs(windows - 1, "inputs, counting each window of a text")
-        return Item(value, parameters, self._window, windows, runs_alone=True)
+        return CheckedInput(value, parameters, self._window, windows, runs_alone=True)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        first = items[0]
-        if first.rows > 1:
-            return [list(self._label_in_pieces(first.value, first.parameters))]
-        if first.parameters.get("is_split_into_words"):
-            return list(self.pipeline([first.value], **first.parameters))
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+        if (first := items[0]).rows > 1:
+            return [self._label_in_pieces(first.value, first.parameters)]
         return super().run(items, batch_size)
+
+    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
+        if parameters.get("is_split_into_words"):
+            return list(self.pipeline(values, **parameters))
+        return super().call(values, parameters, batch_size)
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         return answers if is_list or parameters.get("is_split_into_words") else answers[0]
@@ -93,7 +104,7 @@ class TokenClassification(Task):
         """Whether a stride is given, with which the pipeline makes windows by itself."""
         return "stride" in parameters or "tokenizer_params" in self.defaults
 
-    def _check_words(self, words: Any, parameters: Parameters) -> Item:
+    def _check_words(self, words: Any, parameters: Parameters) -> CheckedInput:
         if not (isinstance(words, list) and words and all(isinstance(w, str) for w in words)):
             raise BadRequest("With is_split_into_words, an input must be a list of words.")
         text = " ".join(words)
@@ -104,10 +115,11 @@ class TokenClassification(Task):
             count = len(ids) if is_whole else f"over {self._max_length}"
             raise limit.refusal(count, "Send it as one text, which may have any length")
         self.counter.check_ids(ids)
-        return Item(words, parameters, len(ids), runs_alone=True)
+        return CheckedInput(words, parameters, len(ids), runs_alone=True)
 
-    def _label_in_pieces(self, text: str, parameters: Parameters) -> Iterator[Entity]:
-        """Yield a text's entities, with their places counted from the start of the whole text."""
+    def _label_in_pieces(self, text: str, parameters: Parameters) -> Answer:
+        """Find a text's entities, with their places counted from the start of the whole text."""
+        found = []
         start = tokens_before = 0
         while start < len(text):
             piece = text[start : start + _PIECE]
@@ -126,10 +138,11 @@ class TokenClassification(Task):
                     entity["end"] += start
                     if "index" in entity:
                         entity["index"] += tokens_before
-                    yield entity
+                    found.append(entity)
             tokens = zip(encoding["offset_mapping"], encoding["special_tokens_mask"], strict=True)
             tokens_before += sum(not is_special and at < end for (at, _), is_special in tokens)
             start += end
+        return Answer(found, Usage(input_tokens=tokens_before))
 
     def _label(self, text: str, encoding: Any, parameters: Parameters) -> Any:
         """Score the tokens in windows that overlap, and let the pipeline aggregate them as one.
@@ -164,9 +177,7 @@ def _seam(piece: str, entities: list[Entity]) -> int:
     word_end = _WORD_END.search(piece, len(piece) - _SEAM, len(piece) - _SEAM // 2)
     end = word_end.end() if word_end else len(piece) - _SEAM
     for entity in entities:
-        if len(piece) // 2 < entity["start"] < end < entity["end"]:
-            return int(entity["start"])
-    for entity in entities:  # Such a long group is ended here, and the next piece goes on with it.
         if entity["start"] < end < entity["end"]:
-            return int(entity["end"])
+            is_huge = entity["start"] < len(piece) // 2  # Going back so far would make no progress.
+            return int(entity["end" if is_huge else "start"])
     return end

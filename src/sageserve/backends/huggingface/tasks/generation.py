@@ -2,30 +2,33 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.tasks import parameters as kinds
-from sageserve.backends.huggingface.tasks.decoding import Decoding
+from sageserve.backends.huggingface.lock import checkpoint
+from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.decoding import DEFAULT_NEW_TOKENS, Decoding
 from sageserve.backends.huggingface.tasks.interface import (
     EXAMPLE_TEXT,
-    Item,
+    Answer,
+    CheckedInput,
     Parameters,
     Task,
     text_of,
 )
-from sageserve.backends.huggingface.tasks.limits import Budget
-from sageserve.backends.huggingface.tasks.parameters import FLAG, Kind
+from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
+from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType
 from sageserve.backends.huggingface.tasks.tokens import ASK_TO_TRUNCATE, truncates
-from sageserve.backends.huggingface.turns import checkpoint
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
+from sageserve.protocol.messages import Usage
 
-_DEFAULT_NEW_TOKENS = 256  # This is the pipelines' own default.
+_UNCUT = {"truncation": False, "handle_long_generation": None}
 _SHORT = {"max_new_tokens": 8, "min_length": 0}
-_OBJECTS = kinds.list_of(kinds.where("an object", lambda value: isinstance(value, dict)), 1000)
+_OBJECTS = types.list_of(types.where("an object", lambda value: isinstance(value, dict)), 1000)
 
 
 class Generation(Task):
@@ -38,11 +41,9 @@ class Generation(Task):
         self.decoding = Decoding(pipeline, settings)
         self.can_pause = not keeps_cache_on_model(pipeline, self.decoding.defaults)
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
-        generating = self.decoding.declare_parameters()
-        return generating | {
-            "generate_kwargs": kinds.nested("generate_kwargs", generating),
-            "truncation": kinds.TRUNCATION,
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return self.decoding.declare_parameters() | {
+            "truncation": types.TRUNCATION,
             "return_text": FLAG,
             "return_tensors": FLAG,
             "clean_up_tokenization_spaces": FLAG,
@@ -51,108 +52,110 @@ class Generation(Task):
     def example(self) -> dict[str, Any] | None:
         return {"inputs": EXAMPLE_TEXT, "parameters": _SHORT}
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        parameters = super().read(given)
-        return self.decoding.read(parameters.pop("generate_kwargs", {}) | parameters)
+    def resolve(self, parameters: Parameters) -> Parameters:
+        return self.decoding.resolve(parameters)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
         from transformers import StoppingCriteriaList
 
         (item,) = items
         steps = _StepCounter(self._room(item))
         criteria = StoppingCriteriaList([steps, *item.parameters.get("stopping_criteria", ())])
-        answer = self.pipeline(item.value, **item.parameters | {"stopping_criteria": criteria})
-        item.record_generated(steps.count * len(answer))
-        return [answer]
+        results = self.pipeline(item.value, **item.parameters | {"stopping_criteria": criteria})
+        return [
+            Answer(results, self.usage(item) + Usage(generated_tokens=steps.count * len(results)))
+        ]
 
-    def _room(self, item: Item) -> int:
+    def _room(self, item: CheckedInput) -> int:
         raise NotImplementedError
 
 
 class Continuation(Generation):
     """Continues a prompt or a chat."""
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
         declared = {
             **super().declare_parameters(),
             "return_full_text": FLAG,
-            "prefix": kinds.text(100_000),
-            "handle_long_generation": kinds.word("hole"),
+            "prefix": types.text(100_000),
+            "handle_long_generation": types.word("hole"),
             "add_special_tokens": FLAG,
-            "padding": kinds.unused(kinds.PADDING),
+            "padding": types.unused(types.PADDING),
             "continue_final_message": FLAG,
-            "guidance_scale": kinds.number(-100, 100),
+            "guidance_scale": types.number(-100, 100),
         }
         template = {"enable_thinking": FLAG, "add_special_tokens": FLAG}
         newer = {
             "skip_special_tokens": FLAG,
-            "tokenizer_encode_kwargs": kinds.nested("tokenizer_encode_kwargs", template),
+            "tokenizer_encode_kwargs": types.nested("tokenizer_encode_kwargs", template),
             "tools": _OBJECTS,
             "documents": _OBJECTS,
         }
         named = inspect.signature(self.pipeline._sanitize_parameters).parameters
-        too_old = kinds.refused("it needs a later version of transformers")
+        too_old = types.refused("it needs a later version of transformers")
         return declared | {name: kind if name in named else too_old for name, kind in newer.items()}
 
-    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
+    def is_list(self, inputs: Any, parameters: Parameters) -> bool:
         return isinstance(inputs, list) and not is_chat(inputs)
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
+        if is_chat(value):  # Cutting off a chat's end would lose its question.
+            parameters = parameters | {"truncation": False}
         options = self.defaults | parameters
-        keeps_end = "handle_long_generation" in options
-        may_cut = keeps_end or truncates(options)
+        keeps_end = options.get("handle_long_generation") == "hole"
+        advice = "Send fewer or shorter messages" if is_chat(value) else ASK_TO_TRUNCATE
         text = self._render(value, options) if is_chat(value) else text_of(value)
         short = self.counter.shorten(text, "left" if keeps_end else None)
-        if len(short) < len(text) and (is_chat(value) or not may_cut):
-            advice = "Shorten it" if is_chat(value) else ASK_TO_TRUNCATE
+        if len(short) < len(text) and (is_chat(value) or not (keeps_end or truncates(options))):
             raise self.counter.refusal([text], 0, advice)
         prompt = value if is_chat(value) else short
 
+        ids = uncut = self._tokenize(prompt, parameters | _UNCUT)
         cutting: Parameters = {}
-        if may_cut:
+        if keeps_end or truncates(options):
             parameters = self._with_default_length(parameters)
-        if truncates(options):
-            cutting["max_length"] = self._kept_tokens(parameters)
-        ids = self._tokenize(prompt, parameters | cutting)
+            if truncates(options) and len(uncut) > (kept := self._kept_tokens(parameters)):
+                cutting["max_length"] = kept  # Here the pipeline hands it to the tokenizer.
+            ids = self._tokenize(prompt, parameters | cutting)
         if len(ids) > self.counter.limit.tokens:
-            raise self.counter.refusal([text], len(ids), ASK_TO_TRUNCATE)
+            raise self.counter.refusal([text], len(ids), advice)
         if self.decoding.room(len(ids)) < 1:
-            raise BadRequest(
+            raise OverLimit(
                 f"The prompt's {len(ids)} tokens fill all of the model's {self.decoding.positions} "
-                f"positions (SAGESERVE_MAX_NEW_TOKENS). {ASK_TO_TRUNCATE}."
+                f"positions (SAGESERVE_MAX_NEW_TOKENS). {advice}."
             )
         self.counter.check_ids(ids)
-        parameters = self.decoding.with_length(parameters, max(len(ids), 1))
-        is_cut = may_cut and len(self.counter.ids(short)) > len(ids)
-        if is_cut:  # The pipeline warns of `max_length` beside `max_new_tokens`, so it comes late.
-            parameters |= cutting
-        return Item(prompt, parameters, len(ids), is_cut=is_cut, original=value)
+        parameters = self.decoding.with_length(parameters, max(len(ids), 1)) | cutting
+        is_cut = len(ids) < len(uncut)
+        return CheckedInput(prompt, parameters, len(ids), is_cut=is_cut, original=value)
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
         (item,), (answer,) = items, super().run(items, batch_size)
         echoes = item.parameters.get("return_full_text", True) and item.value is not item.original
-        for result in answer if echoes else ():
+        for result in answer.value if echoes else ():
             if result.get("generated_text", "").startswith(item.value):
                 new_text = result["generated_text"][len(item.value) :]
                 result["generated_text"] = item.original + new_text
         return [answer]
 
-    def _room(self, item: Item) -> int:
+    def _room(self, item: CheckedInput) -> int:
         return self.decoding.room(item.tokens)
 
     def _with_default_length(self, parameters: Parameters) -> Parameters:
         """Fix the number of new tokens, since it decides how much of a long prompt is kept."""
         if parameters.keys() & {"max_new_tokens", "max_length"}:
             return parameters
-        usual = self.decoding.defaults.get("max_new_tokens") or _DEFAULT_NEW_TOKENS
+        usual = self.decoding.defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
         most = self.decoding.room(self.pipeline.tokenizer.model_max_length // 2)
         return parameters | {"max_new_tokens": min(usual, most)}
 
     def _kept_tokens(self, parameters: Parameters) -> int:
         """Return the length to cut a prompt to. The pipeline would leave no room for new tokens."""
         longest = self.pipeline.tokenizer.model_max_length
-        left = self.decoding.positions - parameters.get("max_new_tokens", 1)
-        return int(max(min(longest, left, parameters.get("max_length", longest)), 1))
+        new_tokens = parameters.get("max_new_tokens")
+        left = self.decoding.positions - (new_tokens or 1)
+        asked = parameters.get("max_length", math.inf) - (0 if new_tokens else 1)
+        return int(max(min(longest, left, asked), 1))
 
     def _render(self, chat: list[Any], options: Parameters) -> str:
         """Write a chat as the text that is to be tokenised, to learn whether it is far too long."""
@@ -161,7 +164,13 @@ class Continuation(Generation):
         if len(chat) > self.counter.limit.tokens:
             raise self.counter.limit.refusal(f"over {len(chat)}", "Send fewer messages")
         extras = {name: options[name] for name in ("tools", "documents") if name in options}
-        return str(self.pipeline.tokenizer.apply_chat_template(chat, tokenize=False, **extras))
+        try:
+            return str(self.pipeline.tokenizer.apply_chat_template(chat, tokenize=False, **extras))
+        except Exception as error:  # A template may raise anything for a chat that it cannot write.
+            raise BadRequest(
+                f"The model's chat template cannot write these messages: {error!s:.300}. "
+                'Each needs a "role" and, for most models, a text as its "content".'
+            ) from None
 
     def _tokenize(self, prompt: Any, parameters: Parameters) -> list[int]:
         """Tokenise through the pipeline, whose rules for prefixes and chats vary by version."""
@@ -169,6 +178,7 @@ class Continuation(Generation):
 
         pipeline = self.pipeline
         options = pipeline._preprocess_params | pipeline._sanitize_parameters(**parameters)[0]
+        options |= {name: parameters[name] for name in _UNCUT if name in parameters}
         encoding = pipeline.preprocess(Chat(prompt) if is_chat(prompt) else prompt, **options)
         return list(encoding["input_ids"][0].tolist())
 
@@ -176,18 +186,18 @@ class Continuation(Generation):
 class TextToText(Generation):
     """Summarises, translates or otherwise rewrites a text, with an encoder and a decoder."""
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
-        languages = dict.fromkeys(("src_lang", "tgt_lang"), kinds.text(100))
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        languages = dict.fromkeys(("src_lang", "tgt_lang"), types.text(100))
         return {**super().declare_parameters(), **(languages if self._translates else {})}
 
     def example(self) -> dict[str, Any] | None:
         return None if None in self._languages({}) else super().example()
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
+    def resolve(self, parameters: Parameters) -> Parameters:
         # The decoder's first token counts towards `max_length` and the positions.
-        return self.decoding.with_length(super().read(given), 1)
+        return self.decoding.with_length(super().resolve(parameters), 1)
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         pipeline, counter = self.pipeline, self.counter
         self._check_languages(parameters)
         short = counter.shorten(text_of(value))
@@ -197,14 +207,14 @@ class TextToText(Generation):
             raise counter.refusal([value], len(ids), ASK_TO_TRUNCATE)
         counter.check_ids(ids)
         is_cut = truncates(options) and len(counter.ids(short)) > len(ids)
-        return Item(short, parameters, len(ids), is_cut=is_cut)
+        return CheckedInput(short, parameters, len(ids), is_cut=is_cut)
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         if is_list and all(len(each) == 1 for each in answers):
             return [each[0] for each in answers]
         return super().join(answers, inputs, parameters, is_list)
 
-    def _room(self, item: Item) -> int:
+    def _room(self, item: CheckedInput) -> int:
         return self.decoding.room(1)
 
     @property
@@ -245,7 +255,12 @@ class _StepCounter:
 
 
 def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and isinstance(value[0], dict)
+        and "role" in value[0]
+    )
 
 
 def keeps_cache_on_model(pipeline: Any, defaults: Mapping[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """The interface of a task.
 
-A request meets a task in four steps: `split` it into inputs, `check` each of them, `run` them, and
-`join` their answers. What a check refuses is the caller's fault. Once the model has begun, a
+A request meets a task in four steps: `read` its parameters, `check` each input, `run` the inputs,
+and `join` their answers. What is refused before the model begins is the caller's fault. Any later
 failure is ours.
 """
 
@@ -9,13 +9,19 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
-from sageserve.backends.huggingface.tasks.parameters import Kind, read_parameters, unused, whole
+from sageserve.backends.huggingface.tasks.parameters import (
+    ParameterType,
+    integer,
+    read_parameters,
+    unused,
+)
 from sageserve.backends.huggingface.tasks.tokens import TokenCounter
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
+from sageserve.protocol.messages import Usage
 
 Parameters = dict[str, Any]
 
@@ -23,7 +29,7 @@ EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
 
 
 @dataclass(slots=True)
-class Item:
+class CheckedInput:
     """One input that has passed its checks, with what it uses."""
 
     value: Any
@@ -33,24 +39,26 @@ class Item:
     is_cut: bool = False
     runs_alone: bool = False  # It cannot share a model call with other inputs.
     original: Any = None  # The text as it was sent, if `value` is only a part of that.
-    new_tokens: int = 0
 
-    def record_generated(self, tokens: int) -> None:
-        self.new_tokens = tokens
+
+class Answer(NamedTuple):
+    """What the pipeline has given for one input, and what that has used."""
+
+    value: Any
+    usage: Usage
 
 
 class Task:
     """What one kind of pipeline takes, and how to call it."""
 
     # The names of an input's parts, if it has several. A bare value stands for the first.
-    fields: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
     # The names of the parts of an input that the pipeline also takes as parameters.
-    whole_fields: tuple[str, ...] = ()
+    keyword_parts: tuple[str, ...] = ()
     is_custom = False  # The user's own code decides what an input is.
     can_stream = False
     is_slow = False  # Even one input takes many calls of the model.
     can_pause = True  # Another request may use the pipeline between two calls of the model.
-    own_parameters: ClassVar[Mapping[str, Kind]] = {}
 
     def __init__(self, name: str | None, pipeline: Any, settings: Settings) -> None:
         self.name = name
@@ -58,9 +66,9 @@ class Task:
         self.settings = settings
 
     @functools.cached_property
-    def kinds(self) -> Mapping[str, Kind]:
+    def parameter_types(self) -> Mapping[str, ParameterType]:
         """Every parameter that a request may give. The size of model calls is ours to choose."""
-        return {"batch_size": unused(whole(1)), **self.declare_parameters()}
+        return {"batch_size": unused(integer(1)), **self.declare_parameters()}
 
     @functools.cached_property
     def defaults(self) -> Parameters:
@@ -73,8 +81,8 @@ class Task:
         model = self.pipeline.model
         return TokenCounter(self.pipeline.tokenizer, model, token_limit(model, self.settings))
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
-        return self.own_parameters
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {}
 
     def example(self) -> dict[str, Any] | None:
         """Return a request that any sound model of this task can answer, if one is known."""
@@ -84,15 +92,22 @@ class Task:
         """Raise a `ModelError` if the model would fail on inputs that a trial does not show."""
         self.counter.check_vocabulary()
 
-    def check_first_call(self, length: int) -> None:
-        """Refuse a number of tokens that the model is about to read, if `check` could not count."""
+    def check_length(self, parameters: Parameters, tokens: int) -> None:
+        """Refuse the first tokens that reach the model, if `check` could not count them."""
 
     def read(self, given: Mapping[str, Any]) -> Parameters:
-        """Check a request's parameters, and return them as `check` and `join` take them."""
-        parameters: Parameters = read_parameters(given, self.kinds, str(self.name))
+        """Check the type and the bounds of each parameter."""
+        parameters: Parameters = read_parameters(given, self.parameter_types, str(self.name))
         return parameters
 
-    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
+    def resolve(self, parameters: Parameters) -> Parameters:
+        """Check what `read` has given as a whole, and turn it into the pipeline's parameters.
+
+        It may change the dict. It runs for each input that has parameters of its own, so is quick.
+        """
+        return parameters
+
+    def is_list(self, inputs: Any, parameters: Parameters) -> bool:
         """Whether a request's `inputs` is a list of inputs."""
         return isinstance(inputs, list)
 
@@ -100,19 +115,27 @@ class Task:
         """Tell how often an input counts towards the limit on inputs, without tokenising it."""
         return 1
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         """Count an input's tokens, and raise `BadRequest` if the model cannot take it."""
         raise NotImplementedError
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        """Return each item's answer. Several have equal parameters, and may be padded together."""
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+        """Answer these inputs. Several have equal parameters, and may be padded together."""
+        values = self.call([item.value for item in items], items[0].parameters, batch_size)
+        return [Answer(value, self.usage(item)) for item, value in zip(items, values, strict=True)]
+
+    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
+        """Call the pipeline, and return its result for each value."""
         from transformers import Pipeline
 
-        # A subclass's `__call__` would reshape the answers, each in its own way.
-        call = functools.partial(Pipeline.__call__, self.pipeline, **items[0].parameters)
-        if len(items) == 1 and batch_size == 1:
-            return [call(items[0].value)]
-        return list(call([item.value for item in items], batch_size=batch_size))
+        # A subclass's `__call__` would reshape the results, each in its own way.
+        call = functools.partial(Pipeline.__call__, self.pipeline, **parameters)
+        if len(values) == 1 and batch_size == 1:
+            return [call(values[0])]
+        return list(call(values, batch_size=batch_size))
+
+    def usage(self, item: CheckedInput) -> Usage:
+        return Usage(input_tokens=item.tokens * item.rows, cut_inputs=int(item.is_cut))
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         """Give a request's answers the shape that its pipeline would."""

@@ -7,11 +7,17 @@ from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
 _RELATIVE_TOKENS = 2048  # Attention's memory grows with the square of an input's length.
+_FRAMES_PER_SECOND = 50
 _DEFAULT_INPUTS = 100_000
 _MAX_IMAGES = 4  # A request's images may have the pixels of this many largest ones.
+_POSITION_TABLE = "embeddings.position_embeddings"
 # The names under which a config gives its positions.
 _INPUT_POSITIONS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len")
 _OUTPUT_POSITIONS = ("max_target_positions", "max_decoder_position_embeddings", *_INPUT_POSITIONS)
+
+
+class OverLimit(BadRequest):
+    """A request that is well formed, but asks for more than a limit allows."""
 
 
 class TokenLimit(NamedTuple):
@@ -20,28 +26,33 @@ class TokenLimit(NamedTuple):
     tokens: int
     is_models_own: bool  # The model has no more positions, so that no setting can raise it.
 
-    def refusal(self, count: object, advice: str = "Shorten it") -> BadRequest:
+    def refusal(self, count: object, advice: str = "Shorten it") -> OverLimit:
         if self.is_models_own:
             limit = f"the model takes at most {self.tokens} (SAGESERVE_MAX_INPUT_TOKENS). {advice}."
         else:
             limit = f"the limit is {self.tokens}. {advice}, or raise SAGESERVE_MAX_INPUT_TOKENS."
-        return BadRequest(f"The input has {count} tokens, but {limit}")
+        return OverLimit(f"The input has {count} tokens, but {limit}")
 
 
 def token_limit(model: Any, settings: Settings) -> TokenLimit:
-    """Work out the limit. A setting can raise it only if the model has no table of positions."""
+    """Work out the limit. A setting can raise it only if the model's positions are relative."""
     config = _text_config(getattr(model.config, "encoder", None) or model.config)
     positions = _positions(config, _INPUT_POSITIONS)
     if positions:
         # RoBERTa and its relatives count positions from after their padding id.
-        embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
-        padding_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-        positions -= 0 if padding_id is None else padding_id + 1
-    is_rotary = any(getattr(config, name, None) for name in ("rope_theta", "rope_parameters"))
+        modules = model.named_modules() if hasattr(model, "named_modules") else ()
+        table = next((each for name, each in modules if name.endswith(_POSITION_TABLE)), None)
+        if (padding_id := getattr(table, "padding_idx", None)) is not None:
+            positions -= padding_id + 1
     wanted = settings.max_input_tokens or positions or _RELATIVE_TOKENS
-    if positions and wanted >= positions and not is_rotary:
+    if positions and wanted >= positions:
         return TokenLimit(positions, True)
     return TokenLimit(wanted, False)
+
+
+def audio_seconds(settings: Settings) -> float:
+    """Return how much sound a model of wav2vec2's kind may read at once. Its frames are tokens."""
+    return (settings.max_input_tokens or _RELATIVE_TOKENS) / _FRAMES_PER_SECOND
 
 
 def output_positions(model: Any) -> float:
@@ -63,15 +74,14 @@ def _positions(config: Any, names: tuple[str, ...]) -> int | None:
 
 
 class Budget:
-    """Adds up what one request asks for, and raises `BadRequest` once that is over a limit."""
+    """Adds up what one request asks for, and raises `OverLimit` once that is over a limit."""
 
-    def __init__(self, settings: Settings, writes_reply: bool) -> None:
-        """With `writes_reply`, predictions go into the reply as they are, so they must fit it."""
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._max_inputs = settings.max_inputs or (
             math.inf if settings.batch_transform else _DEFAULT_INPUTS
         )
-        self._max_reply = settings.max_response_size if writes_reply else math.inf
+        self._max_reply = settings.max_response_size
         self._inputs = self._reply_bytes = self.pixels = 0
         self._seconds = 0.0
 
@@ -82,7 +92,7 @@ class Budget:
     def add_inputs(self, count: int, what: str = "inputs, counting each label of each") -> None:
         self._inputs += count
         if self._inputs > self._max_inputs:
-            raise BadRequest(
+            raise OverLimit(
                 f"The request has {self._inputs} {what}, but the limit is {self._max_inputs}. "
                 "Send fewer at a time, or raise SAGESERVE_MAX_INPUTS."
             )
@@ -91,7 +101,7 @@ class Budget:
         """Count the least that an answer adds to the reply, so as to make none that is too big."""
         self._reply_bytes += size
         if self._reply_bytes > self._max_reply:
-            raise BadRequest(
+            raise OverLimit(
                 f"The reply would be over the limit of {self._max_reply} bytes. Ask for less at a "
                 "time, or raise TS_MAX_RESPONSE_SIZE."
             )
@@ -99,7 +109,7 @@ class Budget:
     def add_pixels(self, count: int) -> None:
         self.pixels += count
         if self.pixels > (limit := _MAX_IMAGES * self._settings.max_image_pixels):
-            raise BadRequest(
+            raise OverLimit(
                 f"The request's images have over {limit} pixels in all. Send fewer at a time, or "
                 "raise SAGESERVE_MAX_IMAGE_PIXELS."
             )
@@ -107,7 +117,7 @@ class Budget:
     def add_audio(self, seconds: float) -> None:
         self._seconds += seconds
         if self.seconds_left < 0:
-            raise BadRequest(
+            raise OverLimit(
                 f"The request has over {self._settings.max_audio_seconds} s of audio. Send less "
                 "at a time, or raise SAGESERVE_MAX_AUDIO_SECONDS."
             )

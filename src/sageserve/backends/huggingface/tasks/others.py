@@ -10,20 +10,26 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.media import takes_media
-from sageserve.backends.huggingface.tasks import parameters as kinds
+from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.decoding import Decoding
 from sageserve.backends.huggingface.tasks.generation import keeps_cache_on_model
-from sageserve.backends.huggingface.tasks.interface import EXAMPLE_TEXT, Item, Parameters
+from sageserve.backends.huggingface.tasks.interface import EXAMPLE_TEXT, CheckedInput, Parameters
 from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
-from sageserve.backends.huggingface.tasks.media_tasks import TIMEOUT, MediaTask, example_image
+from sageserve.backends.huggingface.tasks.media_tasks import (
+    LABELLING,
+    LABELS,
+    TIMEOUT,
+    MediaTask,
+    example_image,
+)
 from sageserve.backends.huggingface.tasks.parameters import (
     ANYTHING,
     FLAG,
     PROBABILITY,
     TEXT,
-    Kind,
+    ParameterType,
+    integer,
     number,
-    whole,
 )
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, ModelError
@@ -39,12 +45,10 @@ _FORBIDDEN = (
 )
 _STREAMING = ("text-generation", "text2text-generation", "summarization", "translation")
 _TEXT_KEYS = ("text", "content", "question", "query", "prompt")
-_TEXTS = kinds.either(TEXT, kinds.list_of(TEXT, 1000, 1))
-_LABELS = kinds.labels(1000)  # All of them go through the model in one call.
-_LABELLING = {"candidate_labels": _LABELS, "hypothesis_template": kinds.TEMPLATE}
+_TEXTS = types.either(TEXT, types.list_of(TEXT, 1000, 1))
 _EXAMPLE_LABELS = {"candidate_labels": ["a bridge", "a cat"]}
-_RANKING = {"top_k": whole(1)}
-_PADDING = {"padding": kinds.PADDING, "truncation": kinds.TRUNCATION}
+_RANKING = {"top_k": integer(1)}
+_PADDING = {"padding": types.PADDING, "truncation": types.TRUNCATION}
 _CHATTING = {
     "text": ANYTHING,
     "return_full_text": FLAG,
@@ -58,8 +62,8 @@ _CHATTING = {
 class Declaration(NamedTuple):
     """What one of transformers' other tasks takes."""
 
-    parameters: Mapping[str, Kind]
-    fields: tuple[str, ...] = ()
+    parameters: Mapping[str, ParameterType]
+    keyword_parts: tuple[str, ...] = ()
     example: Parameters | None = None  # The parameters with which it can answer for any image.
 
 
@@ -71,7 +75,7 @@ DECLARATIONS = {
     "image-feature-extraction": Declaration({"pool": FLAG, "return_tensors": FLAG}, example={}),
     "image-segmentation": Declaration(
         {
-            "subtask": kinds.word("semantic", "instance", "panoptic"),
+            "subtask": types.word("semantic", "instance", "panoptic"),
             "threshold": PROBABILITY,
             "mask_threshold": PROBABILITY,
             "overlap_mask_area_threshold": PROBABILITY,
@@ -80,18 +84,18 @@ DECLARATIONS = {
     ),
     "mask-generation": Declaration(
         {
-            "points_per_batch": whole(1, 256),
-            "points_per_crop": whole(1, 64),
-            "crops_n_layers": whole(0, 2),
+            "points_per_batch": integer(1, 256),
+            "points_per_crop": integer(1, 64),
+            "crops_n_layers": integer(0, 2),
             "crop_overlap_ratio": PROBABILITY,
-            "crop_n_points_downscale_factor": whole(1, 64),
+            "crop_n_points_downscale_factor": integer(1, 64),
             "pred_iou_thresh": PROBABILITY,
             "stability_score_thresh": PROBABILITY,
             "stability_score_offset": number(-100, 100),
             "mask_threshold": number(-100, 100),
             "crops_nms_thresh": PROBABILITY,
-            "max_hole_area": whole(0),
-            "max_sprinkle_area": whole(0),
+            "max_hole_area": integer(0),
+            "max_sprinkle_area": integer(0),
             "output_rle_mask": FLAG,
             "output_bboxes_mask": FLAG,
         }
@@ -99,15 +103,14 @@ DECLARATIONS = {
     "video-classification": Declaration(
         {
             **_RANKING,
-            "function_to_apply": kinds.ACTIVATION,
-            "num_frames": whole(1, 256),
-            "frame_sampling_rate": whole(1, 256),
+            "function_to_apply": types.ACTIVATION,
+            "num_frames": integer(1, 256),
+            "frame_sampling_rate": integer(1, 256),
         }
     ),
-    "zero-shot-image-classification": Declaration(_LABELLING, example=_EXAMPLE_LABELS),
-    "zero-shot-audio-classification": Declaration(_LABELLING),
+    "zero-shot-image-classification": Declaration(LABELLING, example=_EXAMPLE_LABELS),
     "zero-shot-object-detection": Declaration(
-        {**_RANKING, "candidate_labels": _LABELS, "threshold": PROBABILITY},
+        {**_RANKING, "candidate_labels": LABELS, "threshold": PROBABILITY},
         ("image", "candidate_labels"),
         _EXAMPLE_LABELS,
     ),
@@ -119,13 +122,13 @@ DECLARATIONS = {
     ),
     "document-question-answering": Declaration(
         {
-            "top_k": whole(1, 1000),
+            "top_k": integer(1, 1000),
             "question": TEXT,
             "word_boxes": ANYTHING,
-            "max_answer_len": whole(1),
-            "max_question_len": whole(1),
+            "max_answer_len": integer(1),
+            "max_question_len": integer(1),
             "handle_impossible_answer": FLAG,
-            "lang": kinds.text(100),
+            "lang": types.text(100),
         },
         ("image", "question", "word_boxes"),
     ),
@@ -139,7 +142,7 @@ DECLARATIONS = {
 }
 
 
-class WholeInputTask(MediaTask):
+class PassThroughTask(MediaTask):
     """A task that leaves lists to its pipeline, and counts tokens only as the model gets them."""
 
     is_slow = True
@@ -151,47 +154,45 @@ class WholeInputTask(MediaTask):
         generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[union-attr]
         self.decoding = Decoding(pipeline, settings) if generates else None
 
-    def check_first_call(self, length: int) -> None:
-        if self._limit and length > self._limit.tokens:
-            raise self._limit.refusal(length)
+    def check_length(self, parameters: Parameters, tokens: int) -> None:
+        if self._limit and tokens > self._limit.tokens:
+            raise self._limit.refusal(tokens)
+        if self.decoding and not self.pipeline.model.config.is_encoder_decoder:
+            self.decoding.with_length(parameters.get("generate_kwargs", parameters), tokens)
 
-    def is_list(self, inputs: Any, given: Mapping[str, Any]) -> bool:
+    def is_list(self, inputs: Any, parameters: Parameters) -> bool:
         return False
 
     def count_rows(self, value: Any, parameters: Parameters) -> int:
-        names = {"candidate_labels", *self.whole_fields}
+        names = {"candidate_labels", *self.keyword_parts}
         lists = [value, *map(parameters.get, names)]
         return math.prod(len(each) for each in lists if isinstance(each, list))
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         for key, _ in _entries([value, parameters]):
             if key in _FORBIDDEN:
                 raise BadRequest(f"A request may not set {key}. Leave it out.")
         if takes_media(self.pipeline):
             value = self.media.read(value, budget)
             parameters = self.media.read(parameters, budget, None)
-        return Item(value, parameters, runs_alone=True)
-
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
-        return [self.pipeline(item.value, **item.parameters) for item in items]
+        return CheckedInput(value, parameters, runs_alone=True)
 
 
-class DeclaredTask(WholeInputTask):
+class DeclaredTask(PassThroughTask):
     """One of transformers' own tasks from `DECLARATIONS`."""
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
         self._declaration = DECLARATIONS[name]
-        self.whole_fields = self._declaration.fields
+        self.keyword_parts = self._declaration.keyword_parts
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
         declared = dict(self._declaration.parameters)
         if "image" in str(self.name) or getattr(self.pipeline, "image_processor", None):
             declared["timeout"] = TIMEOUT
         if self.decoding:
             generating = self.decoding.declare_parameters()
-            nested = kinds.nested("generate_kwargs", generating)
-            declared = generating | declared | {"generate_kwargs": nested, "forward_params": nested}
+            declared = generating | declared | {"forward_params": generating["generate_kwargs"]}
         return declared
 
     def example(self) -> dict[str, Any] | None:
@@ -202,21 +203,18 @@ class DeclaredTask(WholeInputTask):
             return None
         return {"inputs": example_image(), "parameters": parameters | short}
 
-    def read(self, given: Mapping[str, Any]) -> Parameters:
-        parameters = super().read(given)
+    def resolve(self, parameters: Parameters) -> Parameters:
         if not self.decoding:
             return parameters
-        generating = parameters.pop("forward_params", {}) | parameters.pop("generate_kwargs", {})
-        for name in parameters.keys() - {*self._declaration.parameters, "timeout"}:
-            generating[name] = parameters.pop(name)
-        if generating:
-            generating = self.decoding.with_length(self.decoding.read(generating), 1)
-            parameters["generate_kwargs"] = generating
-        return parameters
+        names = parameters.keys() & {*self._declaration.parameters, "timeout"}
+        own = {name: parameters.pop(name) for name in names}
+        generating = self.decoding.resolve(parameters.pop("forward_params", {}) | parameters)
+        generating = self.decoding.with_length(generating, 1)
+        return own | {"generate_kwargs": generating} if generating else own
 
-    def check(self, value: Any, parameters: Parameters, budget: Budget) -> Item:
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         if isinstance(value, dict):  # A pipeline reads the parts of such an input only from there.
-            parts = {name: parameters[name] for name in self.whole_fields if name in parameters}
+            parts = {name: parameters[name] for name in self.keyword_parts if name in parameters}
             parameters = {name: parameters[name] for name in parameters.keys() - parts.keys()}
             value = parts | value
             if "candidate_labels" in value:
@@ -235,7 +233,7 @@ class DeclaredTask(WholeInputTask):
                 raise self.counter.refusal([text], 0, "Shorten it")
 
 
-class CustomTask(WholeInputTask):
+class CustomTask(PassThroughTask):
     """A user's own pipeline, or whatever else model_fn has returned.
 
     It gets any parameter. If its model generates, those of `generate` have their usual bounds.
@@ -249,36 +247,38 @@ class CustomTask(WholeInputTask):
         if self.decoding and self.can_stream:
             self.can_pause = not keeps_cache_on_model(pipeline, self.decoding.defaults)
 
-    def declare_parameters(self) -> Mapping[str, Kind]:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
         if self.name is None:
             return {"batch_size": ANYTHING}
         named = inspect.signature(self.pipeline._sanitize_parameters).parameters.values()
         declared = {each.name: ANYTHING for each in named if each.kind is not each.VAR_KEYWORD}
         if self.decoding:
-            generating = self.decoding.declare_parameters()
-            declared |= generating | {"generate_kwargs": kinds.nested("generate", generating)}
+            declared |= self.decoding.declare_parameters()
         return declared
 
     def example(self) -> None:
         return None
 
     def read(self, given: Mapping[str, Any]) -> Parameters:
-        known = {name: value for name, value in given.items() if name in self.kinds}
-        parameters = super().read(known)
-        if self.decoding:
-            self.decoding.with_length(parameters.get("generate_kwargs", {}), 1)
-            self.decoding.read(parameters.get("generate_kwargs", {}))
-            self.decoding.with_length(parameters, 1)
-            parameters = self.decoding.read(parameters)
-        return parameters | {name: given[name] for name in given.keys() - known.keys()}
+        known = {name: value for name, value in given.items() if name in self.parameter_types}
+        return super().read(known) | {name: given[name] for name in given.keys() - known.keys()}
 
-    def run(self, items: list[Item], batch_size: int) -> list[Any]:
+    def resolve(self, parameters: Parameters) -> Parameters:
+        if (
+            self.decoding
+        ):  # The pipeline gets them where it may expect them, so they are only checked.
+            self.decoding.with_length(self.decoding.resolve(parameters), 1)
+        if self.decoding and "stop_strings" in parameters:
+            parameters["tokenizer"] = self.pipeline.tokenizer
+        return parameters
+
+    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
         if not callable(self.pipeline):
             raise ModelError(
                 f"model_fn returned a {type(self.pipeline).__name__}, which cannot be called. "
                 "Return a pipeline, or define predict_fn(data, model)."
             )
-        return super().run(items, batch_size)
+        return super().call(values, parameters, batch_size)
 
 
 def _entries(values: list[Any]) -> Iterator[tuple[Any, Any]]:

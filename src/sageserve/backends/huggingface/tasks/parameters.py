@@ -1,4 +1,4 @@
-"""The kinds of value that a task declares for its parameters, each with its bounds."""
+"""The types of value that a task declares for its parameters, each with its bounds."""
 
 import contextlib
 import difflib
@@ -11,7 +11,7 @@ from sageserve.errors import BadRequest
 _MAX_TEXT = 10_000  # A parameter's text may be repeated for every input of a request.
 
 
-class Kind(NamedTuple):
+class ParameterType(NamedTuple):
     """The values of a parameter. `convert` raises ValueError for others, and gives None to omit."""
 
     allowed: str
@@ -19,22 +19,27 @@ class Kind(NamedTuple):
     takes_null: bool = False  # Otherwise null means that the parameter is not given.
 
 
-def read_parameters(given: Mapping[str, Any], kinds: Mapping[str, Kind], owner: str) -> Any:
+def read_parameters(
+    given: Mapping[str, Any], declared: Mapping[str, ParameterType], owner: str
+) -> Any:
     """Return the parameters to pass on, or raise a `BadRequest` that names the one at fault."""
     parameters: dict[str, Any] = {}
     for name, value in given.items():
-        if (kind := kinds.get(name)) is None:
-            near = difflib.get_close_matches(str(name)[:100], kinds, n=1)
+        if (option := declared.get(name)) is None:
+            near = difflib.get_close_matches(str(name)[:100], declared, n=1)
+            near = [known for known in declared if known.startswith(f"{name}_")][:1] or near
             advice = f"Did you mean {near[0]}?" if near else "Leave it out."
             raise BadRequest(f"{owner} has no parameter {name!r:.100}. {advice}")
         if value is None:
-            if kind.takes_null:
+            if option.takes_null:
                 parameters[name] = None
             continue
         try:
-            converted = kind.convert(value)
+            converted = option.convert(value)
         except ValueError:
-            raise BadRequest(f"{name} is {value!r:.100}, but it must be {kind.allowed}.") from None
+            raise BadRequest(
+                f"{name} is {value!r:.100}, but it must be {option.allowed}."
+            ) from None
         if converted is not None:
             parameters[name] = converted
     return parameters
@@ -42,7 +47,7 @@ def read_parameters(given: Mapping[str, Any], kinds: Mapping[str, Kind], owner: 
 
 def where(
     allowed: str, accepts: Callable[[Any], bool], convert: Callable[[Any], Any] | None = None
-) -> Kind:
+) -> ParameterType:
     """Allow the values that pass a test."""
 
     def checked(value: Any) -> Any:
@@ -50,25 +55,26 @@ def where(
             raise ValueError
         return convert(value) if convert else value
 
-    return Kind(allowed, checked)
+    return ParameterType(allowed, checked)
 
 
-def whole(low: int, high: int = 2**31 - 1) -> Kind:
-    allowed = f"a whole number from {low} to {high}"
+def integer(low: int, high: float = 2**31 - 1) -> ParameterType:
+    """Allow whole numbers. An endless `high` is for a number that a setting limits."""
+    allowed = f"a whole number from {low} to {high}".replace("to inf", "up")
     return where(allowed, lambda value: type(value) is int and low <= value <= high)
 
 
-def number(low: float, high: float) -> Kind:
+def number(low: float, high: float) -> ParameterType:
     allowed = f"a number from {low:g} to {high:g}"
     return where(allowed, lambda value: type(value) in (int, float) and low <= value <= high, float)
 
 
-def text(length: int = _MAX_TEXT, shortest: int = 0) -> Kind:
+def text(length: int = _MAX_TEXT, shortest: int = 0) -> ParameterType:
     allowed = f"a text of {shortest} to {length} characters"
     return where(allowed, lambda value: isinstance(value, str) and shortest <= len(value) <= length)
 
 
-def word(*words: str) -> Kind:
+def word(*words: str) -> ParameterType:
     """Allow these words, in any letter case."""
     allowed = "one of " + ", ".join(words)
     return where(
@@ -76,15 +82,15 @@ def word(*words: str) -> Kind:
     )
 
 
-def list_of(kind: Kind, length: int, shortest: int = 0) -> Kind:
+def list_of(option: ParameterType, length: int, shortest: int = 0) -> ParameterType:
     return where(
-        f"a list of {shortest} to {length}, each {kind.allowed}",
+        f"a list of {shortest} to {length}, each {option.allowed}",
         lambda value: isinstance(value, list | tuple) and shortest <= len(value) <= length,
-        lambda value: [kind.convert(each) for each in value],
+        lambda value: [option.convert(each) for each in value],
     )
 
 
-def pair(first: Kind, second: Kind) -> Kind:
+def pair(first: ParameterType, second: ParameterType) -> ParameterType:
     return where(
         f"a pair of {first.allowed}, and {second.allowed}",
         lambda value: isinstance(value, list) and len(value) == 2,
@@ -92,35 +98,35 @@ def pair(first: Kind, second: Kind) -> Kind:
     )
 
 
-def either(*kinds: Kind) -> Kind:
+def either(*choices: ParameterType) -> ParameterType:
     def convert(value: Any) -> Any:
-        for kind in kinds:
+        for option in choices:
             with contextlib.suppress(ValueError):
-                return kind.convert(value)
+                return option.convert(value)
         raise ValueError
 
-    return Kind(", or ".join(kind.allowed for kind in kinds), convert)
+    return ParameterType(", or ".join(option.allowed for option in choices), convert)
 
 
-def nested(name: str, kinds: Mapping[str, Kind]) -> Kind:
+def nested(name: str, declared: Mapping[str, ParameterType]) -> ParameterType:
     """Allow an object that holds further parameters."""
     return where(
         "an object",
         lambda value: isinstance(value, dict),
-        lambda value: read_parameters(value, kinds, name),
+        lambda value: read_parameters(value, declared, name),
     )
 
 
-def unused(kind: Kind) -> Kind:
+def unused(option: ParameterType) -> ParameterType:
     """Allow a parameter that changes no answer, and do not pass it on."""
 
     def convert(value: Any) -> None:
-        kind.convert(value)
+        option.convert(value)
 
-    return Kind(kind.allowed, convert)
+    return ParameterType(option.allowed, convert)
 
 
-def refused(reason: str, neutral: object = None) -> Kind:
+def refused(reason: str, neutral: object = None) -> ParameterType:
     """Refuse a parameter of transformers, unless its value asks for nothing."""
     return unused(where(f"left out, since {reason}", lambda value: not value or value == neutral))
 
@@ -129,10 +135,10 @@ def _is_template(value: Any) -> bool:
     """Whether `str.format` only inserts a label. A width would let it make gigabytes of text."""
     parts = string.Formatter().parse(TEXT.convert(value))
     fields = [part[1:] for part in parts if part[1] is not None]
-    return fields in ([("", "", None)], [("0", "", None)])
+    return fields == [("", "", None)] or (set(fields) == {("0", "", None)} and len(fields) < 10)
 
 
-def labels(count: int) -> Kind:
+def labels(count: int) -> ParameterType:
     """Allow up to so many labels, as a list or between commas."""
     several = list_of(either(TEXT, where("a number", lambda v: type(v) in (int, float))), count, 1)
 
@@ -141,10 +147,10 @@ def labels(count: int) -> Kind:
             value = [label.strip() for label in value.split(",") if label.strip()]
         return several.convert(value)
 
-    return Kind(f"a list of 1 to {count} labels, each {TEXT.allowed}", convert)
+    return ParameterType(f"a list of 1 to {count} labels, each {TEXT.allowed}", convert)
 
 
-ANYTHING = Kind("anything", lambda value: value, takes_null=True)
+ANYTHING = ParameterType("anything", lambda value: value, takes_null=True)
 FLAG = where("true or false", lambda value: value in (True, False), bool)
 TEXT = text()
 PROBABILITY = number(0, 1)
@@ -155,9 +161,9 @@ PADDING = either(FLAG, word("longest", "max_length", "do_not_pad"))
 # These are the tokenizer's. The length that results from them is held to the limit on tokens.
 TOKENIZING = {
     "truncation": TRUNCATION,
-    "max_length": whole(1),
+    "max_length": integer(1),
     "padding": PADDING,
-    "pad_to_multiple_of": whole(1, 1024),
+    "pad_to_multiple_of": integer(1, 1024),
     "padding_side": word("left", "right"),
     "add_special_tokens": FLAG,
     "split_special_tokens": FLAG,

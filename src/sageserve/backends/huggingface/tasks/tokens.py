@@ -50,7 +50,7 @@ class TokenCounter:
             raise self.limit.refusal(options["max_length"], "Lower max_length")
         short = list(map(self.shorten, texts))
         ids = self.ids(*short, add_special_tokens=options.get("add_special_tokens", True))
-        whole = len(ids)
+        uncut_tokens = len(ids)
         if options.keys() - {"add_special_tokens"}:
             ids = self.ids(*short, **options)
         if len(ids) > limit:
@@ -60,7 +60,7 @@ class TokenCounter:
         if not ids:
             raise BadRequest("The text is empty, and this model needs at least one token.")
         self.check_ids(ids)
-        return Counted(short, len(ids), is_cut=len(ids) < whole)
+        return Counted(short, len(ids), is_cut=len(ids) < uncut_tokens)
 
     def refusal(self, texts: Sequence[str], at_least: int, advice: str) -> BadRequest:
         """Make the error for an input that is too long, with its count if that is quick to get."""

@@ -5,6 +5,7 @@ the model makes each of its calls a checkpoint, at which work can end or give wa
 """
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +54,7 @@ class Turn:
         self.has_called_model = False
 
     def begin_run(self, check_length: Callable[[int], None]) -> None:
-        """Begin a call of the pipeline. The callback may refuse the tokens of its first input."""
+        """Begin a call of the pipeline. The callback may refuse the first tokens that it reads."""
         self._check_length, self.has_called_model = check_length, False
 
     def stop_if_abandoned(self) -> None:
@@ -61,28 +62,34 @@ class Turn:
         if self._requests and all(request.is_abandoned for request in self._requests):
             raise self._requests[0].cancellation or CallerGone("The caller has hung up.")
 
-    def give_way(self) -> None:
+    def yield_lock(self) -> None:
         """Let waiting requests use the pipeline, which must be between two of its calls."""
+        self.stop_if_abandoned()
         if time.monotonic() - self._since > _SLICE_SECONDS:
             self._lock.release()
             self._lock.acquire(self._requests)
             self._since = time.monotonic()
-        self.stop_if_abandoned()
+            self.stop_if_abandoned()
 
     def checkpoint(self) -> None:
         """Give way in the middle of a pipeline's call if that is safe, or else only stop."""
         if self._can_pause:
-            self.give_way()
+            self.yield_lock()
         self.stop_if_abandoned()
 
-    def on_model_call(self, input_ids: Any) -> None:
-        if not self.has_called_model and self._check_length and torch.is_tensor(input_ids):
-            self._check_length(input_ids.shape[-1])
+    def on_model_call(self, input_ids: Any, is_outermost: bool) -> None:
+        """Check a call's tokens, and stop or give way. Within the model it is safe only to stop."""
+        if self._check_length and torch.is_tensor(input_ids):
+            check, self._check_length = self._check_length, None
+            check(input_ids.shape[-1])
         self.has_called_model = True
-        self.checkpoint()
+        if is_outermost:
+            self.checkpoint()
+        else:
+            self.stop_if_abandoned()
 
 
-class Turns:
+class PipelineLock:
     """Hands out the turns on one pipeline."""
 
     def __init__(self, model: Any, can_pause: bool) -> None:
@@ -91,8 +98,9 @@ class Turns:
         self._long_work = FairLock()
         self.sees_model_calls = isinstance(model, torch.nn.Module)
         if self.sees_model_calls:
-            for module in _entry_points(model):
-                module.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
+            for module, is_outermost in _entry_points(model).items():
+                hook = functools.partial(_before_forward, is_outermost)
+                module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
     @contextlib.contextmanager
     def take(self, requests: Sequence[Request], is_long: bool) -> Iterator[Turn]:
@@ -117,18 +125,22 @@ def checkpoint() -> None:
         turn.checkpoint()
 
 
-def _before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> None:
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-    if not is_compiling() and (turn := _current.get()):
-        turn.on_model_call(keywords.get("input_ids"))
+def _before_forward(is_outermost: bool, module: Any, args: Any, keywords: dict[str, Any]) -> None:
+    if not _is_compiling() and (turn := _current.get()):
+        turn.on_model_call(keywords.get("input_ids"), is_outermost)
 
 
-def _entry_points(model: Any) -> list[torch.nn.Module]:
-    """List the modules that a pipeline or `generate` calls. Neither always calls the outermost."""
-    modules = [model]
-    if hasattr(model, "get_base_model"):  # This is how peft wraps a model.
-        modules.append(model.get_base_model())
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+def _is_compiling() -> bool:
+    """Whether torch.compile is tracing the model. torch 2.0 cannot tell."""
+    compiler = getattr(torch, "compiler", None)
+    return hasattr(compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
+def _entry_points(model: Any) -> dict[torch.nn.Module, bool]:
+    """Map the modules that a pipeline or `generate` may call first to whether each is the model."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft wraps it.
+    parts = list(base.children())  # BLIP's `generate`, for one, calls only these.
+    if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         with contextlib.suppress(AttributeError):
-            modules.append(model.get_encoder())
-    return list(dict.fromkeys(modules))
+            parts.append(base.get_encoder())
+    return dict.fromkeys([base, *parts], False) | {model: True}
