@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import shutil
 
 import pytest
@@ -53,6 +54,12 @@ def scores_in(answer):
     return {each["label"]: each["score"] for each in results}
 
 
+def name_base(adapter, base):
+    file = adapter / "adapter_config.json"
+    changes = {"base_model_name_or_path": str(base)}
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
 def download(root, script=None, **settings):
     root.mkdir(exist_ok=True)
     return asyncio.run(with_download(Layout(root, script), Settings(**settings), None, root.parent))
@@ -97,6 +104,29 @@ def test_the_model_id_never_passes_by_a_folders_weights_in_silence(trained, tmp_
         shutil.copytree(trained[1], tmp_path / "several" / name)
     with pytest.raises(ModelError, match="english, german"):
         download(tmp_path / "several", hf_model_id=str(trained[0]))
+
+
+def test_the_model_id_may_lie_in_the_models_own_folder(trained, tmp_path, caplog):
+    whole = shutil.copytree(trained[0], tmp_path / "whole")
+    assert download(whole, hf_model_id=str(whole)).pretrained == whole
+    assert "not loaded" not in caplog.text
+
+    root = tmp_path / "several"
+    for name in ("english", "german"):
+        name_base(shutil.copytree(trained[1], root / name), trained[0])
+    for folder in (root, root / "german"):
+        layout = download(folder, hf_model_id=str(root / "german"))
+        assert (layout.pretrained, layout.adapter_base) == (root / "german", trained[0])
+    assert "are not loaded: english/adapter_model.safetensors." in caplog.text
+
+
+def test_the_base_has_the_revision_that_mlflow_recorded(hub, trained, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    shutil.copytree(trained[1], tmp_path / "model/peft")
+    flavor = {"peft_adaptor": "peft", "source_model_revision": "v2"}
+    write_files(tmp_path / "model", {"MLmodel": json.dumps({"flavors": {"transformers": flavor}})})
+    assert (download(tmp_path / "model").adapter_base / "config.json").is_file()
+    assert "Downloading shop/base at revision v2." in caplog.text
 
 
 def test_torch_files_are_kept_for_a_script_and_not_needed_offline(hub, tmp_path, monkeypatch):

@@ -24,8 +24,17 @@ TEMPLATE = (
     "{{ m.content if m.content is string else m.content[0].text + '!' }}\n{% endfor %}"
     "{% if add_generation_prompt %}In a word:{% endif %}"
 )
+HARMLESS = {
+    "model_args": {"add_pooling_layer": False},
+    "tokenizer_args": {"padding_side": "left"},
+    "config_args": None,
+}
 NEW_IN_6 = r'query_length|use_residual|Normalize/config.json": {"module_input_name'
 INPUTS = [*TEXTS, "  Spaces Around \n", "ΟΔΟΣ<end>", " long " * 80]
+
+
+def saved_by(version):
+    return {"__version__": {"sentence_transformers": version}}
 
 
 def chat(kind, **options):
@@ -132,6 +141,7 @@ def test_the_vector_is_the_librarys(make, configs):
         ({}, " A b <end>"),
         ({"sentence_xlnet_config.json": {"do_lower_case": True}}, " a b <end>"),
         ({BERT: {"processing_kwargs": {"text": {"max_length": 3}}}}, " A<end>"),
+        ({BERT: HARMLESS, LIBRARY: {"max_seq_length": 3} | saved_by("2.7.0")}, " A b <end>"),
         ({BERT: chat("flat"), LIBRARY: PROMPTS}, "system: Find this: \nuser:  A b \n"),
         ({BERT: chat("structured") | {"max_seq_length": 10}}, "user:  A!\n"),
     ],
@@ -164,6 +174,7 @@ def test_weights_in_half_precision(make, dtype):
         ({BERT: chat("flat", max_length=4)}, "max_length"),
         ({BERT: {"config_args": {"is_decoder": True}}}, "is_decoder"),
         ({LIBRARY: {"model_type": "SparseEncoder"}}, "SparseEncoder"),
+        ({LIBRARY: {"later_key": 1} | saved_by("6.10.0.dev0")}, "later_key"),
         ({LIBRARY: {"default_prompt_name": "absent"}}, "absent"),
         ({LIBRARY: {"requirements": {"pytorch": ">=99"}}}, "torch>=99"),
         ({POOLING: {"pooling_mode": "median"}}, "median"),

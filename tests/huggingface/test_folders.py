@@ -11,6 +11,7 @@ from support.pretrained import assert_same
 from support.trees import write_tree
 
 from sageserve.errors import ModelError
+from sageserve.logs.loggers import log
 from sageserve.testing import Endpoint
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "a" * 64 + "\nsize 9\n"
@@ -63,16 +64,15 @@ def model(tmp_path):
     return tiny.save(tiny.bert(), tmp_path / "model")
 
 
-def test_the_best_checkpoint_is_served_from_an_enclosing_folder(endpoint, run):
-    folder = endpoint.folder()
-    shutil.copytree(run, folder / "out")
-    loaded = endpoint.load(folder)
-    assert_same(loaded.invoke(REQUEST).json(), answer_of(run / "checkpoint-1"))
-    endpoint.server.logged("checkpoint-1, which is the best checkpoint")
-    loaded.unload()
+def test_the_best_checkpoint_is_served_from_an_enclosing_folder(tmp_path, run, monkeypatch):
+    lines = []
+    monkeypatch.setattr(log, "info", lambda text, *values: lines.append(text % values))
+    shutil.copytree(run, tmp_path / "out")
+    assert_same(served(tmp_path), answer_of(run / "checkpoint-1"))
+    assert "checkpoint-1, which is the best checkpoint" in lines[0]
 
-    shutil.rmtree(folder / "out/checkpoint-1")
-    assert b"out/checkpoint-2, out/checkpoint-3" in endpoint.try_load(folder).body
+    shutil.rmtree(tmp_path / "out/checkpoint-1")
+    assert "out/checkpoint-2, out/checkpoint-3" in refusal(tmp_path)
 
 
 def test_an_mlflow_folder_states_its_task(tmp_path):

@@ -1,13 +1,16 @@
 """Adapters, stray weights and the weights' type, on tiny models. peft gives the expected values."""
 
+import gc
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from support.tiny_models import LABELS, TEXT, WORDS, bert, gpt, lora, save, scores, tokenizer
 
@@ -16,6 +19,7 @@ from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log
+from sageserve.protocol.spec import WORKSPACE_VARIABLE
 
 CPU = torch.device("cpu")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -194,6 +198,13 @@ def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
         load(folder)
 
 
+def test_a_merged_model_that_cannot_be_measured_is_known_by_its_head(tmp_path, base, warnings):
+    model = classifier(base, peft.IA3Config())
+    model.save_pretrained(tmp_path / "model/adapter")
+    load(save(model.merge_and_unload(), tmp_path / "model"))
+    assert "may already include the adapter" in warnings[0]
+
+
 def test_without_peft_an_adapter_says_how_to_add_it(base, monkeypatch):
     classifier(base).save_pretrained(base)
     monkeypatch.setitem(sys.modules, "peft", None)
@@ -205,6 +216,15 @@ def test_an_adapter_inside_a_whole_checkpoint_is_refused(tmp_path, base):
     folder = save(classifier(base).get_base_model(), tmp_path / "model")
     with pytest.raises(ModelError, match=r"include an adapter's.*merge_and_unload"):
         load(folder)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module._orig_mod."])
+def test_a_wrappers_prefix_is_named(tmp_path, prefix):
+    file = save(bert(), tmp_path) / "model.safetensors"
+    renamed = {prefix + name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(renamed, file, {"format": "pt"})
+    with pytest.raises(ModelError, match=f"start with '{prefix}'"):
+        load(tmp_path)
 
 
 def test_weights_that_the_task_drops_are_named(tmp_path, warnings):
@@ -220,6 +240,35 @@ def test_weights_that_the_task_drops_are_named(tmp_path, warnings):
     assert load(folder, hf_task="feature-extraction").task == "feature-extraction"
 
 
+def test_a_class_that_only_adds_a_weighted_loss_is_served(tmp_path, warnings):
+    class Weighted(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.loss_fct = torch.nn.CrossEntropyLoss(torch.ones(2))
+
+    model = bert(Weighted)
+    assert_scores(load(save(model, tmp_path), hf_task="text-classification"), model)
+    assert not warnings
+
+
+def test_a_classifier_gives_image_features_but_no_random_pooled_ones(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(**sizes, num_hidden_layers=1, patch_size=112)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
+    pipeline = load(tmp_path, hf_task="image-feature-extraction")
+    image = Image.new("RGB", (8, 8))
+    assert pipeline(image, return_tensors=True).shape == (1, 5, 8)
+    with pytest.raises(ValueError, match="No pooled output"):
+        pipeline(image, pool=True)
+
+
+def test_a_missing_tokenizer_is_named(tmp_path):
+    bert().save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="has no tokenizer"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("task", ["feature-extraction", "fill-mask"])
 def test_an_ordinary_checkpoint_gives_no_warning(base, task, warnings):
     for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin", "pytorch_model.bin"):
@@ -233,11 +282,16 @@ def test_a_task_that_is_set_is_not_advised_again(base):
         load(base, hf_task="text-classification")
 
 
-def test_a_tokenizer_may_lie_in_another_folder(tmp_path):
-    model = bert(id2label=LABELS)
-    model.save_pretrained(tmp_path / "checkpoint-3")
-    tokenizer().save_pretrained(tmp_path)
-    assert_scores(load(tmp_path), model)
+def test_a_tokenizer_in_another_folder_is_linked_within_the_workspace(tmp_path, monkeypatch):
+    model, workspace = bert(id2label=LABELS), tmp_path / "workspace"
+    model.save_pretrained(tmp_path / "run/checkpoint-3")
+    tokenizer().save_pretrained(tmp_path / "run")
+    workspace.mkdir()
+    monkeypatch.setenv(WORKSPACE_VARIABLE, str(workspace))
+    pipeline = load(tmp_path / "run")
+    assert_scores(pipeline, model)
+    assert pipeline.tokenizer.name_or_path.startswith(str(workspace))
+    assert not any(workspace.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -258,6 +312,17 @@ def test_the_weights_type(tmp_path, monkeypatch, saved, flags, memory, asked, wa
     assert load(folder, memory, weight_dtype=asked).model.dtype is getattr(torch, wanted)
     edit(folder / "config.json", dtype=None, torch_dtype=None)
     assert load(folder, memory, weight_dtype=asked).model.dtype is getattr(torch, wanted)
+
+
+@pytest.mark.parametrize("asked", ["float32", "float16"])
+def test_a_file_stays_mapped_only_if_its_weights_are_used_as_they_are(tmp_path, asked):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetForImageClassification(config).half().save_pretrained(tmp_path)
+    transformers.ConvNextImageProcessor().save_pretrained(tmp_path)
+    pipeline = load(tmp_path, weight_dtype=asked)
+    gc.collect()
+    is_mapped = str(tmp_path / "model.safetensors") in Path("/proc/self/maps").read_text()
+    assert (pipeline.model.dtype, is_mapped) == (getattr(torch, asked), asked == "float16")
 
 
 def test_a_gpu_and_a_quantized_model_keep_the_saved_type():

@@ -34,8 +34,8 @@ def tokenizer_of(name, **options):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(question_answering, "_PIECE", 53)
-    monkeypatch.setattr(question_answering, "_MARGIN", 30)
+    monkeypatch.setattr(question_answering, "_PIECE_CHARS", 53)
+    monkeypatch.setattr(question_answering, "_MARGIN_CHARS", 30)
 
 
 @version_4
@@ -99,7 +99,7 @@ def test_a_huge_context_is_read_only_as_far_as_its_windows_are():
 
 def test_forgetting_weak_candidates_leaves_the_best(monkeypatch):
     pipeline = tiny(tokenizer_of(hub.ANSWERS))
-    context = " ".join(map(str, range(3000)))
+    context = " ".join(map(str, range(600)))
     wanted = pipeline(QUESTION, context, doc_stride=0, max_seq_len=64)
     monkeypatch.setattr(question_answering, "_KEPT_ANSWERS", 20)
     assert pipeline(QUESTION, context, doc_stride=0, max_seq_len=64) == wanted

@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sageserve.errors import ModelError, OutOfResources, shortage
@@ -34,6 +34,16 @@ def entries(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     return [folder / name for name in sorted(os.listdir(folder)) if not is_litter(name)]
+
+
+def present(folder: Path | None, *names: str) -> list[Path]:
+    """List those of these files that a folder has. A broken link counts, so that it is reported."""
+    return [folder / name for name in names if os.path.lexists(folder / name)] if folder else []
+
+
+def last_name(path: object) -> str:
+    """Return the last part of a Hub id, or of a path on any machine, even one that runs Windows."""
+    return PureWindowsPath(str(path or "")).name
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:

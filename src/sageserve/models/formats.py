@@ -36,7 +36,7 @@ def identify(path: Path) -> FileFormat | None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = ["/" + name for name in archive.namelist()]
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return None
     if any("/data/aotinductor/" in name for name in names):
         return FileFormat.COMPILED

@@ -6,6 +6,9 @@ from typing import Any
 from sageserve.config.model_yaml import WarmupRequest
 from sageserve.config.settings import Settings
 
+# This variable tells a worker the server's private temp folder, which is removed after any end.
+WORKSPACE_VARIABLE = "_SAGESERVE_WORKSPACE"
+
 
 @dataclass(frozen=True)
 class ModelSpec:

@@ -13,6 +13,7 @@ from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
 from sageserve.models.huggingface.download import writable_caches
 from sageserve.models.requirements.installer import Installer
+from sageserve.protocol.spec import WORKSPACE_VARIABLE
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.memory import Memory
 from sageserve.server.endpoints.model import Launcher, WorkerSource
@@ -88,6 +89,7 @@ def _workers_environment(
     }
     if settings.toolkit == "huggingface" and (token := environment.get("HF_API_TOKEN")):
         environment.setdefault("HF_TOKEN", token)  # Scripts expect to be signed in to the Hub.
+    environment[WORKSPACE_VARIABLE] = str(folder)
     environment |= writable_caches(environment, folder)
     if settings.multi_model:  # Models share the cores, so idle OpenMP threads must not spin.
         environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -98,7 +98,9 @@ class LocalServer:
         user = UserConfig.read(environ)
         settings = self.settings = Settings.read(environ, user.properties)
         if settings.hf_model_id:
-            raise SettingError("Endpoint downloads nothing. Unset HF_MODEL_ID, and give a folder.")
+            raise SettingError(
+                "Endpoint does not download HF_MODEL_ID. Unset it, and give a folder."
+            )
         layout = find_layout(
             folder,
             program=settings.program,

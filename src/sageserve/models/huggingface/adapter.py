@@ -3,14 +3,16 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from sageserve.errors import ModelError
-from sageserve.models.files import entries, name_some, read_json
+from sageserve.models.files import entries, last_name, name_some, present, read_json
 from sageserve.models.huggingface.checkpoints import is_checkpoint
-from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG, Pretrained
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
+from sageserve.models.huggingface.download import Source
+from sageserve.models.huggingface.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from sageserve.models.huggingface.pretrained import Pretrained
+from sageserve.models.huggingface.weight_files import files_to_load
 from sageserve.models.integrity import refuse_damaged
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -23,29 +25,29 @@ class Adapter:
     folder: Path
     config: dict[str, Any]
     own_base: Path | None  # The base model, if it has come with the adapter.
+    base_revision: str | None
 
     @property
     def base_name(self) -> str:
         """The Hub id or the path from which the base was loaded for the training."""
         return str(self.config.get("base_model_name_or_path") or "")
 
-    def base_source(self, model_id: str | None) -> tuple[str, str | None]:
-        """Return the base that the config names, as a Hub id or a full path, and its revision.
+    def base_source(self, model_id: Source | None) -> Source:
+        """Return the base of an adapter that has come without one.
 
-        This is for an adapter whose base HF_MODEL_ID does not give. `model_id` is that variable.
+        That is HF_MODEL_ID, unless the adapter itself has come from there.
         """
+        if model_id and not model_id.holds(self.folder):
+            return model_id
         name = self.base_name
-        if _HUB_ID.fullmatch(name) or (name.startswith("/") and os.path.isdir(name)):
-            return name, self.config.get("revision")
+        base = Source(name, self.base_revision, "the adapter's base", "the base's revision")
+        if _HUB_ID.fullmatch(name) or base.local_folder:
+            return base
         fault = f"the base model {name!r}, which is not here" if name else "no base model"
-        raise ModelError(f"{self.folder / ADAPTER_CONFIG} names {fault}. {base_advice(model_id)}")
-
-
-def base_advice(model_id: str | None) -> str:
-    """Say how to name the base of an adapter, given the value of HF_MODEL_ID."""
-    if model_id:
-        return "Give the base's Hub id or full path as base_model_name_or_path in that file."
-    return "Set HF_MODEL_ID to the base's Hub id or full path, or save the base beside the adapter."
+        advice = "Set HF_MODEL_ID to the base's Hub id or full path, or save it beside the adapter"
+        if model_id:
+            advice = "Give the base's Hub id or full path as base_model_name_or_path in that file"
+        raise ModelError(f"{self.folder / ADAPTER_CONFIG} names {fault}. {advice}.")
 
 
 def find_adapter(found: Pretrained) -> Adapter | None:
@@ -60,13 +62,14 @@ def find_adapter(found: Pretrained) -> Adapter | None:
             f"{folder / ADAPTER_CONFIG} has no peft_type, so peft has not written it. Load another "
             "library's adapter with a model_fn in code/inference.py."
         )
-    name = PureWindowsPath(str(config.get("base_model_name_or_path"))).name
+    name = last_name(config.get("base_model_name_or_path"))
     places = [place for place in (found.model, found.base, folder / name) if place]
-    return Adapter(folder, config, next(filter(_is_whole_model, places), None))
+    own_base = next(filter(_is_whole_model, places), None)
+    return Adapter(folder, config, own_base, config.get("revision") or found.base_revision)
 
 
 def _is_adapter(folder: Path) -> bool:
-    if os.path.lexists(folder / ADAPTER_CONFIG):
+    if present(folder, ADAPTER_CONFIG):
         return True
     if weights := files_to_load(folder, ADAPTER_WEIGHTS):
         raise ModelError(

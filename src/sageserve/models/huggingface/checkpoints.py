@@ -1,9 +1,9 @@
 """Choosing among the saved states of one model: a Trainer's checkpoints, or a cache's snapshots."""
 
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from sageserve.models.files import read_json
+from sageserve.models.files import last_name, read_json
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"
@@ -32,7 +32,7 @@ def choose_version(folders: list[Path]) -> tuple[Path, str] | None:
 
 
 def _is_final(folder: Path) -> bool:
-    """Return whether `Trainer.save_model` wrote a folder. A base model may lie there instead."""
+    """Return whether `Trainer.save_model` wrote a folder, which tells it from a base model."""
     return (folder / "training_args.bin").exists() and not (folder / "optimizer.pt").exists()
 
 
@@ -43,15 +43,16 @@ def _best_checkpoint(checkpoints: list[Path]) -> Path | None:
     states = [state for folder in places if (state := read_json(folder / _STATE))]
     if not states:
         return None
+    # Within one run, each checkpoint's history is the start of the newest one's.
     histories = [each for state in states if isinstance(each := state.get("log_history"), list)]
     if any(history != histories[-1][: len(history)] for history in histories):
         return None
-    # The path is that of the training machine, which may have run Windows.
-    name = PureWindowsPath(str(states[-1].get("best_model_checkpoint"))).name
+    name = last_name(states[-1].get("best_model_checkpoint"))
     return next((folder for folder in checkpoints if folder.name == name), None)
 
 
 def _main_snapshot(snapshots: list[Path]) -> Path | None:
+    """Return the snapshot of the main branch, if these folders lie in a copy of the Hub's cache."""
     try:
         commit = (snapshots[0].parent.parent / "refs" / "main").read_text().strip()
     except (OSError, ValueError):

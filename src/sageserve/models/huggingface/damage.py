@@ -15,17 +15,21 @@ from pathlib import Path
 
 from sageserve.errors import ModelError, OutOfResources, SageserveError, text_of
 from sageserve.logs.loggers import log
-from sageserve.models.files import entries, name_some, read_json
+from sageserve.models.files import entries, name_some, present, read_json
 from sageserve.models.formats import describe_foreign_weights
-from sageserve.models.huggingface.pretrained import (
+from sageserve.models.huggingface.file_names import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
+    MODEL_WEIGHTS,
     MODULES,
     PROCESSOR_FILES,
+    TOKENIZER_SETTINGS,
     VOCABULARIES,
-    Pretrained,
+    WHOLE_TOKENIZER,
 )
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from sageserve.models.huggingface.pretrained import Pretrained
+from sageserve.models.huggingface.weight_files import shards_of
 from sageserve.models.integrity import (
     COPY_AGAIN,
     describe_corruption,
@@ -33,10 +37,10 @@ from sageserve.models.integrity import (
     refuse_damaged,
 )
 
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
-_PICKLES_BEFORE_TENSORS = 5
+_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)")
+_PICKLES_BEFORE_TENSORS = 5  # The format that torch wrote before 1.6 starts with so many pickles.
 
 
 @contextlib.contextmanager
@@ -59,30 +63,30 @@ def naming_damage(found: Pretrained) -> Iterator[None]:
 
 
 def _refuse_ignored_damage(found: Pretrained) -> None:
-    """Check the files with which transformers would load, and then give other answers."""
-    settings = _present(found.model, ADAPTER_CONFIG, *_SENTENCE_SETTINGS)
-    settings += _present(found.tokenizer, "tokenizer_config.json", "chat_template.jinja")
+    """Refuse the damage that transformers would pass over, and then answer differently."""
+    settings = present(found.model, ADAPTER_CONFIG, *_SENTENCE_SETTINGS)
+    settings += present(found.tokenizer, "tokenizer_config.json", "chat_template.jinja")
     for path in settings:
         if not os.path.isfile(path):  # The libraries take a broken link for a file left out.
             refuse_damaged(path)
     config = read_json(found.model / CONFIG)
     if any(str(name).endswith(_GENERATORS) for name in config.get("architectures") or ()):
-        for path in _present(found.model, "generation_config.json"):
+        for path in present(found.model, "generation_config.json"):
             refuse_damaged(path)
-    if found.tokenizer and not os.path.isfile(found.tokenizer / "tokenizer.json"):
+    if found.tokenizer and not os.path.isfile(found.tokenizer / WHOLE_TOKENIZER):
         _check_vocabulary(found.tokenizer, config.get("vocab_size"))
 
 
 def _check_vocabulary(folder: Path, vocab_size: object) -> None:
     """Check the files that a tokenizer is built from when it has no tokenizer.json."""
-    if lists := _present(folder, "vocab.txt", "merges.txt"):
+    if lists := present(folder, "vocab.txt", "merges.txt"):
         for path in lists:
             refuse_damaged(path)  # Any text passes for a list of tokens.
             _warn_if_cut(path, vocab_size)
         return
     # A SentencePiece model still parses if it is empty, or is cut between two pieces. Other formats
     # use the same names, and are told by their first byte.
-    for path in _present(folder, *VOCABULARIES):
+    for path in present(folder, *VOCABULARIES):
         is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
         if path.suffix != ".json" and is_readable and path.read_bytes()[:1] in (b"", b"\n"):
             refuse_damaged(path)
@@ -105,21 +109,21 @@ def _warn_if_cut(path: Path, vocab_size: object) -> None:
 def _examine(found: Pretrained, cause: BaseException) -> Iterator[str | None]:
     """Yield what is wrong with each file that the load reads, or None for a sound one."""
     for folder in filter(None, (found.model, found.base)):
-        yield from map(describe_damage, _present(folder, CONFIG, ADAPTER_CONFIG))
-        is_adapter = bool(_present(folder, ADAPTER_CONFIG))
+        yield from map(describe_damage, present(folder, CONFIG, ADAPTER_CONFIG))
+        is_adapter = bool(present(folder, ADAPTER_CONFIG))
         if is_adapter:
             yield from _examine_weights(folder, ADAPTER_WEIGHTS, cause)
-        elif not _present(folder, CONFIG):
+        elif not present(folder, CONFIG):
             yield describe_damage(folder / CONFIG)
-        if not is_adapter or _present(folder, *MODEL_WEIGHTS):
+        if not is_adapter or present(folder, *MODEL_WEIGHTS):
             named = read_json(folder / CONFIG).get("transformers_weights")
             yield from _examine_weights(folder, (str(named),) if named else MODEL_WEIGHTS, cause)
     yield from _examine_modules(found.model, cause)
-    yield from map(describe_damage, _present(found.processor, *PROCESSOR_FILES))
-    whole = _present(found.tokenizer, "tokenizer.json")
-    yield from map(describe_damage, whole + _present(found.tokenizer, *_TOKENIZER_SETTINGS))
-    # Few tokenizers read their vocabulary if they have tokenizer.json, so it needs evidence.
-    for path in _present(found.tokenizer, *VOCABULARIES):
+    yield from map(describe_damage, present(found.processor, *PROCESSOR_FILES))
+    whole = present(found.tokenizer, WHOLE_TOKENIZER)
+    yield from map(describe_damage, whole + present(found.tokenizer, *TOKENIZER_SETTINGS))
+    # Few tokenizers read a vocabulary beside tokenizer.json, so only the error can implicate one.
+    for path in present(found.tokenizer, *VOCABULARIES):
         if not whole or path.name in text_of(cause) or "sentencepiece" in text_of(cause).lower():
             yield describe_damage(path)
 
@@ -127,19 +131,18 @@ def _examine(found: Pretrained, cause: BaseException) -> Iterator[str | None]:
 def _examine_weights(
     folder: Path, names: tuple[str, ...], cause: BaseException
 ) -> Iterator[str | None]:
-    present = _present(folder, *names)
-    if not present:
+    candidates = present(folder, *names)
+    if not candidates:
         yield _describe_no_weights(folder, names)
         return
-    chosen = next(filter(os.path.isfile, present), present[0])
+    chosen = next(filter(os.path.isfile, candidates), candidates[0])
     yield describe_damage(chosen)
     files = [chosen]
     if chosen.suffix == ".json":
-        shards = read_json(chosen).get("weight_map")
-        if not (shards and isinstance(shards, dict)):
+        files = shards_of(chosen)
+        if not files:
             yield f"{chosen} has no weight_map, which lists the shards. {COPY_AGAIN}"
             return
-        files = [folder / name for name in sorted(set(map(str, shards.values())))]
         if missing := [file for file in files if not os.path.lexists(file)]:
             yield (
                 f"{chosen} names {len(files)} shards, of which these are missing: "
@@ -177,11 +180,12 @@ def _ends_within_pickles(path: Path) -> bool:
 
 def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
     files = entries(folder)
-    if shards := [path for path in files if re.search(r"-\d+-of-\d+\.(safet|bin)", path.name)]:
-        index = MODEL_WEIGHTS[3 if shards[0].suffix == ".bin" else 1]
+    if shards := [path for path in files if _SHARD.search(path.name)]:
+        whole = "pytorch_model.bin" if shards[0].suffix == ".bin" else "model.safetensors"
+        index = f"{whole}.index.json"
         return f"{folder} has shards such as {shards[0].name}, but not their {index}. {COPY_AGAIN}"
     for name in names:
-        if _present(folder, f"{name}.dvc"):
+        if present(folder, f"{name}.dvc"):
             return describe_damage(folder / name)
     wanted = " or ".join(name for name in names if not name.endswith(".json"))
     return describe_foreign_weights(folder) or (
@@ -193,7 +197,7 @@ def _describe_no_weights(folder: Path, names: tuple[str, ...]) -> str | None:
 
 def _examine_modules(folder: Path, cause: BaseException) -> Iterator[str | None]:
     """Examine the layers that sentence-transformers keeps in folders of their own."""
-    yield from map(describe_damage, _present(folder, MODULES, *_SENTENCE_SETTINGS))
+    yield from map(describe_damage, present(folder, MODULES, *_SENTENCE_SETTINGS))
     for module in read_json(folder / MODULES, list):
         kind = str(module.get("type")) if isinstance(module, dict) else ""
         if kind.endswith((".Pooling", ".Dense")):
@@ -201,8 +205,3 @@ def _examine_modules(folder: Path, cause: BaseException) -> Iterator[str | None]
             yield describe_damage(place / CONFIG)
             if kind.endswith(".Dense"):
                 yield from _examine_weights(place, MODEL_WEIGHTS, cause)
-
-
-def _present(folder: Path | None, *names: str) -> list[Path]:
-    """List those of these files that a folder has, with any broken links."""
-    return [folder / name for name in names if os.path.lexists(folder / name)] if folder else []

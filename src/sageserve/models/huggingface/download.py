@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError
-from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
+from sageserve.models.huggingface.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from sageserve.models.huggingface.weight_files import files_to_load
 
 _PICKLED_WEIGHTS = "pytorch_model*.bin*"
 _TORCH_FILES = ["*.pt", "*.pth"]  # Only a script or a model's own code can read these.
@@ -32,6 +33,39 @@ _TRAINING_STATE = ["checkpoint-*", "last-checkpoint/*", "optimizer.*", "rng_stat
 _YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
 
+class Source(NamedTuple):
+    """Where a model is to come from."""
+
+    name: str  # A Hub id or a full path.
+    revision: str | None
+    named_by: str  # These two tell a message what the user would have to change.
+    revision_named_by: str
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Source | None":
+        """Return what HF_MODEL_ID names, if it is set."""
+        name = settings.hf_model_id
+        return cls(name, settings.hf_revision, "HF_MODEL_ID", "HF_MODEL_REVISION") if name else None
+
+    @property
+    def local_folder(self) -> Path | None:
+        """The model's folder, if it needs no download."""
+        return Path(self.name) if self.name.startswith("/") and os.path.isdir(self.name) else None
+
+    @property
+    def name_in_cache(self) -> str:
+        return f"models--{self.name.replace('/', '--')}"
+
+    def holds(self, folder: Path) -> bool:
+        """Return whether a folder is a part of this model, at its path or in the Hub's cache."""
+        if self.local_folder:
+            return folder.resolve().is_relative_to(self.local_folder.resolve())
+        return self.name_in_cache in folder.parts
+
+    def failure(self, cause: str) -> ModelError:
+        return ModelError(f"Could not download {self.name} ({self.named_by}). {cause}")
+
+
 def trusts_remote_code(settings: Settings) -> bool:
     """Read HF_TRUST_REMOTE_CODE, which is plain text until a Hugging Face model needs it."""
     trust = (settings.hf_trust_remote_code or "no").lower()
@@ -41,7 +75,7 @@ def trusts_remote_code(settings: Settings) -> bool:
 
 
 def writable_caches(environ: Mapping[str, str], spare: Path) -> dict[str, str]:
-    """Return the variables that move Hugging Face's lesser caches to `spare`, if they must move.
+    """Return the variables that move the caches of code and of Xet to `spare`, if they must move.
 
     The cache of models is not among them, since one that is read-only may still hold the model.
     """
@@ -51,11 +85,11 @@ def writable_caches(environ: Mapping[str, str], spare: Path) -> dict[str, str]:
     return {
         variable: str(spare / name)
         for variable, name in names.items()
-        if not (environ.get(variable) or is_writable(os.path.expanduser(f"{home}/{name}")))
+        if not (environ.get(variable) or _is_writable(os.path.expanduser(f"{home}/{name}")))
     }
 
 
-def is_writable(folder: str) -> bool:
+def _is_writable(folder: str) -> bool:
     """Return whether a folder can be written to, or else be made."""
     path = Path(folder).absolute()
     nearest = next(filter(os.path.exists, (path, *path.parents)))
@@ -66,10 +100,10 @@ def choose_cache(spare: Path) -> Path:
     """Return the Hub's usual cache of models, or a folder in `spare` if that is read-only."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    return Path(HF_HUB_CACHE) if is_writable(HF_HUB_CACHE) else spare / "hub"
+    return Path(HF_HUB_CACHE) if _is_writable(HF_HUB_CACHE) else spare / "hub"
 
 
-def download(name: str, revision: str | None, cache: Path, for_code: bool) -> Path:
+def download(source: Source, cache: Path, for_code: bool) -> Path:
     """Fetch a snapshot, with pickled weights only if the repository has no safetensors.
 
     `for_code` says whether a script or the model's own code may read further files of weights.
@@ -77,6 +111,7 @@ def download(name: str, revision: str | None, cache: Path, for_code: bool) -> Pa
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    name, revision = source.name, source.revision
     skipped = [*_OTHER_FORMATS, *_TRAINING_STATE, *([] if for_code else _TORCH_FILES)]
 
     def fetch(*ignored: str) -> Path:
@@ -108,7 +143,7 @@ def _cached(name: str, revision: str | None) -> Path | None:
     return None
 
 
-def explain(error: Exception, revision_source: str) -> str:
+def explain(error: Exception, source: Source) -> str:
     """Return advice on a failed download, followed by its cause."""
     if isinstance(error, ImportError):
         return NEEDS_TRANSFORMERS
@@ -116,7 +151,7 @@ def explain(error: Exception, revision_source: str) -> str:
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     token = os.environ.get("HF_TOKEN")
     if "Revision" in kind:
-        advice = f"Check {revision_source}"
+        advice = f"Check {source.revision_named_by}"
     elif "No space left" in cause:
         advice = "The disk is full: use a larger volume, or name another folder in HF_HOME"
     elif status in (401, 403, 404) or kind.startswith(("Repository", "Gated", "HFValidation")):

@@ -24,8 +24,10 @@ from sageserve.models.files import name_some
 from sageserve.models.formats import loads_by_itself
 from sageserve.models.huggingface import download
 from sageserve.models.huggingface.adapter import Adapter, find_adapter
+from sageserve.models.huggingface.download import Source
+from sageserve.models.huggingface.file_names import ADAPTER_WEIGHTS
 from sageserve.models.huggingface.pretrained import find_pretrained
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, all_weights
+from sageserve.models.huggingface.weight_files import all_weights
 from sageserve.models.layout.contents import Layout
 from sageserve.system import processes
 from sageserve.system.tasks import in_thread
@@ -42,37 +44,33 @@ async def with_download(
 
     HF_MODEL_ID names the model, unless the model's folder holds an adapter: then it names the base.
     """
-    name = settings.hf_model_id
-    adapter = await in_thread(_adapter_in, layout.root)
-    if not (name or adapter):
-        return layout
+    model_id = Source.from_settings(settings)
+    # On a multi-model endpoint, HF_MODEL_ID can only name the base of adapters.
+    replacement = None if settings.multi_model else model_id
     if reason := await in_thread(_reason_to_ignore, settings, layout):
-        if name and not settings.multi_model:
+        if replacement:
             log.info("HF_MODEL_ID is not downloaded: %s.", reason)
         return layout
-    has_code = layout.script is not None or download.trusts_remote_code(settings)
-    hub = _Hub(settings, python, temp, has_code)
-    has_loader = await in_thread(_has_own_loader, layout)
-    if adapter and has_loader:
-        if name and not settings.multi_model:
+    hub = _Hub(settings, python, temp, has_script=layout.script is not None)
+
+    if await in_thread(_has_own_loader, layout):
+        if not replacement:
+            return layout
+        if adapter := await in_thread(_adapter_in, layout.root):
             text = "model_fn gets HF_MODEL_ID as model_dir, so it must apply the adapter in %s."
             log.warning(text, adapter.folder)
-        adapter = None
-    if adapter and name:
-        if adapter.own_base:
-            log.info("HF_MODEL_ID is not downloaded: the adapter has its base beside it.")
-            return layout
-        return replace(layout, adapter_base=await hub.fetch_model_id(name))
-    if name and not settings.multi_model:
-        if not has_loader:
-            await in_thread(_check_unused_weights, layout.root)
-        folder = await hub.fetch_model_id(name)
+        return replace(layout, pretrained=await hub.fetch(replacement))
+
+    adapter = await in_thread(_adapter_in, layout.root)
+    if replacement is not None and await in_thread(_is_served, replacement, layout.root, adapter):
+        await in_thread(_warn_of_replaced_weights, replacement, layout.root)
+        folder = await hub.fetch(replacement)
         layout = replace(layout, pretrained=folder)
-        adapter = None if has_loader else await in_thread(_adapter_in, folder)
+        adapter = await in_thread(_adapter_in, folder)
+    elif model_id and adapter and adapter.own_base:
+        log.info("HF_MODEL_ID is not downloaded: the adapter has its base beside it.")
     if adapter and not adapter.own_base:
-        base, revision = adapter.base_source(name)
-        folder = await hub.fetch(base, revision, "the adapter's base", "the adapter's revision")
-        return replace(layout, adapter_base=folder)
+        return replace(layout, adapter_base=await hub.fetch(adapter.base_source(model_id)))
     return layout
 
 
@@ -112,11 +110,18 @@ def _adapter_in(folder: Path) -> Adapter | None:
         return None
 
 
-def _check_unused_weights(root: Path) -> None:
-    """Warn of the weights that HF_MODEL_ID takes the place of. An adapter must not be passed by."""
-    if any(path.name in ADAPTER_WEIGHTS for path in root.rglob("adapter_model.*")):
+def _is_served(model_id: Source, root: Path, adapter: Adapter | None) -> bool:
+    """Return whether HF_MODEL_ID is the model to serve, and not the base of an adapter here."""
+    named = model_id.local_folder
+    if named and named.is_relative_to(root) and _adapter_in(named):
+        return True  # The variable chooses one of the folder's adapters or checkpoints.
+    if adapter is None and any(file.name in ADAPTER_WEIGHTS for file in root.rglob("adapter_*")):
         find_adapter(find_pretrained(root))  # This raises whatever keeps it from being applied.
-    if files := all_weights(root):
+    return adapter is None
+
+
+def _warn_of_replaced_weights(model_id: Source, root: Path) -> None:
+    if files := [file for file in all_weights(root) if not model_id.holds(file.parent)]:
         text = "HF_MODEL_ID is served, so these weights in %s are not loaded: %s."
         log.warning(text, root, name_some(files, root))
 
@@ -128,21 +133,18 @@ class _Hub:
     settings: Settings
     python: Path | None  # The interpreter of the model's own environment, if it has one.
     temp: Path  # The caches go here if their usual place is read-only.
-    has_code: bool
+    has_script: bool
 
-    async def fetch_model_id(self, name: str) -> Path:
-        return await self.fetch(name, self.settings.hf_revision, "HF_MODEL_ID", "HF_MODEL_REVISION")
-
-    async def fetch(
-        self, name: str, revision: str | None, origin: str, revision_origin: str
-    ) -> Path:
-        """Return the folder of a Hub id or a full path. The origins are for the messages."""
-        if name.startswith("/") and Path(name).is_dir():
-            return Path(name)
+    async def fetch(self, model: Source) -> Path:
+        """Return a model's folder, after downloading it if it is on the Hub."""
+        if model.local_folder:
+            return model.local_folder
+        name = model.name
+        has_code = self.has_script or download.trusts_remote_code(self.settings)
         began = time.monotonic()
-        log.info("Downloading %s at revision %s.", name, revision or "main")
+        log.info("Downloading %s at revision %s.", name, model.revision or "main")
         with open(processes.memory_file("hub"), "rb") as file:
-            job = [file.fileno(), name, revision, revision_origin, str(self.temp), self.has_code]
+            job = [file.fileno(), model, str(self.temp), has_code]
             python = str(self.python or sys.executable)
             command = processes.python_command(python, __name__, json.dumps(job))
             code = await self._run_logged(command, file.fileno())
@@ -150,7 +152,7 @@ class _Hub:
             result = json.loads(file.read() or "{}")
         if "folder" not in result:
             cause = result.get("error") or f"The download {processes.describe_exit(code)}."
-            raise ModelError(f"Could not download {name} ({origin}). {cause}")
+            raise model.failure(cause)
         log.info("Downloaded %s to %s in %.1f s.", name, result["folder"], time.monotonic() - began)
         return Path(result["folder"])
 
@@ -184,14 +186,15 @@ class _Hub:
 def main() -> None:
     """Download a model, and write its folder or the error to the given descriptor, as JSON."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    result_fd, name, revision, revision_origin, temp, has_code = json.loads(sys.argv[1])
+    result_fd, fields, temp, has_code = json.loads(sys.argv[1])
+    model = Source(*fields)
     try:
         cache = download.choose_cache(Path(temp))
-        blobs = cache / f"models--{name.replace('/', '--')}" / "blobs"
+        blobs = cache / model.name_in_cache / "blobs"
         threading.Thread(target=_report_progress, args=[blobs], daemon=True).start()
-        result = {"folder": str(download.download(name, revision, cache, has_code))}
+        result = {"folder": str(download.download(model, cache, has_code))}
     except Exception as error:
-        result = {"error": download.explain(error, revision_origin)}
+        result = {"error": download.explain(error, model)}
     os.write(result_fd, json.dumps(result).encode())
 
 

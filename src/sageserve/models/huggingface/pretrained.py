@@ -4,40 +4,28 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
+from typing import Any
 
 from sageserve.errors import ModelError
-from sageserve.models.files import entries, file_error, name_some, read_json
+from sageserve.models.files import entries, file_error, last_name, name_some, present, read_json
 from sageserve.models.formats import SUFFIXES, describe_foreign_weights, is_pretrained
 from sageserve.models.huggingface.checkpoints import choose_version, is_checkpoint
+from sageserve.models.huggingface.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MODULES,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+)
+from sageserve.models.huggingface.weight_files import is_torch_weights
 from sageserve.models.mlflow_model import MLMODEL, MlflowModel
-
-CONFIG, ADAPTER_CONFIG, MODULES = "config.json", "adapter_config.json", "modules.json"
-VOCABULARIES = (
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "spm.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "source.spm",
-    "target.spm",
-)
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", *VOCABULARIES)
-PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 _MAX_DEPTH = 6  # MLflow's own store keeps a model five folders down.
 _HEADER_BYTES = 2**20  # A safetensors file names its tensors at its start.
 _NOT_SEARCHED = ("code", "_sageserve", "lost+found")
 _WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.*\.bin.*")
-_TORCH_SUFFIXES = (*SUFFIXES, ".bin", ".ckpt", ".safetensors")
-_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _PROCESSOR_FOLDERS = ("processor", "image_processor", "feature_extractor")
 _OWN_LOADER = "define model_fn(model_dir) in code/inference.py"
 
@@ -51,11 +39,12 @@ class Pretrained:
     processor: Path | None = None  # An image processor, a feature extractor or a processor.
     task: str | None = None
     base: Path | None = None  # An adapter's base, if another folder of the same model holds it.
+    base_revision: str | None = None  # The revision of that base on the Hub, if MLflow names one.
     note: str | None = None  # A line for the log, which says what was taken and what was not.
 
 
 def holds_pretrained(folder: Path) -> bool:
-    """Return whether `find_pretrained` finds a model in a folder, or best explains why not."""
+    """Return whether a folder is meant as a Hugging Face model, even a damaged or unclear one."""
     try:
         if _is_model(folder):
             return True
@@ -76,6 +65,11 @@ def find_pretrained(folder: Path) -> Pretrained:
         raise file_error(f"read {folder}", error) from error
 
 
+def is_timm(config: dict[str, Any]) -> bool:
+    """Return whether timm has written a config.json."""
+    return "pretrained_cfg" in config
+
+
 def _choose(root: Path) -> Pretrained:
     """Choose among the models below a folder that has no whole model at its top."""
     if _is_model(root):
@@ -92,13 +86,14 @@ def _choose(root: Path) -> Pretrained:
             or f"{root} has no config.json, so it is not a Hugging Face model. Save one there "
             f"with save_pretrained, or {_OWN_LOADER}."
         )
-    if strangers := [path for path in found if path not in models]:
+    if others := [path for path in found if path not in models]:
         raise ModelError(
             f"{root} has a Hugging Face model in {name_some(models, root)}, but also other "
-            f"weights in {name_some(strangers, root)}, so it may be only a part of the model. "
+            f"weights in {name_some(others, root)}, so it may be only a part of the model. "
             f"Remove what is not needed, or {_OWN_LOADER}."
         )
-    models = [path for path in models if _has_weights(path) or _has(path, MLMODEL)] or models
+    # A folder without weights, such as an interrupted save, and an adapter's base are no rivals.
+    models = [path for path in models if _has_weights(path) or present(path, MLMODEL)] or models
     bases = {path: _base_among(models, path) for path in models}
     models = [path for path in models if path not in bases.values()] or models
     choice = (models[0], "the only model") if len(models) == 1 else choose_version(models)
@@ -124,7 +119,7 @@ def _search(root: Path) -> Iterator[Path]:
             if folder.resolve() in seen:
                 continue
             seen.add(folder.resolve())
-            is_whole = _has(folder, MLMODEL, MODULES) or (
+            is_whole = present(folder, MLMODEL, MODULES) or (
                 _is_model(folder) and _has_weights(folder)
             )
             if is_whole or _is_model(folder) or _torch_files(folder):
@@ -145,7 +140,7 @@ def _describe(folder: Path, root: Path, base: Path | None = None) -> Pretrained:
     notes = []
     below = [path for path in _subfolders(folder) if _is_model(path) and _has_weights(path)]
     # The loader applies an adapter that lies below a model, unless that is only a checkpoint.
-    if left_out := [path for path in below if is_checkpoint(path) or _has(path, CONFIG)]:
+    if left_out := [path for path in below if is_checkpoint(path) or present(path, CONFIG)]:
         notes.append(
             f"The model at the top of {folder} is used, and not {name_some(left_out, folder)}."
         )
@@ -161,27 +156,33 @@ def _describe_mlflow(mlflow: MlflowModel) -> Pretrained:
         model = mlflow.subfolder("model.sentence_transformer")
         found = _describe(model, model)
     else:
-        # MLflow before 2.4.1 named no folder, and used pipeline/.
-        older = "pipeline" if _has(mlflow.folder, "pipeline") else None
-        weights = mlflow.text("transformers", "model_binary") or older
-        adapter = mlflow.text("transformers", "peft_adaptor")
-        if not (name := adapter or weights):
-            source = mlflow.text("transformers", "source_model_name") or "a model"
-            raise ModelError(
-                f"{mlflow.folder} is an MLflow model without weights: it only refers to {source} "
-                "on the Hub. Save it with save_pretrained=True, or add the weights with "
-                "mlflow.transformers.persist_pretrained_model."
-            )
-        model = mlflow.subfolder(name)
-        base = mlflow.subfolder(weights) if adapter and weights else None
-        if base and _has_adapter_layers(base):
-            base = None
-        found = _with_parts(model, [mlflow.folder / "components", model], base)
-        found = replace(found, task=mlflow.text("transformers", "task"))
-    note = f"The weights of the MLflow model are in {model}."
+        found = _describe_transformers_flavor(mlflow)
+    note = f"The weights of the MLflow model are in {found.model}."
     if unused := mlflow.unused_settings():
         note += f" MLflow's own settings are not applied: {', '.join(unused)}."
     return replace(found, note=note)
+
+
+def _describe_transformers_flavor(mlflow: MlflowModel) -> Pretrained:
+    def setting(key: str) -> str | None:
+        return mlflow.text("transformers", key)
+
+    older = "pipeline" if present(mlflow.folder, "pipeline") else None  # As before MLflow 2.4.1.
+    weights = setting("model_binary") or older
+    adapter = setting("peft_adaptor")
+    if not (name := adapter or weights):
+        raise ModelError(
+            f"{mlflow.folder} is an MLflow model without weights: it only refers to "
+            f"{setting('source_model_name') or 'a model'} on the Hub. Save it with "
+            "save_pretrained=True, or add the weights with "
+            "mlflow.transformers.persist_pretrained_model."
+        )
+    model = mlflow.subfolder(name)
+    base = mlflow.subfolder(weights) if adapter and weights else None
+    if base and _has_adapter_layers(base):
+        base = None
+    found = _with_parts(model, [mlflow.folder / "components", model], base)
+    return replace(found, task=setting("task"), base_revision=setting("source_model_revision"))
 
 
 def _has_adapter_layers(folder: Path) -> bool:
@@ -202,7 +203,7 @@ def _with_parts(model: Path, places: list[Path], base: Path | None) -> Pretraine
 
     def first(files: Iterable[str], subfolders: Iterable[str]) -> Path | None:
         folders = [place / name for place in places for name in ("", *subfolders)]
-        return next((folder for folder in folders if _has(folder, *files)), None)
+        return next((folder for folder in folders if present(folder, *files)), None)
 
     tokenizer = first(TOKENIZER_FILES, ("tokenizer", "processor"))
     return Pretrained(model, tokenizer, first(PROCESSOR_FILES, _PROCESSOR_FOLDERS), base=base)
@@ -211,30 +212,29 @@ def _with_parts(model: Path, places: list[Path], base: Path | None) -> Pretraine
 def _timm_task(folder: Path) -> str | None:
     """Return the task of a model that timm has saved, since its config names no class."""
     config = read_json(folder / CONFIG)
-    if "pretrained_cfg" not in config or config.get("architectures"):
+    if not is_timm(config) or config.get("architectures"):
         return None
     return "image-feature-extraction" if config.get("num_classes") == 0 else "image-classification"
 
 
 def _base_among(models: list[Path], adapter: Path) -> Path | None:
-    """Return the folder that is named as an adapter's base is. Another may be a merged model."""
-    if _has(adapter, CONFIG):
+    """Find an adapter's base by its name, since a model of another name may be the merged one."""
+    if present(adapter, CONFIG):
         return None
-    base = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
-    name = PureWindowsPath(str(base)).name
-    named = [path for path in models if path.name == name and not _has(path, ADAPTER_CONFIG)]
-    return named[0] if base and len(named) == 1 else None
+    name = last_name(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"))
+    named = [path for path in models if path.name == name and not present(path, ADAPTER_CONFIG)]
+    return named[0] if len(named) == 1 else None
 
 
 def _lacks_config(folder: Path) -> ModelError:
-    if _has(folder, MODULES):
+    if present(folder, MODULES):
         return ModelError(
             f"{folder} is a sentence-transformers model with no config.json at its top. Save it "
             "again with a newer sentence-transformers. Or add that library to "
             "code/requirements.txt, and return SentenceTransformer(model_dir).encode from "
             "model_fn, with SAGESERVE_TOOLKIT=huggingface."
         )
-    name = ADAPTER_CONFIG if any(folder.glob("adapter_model.*")) else CONFIG
+    name = ADAPTER_CONFIG if present(folder, *ADAPTER_WEIGHTS) else CONFIG
     return ModelError(
         f"{folder} has weights, but no {name} to say which model they are for. Copy that file "
         f"from where the model was saved. If the model's class is your own, {_OWN_LOADER}."
@@ -251,19 +251,19 @@ def _is_huggingface(folder: Path) -> bool:
         return True  # Describing the folder raises this error again.
     if mlflow:
         return not mlflow.flavors.keys().isdisjoint({"transformers", "sentence_transformers"})
-    if _has(folder, MODULES, "adapter_model.safetensors", "adapter_model.bin"):
+    if present(folder, MODULES, *ADAPTER_WEIGHTS):
         return True
-    has_companions = _has(folder, *TOKENIZER_FILES, *PROCESSOR_FILES, "training_args.bin")
-    return has_companions and _has_weights(folder) and not _has(folder, CONFIG)
+    has_companions = present(folder, *TOKENIZER_FILES, *PROCESSOR_FILES, "training_args.bin")
+    return bool(has_companions) and _has_weights(folder) and not present(folder, CONFIG)
 
 
 def _is_model(folder: Path) -> bool:
     """Return whether a folder has the config of a model or an adapter, even a damaged one."""
-    if _has(folder, ADAPTER_CONFIG) or is_pretrained(folder):
+    if present(folder, ADAPTER_CONFIG) or is_pretrained(folder):
         return True
     config = read_json(folder / CONFIG)
-    is_unreadable = not config and _has(folder, CONFIG)
-    return "pretrained_cfg" in config or (is_unreadable and _has_weights(folder))
+    is_unreadable = not config and bool(present(folder, CONFIG))
+    return is_timm(config) or (is_unreadable and _has_weights(folder))
 
 
 def _has_weights(folder: Path) -> bool:
@@ -271,14 +271,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _torch_files(folder: Path) -> list[Path]:
-    """List a folder's files of weights, without those that only serve to resume a training."""
-    files = [path for path in entries(folder) if path.suffix.lower() in _TORCH_SUFFIXES]
-    return [path for path in files if not _TRAINING_STATE.fullmatch(path.name)]
-
-
-def _has(folder: Path, *names: str) -> bool:
-    """Return whether a folder has any of these names. A broken link counts, to be reported."""
-    return any(os.path.lexists(folder / name) for name in names)
+    return list(filter(is_torch_weights, entries(folder)))
 
 
 def _subfolders(folder: Path) -> list[Path]:

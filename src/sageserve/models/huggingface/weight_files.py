@@ -4,36 +4,39 @@ import os
 import re
 from pathlib import Path
 
-from sageserve.models.files import read_json
+from sageserve.models.files import present, read_json
+from sageserve.models.formats import SUFFIXES
 from sageserve.models.huggingface.checkpoints import is_checkpoint
-
-# The libraries read the first of each list that exists.
-MODEL_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
+from sageserve.models.huggingface.file_names import (
+    MODEL_WEIGHTS,
+    MODULES,
+    TRAINING_STATE,
 )
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_TRAINING_STATE = r"(training_args|optimizer|scheduler|scaler|rng_state|random_states).*"
+_SUFFIXES = (*SUFFIXES, ".bin", ".ckpt", ".safetensors")
 _EXPORTS = r"openvino.*|consolidated.*|onnx|coreml|original"  # The same model, for other programs.
 _OTHER_FOLDERS = r"\..*|code|global_step\d+"
-_NOT_THE_MODEL = re.compile(f"{_TRAINING_STATE}|{_EXPORTS}|{_OTHER_FOLDERS}")
+_NOT_THE_MODEL = re.compile(f"{TRAINING_STATE.pattern}|{_EXPORTS}|{_OTHER_FOLDERS}")
 _PICKLED_COPY = re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin")
+
+
+def is_torch_weights(file: Path) -> bool:
+    """Return whether a file is named as torch's weights are, and not as a training's state."""
+    return file.suffix.lower() in _SUFFIXES and not TRAINING_STATE.fullmatch(file.name)
+
+
+def shards_of(index: Path) -> list[Path]:
+    """List the files that the index of a sharded model names. A damaged index names none."""
+    shards = read_json(index).get("weight_map")
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
+    return [index.parent / name for name in sorted(names)]
 
 
 def files_to_load(folder: Path, names: tuple[str, ...] = MODEL_WEIGHTS) -> list[Path]:
     """List the files that a library reads for the first of these names that a folder has."""
-    for name in names:
-        if not os.path.lexists(folder / name):
-            continue
-        if not name.endswith(".json"):
-            return [folder / name]
-        shards = read_json(folder / name).get("weight_map")
-        if isinstance(shards, dict):
-            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
+    for file in present(folder, *names):
+        if files := shards_of(file) if file.suffix == ".json" else [file]:
+            return files
     return []
 
 
@@ -46,14 +49,13 @@ def all_weights(folder: Path) -> list[Path]:
             for name in subfolders
             if not (_NOT_THE_MODEL.fullmatch(name) or is_checkpoint(Path(parent, name)))
         ]
-        weights = [name for name in names if name.lower().endswith(_SUFFIXES)]
-        files += [Path(parent, name) for name in weights if not _NOT_THE_MODEL.fullmatch(name)]
-    return sorted(files)
+        files += [Path(parent, name) for name in names if not _NOT_THE_MODEL.fullmatch(name)]
+    return sorted(filter(is_torch_weights, files))
 
 
 def unread_weights(folder: Path, read: list[Path]) -> list[Path]:
     """List a model's weights other than those in `read` and in sentence-transformers' modules."""
-    modules = [each for each in read_json(folder / "modules.json", list) if isinstance(each, dict)]
+    modules = [each for each in read_json(folder / MODULES, list) if isinstance(each, dict)]
     layers = [folder / str(module["path"]) for module in modules if module.get("path")]
     loaded_folders = {file.parent for file in read}
     return [

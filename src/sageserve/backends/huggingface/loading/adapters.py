@@ -17,13 +17,13 @@ import torch
 
 from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface.loading.linked_folder import Files, linked_folder, overlay
-from sageserve.backends.huggingface.loading.weights import read_shapes
+from sageserve.backends.huggingface.loading.weights import read_meta_tensors
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log
 from sageserve.models.files import read_json
 from sageserve.models.huggingface.adapter import Adapter
-from sageserve.models.huggingface.pretrained import ADAPTER_CONFIG, CONFIG, MODULES
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load
+from sageserve.models.huggingface.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODULES
+from sageserve.models.huggingface.weight_files import files_to_load
 
 _TASKS = {
     "SEQ_CLS": "text-classification",
@@ -33,16 +33,19 @@ _TASKS = {
     "SEQ_2_SEQ_LM": "text2text-generation",
     "FEATURE_EXTRACTION": "feature-extraction",
 }
-_PROMPT_TASKS = ("SEQ_CLS", "CAUSAL_LM")  # Other pipelines would take virtual tokens for text.
+_PROMPT_TASKS = ("SEQ_CLS", "CAUSAL_LM")  # Other pipelines would mistake virtual tokens for text.
+# These kinds need an argument with each call, which no pipeline passes.
 _NEED_CALL_ARGUMENTS = ("POLY", "XLORA", "MULTITASK_PROMPT_TUNING")
 # These keys of config.json describe the base's files, so an adapter's own copy cannot change them.
 _KEYS_OF_BASE = ("vocab_size", "quantization_config", "dtype", "torch_dtype", "auto_map")
+# peft adds these parts to the names that the weights have in the base.
 _PEFT_PARTS = re.compile(r"^base_model\.(model\.)?|\.(base_layer|token_adapter)(?=\.)")
 # With a resized embedding, peft saves a second copy of the layers that it wraps, under these names.
 _SECOND_COPY = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.")
 _HEAD = re.compile(r"(classifier|score|classification_head)(\.out_proj|\.\d+)?\.weight")
 _NAME = "default"  # peft's name for a model's only adapter.
 _LAYERS_TO_COMPARE = 8
+_SHARE_TOLERANCE = 0.3
 
 
 class AdaptedModel:
@@ -58,8 +61,9 @@ class AdaptedModel:
                 f"{adapter.folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}. Copy that "
                 "file from where the adapter was saved, or remove the config."
             )
-        # The adapter's tensors, by the names that they have in the base.
-        self._shapes = {_PEFT_PARTS.sub("", k): shape for k, shape in read_shapes(files[0]).items()}
+        # The shapes of the adapter's tensors, by the names that they have in the base.
+        tensors = read_meta_tensors(files[0])
+        self._shapes = {_PEFT_PARTS.sub("", name): each.shape for name, each in tensors.items()}
         heads = [self._shapes[name] for name in sorted(self._shapes) if _HEAD.fullmatch(name)]
         self._label_count = heads[-1][0] if heads else None
         self._config = self._merged_config()
@@ -86,16 +90,23 @@ class AdaptedModel:
         if tokenizer is not None and getattr(model.config, "pad_token_id", 0) is None:
             model.config.pad_token_id = tokenizer.pad_token_id  # An adapter does not record it.
         wrapper = self._load_weights(model)
-        if _is_merged(model):
-            raise ModelError(
-                f"The weights in {self._base} already include the adapter in "
-                f"{self._adapter.folder}, so it would count twice. Remove its {ADAPTER_CONFIG} "
-                "and its adapter_model file."
-            )
+        self._check_not_merged(model)
         if wrapper.active_peft_config.is_prompt_learning:
             _add_virtual_tokens(pipeline, wrapper)
         kind = self._adapter.config["peft_type"]
         log.info("Applied the %s adapter in %s to %s.", kind, self._adapter.folder, self._base)
+
+    def _check_not_merged(self, model: Any) -> None:
+        """Refuse a base that is the merged model, and warn of one that only seems to be."""
+        share = _merged_share(model)
+        fault = (
+            f"already include the adapter in {self._adapter.folder}, so that it counts twice. To "
+            f"serve the merged model, remove the {ADAPTER_CONFIG} and the adapter_model file."
+        )
+        if share is not None and abs(share - 1) < _SHARE_TOLERANCE:
+            raise ModelError(f"The weights in {self._base} {fault}")
+        if share is None and _has_adapters_head(model):
+            log.warning("The weights in %s have the adapter's head, and may %s", self._base, fault)
 
     def _check_kind(self) -> None:
         folder, config = self._adapter.folder, self._adapter.config
@@ -207,11 +218,12 @@ class AdaptedModel:
         )
 
 
-def _is_merged(model: Any) -> bool:
-    """Return whether a model's own weights already contain the update of its LoRA layers.
+def _merged_share(model: Any) -> float | None:
+    """Measure how many times a model's own weights contain the update of its LoRA layers.
 
     Training scripts often save the merged model into the adapter's folder. Projected on the update,
-    such weights give 1 and the base's give 0, up to a noise that is large only for a tiny update.
+    such weights give 1, and the base's give 0. The result is None for another kind of adapter, and
+    for an update that is too small to stand out from the weights.
     """
     from peft.tuners.lora import Linear
 
@@ -225,14 +237,28 @@ def _is_merged(model: Any) -> bool:
             noise += float(weight.float().square().mean()) * squares
             update_size += squares
     is_measurable = update_size > 8 * noise**0.5
-    return is_measurable and abs(overlap / update_size - 1) < 0.3
+    return overlap / update_size if is_measurable else None
+
+
+def _has_adapters_head(model: Any) -> bool:
+    """Return whether the base has the very values of the layers that the adapter replaces."""
+    from peft.utils import ModulesToSaveWrapper
+
+    heads = [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]
+    pairs = [
+        (weight, head.modules_to_save[_NAME].get_parameter(name))
+        for head in heads
+        for name, weight in head.original_module.named_parameters()
+    ]
+    return bool(pairs) and all(torch.equal(base, own.to(base)) for base, own in pairs)
 
 
 def _add_virtual_tokens(pipeline: Any, wrapper: Any) -> None:
     """Make a pipeline run a prompt-tuning adapter, which works outside the model's layers."""
     model, config = pipeline.model, wrapper.active_peft_config
     if config.task_type == "CAUSAL_LM":
-        # peft does this for the length of each `generate`, which would end it for a paused stream.
+        # peft swaps this method in during each `generate`. The swap must last, since the end of one
+        # generation would otherwise undo it for another that is paused.
         model.prepare_inputs_for_generation = wrapper.prepare_inputs_for_generation
     else:
         pipeline.model = wrapper

@@ -60,11 +60,13 @@ def _task_advice(task: str) -> str:
 
 
 def _advice(complaint: str) -> str | None:
+    """Return the way out of an error with this text, or None if it is of another kind."""
     missing = ""
     if match := _MISSING_NAME.match(complaint):
         module = match["source"] or match["module"] or match["package"]
         missing = f"{module}.{match['name'] or match['attribute'] or match['part']}"
-    if missing.startswith(f"{HUGGINGFACE}.") and hasattr(sys.modules[HUGGINGFACE], "IS_SAGESERVE"):
+    is_our_toolkit = hasattr(sys.modules.get(HUGGINGFACE), "IS_SAGESERVE")
+    if is_our_toolkit and missing.startswith(f"{HUGGINGFACE}."):
         return (
             f"The script uses {missing}, which sageserve does not provide. Of AWS's toolkit it has "
             "content_types, decoder_encoder, HuggingFaceHandlerService, and the functions of "

@@ -1,7 +1,6 @@
 """Choosing the type of a model's weights, in the same way on every version of transformers."""
 
 import contextlib
-import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 import psutil
 import torch
-from safetensors import safe_open
 
+from sageserve.backends.huggingface.loading.weights import read_meta_tensors
 from sageserve.logs.loggers import log
 
 # The flags in /proc/cpuinfo of the instructions that multiply matrices of each half type.
@@ -18,7 +17,6 @@ _CPU_FLAGS = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
     "float16": {"avx512_fp16", "amx_fp16"},
 }
-_SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WEIGHTS_SHARE = 0.7  # The rest of the memory is for the libraries and the requests.
 
@@ -38,7 +36,7 @@ def choose_dtype(
         return _torch_type(asked)
     saved = _saved_type(config, files)
     if saved not in _CPU_FLAGS:
-        return "auto"
+        return torch.float32 if saved == "float32" else "auto"
     if device.type != "cpu" or _CPU_FLAGS[saved] & cpu_flags():
         return _torch_type(saved)
     needed = 2 * sum(file.stat().st_size for file in files)
@@ -78,16 +76,9 @@ def _saved_type(config: Any, files: list[Path]) -> str | None:
         return str(stated).removeprefix("torch.")
     if not files:
         return None
-    counts: Counter[str | None] = Counter()
-    if files[0].suffix == ".safetensors":
-        with safe_open(files[0], "pt") as tensors:
-            for part in map(tensors.get_slice, tensors.keys()):
-                counts[_SAFETENSORS_TYPES.get(part.get_dtype())] += math.prod(part.get_shape())
-    else:
-        for tensor in filter(
-            torch.is_tensor, torch.load(files[0], "meta", weights_only=True).values()
-        ):
-            counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    counts: Counter[str] = Counter()
+    for tensor in read_meta_tensors(files[0]).values():
+        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     return max(counts, key=lambda name: counts[name], default=None)
 
 

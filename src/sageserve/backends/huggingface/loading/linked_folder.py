@@ -6,6 +6,7 @@ them apart, and an adapter brings some and takes the rest from its base.
 
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +14,20 @@ from typing import Any
 
 from sageserve.errors import SageserveError
 from sageserve.models.files import entries
-from sageserve.models.huggingface.pretrained import (
+from sageserve.models.huggingface.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
+    MODEL_WEIGHTS,
     TOKENIZER_FILES,
+    TOKENIZER_SETTINGS,
     VOCABULARIES,
-    Pretrained,
+    WHOLE_TOKENIZER,
 )
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from sageserve.models.huggingface.pretrained import Pretrained
+from sageserve.protocol.spec import WORKSPACE_VARIABLE
 
 Files = dict[str, Path]  # A model's files and folders, by the names that transformers looks for.
-
-_TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json")
 
 
 def files_of(found: Pretrained) -> Files:
@@ -36,8 +40,8 @@ def files_of(found: Pretrained) -> Files:
 
 def overlay(base: Files, own: Files) -> Files:
     """Put an adapter's files over its base's. Two vocabularies' files are never mixed."""
-    has_vocabulary = not own.keys().isdisjoint(("tokenizer.json", *VOCABULARIES))
-    replaced = (*TOKENIZER_FILES, *_TOKENIZER_EXTRAS) if has_vocabulary else ()
+    has_vocabulary = not own.keys().isdisjoint((WHOLE_TOKENIZER, *VOCABULARIES))
+    replaced = (*TOKENIZER_FILES, *TOKENIZER_SETTINGS) if has_vocabulary else ()
     kept = {name: path for name, path in base.items() if name not in replaced}
     return kept | {name: path for name, path in own.items() if name not in MODEL_WEIGHTS}
 
@@ -48,10 +52,12 @@ def linked_folder(
 ) -> Iterator[Path]:
     """Yield a temporary folder of links to `files`, which errors then call `source`.
 
-    It holds no adapter, since transformers would apply that by itself.
+    A `config` takes the place of config.json. The folder holds no adapter, since transformers would
+    apply that by itself.
     """
-    hidden = ("adapter_config.json", *ADAPTER_WEIGHTS, *([CONFIG] if config else []))
-    with tempfile.TemporaryDirectory(prefix="sageserve-") as temp:
+    hidden = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *([CONFIG] if config else []))
+    workspace = os.environ.get(WORKSPACE_VARIABLE)  # A worker may be killed within its load.
+    with tempfile.TemporaryDirectory(prefix="sageserve-", dir=workspace) as temp:
         folder = Path(temp, "model")
         folder.mkdir()
         for name in files.keys() - hidden:

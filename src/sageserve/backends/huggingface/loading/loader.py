@@ -10,9 +10,10 @@ import inspect
 import os
 import re
 import tempfile
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,12 +23,19 @@ from sageserve.backends.huggingface.loading.linked_folder import files_of, linke
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 from sageserve.logs.loggers import log
-from sageserve.models.files import name_some, read_json
+from sageserve.models.files import last_name, name_some, present, read_json
 from sageserve.models.huggingface import download
 from sageserve.models.huggingface.adapter import Adapter, find_adapter
 from sageserve.models.huggingface.damage import naming_damage
-from sageserve.models.huggingface.pretrained import CONFIG, Pretrained, find_pretrained
-from sageserve.models.huggingface.weight_files import ADAPTER_WEIGHTS, files_to_load, unread_weights
+from sageserve.models.huggingface.download import Source
+from sageserve.models.huggingface.file_names import (
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TOKENIZER_FILES,
+    WHOLE_TOKENIZER,
+)
+from sageserve.models.huggingface.pretrained import Pretrained, find_pretrained, is_timm
+from sageserve.models.huggingface.weight_files import files_to_load, unread_weights
 
 if TYPE_CHECKING:
     from sageserve.backends.huggingface.loading.adapters import AdaptedModel
@@ -46,23 +54,27 @@ def load_pipeline(
 ) -> Any:
     """Load the pipeline of the model in or below a folder, or raise a `ModelError` with advice.
 
-    The server gives the base that it has downloaded for an adapter, and the bytes of memory for one
-    copy of the model. Without them, this function downloads the one and estimates the other.
+    `adapter_base` is the base that the server has downloaded, and `memory` the bytes that it has
+    for one copy of the model. Without a server, the base is downloaded and the memory estimated.
     `options` go to transformers' `pipeline`, where they win over ours.
     """
     found = find_pretrained(folder)
     if importlib.util.find_spec("transformers") is None:
         raise ModelError(f"{folder} holds a Hugging Face model. {NEEDS_TRANSFORMERS}")
-    load = _Load(settings, download.trusts_remote_code(settings), device, memory, options)
+    loader = _Loader(settings, download.trusts_remote_code(settings), device, memory, options)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers already use all cores.
-    if adapter := find_adapter(found):
-        base = adapter.own_base or adapter_base or _fetch_base(adapter, settings)
-        return load.with_adapter(found, adapter, base)
-    return load.whole_model(found)
+    adapter = find_adapter(found)
+    if adapter is None:
+        return loader.load_whole_model(found)
+    model_id = Source.from_settings(settings)
+    _warn_of_other_base(adapter, model_id)
+    base = adapter.own_base or adapter_base
+    base = base or _fetch_base(adapter.base_source(model_id), loader.trusts_code)
+    return loader.load_with_adapter(found, adapter, base)
 
 
 @dataclass(frozen=True)
-class _Load:
+class _Loader:
     """The options of one load, and its steps."""
 
     settings: Settings
@@ -71,13 +83,14 @@ class _Load:
     memory: int | None
     options: dict[str, Any]
 
-    def whole_model(self, found: Pretrained) -> Any:
+    def load_whole_model(self, found: Pretrained) -> Any:
         """Load a model that has no adapter."""
         if found.note:
             log.info("%s", found.note)
         place: contextlib.AbstractContextManager[Path] = contextlib.nullcontext(found.model)
         config = _corrected_timm_config(found.model)
-        if config or {found.tokenizer, found.processor} - {None, found.model}:
+        parts = (found.tokenizer, found.processor)
+        if config or any(part not in (None, found.model) for part in parts):
             place = linked_folder(files_of(found), found.model, config)
         with naming_damage(found), place as folder, self._explaining_failure(found.model):
             _check_packages(found.model)
@@ -94,13 +107,13 @@ class _Load:
         _warn_of_unread(found.model, files_to_load(found.model), pipeline)
         return pipeline
 
-    def with_adapter(self, found: Pretrained, adapter: Adapter, base_folder: Path) -> Any:
+    def load_with_adapter(self, found: Pretrained, adapter: Adapter, base_folder: Path) -> Any:
         """Load a base with an adapter, whose own tokenizer and settings win if it has them."""
         own = found if adapter.folder == found.model else find_pretrained(adapter.folder)
         base = found if base_folder == found.model else find_pretrained(base_folder)
+        # The note calls the models in subfolders unused, which is wrong of the adapter or its base.
         if found.note and found.model not in (adapter.folder.parent, base_folder.parent):
-            log.info("%s", found.note)  # Of a part in a subfolder, it would say that it is unused.
-        _warn_of_other_base(adapter, self.settings.hf_model_id)
+            log.info("%s", found.note)
         with naming_damage(own), naming_damage(base), self._explaining_failure(base.model):
             _check_packages(base.model)
             from sageserve.backends.huggingface.loading import weights
@@ -146,18 +159,20 @@ class _Load:
         )
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
-        with weights.recording_load(has_adapter=adapted is not None) as report:
-            pipeline = transformers.pipeline(name, str(folder), **options)
+        try:
+            with weights.recording_load(has_adapter=adapted is not None) as report:
+                pipeline = transformers.pipeline(name, str(folder), **options)
+        except (TypeError, OSError) as error:  # transformers 4 stumbles over a missing tokenizer.
+            is_tokenizers = "tokenization_auto" in traceback.format_exc()
+            if is_tokenizers and not ("tokenizer" in options or present(folder, *TOKENIZER_FILES)):
+                raise _no_tokenizer(source) from error
+            raise
         pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
-        weights.refuse_adapter_keys(report, source)
-
-        # Without its files, transformers 5 makes a tokenizer to which every word is unknown.
-        files = list(getattr(pipeline.tokenizer, "vocab_files_names", {}).values())
-        has_files = any((folder / file).is_file() for file in (*files, "tokenizer.json"))
-        if files and not (has_files or "tokenizer" in options):
-            raise ModelError(
-                f"{source} has no tokenizer. Save it there with tokenizer.save_pretrained."
-            )
+        weights.refuse_wrapped_model(report, source)
+        weights.remove_random_pooler(report, pipeline)
+        weights.release_files(pipeline.model)
+        if "tokenizer" not in options and _lacks_vocabulary(pipeline.tokenizer, folder):
+            raise _no_tokenizer(source)
         return pipeline, task, report
 
     def _pipeline_options(self, config: Any, source: Path) -> dict[str, Any]:
@@ -202,10 +217,20 @@ class _Load:
             ) from error
 
 
+def _no_tokenizer(folder: Path) -> ModelError:
+    return ModelError(f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained.")
+
+
+def _lacks_vocabulary(tokenizer: Any, folder: Path) -> bool:
+    """Return whether transformers 5 has made a tokenizer without files, which knows no word."""
+    names = list(getattr(tokenizer, "vocab_files_names", {}).values())
+    return bool(names) and not any((folder / name).is_file() for name in (*names, WHOLE_TOKENIZER))
+
+
 def _corrected_timm_config(folder: Path) -> dict[str, Any] | None:
     """Return a timm config without its second `num_classes`, on which transformers fails."""
     config: dict[str, Any] = read_json(folder / CONFIG)
-    arguments = config.get("model_args") if "pretrained_cfg" in config else None
+    arguments = config.get("model_args") if is_timm(config) else None
     if not (isinstance(arguments, dict) and "num_classes" in arguments):
         return None
     config.setdefault("num_classes", arguments.pop("num_classes"))
@@ -226,7 +251,7 @@ def _check_packages(folder: Path) -> None:
             f"{torch.__version__}. Use a newer torch, or pin an older transformers in "
             "code/requirements.txt."
         )
-    if "pretrained_cfg" in read_json(folder / CONFIG):
+    if is_timm(read_json(folder / CONFIG)):
         absent = [name for name in ("timm", "torchvision") if not importlib.util.find_spec(name)]
         if not hasattr(transformers, "TimmWrapperConfig"):
             absent.append("transformers>=4.48")
@@ -236,39 +261,25 @@ def _check_packages(folder: Path) -> None:
             )
 
 
-def _fetch_base(adapter: Adapter, settings: Settings) -> Path:
+def _fetch_base(base: Source, trusts_code: bool) -> Path:
     """Download an adapter's base where no server has done so, as on stock TorchServe."""
-
-    def fetch(name: str, revision: str | None) -> Path:
-        if name.startswith("/") and Path(name).is_dir():
-            return Path(name)
-        try:
-            cache = download.choose_cache(Path(tempfile.gettempdir(), f"sageserve-{os.getuid()}"))
-            return download.download(name, revision, cache, download.trusts_remote_code(settings))
-        except Exception as error:
-            cause = download.explain(error, "the revision")
-            raise ModelError(f"Could not download {name} (the adapter's base). {cause}") from None
-
-    name = settings.hf_model_id
-    if name and not _names_adapter(name, adapter):
-        return fetch(name, settings.hf_revision)
-    return fetch(*adapter.base_source(name))
+    if base.local_folder:
+        return base.local_folder
+    try:
+        cache = download.choose_cache(Path(tempfile.gettempdir(), f"sageserve-{os.getuid()}"))
+        return download.download(base, cache, trusts_code)
+    except Exception as error:
+        raise base.failure(download.explain(error, base)) from None
 
 
-def _names_adapter(model_id: str, adapter: Adapter) -> bool:
-    """Return whether HF_MODEL_ID is where the adapter itself has come from, and not its base."""
-    in_cache = f"models--{model_id.replace('/', '--')}" in adapter.folder.parts
-    return in_cache or adapter.folder.is_relative_to(model_id)
-
-
-def _warn_of_other_base(adapter: Adapter, model_id: str | None) -> None:
+def _warn_of_other_base(adapter: Adapter, model_id: Source | None) -> None:
     """Warn if HF_MODEL_ID replaces the base that an adapter names with one of another name."""
-    if not model_id or adapter.own_base or _names_adapter(model_id, adapter):
+    if not model_id or adapter.own_base or model_id.holds(adapter.folder):
         return
     trained_on = adapter.base_name
-    if trained_on and PureWindowsPath(trained_on).name != PureWindowsPath(model_id).name:
+    if trained_on and last_name(trained_on) != last_name(model_id.name):
         text = "The adapter was trained on %s, but its base here is HF_MODEL_ID, %s."
-        log.warning(text, trained_on, model_id)
+        log.warning(text, trained_on, model_id.name)
 
 
 def _warn_of_unread(folder: Path, read: list[Path], pipeline: Any) -> None:

@@ -20,6 +20,10 @@ from sageserve.backends.huggingface.pipelines.sentence_modules import library_co
 from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 from sageserve.models.files import read_json
+from sageserve.models.huggingface.file_names import (
+    CONFIG,
+    MODULES,
+)
 
 # Our own pipelines and their Auto classes, for tasks that the installed transformers may lack.
 _OWN = {
@@ -76,10 +80,10 @@ def infer_task(
 ) -> str:
     """Tell the task from the folder's files and the model's class, and refuse to guess.
 
-    An adapter's task wins over its base's class. But peft knows only the tasks of text, and those
-    stand for the like ones with a model of images or sound.
+    An adapter's task wins over the class of a text model. It does not for a model of images or
+    sound, since peft names only text tasks, and calls an image classifier's adapter SEQ_CLS too.
     """
-    has_modules = (folder / "modules.json").is_file()
+    has_modules = (folder / MODULES).is_file()
     if has_modules and library_config(folder).get("model_type") != "CrossEncoder":
         return "sentence-embeddings"
     name = (architectures or ["no architecture"])[0]
@@ -97,36 +101,40 @@ def infer_task(
         doubt = f"may be for {' or '.join(sorted(tasks))}" if tasks else "does not tell the task"
         example = min(tasks, default="feature-extraction")
         raise ModelError(
-            f"{folder / 'config.json'} names {name}, which {doubt}. "
+            f"{folder / CONFIG} names {name}, which {doubt}. "
             f"{how_to_name_task(None)}, such as {example}."
         )
     return tasks.pop()
 
 
-def pipeline_name(task: str, config: Any, users_task: str | None = None) -> str:
-    """Return the name to pass to `pipeline`, after registering our own if transformers has none."""
+def pipeline_name(task: str, config: Any, hf_task: str | None) -> str:
+    """Return the name to pass to `pipeline`, after registering our own if transformers has none.
+
+    `hf_task` is that setting, so that an error does not advise setting it again.
+    """
     if task in getattr(config, "custom_pipelines", ()):
         return task
-    asked = task = "visual-question-answering" if task == "vqa" else task
-    name = "translation" if task.startswith("translation_") else TASK_ALIASES.get(task, task)
-    if name in _ALWAYS_OWN or (name in _OWN and name not in SUPPORTED_TASKS):
-        pipeline, loader = _OWN[name]
+    name = "visual-question-answering" if task == "vqa" else task
+    # A name such as translation_en_to_de or ner is registered under another.
+    key = "translation" if name.startswith("translation_") else TASK_ALIASES.get(name, name)
+    if key in _ALWAYS_OWN or (key in _OWN and key not in SUPPORTED_TASKS):
+        pipeline, loader = _OWN[key]
         if pipeline is SentenceEmbeddings and "t5" in config.model_type:
             loader = "AutoModelForTextEncoding"  # The files of such a T5 hold no decoder.
-        asked = name = PREFIX + task
-        SUPPORTED_TASKS.pop(name, None)  # A second registration would log a warning.
-        PIPELINE_REGISTRY.register_pipeline(name, pipeline, getattr(transformers, loader))
-    if name not in SUPPORTED_TASKS:
+        name = key = PREFIX + name
+        SUPPORTED_TASKS.pop(key, None)  # A second registration would log a warning.
+        PIPELINE_REGISTRY.register_pipeline(key, pipeline, getattr(transformers, loader))
+    if key not in SUPPORTED_TASKS:
         known = sorted({*SUPPORTED_TASKS, *_OWN})
         near = difflib.get_close_matches(task.lower(), known, n=1, cutoff=0.8)
         advice = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(known)}."
         raise ModelError(f"transformers {transformers.__version__} has no task {task!r}. {advice}")
-    loaders = SUPPORTED_TASKS[name]["pt"]
+    loaders = SUPPORTED_TASKS[key]["pt"]
     is_supported = any(type(config) in loader._model_mapping for loader in loaders)
     if not (is_supported or hasattr(config, "auto_map")):
-        advice = how_to_name_task(users_task)
+        advice = how_to_name_task(hf_task)
         raise ModelError(f"A {config.model_type} model cannot do {task}. {advice}, to its task.")
-    return asked
+    return name
 
 
 def _names_processor(folder: Path) -> bool:

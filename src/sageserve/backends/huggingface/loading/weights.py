@@ -15,15 +15,23 @@ from safetensors import safe_open
 from sageserve.errors import ModelError
 from sageserve.logs.loggers import log
 
+_FLOAT_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
 _TRAINING_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")  # Only training reads these.
-_FEATURE_TASKS = ("feature-extraction", "sentence-embeddings")
+_FEATURE_TASKS = ("feature-extraction", "image-feature-extraction", "sentence-embeddings")
+_WRAPPER_PREFIX = re.compile(r"(_orig_mod\.|module\.)+")
 _ADAPTER_KEY = re.compile(r"(^|\.)(lora_\w+|ia3_l|base_layer|modules_to_save|prompt_encoder)(\.|$)")
-# Ordinary checkpoints hold the heads of their pre-training, and constants that older versions of
-# transformers saved.
+# Ordinary checkpoints hold the heads of their pre-training, the class weights of their loss, and
+# constants that older versions of transformers saved.
 _LEFTOVER_KEY = re.compile(
     r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions|predictions|sop_classifier"
     r"|vocab_\w+|discriminator_predictions|generator_\w+|position_ids|token_type_ids|inv_freq"
-    r"|masked_bias|attn\.bias|attention\.bias|masked_spec_embed|num_batches_tracked)(\.|$)"
+    r"|masked_bias|attn\.bias|attention\.bias|masked_spec_embed|num_batches_tracked"
+    r"|loss|loss_fn|loss_fct|criterion|class_weights?|pos_weight)(\.|$)"
 )
 
 
@@ -89,8 +97,22 @@ def needed_for(task: str, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if not any(part in key for part in unused)]
 
 
-def refuse_adapter_keys(report: LoadReport, folder: Path) -> None:
-    """Refuse a whole model that was saved with an adapter's layers still in it."""
+def remove_random_pooler(report: LoadReport, pipeline: Any) -> None:
+    """Make the parameter `pool` of image features fail, if it would read a random pooler."""
+    is_random = any(key.startswith("pooler.") for key in report.missing)
+    if is_random and pipeline.task == "image-feature-extraction":
+        pipeline.model.pooler = None
+
+
+def refuse_wrapped_model(report: LoadReport, folder: Path) -> None:
+    """Refuse weights that were saved from a wrapper around the model, which has renamed them."""
+    wrapped = next(filter(None, map(_WRAPPER_PREFIX.match, report.unexpected)), None)
+    if wrapped and report.missing:
+        raise ModelError(
+            f"The names of the weights in {folder} start with {wrapped[0]!r}, as torch.compile or "
+            "DistributedDataParallel leaves them, so transformers does not find them. Take that "
+            f"prefix off, or save the inner model: model.{wrapped[0]}save_pretrained(folder)."
+        )
     if keys := [key for key in report.unexpected if _ADAPTER_KEY.search(key)]:
         raise ModelError(
             f"The weights in {folder} include an adapter's, such as {keys[0]}, which transformers "
@@ -110,20 +132,50 @@ def check_dropped(keys: list[str], model: Any, folder: Path, task: str) -> None:
     names = ", ".join(dropped[:3]) + (f" and {len(dropped) - 3} more" if len(dropped) > 3 else "")
     saved_as = (model.config.architectures or [type(model).__name__])[0]
     is_foreign = saved_as != type(model).__name__ and not hasattr(transformers, saved_as)
-    if is_foreign and not task.endswith(_FEATURE_TASKS):
+    if is_foreign and task not in _FEATURE_TASKS:
         raise ModelError(
             f"The model in {folder} was saved from the class {saved_as}. transformers' own class "
-            f"for {task} has no place for its weights {names}, so the answers would differ. Load "
-            "your class with a model_fn in code/inference.py."
+            f"for {task} has no place for its weights {names}, so the answers may differ. Load "
+            "your class with a model_fn in code/inference.py. Or, if those weights serve only the "
+            f"training, name {type(model).__name__} under architectures in config.json."
         )
     log.warning("The model for %s does not use these weights in %s: %s.", task, folder, names)
 
 
-def read_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    """Return the shape of each tensor in a file of weights, without loading them."""
-    if file.suffix == ".safetensors":
-        with safe_open(file, "pt") as tensors:
-            names = tensors.keys()
-            return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
-    tensors = torch.load(file, "meta", weights_only=True)
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+def release_files(model: Any) -> None:
+    """Copy the few tensors that are still mapped from a model's files, if most have been converted.
+
+    A conversion to another type reads all of a file, and one tensor that keeps its type, such as a
+    counter, would then hold the whole file in memory.
+    """
+    if getattr(model, "is_quantized", False):  # Its tensors may be of classes without a storage.
+        return
+    tensors = [*model.parameters(), *model.buffers()]
+    mapped_size = sum(each.numel() for each in tensors if _is_mapped(each))
+    if 2 * mapped_size >= sum(each.numel() for each in tensors):
+        return
+    for parameter in filter(_is_mapped, model.parameters()):
+        parameter.data = parameter.data.clone()
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if _is_mapped(buffer):  # A buffer is a view of the file, so it must be replaced whole.
+                setattr(module, name, buffer.clone())
+
+
+def _is_mapped(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not tensor.is_sparse and not tensor.untyped_storage().resizable()
+
+
+def read_meta_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """Return a file's tensors with their shapes and floating-point types, but without values."""
+    if file.suffix != ".safetensors":
+        content = torch.load(file, "meta", weights_only=True)
+        return {name: value for name, value in content.items() if torch.is_tensor(value)}
+    tensors = {}
+    with safe_open(file, "pt") as opened:
+        names = opened.keys()
+        for name in names:
+            header = opened.get_slice(name)
+            dtype = _FLOAT_TYPES.get(header.get_dtype(), torch.uint8)
+            tensors[name] = torch.empty(header.get_shape(), dtype=dtype, device="meta")
+    return tensors

@@ -22,7 +22,7 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         self._library = sentence_modules.read_library_settings(folder)
         self.prompts = self._library.prompts
         positions = getattr(model.config, "max_position_embeddings", -1)
-        limit = min(limit for limit in (tokenizer.model_max_length, positions) if limit > 0)
+        limit = min(each for each in (tokenizer.model_max_length, positions) if each > 0)
         self.max_length = self._text.max_length or limit
         if self._text.lowercases:
             _make_lowercase(tokenizer)
@@ -58,12 +58,11 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
     def preprocess(self, text: Any, prompt: str) -> Any:
         if not isinstance(text, str):
             raise TypeError("inputs must be a text or a list of texts")
-        inputs = self._tokenize(self._render(text, prompt), **self._cut, return_tensors="pt")
+        inputs = self._tokenize(self._render(text, prompt), **self._truncation, return_tensors="pt")
         ids = inputs["input_ids"][0]
-        restores = self._text.chat_format and self._text.template_options.get(
-            "restore_suffix", True
-        )
-        if restores and len(ids) == self.max_length:  # The cut may have taken the template's end.
+        restores_ending = self._text.template_options.get("restore_suffix", True)
+        # A cut may have taken off the end of the chat template, which is then put back.
+        if self._text.chat_format and restores_ending and len(ids) == self.max_length:
             ending = self._template_ending(prompt)[-len(ids) :]
             ids[len(ids) - len(ending) :] = torch.tensor(ending)
         return inputs
@@ -87,7 +86,7 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         return vector.tolist()
 
     @property
-    def _cut(self) -> dict[str, Any]:
+    def _truncation(self) -> dict[str, Any]:
         """The tokenizer's options that cut a text. A tokenizer with no limit has a huge one."""
         return {"truncation": True, "max_length": min(self.max_length, 2**31)}
 
@@ -114,9 +113,9 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         """Count the tokens that a pooling may leave out as the prompt's."""
         if not prompt or self._text.chat_format:
             return 0
-        ids = self._tokenize(prompt, **self._cut)["input_ids"]
+        ids = self._tokenize(prompt, **self._truncation)["input_ids"]
         has_end_token = bool(ids) and ids[-1] in self.tokenizer.all_special_ids
-        return len(ids) - has_end_token
+        return len(ids) - 1 if has_end_token else len(ids)
 
     def _template_ending(self, prompt: str) -> list[int]:
         """Return the tokens that the chat template puts after any text."""

@@ -21,9 +21,8 @@ class ImagePipeline(OwnPipeline, Pipeline):  # type: ignore[misc]
 
     def _pixels(self, image: Any, timeout: float | None, **options: Any) -> Any:
         image = load_image(image, timeout=timeout)
-        return self.image_processor(images=image, return_tensors="pt", **options).to(
-            self.model.dtype
-        )
+        pixels = self.image_processor(images=image, return_tensors="pt", **options)
+        return pixels.to(self.model.dtype)
 
 
 class ImageReader(ImagePipeline):

@@ -14,11 +14,12 @@ from transformers.pipelines.base import ChunkPipeline
 from sageserve.backends.huggingface.pipelines.base import PREFIX, OwnPipeline
 from sageserve.errors import ModelError
 
+_DEFAULT_WINDOW, _DEFAULT_STRIDE = 384, 128  # In tokens. The stride is what two windows share.
 _WINDOWING = ("doc_stride", "max_seq_len")
 _WITHOUT_EFFECT = ("max_question_len", "padding", "truncation")  # As in transformers 4.
 # A text is tokenized in pieces of this many characters. Each is read with a margin on both sides,
 # so that the words at its edges get the tokens that they have in the whole text.
-_PIECE, _MARGIN = 32_768, 1024
+_PIECE_CHARS, _MARGIN_CHARS = 32_768, 1024
 _KEPT_ANSWERS = 20_000  # A context with twice as many candidates forgets the weaker ones.
 
 
@@ -94,12 +95,13 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
         question, context = fields.get("question", ""), fields.get("context", "")
         if not all(isinstance(text, str) and text.strip() for text in (question, context)):
             raise ValueError('each input must be like {"question": "...", "context": "..."}')
-        length = max_seq_len or min(tokenizer.model_max_length, 384)
-        stride = min(length // 2, 128) if doc_stride is None else doc_stride
+        length = max_seq_len or min(tokenizer.model_max_length, _DEFAULT_WINDOW)
+        stride = min(length // 2, _DEFAULT_STRIDE) if doc_stride is None else doc_stride
         frame = _Frame(tokenizer, list(islice(_tokens(tokenizer, question), length)))
         room = length - frame.length
         unread = _tokens(tokenizer, context)
-        held = list(islice(unread, max(room, 0) + 1))  # One more shows that a window is not last.
+        # One token more than a window takes is held, which shows whether another window follows.
+        held = list(islice(unread, max(room, 0) + 1))
         if len(held) > room and not 0 <= stride < room:
             raise ValueError("the question leaves no room: raise max_seq_len, or lower doc_stride")
         while len(held) > room:
@@ -111,7 +113,9 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
         rows = [window.inputs for window in windows]
         fillers = {"input_ids": self.tokenizer.pad_token_id or 0}
         return {
-            name: pad_sequence([row[name] for row in rows], True, fillers.get(name, 0))
+            name: pad_sequence(
+                [row[name] for row in rows], batch_first=True, padding_value=fillers.get(name, 0)
+            )
             for name in rows[0]
         }
 
@@ -169,14 +173,14 @@ class _Token(NamedTuple):
 def _tokens(tokenizer: Any, text: str) -> Iterator[_Token]:
     """Yield a text's tokens, holding only those of one piece at a time."""
     word = 0
-    for begin in range(0, len(text) + 1, _PIECE):
-        origin = max(begin - _MARGIN, 0)
-        piece = text[origin : begin + _PIECE + _MARGIN]
+    for begin in range(0, len(text) + 1, _PIECE_CHARS):
+        origin = max(begin - _MARGIN_CHARS, 0)
+        piece = text[origin : begin + _PIECE_CHARS + _MARGIN_CHARS]
         encoding = tokenizer(piece, add_special_tokens=False, verbose=False).encodings[0]
         tokens = zip(encoding.ids, encoding.offsets, encoding.word_ids, strict=True)
         previous_word = None
         for token_id, (start, end), word_in_piece in tokens:
-            if begin <= origin + start < begin + _PIECE:
+            if begin <= origin + start < begin + _PIECE_CHARS:
                 word += word_in_piece != previous_word
                 yield _Token(token_id, origin + start, origin + end, word)
             previous_word = word_in_piece

@@ -1,9 +1,10 @@
-"""Reads the files of a sentence-transformers folder, and refuses what we would compute otherwise.
+"""Reads a sentence-transformers folder, and refuses one whose vectors we could not reproduce.
 
 Every key of every file is either followed or known to leave the library's vector as it is.
 """
 
 import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,13 @@ from safetensors.torch import load_file
 from transformers.utils.versions import require_version
 
 from sageserve.errors import ModelError
+from sageserve.models.huggingface.file_names import (
+    MODULES,
+)
 
 TOKENS, SENTENCE = "token_embeddings", "sentence_embedding"  # What the modules read and write.
 
+_KNOWN_VERSION = [6, 3]  # The release of sentence-transformers whose keys are known here.
 _LIBRARY_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
@@ -24,6 +29,14 @@ _TRANSFORMER_FILES = [
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
 _CHAT_FORMATS = ("flat", "structured")
 _SIZING = ("padding", "truncation", "max_length", "return_tensors")
+# These options of `from_pretrained` leave a vector as it is, apart from its rounding.
+_HARMLESS_OPTIONS = (
+    "trust_remote_code",
+    "add_pooling_layer",
+    "attn_implementation",
+    "dtype",
+    "torch_dtype",
+)
 _ROUTING = {"module_input_name": [TOKENS, SENTENCE], "module_output_name": [TOKENS, SENTENCE, None]}
 
 # Each pooling mode, with its key in older files. Those files join several modes in this order.
@@ -73,12 +86,11 @@ def read_library_settings(folder: Path) -> LibrarySettings:
     config = library_config(folder)
     saved = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
     prompts = {"query": "", "document": ""} | saved
-    _check(
-        config,
-        _LIBRARY_FILE,
-        free=("__version__", "prompts", "similarity_fn_name", "truncate_dim", "requirements"),
-        choices={"model_type": ["SentenceTransformer"], "default_prompt_name": [None, *prompts]},
-    )
+    choices = {"model_type": ["SentenceTransformer"], "default_prompt_name": [None, *prompts]}
+    free = {"__version__", "prompts", "similarity_fn_name", "truncate_dim", "requirements"}
+    if not _is_from_later_version(config):  # The library ignores any other key in this file.
+        free = config.keys() - choices.keys()
+    _check(config, _LIBRARY_FILE, free, choices)
     for package, wanted in (config.get("requirements") or {}).items():
         _require(package, wanted.get("specifier", "") if isinstance(wanted, dict) else wanted)
     default_prompt = prompts.get(config.get("default_prompt_name") or "", "")
@@ -90,10 +102,10 @@ def read_library_settings(folder: Path) -> LibrarySettings:
 def read_text_settings(folder: Path) -> TextSettings:
     file = next((name for name in _TRANSFORMER_FILES if _read(folder / name)), "")
     config = _read(folder / file)
-    tokenizer = config.pop("tokenizer_args", config.pop("processor_kwargs", {}))
-    _check(tokenizer, file, free=("model_max_length", "trust_remote_code"))
+    tokenizer = config.pop("tokenizer_args", config.pop("processor_kwargs", None)) or {}
+    _check(tokenizer, file, free=("model_max_length", "trust_remote_code", "padding_side"))
     for name in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
-        _check(config.pop(name, {}), file, free=("trust_remote_code",))
+        _check(config.pop(name, None) or {}, file, free=_HARMLESS_OPTIONS)
     chats = [_FORWARD | {"format": name} for name in _CHAT_FORMATS]
     modalities = config.pop("modality_config", {"text": _FORWARD})
     _check(modalities, file, choices={"text": [_FORWARD], "message": chats})
@@ -127,7 +139,7 @@ def read_steps(folder: Path) -> list[Step]:
     builders = {"Pooling": _pooling, "Dense": _dense, "Normalize": _normalize}
     steps: list[Step] = []
     written = {TOKENS}
-    for index, module in enumerate(json.loads((folder / "modules.json").read_bytes())):
+    for index, module in enumerate(json.loads((folder / MODULES).read_bytes())):
         library, _, rest = module["type"].partition(".")
         kind = rest.rpartition(".")[2] if library == "sentence_transformers" else ""
         path = folder / module["path"]
@@ -151,6 +163,12 @@ def unsupported(what: str) -> ModelError:
         "code/requirements.txt, and return SentenceTransformer(model_dir).encode from model_fn, "
         "with SAGESERVE_TOOLKIT=huggingface."
     )
+
+
+def _is_from_later_version(config: dict[str, Any]) -> bool:
+    versions = config.get("__version__")
+    version = str(versions.get("sentence_transformers")) if isinstance(versions, dict) else ""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] > _KNOWN_VERSION
 
 
 def _read_processing(config: dict[str, Any], file: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -226,7 +244,8 @@ def _route(config: dict[str, Any], folder: Path) -> tuple[str, str]:
 
 
 def _require(package: str, specifier: str) -> None:
-    if package.replace("-", "_") == "sentence_transformers":  # Its new keys are refused by name.
+    """Check a package that the model requires. The library itself is not one, since we stand in."""
+    if package.replace("-", "_") == "sentence_transformers":
         return
     requirement = ("torch" if package == "pytorch" else package) + specifier.replace(" ", "")
     try:

@@ -33,7 +33,7 @@ class Seq2Seq(OwnPipeline, Pipeline):  # type: ignore[misc]
         self.generation_defaults = defaults | default_length(model, defaults)
         self._prefix = prefix or getattr(model.config, "prefix", None) or ""
         self._result = _RESULTS.get(task.partition("_")[0], "generated")
-        self._languages = task.split("_")[1::2]
+        self._languages = task.split("_")[1::2]  # translation_en_to_de gives en and de.
 
     def __call__(self, inputs: Any, **parameters: Any) -> Any:
         results = super().__call__(inputs, **parameters)
