@@ -143,6 +143,13 @@ def test_torch_files_are_kept_for_a_script_and_not_needed_offline(hub, tmp_path,
     assert (download(root, script, hf_model_id="shop/base").pretrained / "head.pt").is_file()
 
 
+def test_a_relative_path_is_told_from_a_hub_id(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/final").mkdir(parents=True)
+    with pytest.raises(ModelError, match=f"give its full path, {tmp_path}/runs/final"):
+        download(tmp_path / "model", hf_model_id="runs/final")
+
+
 def test_only_the_caches_that_cannot_be_written_are_moved(tmp_path):
     (tmp_path / "file").touch()
     spare, blocked = tmp_path / "spare", {"HF_HOME": str(tmp_path / "file/home")}

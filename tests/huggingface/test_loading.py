@@ -90,7 +90,7 @@ def test_a_head_replaces_one_with_fewer_labels(tmp_path, warnings):
     model = lora(CLASSIFIER.from_pretrained(base, num_labels=3, ignore_mismatched_sizes=True))
     model.save_pretrained(tmp_path / "model", safe_serialization=False)
     assert_scores(load(tmp_path / "model"), model)
-    assert "Nothing names the 3 labels" in warnings[0]
+    assert "Nothing names the labels" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -298,7 +298,7 @@ def test_a_tokenizer_in_another_folder_is_linked_within_the_workspace(tmp_path, 
     ("saved", "flags", "memory", "asked", "wanted"),
     [
         ("bfloat16", set(), 2**30, None, "float32"),
-        ("bfloat16", set(), 2**10, None, "bfloat16"),
+        ("bfloat16", set(), 2**29, None, "bfloat16"),
         ("bfloat16", {"amx_bf16"}, 2**30, None, "bfloat16"),
         ("float16", {"amx_bf16"}, None, None, "float32"),
         ("float32", {"amx_bf16"}, 2**10, None, "float32"),

@@ -84,6 +84,7 @@ def test_a_network_that_sees_padding_is_never_padded(network, joins):
         ("DeiTForImageClassificationWithTeacher", "image-classification"),
         ("DetrForObjectDetection", "object-detection"),
         ("TapasForQuestionAnswering", "table-question-answering"),
+        ("XLNetForQuestionAnsweringSimple", "question-answering"),
         ("ViltForQuestionAnswering", "visual-question-answering"),
         ("Swin2SRForImageSuperResolution", "image-to-image"),
         ("LlamaForCausalLM", "text-generation"),

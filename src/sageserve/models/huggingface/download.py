@@ -150,7 +150,9 @@ def explain(error: Exception, source: Source) -> str:
     kind, cause = type(error).__name__, str(error)
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     token = os.environ.get("HF_TOKEN")
-    if "Revision" in kind:
+    if os.path.isdir(source.name):
+        advice = f"To serve that folder, give its full path, {os.path.abspath(source.name)}"
+    elif "Revision" in kind:
         advice = f"Check {source.revision_named_by}"
     elif "No space left" in cause:
         advice = "The disk is full: use a larger volume, or name another folder in HF_HOME"

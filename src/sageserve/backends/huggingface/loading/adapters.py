@@ -152,10 +152,9 @@ class AdaptedModel:
             config["problem_type"] = own.get("problem_type")
             config.pop("num_labels", None)
             log.warning(
-                "Nothing names the %d labels of the adapter's head, so they are LABEL_0 and so on. "
+                "Nothing names the labels of the adapter's head, so they are LABEL_0 and so on. "
                 "To name them, save the model's config beside the adapter: "
-                "model.config.save_pretrained(folder).",
-                count,
+                "model.config.save_pretrained(folder)."
             )
         return config
 

@@ -19,6 +19,7 @@ _CPU_FLAGS = {
 }
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WEIGHTS_SHARE = 0.7  # The rest of the memory is for the libraries and the requests.
+_LIBRARY_BYTES = 600 * 2**20  # torch and transformers take about so much, however small the model.
 
 
 def choose_dtype(
@@ -40,7 +41,8 @@ def choose_dtype(
     if device.type != "cpu" or _CPU_FLAGS[saved] & cpu_flags():
         return _torch_type(saved)
     needed = 2 * sum(file.stat().st_size for file in files)
-    room = _WEIGHTS_SHARE * (_estimate_memory() if memory is None else memory)
+    memory = _estimate_memory() if memory is None else memory
+    room = max(0, min(_WEIGHTS_SHARE * memory, memory - _LIBRARY_BYTES))
     if needed <= room:
         log.info("This CPU has no instructions for %s, so the weights become float32.", saved)
         return torch.float32

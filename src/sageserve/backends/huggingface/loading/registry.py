@@ -63,7 +63,7 @@ _SEQ2SEQ = ("ForConditionalGeneration", "MTModel", "EncoderDecoderModel", "T5Wit
 _BY_ENDING = {
     "text-classification": ("ForSequenceClassification",),
     "token-classification": ("ForTokenClassification",),
-    "question-answering": ("ForQuestionAnswering",),
+    "question-answering": ("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
     "fill-mask": ("ForMaskedLM",),
     "text-generation": ("ForCausalLM", "GPT2LMHeadModel"),
     "text2text-generation": _SEQ2SEQ,
@@ -99,7 +99,9 @@ def infer_task(
     tasks = tasks or {task for task, endings in _BY_ENDING.items() if name.endswith(endings)}
     if len(tasks) != 1:
         doubt = f"may be for {' or '.join(sorted(tasks))}" if tasks else "does not tell the task"
-        example = min(tasks, default="feature-extraction")
+        example = min(
+            tasks, default="text-generation" if "LMHead" in name else "feature-extraction"
+        )
         raise ModelError(
             f"{folder / CONFIG} names {name}, which {doubt}. "
             f"{how_to_name_task(None)}, such as {example}."
