@@ -11,7 +11,7 @@ import shutil
 import time
 from collections.abc import Collection, Coroutine, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sageserve import errors
 from sageserve.config.model import ModelConfig
@@ -111,12 +111,19 @@ def fingerprint(folder: Path, config: ModelConfig) -> Hashable:
     return size, config.min_workers, config.share_model
 
 
+class LoadSize(NamedTuple):
+    """The memory that one load of a folder took."""
+
+    fingerprint: Hashable
+    own: int  # The bytes of its workers, apart from mapped files.
+    mapped_weights: list[MappedFile]
+
+
 class History:
     """What the endpoint remembers of the folders that it has loaded."""
 
     def __init__(self) -> None:
-        # Each load's fingerprint, own bytes and mapped weights, by url, the latest load last.
-        self._sizes: dict[str, tuple[Hashable, int, list[MappedFile]]] = {}
+        self._sizes: dict[str, LoadSize] = {}  # By url, the latest load last.
         self._unloaded_at: dict[str, float] = {}
         self._warnings = Throttle(_WARN_EVERY_SECONDS)
 
@@ -125,17 +132,15 @@ class History:
 
         The `counted` files are weights of loaded models, which it can share.
         """
-        known, own, weights = self._sizes.get(url, (None, 0, []))
-        if known != fingerprint:
+        last = self._sizes.get(url)
+        if last is None or last.fingerprint != fingerprint:
             return 0
         shared = {file.id for file in counted}
-        return own + sum(file.size for file in weights if file.id not in shared)
+        return last.own + sum(file.size for file in last.mapped_weights if file.id not in shared)
 
-    def note_size(
-        self, url: str, fingerprint: Hashable, own: int, weights: list[MappedFile]
-    ) -> None:
+    def note_size(self, url: str, size: LoadSize) -> None:
         self._sizes.pop(url, None)
-        self._sizes[url] = fingerprint, own, weights
+        self._sizes[url] = size
         if len(self._sizes) > _MAX_FOLDERS:
             oldest = next(iter(self._sizes))
             del self._sizes[oldest]
@@ -313,7 +318,7 @@ class MultiModel(BaseEndpoint):
             raise
         claimed.close()
         own = await in_thread(memory.footprint.of_workers, model.pids)
-        self._history.note_size(url, folder_fingerprint, own, model.mapped_weights)
+        self._history.note_size(url, LoadSize(folder_fingerprint, own, model.mapped_weights))
         return model, await in_thread(memory.footprint.of_model, name, model.pids)
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:
