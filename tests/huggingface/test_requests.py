@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 from support import pretrained as hub
 from support import tiny_tasks
+from support.defaults import executor_for, request
 from support.pretrained import CONTEXT, IS_VERSION_4, assert_same, reference
 from support.tiny_tasks import POSITIONS, Served, served
 
@@ -57,11 +58,13 @@ def test_a_key_that_names_a_parameter_or_an_input_counts():
         ({"inputs": [[["good", "bad"]]]}, classify(pairs[:1])),
     ]:
         assert_same(model.invoke(body).json(), wanted)
-    for header in ("inputs,text_pair,id", "Text, TEXT_PAIR,id"):
+    for header in ("inputs,text_pair,id", "Text, TEXT PAIR,id"):
         table = f'{header}\ngood,bad,1\na day,"so, so",2'
         assert_same(model.invoke(table, "text/csv").json(), classify(pairs))
     wanted = [classify("good", top_k=2), *classify("bad")]
     assert_same(model.invoke("inputs,top_k\ngood,2\nbad,", "text/csv").json(), wanted)
+    table = 'inputs,parameters\ngood,"{""top_k"": 2}"\nbad,'
+    assert_same(model.invoke(table, "text/csv").json(), wanted)
     generated = served(GENERATE).invoke({"inputs": "A", **GREEDY}).json()
     assert generated == library(GENERATE)("A", **GREEDY)
     table = "inputs,max_new_tokens,do_sample\nA,3,FALSE"
@@ -286,6 +289,26 @@ def test_a_request_that_would_run_away_is_refused_at_once(task, inputs, paramete
     assert cause in served(task).refusal({"inputs": inputs, "parameters": parameters})
 
 
+@pytest.mark.parametrize(
+    ("task", "large"),
+    [
+        (CLASSIFY, {"inputs": ["a"] * 40}),
+        (ZERO_SHOT, {"inputs": "a", "candidate_labels": list(map(str, range(40)))}),
+        (TAG, {"inputs": "It is Bob. " * 400}),
+        (ANSWER, {"question": "Who?", "context": "It is Bob. " * 400}),
+        (ANSWER, {"question": "Who?", "context": "It is Bob. " * 40, "doc_stride": 55}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_batchs_small_request_is_answered_before_its_large_one_begins(task, large):
+    executor, _ = executor_for(None, tiny_tasks.saved(task), 8, hf_task=task)
+    small = executor.backend.capabilities.example
+    requests = [request(json.dumps(large).encode()), request(small.encode())]
+    answered, reply = next(answers := executor.run(requests))
+    assert (answered, reply.status, requests[0].usage) == (requests[1], 200, None)
+    assert next(answers)[1].status == 200
+
+
 def test_the_limits_are_settings():
     model = Served(GENERATE, max_new_tokens=5, max_sequences=2, max_inputs=2)
     assert len(model.ask("A", num_return_sequences=2, do_sample=True, min_new_tokens=50)) == 2
@@ -324,7 +347,19 @@ def test_many_labels_give_the_librarys_scores():
 
 
 VALUES = [None, True, False, 0, 1, 2, 3, -1, 0.5, 1e-30, 1e30, 60, 10**4, 10**10, "", "a", "first"]
-VALUES += ["max_length", "only_second", "left", "hole", [], [0], [[1]], ["a"], [1, 0.5], {}]
+VALUES += [
+    "\ud800",
+    "max_length",
+    "only_second",
+    "left",
+    "hole",
+    [],
+    [0],
+    [[1]],
+    ["a"],
+    [1, 0.5],
+    {},
+]
 VALUES += [[10**6], [[10**6]], [[[1], 2]], {"truncation": True}, {"max_new_tokens": 2}, "{}"]
 
 
@@ -434,6 +469,17 @@ def test_a_model_that_fails_its_trial_is_not_loaded(monkeypatch):
     monkeypatch.setattr(transformers.BertForSequenceClassification, "forward", forward)
     with pytest.raises(ModelError, match=r"trial input .* the weights are melted"):
         Served(CLASSIFY)
+
+
+def test_the_trial_fits_a_model_whose_processor_does_not_resize(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 48}
+    transformers.ViTForImageClassification(transformers.ViTConfig(**sizes)).save_pretrained(
+        tmp_path
+    )
+    transformers.ViTImageProcessor(do_resize=False).save_pretrained(tmp_path)
+    assert (
+        Served(None, tmp_path).invoke(hub.saved(Image.new("RGB", (48, 48))), "image/png").json()[0]
+    )
 
 
 def test_a_model_that_refuses_its_own_example_is_not_loaded(tmp_path):

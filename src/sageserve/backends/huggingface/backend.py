@@ -15,6 +15,7 @@ from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_l
 from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
+from sageserve.backends.huggingface.tasks.others import PassThroughTask
 from sageserve.backends.interface import ModelBackend, ModelSetup
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.replies import make_reply
@@ -65,7 +66,8 @@ class HuggingFaceBackend(ModelBackend):
 
         limits = without_reply_limit(settings) if setup.has_hook("output_fn") else settings
         self._caller = caller = PipelineCaller(model, limits)
-        self._columns = bodies.Columns(caller.task.parts, caller.task.parameter_types.keys())
+        if not isinstance(task := caller.task, PassThroughTask):
+            self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
         if not setup.has_hook("model_fn"):
             caller.try_model()
         if reason := caller.ungroupable_reason:

@@ -6,6 +6,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -94,7 +95,8 @@ def _read_csv(text: str, batch_transform: bool, columns: Columns) -> list[Any]:
     rows: list[dict[str, Any]] = []
     try:
         names = [cell.strip() for cell in next(reader, [])]
-        header = [name.lower() if name.lower() in known else name for name in names]
+        keys = [re.sub(r"[\s-]+", "_", name.lower()) for name in names]
+        header = [key if key in known else name for key, name in zip(keys, names, strict=True)]
         if inputs.isdisjoint(header) or any(header.count(name) > 1 for name in known):
             raise BadRequest(
                 f"The CSV begins with {first!r:.100}, but its first line must name the columns, "

@@ -64,7 +64,7 @@ class PipelineCaller:
             f"Check its files and its task. The cause: {describe(error)[1]:.500}"
         ) from error
 
-    def size(self, data: Any) -> int:
+    def size(self, data: Any) -> float:
         """Estimate the work for a body, in short texts. A bad one is refused quickly."""
         try:
             return sum(self._runner.size(record.entries) for record in self._read_records(data))

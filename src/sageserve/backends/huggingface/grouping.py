@@ -52,7 +52,7 @@ def _ignores_padding(pipeline: Any) -> bool:
                 model(**tokenizer(batch, padding=True, return_tensors="pt").to(model.device))[0][0]
                 for batch in (texts[:1], texts)
             )
-    except (ValueError, RuntimeError, IndexError, TypeError):  # The pad token may be missing.
+    except Exception:  # The pad token may be missing, or the model may insist on a pair of texts.
         return False
     rounding = 3e-5 if alone.dtype is torch.float32 else 4 * torch.finfo(alone.dtype).eps
     return bool((alone - padded[: len(alone)]).abs().max() <= rounding * alone.abs().max())

@@ -98,7 +98,7 @@ class PipelineLock:
         self._long_work = FairLock()
         self.sees_model_calls = isinstance(model, torch.nn.Module)
         if self.sees_model_calls:
-            for module, is_outermost in _entry_points(model).items():
+            for module, is_outermost in _hooked_modules(model).items():
                 hook = functools.partial(_before_forward, is_outermost)
                 module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
@@ -136,11 +136,17 @@ def _is_compiling() -> bool:
     return hasattr(compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
-def _entry_points(model: Any) -> dict[torch.nn.Module, bool]:
-    """Map the modules that a pipeline or `generate` may call first to whether each is the model."""
+def _hooked_modules(model: Any) -> dict[torch.nn.Module, bool]:
+    """Map the modules that get a hook to whether each is the model itself."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft wraps it.
-    parts = list(base.children())  # BLIP's `generate`, for one, calls only these.
+    # BLIP's `generate` calls only the model's children. With the layers, a slow call can stop too.
+    parts = [*base.children(), *_layers(base)]
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         with contextlib.suppress(AttributeError):
             parts.append(base.get_encoder())
     return dict.fromkeys([base, *parts], False) | {model: True}
+
+
+def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in module.children():
+        yield from child.children() if isinstance(child, torch.nn.ModuleList) else _layers(child)

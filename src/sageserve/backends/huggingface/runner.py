@@ -28,8 +28,7 @@ from sageserve.backends.snapshot import Snapshot
 from sageserve.errors import BadRequest, SageserveError
 from sageserve.protocol.messages import Usage
 
-SMALL_WORK = 32  # Work of up to this size is quick, and never waits for larger work.
-_CHARACTERS_PER_INPUT = 2000  # A longer text counts as several inputs in the size of work.
+SMALL_WORK = 32  # Work of up to so many short texts never waits for larger work.
 
 
 class RawInput(NamedTuple):
@@ -88,12 +87,9 @@ class Runner:
         model = getattr(task.pipeline, "model", None) if task.name else None
         self._lock = PipelineLock(model, task.can_pause)
 
-    def size(self, entries: list[RawInput]) -> int:
-        """Estimate the work for some inputs, in short texts, without tokenising them."""
-        return sum(
-            self._task.count_rows(value, parameters) * (1 + _length(value) // _CHARACTERS_PER_INPUT)
-            for value, parameters, _ in entries
-        )
+    def size(self, entries: list[RawInput]) -> float:
+        """Estimate the work for some inputs, in short texts."""
+        return sum(self._task.estimate(value, parameters) for value, parameters, _ in entries)
 
     def run(self, works: Sequence[Work]) -> None:
         """Give each piece of work its answers or its error. All of it is checked before it runs."""
@@ -204,9 +200,3 @@ class Runner:
                 f"The {self._task.name} pipeline refused the request: "
                 f"{' '.join(complaint.split()).rstrip('.'):.500}. Check its inputs and parameters."
             ) from error
-
-
-def _length(value: Any) -> int:
-    """Count the characters of a text, or of the texts in a pair."""
-    texts = value.values() if isinstance(value, dict) else [value]
-    return sum(len(text) for text in texts if isinstance(text, str))

@@ -30,6 +30,7 @@ _BYTES_PER_NUMBER = 4  # No format of replies has fewer.
 _MAX_LABELS = 1_000_000  # SAGESERVE_MAX_INPUTS is usually lower.
 _MAX_BATCHED_LABELS = 64
 _MAX_ANSWERS = 1000
+_USUAL_QUESTION = 16  # A question has about this many tokens.
 
 
 class EncoderTask(Task):
@@ -295,12 +296,16 @@ class ExtractiveAnswering(Task):
     def example(self) -> dict[str, Any]:
         return {"inputs": {"question": "Where is the bridge?", "context": EXAMPLE_TEXT}}
 
+    def characters_read(self, characters: int, parameters: Parameters) -> float:
+        length, overlap = self._windowing(parameters)
+        return characters * length / max(length - overlap - _USUAL_QUESTION, 1)
+
     def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         question, context = map((value if isinstance(value, dict) else {}).get, self.parts)
         if not (_is_filled(question) and _is_filled(context)):
             raise BadRequest('Each input must be like {"question": "...", "context": "..."}.')
-        counter, options = self.counter, self.defaults | parameters
-        length = options.get("max_seq_len") or min(self.pipeline.tokenizer.model_max_length, 384)
+        counter = self.counter
+        length, overlap = self._windowing(parameters)
         asked = counter.count([str(question), "-"], {}, "Shorten the question").tokens - 1
 
         # The length of a long context is estimated from its beginning.
@@ -312,7 +317,6 @@ class ExtractiveAnswering(Task):
         if (longest := min(asked + tokens, length)) > counter.limit.tokens:
             raise counter.limit.refusal(longest, "Lower max_seq_len")
         if tokens > room:
-            overlap = options.get("doc_stride", min(length // 2, 128))
             if room <= overlap:
                 raise OverLimit(
                     f"The question's {asked} tokens leave no room for the context. Shorten it, "
@@ -325,6 +329,12 @@ class ExtractiveAnswering(Task):
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         return answers[0] if len(answers) == 1 else answers
+
+    def _windowing(self, parameters: Parameters) -> tuple[int, int]:
+        """Return the tokens in a window, and how many of them the next one repeats."""
+        options = self.defaults | parameters
+        length = options.get("max_seq_len") or min(self.pipeline.tokenizer.model_max_length, 384)
+        return length, options.get("doc_stride", min(length // 2, 128))
 
 
 def _is_filled(text: Any) -> bool:

@@ -60,6 +60,10 @@ class TokenClassification(Task):
             return isinstance(inputs[0], list)
         return isinstance(inputs, list)
 
+    def characters_read(self, characters: int, parameters: Parameters) -> float:
+        overlap: float = parameters.get("stride", self._max_length / 4)
+        return characters / (1 - overlap / self._max_length)
+
     def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         if parameters.get("is_split_into_words"):
             return self._check_words(value, parameters)

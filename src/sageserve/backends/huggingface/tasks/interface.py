@@ -25,6 +25,8 @@ from sageserve.protocol.messages import Usage
 
 Parameters = dict[str, Any]
 
+_SHORT_TEXT = 100  # The unit of work is a text of this many characters.
+_CHARACTERS_PER_TOKEN = 4
 EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
 
 
@@ -114,6 +116,17 @@ class Task:
     def count_rows(self, value: Any, parameters: Parameters) -> int:
         """Tell how often an input counts towards the limit on inputs, without tokenising it."""
         return 1
+
+    def estimate(self, value: Any, parameters: Parameters) -> float:
+        """Estimate the work for an input, in short texts, without tokenising it."""
+        texts = value.values() if isinstance(value, dict) else [value]
+        characters = sum(len(text) for text in texts if isinstance(text, str))
+        read = self.characters_read(characters, parameters)
+        return self.count_rows(value, parameters) * max(read / _SHORT_TEXT, 1)
+
+    def characters_read(self, characters: int, parameters: Parameters) -> float:
+        """Estimate how many characters the model reads for an input that has so many."""
+        return min(characters, self.counter.limit.tokens * _CHARACTERS_PER_TOKEN)
 
     def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         """Count an input's tokens, and raise `BadRequest` if the model cannot take it."""

@@ -21,7 +21,7 @@ TIMEOUT = number(0, 3600)  # This is for fetching a URL.
 LABELS = types.labels(1000)  # All of them go through the model in one call.
 LABELLING = {"candidate_labels": LABELS, "hypothesis_template": types.TEMPLATE}
 
-_IMAGE_TOKENS = 128  # An image costs about as much as a text of this length.
+_IMAGE_TOKENS, _TEXTS_PER_IMAGE = 128, 5  # An image costs about as much as these.
 _WHISPER_PROMPT_TOKENS = 4
 _CHUNK_SECONDS = 30
 _ONLY_FOR_WINDOWS = object()  # Whisper is to make timestamps, which the caller has not asked for.
@@ -45,8 +45,19 @@ class MediaTask(Task):
         super().__init__(name, pipeline, settings)
         self.media = MediaReader(pipeline, settings)
 
+    def example_image(self) -> Any:
+        """Make an image of the model's own size, since not every processor resizes one."""
+        from PIL import Image
+
+        size = getattr(self.pipeline.model.config, "image_size", None) or 224
+        height, width = np.broadcast_to(size, 2).tolist()
+        return Image.linear_gradient("L").resize((width, height)).convert("RGB")
+
     def check_model(self) -> None:
         """The tokenizer of such a model is often for its output, and so is not checked."""
+
+    def estimate(self, value: Any, parameters: Parameters) -> float:
+        return self.count_rows(value, parameters) * _TEXTS_PER_IMAGE
 
     def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
         return [self.pipeline(value, **parameters) for value in values]
@@ -68,7 +79,7 @@ class ImageClassification(MediaTask):
         }
 
     def example(self) -> dict[str, Any]:
-        return {"inputs": example_image()}
+        return {"inputs": self.example_image()}
 
     def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         image = self.media.read(value, budget)
@@ -232,9 +243,3 @@ class SpeechRecognition(AudioTask):
             "no_speech_threshold": types.PROBABILITY,
             "forced_decoder_ids": types.list_of(types.pair(integer(0, 4), integer(0)), 4),
         }
-
-
-def example_image() -> Any:
-    from PIL import Image
-
-    return Image.linear_gradient("L").convert("RGB")

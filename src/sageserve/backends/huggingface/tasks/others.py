@@ -20,7 +20,6 @@ from sageserve.backends.huggingface.tasks.media_tasks import (
     LABELS,
     TIMEOUT,
     MediaTask,
-    example_image,
 )
 from sageserve.backends.huggingface.tasks.parameters import (
     ANYTHING,
@@ -201,7 +200,7 @@ class DeclaredTask(PassThroughTask):
             return {"inputs": EXAMPLE_TEXT}
         if (parameters := self._declaration.example) is None:
             return None
-        return {"inputs": example_image(), "parameters": parameters | short}
+        return {"inputs": self.example_image(), "parameters": parameters | short}
 
     def resolve(self, parameters: Parameters) -> Parameters:
         if not self.decoding:

@@ -71,7 +71,11 @@ def number(low: float, high: float) -> ParameterType:
 
 def text(length: int = _MAX_TEXT, shortest: int = 0) -> ParameterType:
     allowed = f"a text of {shortest} to {length} characters"
-    return where(allowed, lambda value: isinstance(value, str) and shortest <= len(value) <= length)
+    return where(
+        allowed,
+        lambda value: isinstance(value, str) and shortest <= len(value) <= length,
+        lambda value: value.encode().decode(),  # This refuses half of a surrogate pair.
+    )
 
 
 def word(*words: str) -> ParameterType:
