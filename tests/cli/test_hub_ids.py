@@ -98,6 +98,12 @@ def test_what_is_plainly_a_path_is_not_sent_to_the_hub(hub, tmp_path, path):
         hub_model.ModelArgument().convert(path, None, None)
 
 
+def test_a_saved_token_that_cannot_be_read_is_named(hub, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    write_files(tmp_path, {"home": "a file in place of a folder"})
+    assert str(tmp_path / "home/token") in refusal("config shop/private")
+
+
 def test_an_existing_path_wins(hub, tmp_path):
     write_model(tmp_path / "shop/private")
     main.commands["config"].main(["shop/private"], standalone_mode=False)

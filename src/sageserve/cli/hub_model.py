@@ -125,9 +125,14 @@ def main() -> None:
     if any(Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*")):
         return
     try:
+        has_token = bool(get_token())
+    except OSError as error:
+        print(f"the saved token cannot be read ({error}). Mend that, or point HF_HOME elsewhere.")
+        return
+    try:
         model_info(name, revision=revision or None)
     except Exception as error:
-        print(_explain(error, has_token=bool(get_token())))
+        print(_explain(error, has_token))
 
 
 def _explain(error: Exception, has_token: bool) -> str:
