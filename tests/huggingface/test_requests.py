@@ -116,6 +116,19 @@ def test_parameters_that_transformers_5_has_dropped():
     assert "pin transformers<" in served(GENERATE).refusal(body)
 
 
+@pytest.mark.parametrize("change", ["compiled", "scripted"])
+def test_a_scripts_pipeline_may_have_a_compiled_model(change):
+    classify = library(CLASSIFY)
+    wanted = classify("good")
+    if change == "compiled":
+        classify.model = torch.compile(classify.model, backend="eager", fullgraph=True)
+    else:
+        classify.model.classifier = torch.jit.script(classify.model.classifier)
+    executor, _ = executor_for(script(model_fn=lambda _: classify))
+    ((_, reply),) = executor.run([request(b'{"inputs": "good"}')])
+    assert_same(json.loads(reply.body), wanted)
+
+
 # Long texts.
 
 

@@ -96,11 +96,11 @@ class PipelineLock:
         self._can_pause = can_pause
         self._lock = FairLock()
         self._long_work = FairLock()
-        self.sees_model_calls = isinstance(model, torch.nn.Module)
-        if self.sees_model_calls:
-            for module, is_outermost in _hooked_modules(model).items():
-                hook = functools.partial(_before_forward, is_outermost)
-                module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        modules = _hooked_modules(model) if isinstance(model, torch.nn.Module) else {}
+        self.sees_model_calls = bool(modules)
+        for module, is_outermost in modules.items():
+            hook = functools.partial(_before_forward, is_outermost)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
     @contextlib.contextmanager
     def take(self, requests: Sequence[Request], is_long: bool) -> Iterator[Turn]:
@@ -137,14 +137,15 @@ def _is_compiling() -> bool:
 
 
 def _hooked_modules(model: Any) -> dict[torch.nn.Module, bool]:
-    """Map the modules that get a hook to whether each is the model itself."""
+    """Map the modules that get a hook to whether each is the model. TorchScript takes no hook."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft wraps it.
     # BLIP's `generate` calls only the model's children. With the layers, a slow call can stop too.
     parts = [*base.children(), *_layers(base)]
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         with contextlib.suppress(AttributeError):
             parts.append(base.get_encoder())
-    return dict.fromkeys([base, *parts], False) | {model: True}
+    hooked = dict.fromkeys([base, *parts], False) | {model: True}
+    return {each: hooked[each] for each in hooked if not isinstance(each, torch.jit.ScriptModule)}
 
 
 def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
