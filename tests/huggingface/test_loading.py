@@ -198,10 +198,15 @@ def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
         load(folder)
 
 
-def test_a_merged_model_that_cannot_be_measured_is_known_by_its_head(tmp_path, base, warnings):
+def test_a_model_that_may_be_merged_is_refused_above_its_adapter(tmp_path, base, warnings):
     model = classifier(base, peft.IA3Config())
     model.save_pretrained(tmp_path / "model/adapter")
-    load(save(model.merge_and_unload(), tmp_path / "model"))
+    folder = save(model.merge_and_unload(), tmp_path / "model")
+    with pytest.raises(ModelError, match=r"may already include the adapter.* move its files up"):
+        load(folder)
+    for file in (folder / "adapter").glob("adapter_*"):
+        file.rename(folder / file.name)
+    load(folder)
     assert "may already include the adapter" in warnings[0]
 
 

@@ -90,14 +90,15 @@ class AdaptedModel:
         if tokenizer is not None and getattr(model.config, "pad_token_id", 0) is None:
             model.config.pad_token_id = tokenizer.pad_token_id  # An adapter does not record it.
         wrapper = self._load_weights(model)
-        self._check_not_merged(model)
         if wrapper.active_peft_config.is_prompt_learning:
             _add_virtual_tokens(pipeline, wrapper)
+        else:
+            self._check_not_merged(model)
         kind = self._adapter.config["peft_type"]
         log.info("Applied the %s adapter in %s to %s.", kind, self._adapter.folder, self._base)
 
     def _check_not_merged(self, model: Any) -> None:
-        """Refuse a base that is the merged model, and warn of one that only seems to be."""
+        """Refuse a base that is the merged model, or that may be and lies where one usually does."""
         share = _merged_share(model)
         fault = (
             f"already include the adapter in {self._adapter.folder}, so that it counts twice. To "
@@ -105,7 +106,14 @@ class AdaptedModel:
         )
         if share is not None and abs(share - 1) < _SHARE_TOLERANCE:
             raise ModelError(f"The weights in {self._base} {fault}")
-        if share is None and _has_adapters_head(model):
+        has_same_head = _has_adapters_head(model)
+        if share is not None or has_same_head is False:
+            return
+        if self._adapter.folder.parent == self._base:
+            raise ModelError(
+                f"The weights in {self._base} may {fault} To apply the adapter, move its files up."
+            )
+        if has_same_head:
             log.warning("The weights in %s have the adapter's head, and may %s", self._base, fault)
 
     def _check_kind(self) -> None:
@@ -239,8 +247,8 @@ def _merged_share(model: Any) -> float | None:
     return overlap / update_size if is_measurable else None
 
 
-def _has_adapters_head(model: Any) -> bool:
-    """Return whether the base has the very values of the layers that the adapter replaces."""
+def _has_adapters_head(model: Any) -> bool | None:
+    """Tell whether the base has the very values of the layers that the adapter replaces, if any."""
     from peft.utils import ModulesToSaveWrapper
 
     heads = [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]
@@ -249,7 +257,7 @@ def _has_adapters_head(model: Any) -> bool:
         for head in heads
         for name, weight in head.original_module.named_parameters()
     ]
-    return bool(pairs) and all(torch.equal(base, own.to(base)) for base, own in pairs)
+    return all(torch.equal(base, own.to(base)) for base, own in pairs) if pairs else None
 
 
 def _add_virtual_tokens(pipeline: Any, wrapper: Any) -> None:
