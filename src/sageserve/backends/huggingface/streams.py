@@ -1,4 +1,4 @@
-"""PipelineLock a generation into a stream of events."""
+"""Turns a generation into a stream of events."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -98,7 +98,7 @@ class AdaptedModel:
         log.info("Applied the %s adapter in %s to %s.", kind, self._adapter.folder, self._base)
 
     def _check_not_merged(self, model: Any) -> None:
-        """Refuse a base that is the merged model, or that may be and lies where one usually does."""
+        """Refuse a base that is the merged model, or may be and lies where that usually does."""
         share = _merged_share(model)
         fault = (
             f"already include the adapter in {self._adapter.folder}, so that it counts twice. To "
