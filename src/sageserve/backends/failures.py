@@ -1,5 +1,6 @@
 """What an exception from a user's code means for the caller and for the log."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -36,6 +37,7 @@ _PLUMBING = (
     "<frozen importlib",
     os.path.join(os.path.dirname(os.__file__), "importlib"),
     os.path.join(os.path.dirname(os.__file__), "asyncio"),
+    contextlib.__file__,
     threading.__file__,
 )
 _hidden_by_export: list[BaseException] = []  # The latest error that torch.export has only logged.
