@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from sageserve.backends.request import Reply, Request
 from sageserve.backends.snapshot import Snapshot
+from sageserve.config.model import MODEL_NAME
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Capabilities
@@ -113,6 +114,8 @@ class ModelSetup:
     hooks: Collection[str] = ()  # The names of the hooks that the script defines.
     adapter_base: Path | None = None  # The base of an adapter that has come without one.
     memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
+    may_batch_by_default: bool = False  # The backend may ask for batches, by its `batch_tokens`.
+    public_name: str = MODEL_NAME  # What replies in OpenAI's format call the model.
 
     def has_hook(self, *names: str) -> bool:
         """Whether the script defines any of these hooks."""

@@ -162,6 +162,8 @@ def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict
         tuple(hooks),
         Path(spec.adapter_base) if spec.adapter_base else None,
         spec.memory_per_copy,
+        spec.may_batch_by_default,
+        spec.public_name,
     )
     kind = next(each for each in BACKENDS if each.recognizes(setup))
     if "model_fn" in hooks:

@@ -147,6 +147,9 @@ class Settings:
     max_audio_seconds: int = _var(
         "SAGESERVE_MAX_AUDIO_SECONDS", SECONDS, 3600,
         "The most audio in one request to a Hugging Face model.")
+    nest_embeddings: bool = _var(
+        "SAGESERVE_NEST_EMBEDDINGS", FLAG, False,
+        "Answer a lone text under `inputs` with a list of one vector, as TEI does.")
 
     host: str = _var("SAGESERVE_HOST", TEXT, "0.0.0.0", "The address to listen on.")
     port: int = _var("SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")

@@ -26,6 +26,8 @@ MAX_FILES = 250  # The kernel takes 253 descriptors with a message.
 # The routes that reach a worker. A multi-model endpoint's invocations have the first one too.
 INVOCATIONS = "/invocations"
 WEBSOCKET = "/invocations-bidirectional-stream"
+EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
 
 Headers = list[tuple[bytes, bytes]]
 # A request is the pool's number for it, its id, its session's id, its route, the query string, the

@@ -20,6 +20,9 @@ class Capabilities:
     batch_mode: str = "loop"
     # Whether one call of the model takes a whole batch, which the pool then sends as one message.
     fuses_batches: bool = False
+    # With no batch size given, a free worker takes the waiting requests as one batch, up to about
+    # so many tokens. With 0 it takes them singly.
+    batch_tokens: int = 0
     # Whether a running request can be cancelled, so that a timeout need not cost the worker.
     supports_cancel: bool = False
     routes: Sequence[str] = (INVOCATIONS,)

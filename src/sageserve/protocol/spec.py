@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from sageserve.config.model import MODEL_NAME
 from sageserve.config.model_yaml import WarmupRequest
 from sageserve.config.settings import Settings
 
@@ -19,6 +20,8 @@ class ModelSpec:
     model_dir: str  # The folder that hooks get. It is the root, unless the model was downloaded.
     settings: Settings  # As `Settings.for_model` gives them.
     batch_size: int
+    may_batch_by_default: bool = False  # Nothing sets the batch size, or stands against batches.
+    public_name: str = MODEL_NAME  # What replies in OpenAI's format call the model.
     slots: int = 1  # How many threads run requests at once.
     module: str | None = None  # The name under which to import the script.
     script_file: str | None = None
