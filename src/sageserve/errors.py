@@ -119,6 +119,10 @@ class Unavailable(Refusal):
     header = b"retry-after: 1\r\n"
 
 
+class QueueFull(Unavailable):
+    """Too many requests are waiting. On a /v1 route this is a 429, as clients expect there."""
+
+
 class TimedOut(SageserveError):
     status = 504
 
@@ -163,9 +167,24 @@ def shortage(error: BaseException) -> OutOfResources | None:
     return None
 
 
-def error_body(status: int, message: str, request_id: str) -> bytes:
-    """Write the JSON body of every error reply."""
-    return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
+def is_openai_path(path: str) -> bool:
+    """Whether a path is /v1 or below it, where errors have OpenAI's shape."""
+    return path == "/v1" or path.startswith("/v1/")
+
+
+def error_status(error: SageserveError, path: str) -> int:
+    return 429 if isinstance(error, QueueFull) and is_openai_path(path) else error.status
+
+
+def error_body(status: int, message: str, request_id: str, path: str) -> bytes:
+    """Write the JSON body of every error reply, in the shape that the path's callers expect."""
+    if not is_openai_path(path):
+        return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    if status == 429:
+        kind = "rate_limit_error"
+    error = {"message": message, "type": kind, "param": None, "code": None}
+    return json.dumps({"error": error}).encode()
 
 
 def message_in(body: bytes | bytearray) -> str:

@@ -48,7 +48,7 @@ async def _forward(
             request.method, request.rel_url.raw_path_qs, headers=headers, data=body or None
         )
     except SageserveError as error:
-        content = error_body(error.status, str(error), str(uuid.uuid4()))
+        content = error_body(error.status, str(error), str(uuid.uuid4()), request.path)
         return web.Response(status=error.status, body=content, content_type="application/json")
 
     async with reply:

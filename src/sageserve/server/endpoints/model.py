@@ -38,11 +38,13 @@ class ServedModel:
     """A model's pool, scheduler and template, which start and end together."""
 
     url: str
+    public_name: str  # What the /v1 routes call the model.
     layout: Layout
     _handler: str | None
     pool: Pool
     _scheduler: Scheduler
     template: Template | None
+    created_at: float = dataclasses.field(default_factory=time.time)
     mapped_weights: list[MappedFile] = dataclasses.field(default_factory=list)
     _tasks: list[asyncio.Task[None]] = dataclasses.field(default_factory=list)
 
@@ -202,4 +204,4 @@ class Launcher:
             fork = template.fork
         pool = Pool(name, config, fork, on_lost=on_lost)
         scheduler = self.engine.schedule(pool, scratch.name, layout, python)
-        return ServedModel(url, layout, spec.handler, pool, scheduler, template)
+        return ServedModel(url, spec.public_name, layout, spec.handler, pool, scheduler, template)

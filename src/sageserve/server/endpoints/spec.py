@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB, Settings
+from sageserve.models.huggingface.download import Source
 from sageserve.models.layout.contents import Layout
 from sageserve.models.source import may_load_model
 from sageserve.protocol.spec import WorkerSpec
@@ -26,6 +27,7 @@ def worker_spec(
         options = replace(options, toolkit="huggingface")
     return WorkerSpec(
         name=name,
+        public_name=_hub_id(settings, layout) or name,
         root=str(layout.root),
         model_dir=str(layout.pretrained or layout.root),
         adapter_base=str(layout.adapter_base) if layout.adapter_base else None,
@@ -52,6 +54,13 @@ def worker_spec(
         keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )
+
+
+def _hub_id(settings: Settings, layout: Layout) -> str | None:
+    """Return the served model's id on the Hub, if HF_MODEL_ID has had it downloaded from there."""
+    source = Source.from_settings(settings)
+    is_downloaded = source and layout.pretrained and not source.local_folder
+    return settings.hf_model_id if is_downloaded and not settings.multi_model else None
 
 
 def _memory_per_copy(settings: Settings, config: ModelConfig) -> int:

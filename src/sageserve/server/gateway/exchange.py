@@ -10,7 +10,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Protocol
 
-from sageserve.errors import CallerGone, Refusal, SageserveError, error_body
+from sageserve.errors import CallerGone, Refusal, SageserveError, error_body, error_status
 from sageserve.logs.formats import inference_id
 from sageserve.logs.loggers import Throttle
 from sageserve.protocol import frames
@@ -49,6 +49,7 @@ class Exchange:
     """
 
     is_websocket = False
+    _route = frames.INVOCATIONS  # The route that the worker is told.
     done = False
     arrived = 0.0  # When the whole request had been read.
     stream_status = 0  # Set once a streamed reply has begun.
@@ -82,6 +83,10 @@ class Exchange:
         return self.body.file
 
     @property
+    def _path(self) -> str:
+        return self.url.partition(b"?")[0].decode("latin-1")
+
+    @property
     def log_fields(self) -> dict[str, Any]:
         ids = {"request_id": self.id, "inference_id": inference_id(self.headers)}
         return {"model": self._model, **ids}
@@ -93,6 +98,10 @@ class Exchange:
         """Name the model that is invoked. `on_done` gets the status and the seconds taken."""
         self._model = model
         self._on_done = on_done
+
+    def route_to(self, route: str) -> None:
+        """Have the worker serve this route in place of /invocations."""
+        self._route = route
 
     def call_on_hangup(self, callback: Callable[[], None]) -> None:
         self._on_hangup = callback
@@ -112,8 +121,7 @@ class Exchange:
         """Return the request as a worker gets it. A large body travels apart, as `file`."""
         body = self.body.data if self.body.file is None else None
         query = self.url.partition(b"?")[2]
-        route = frames.WEBSOCKET if self.is_websocket else frames.INVOCATIONS
-        return number, self.id, session, route, query, self.headers, body
+        return number, self.id, session, self._route, query, self.headers, body
 
     def respond(self, status: int, lines: bytes = b"", body: bytes = b"") -> None:
         """Send a whole reply. `lines` are header lines, each with its line end."""
@@ -137,16 +145,17 @@ class Exchange:
             fault = "Request %s met a fault in sageserve."
             log.error(fault, self.id, exc_info=error, extra=self.log_fields)
             error = SageserveError(f"A fault in sageserve: {error!r}")
+        status = error_status(error, self._path)
         if not self.done:
             self._log_refusal(error)
         if not self.stream_status:
-            body = error_body(error.status, str(error), self.id)
-            self.respond(error.status, JSON + error.header, body)
+            body = error_body(status, str(error), self.id, self._path)
+            self.respond(status, JSON + error.header, body)
         elif not self.done:  # Without its last chunk, the stream cannot pass for a whole reply.
             self.keep_alive = False
             if self._is_http_1_0:
                 self.peer.transport.abort()
-            self._finish(error.status)
+            self._finish(status)
 
     def begin_stream(self, status: int, lines: bytes) -> None:
         self.stream_status = status
@@ -192,7 +201,7 @@ class Exchange:
     def _log_refusal(self, error: SageserveError) -> None:
         """Log an error whose cause is a limit, since whoever can raise the limit sees no reply."""
         if isinstance(error, Refusal) and error.limit and _refusals.allow(error.limit):
-            text = f"Request {self.id} was refused with {error.status}: {error}"
+            text = f"Request {self.id} was refused with {error_status(error, self._path)}: {error}"
             if others := _refusals.take_suppressed(error.limit):
                 text += f" Refusals like it since the last such line: {others}."
             log.warning("%s", text, extra=self.log_fields)

@@ -1,4 +1,4 @@
-"""SageMaker's container contract: the only routes on the public port."""
+"""The routes on the public port: SageMaker's container contract, and a model's own /v1 routes."""
 
 import asyncio
 import base64
@@ -14,7 +14,7 @@ from sageserve.protocol import frames
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.server.endpoints.multi import MultiModel
-from sageserve.server.gateway import sessions
+from sageserve.server.gateway import openai_routes, sessions
 from sageserve.server.gateway.body import BodyLimits
 from sageserve.server.gateway.exchange import Exchange
 from sageserve.server.pool.pool import Pool
@@ -111,6 +111,9 @@ class Routes:
             if len(parts) != 4:
                 return None
             name = _name(parts[2])
+        elif route := self._openai_route(path):
+            name = MODEL_NAME
+            exchange.route_to(route)
         else:
             return None
         if exchange.method != b"POST":
@@ -129,6 +132,13 @@ class Routes:
                 limit="ulimit -n",
             )
         return pool
+
+    def _openai_route(self, path: bytes) -> str | None:
+        """Return the path as a route of the worker, if it is one of the model's /v1 routes."""
+        if self._multi or not path.startswith(b"/v1/"):
+            return None
+        route = path.decode("latin-1")
+        return route if route in self._model(MODEL_NAME).pool.capabilities.routes else None
 
     def _model(self, name: str) -> ServedModel:
         model = self._endpoint.models.get(name)
@@ -152,6 +162,17 @@ class Routes:
                 return {b"GET": lambda: reply(execution_parameters(self._settings, config))}
             case [b"invocations"]:
                 raise NotFound("This is a multi-model endpoint. Use POST /models/<name>/invoke.")
+            case [b"v1", *_] if multi:
+                raise NotFound(
+                    "A multi-model endpoint has no /v1 routes. "
+                    "Send the same body to POST /models/<name>/invoke."
+                )
+            case [b"v1", *rest]:
+                model = self._model(MODEL_NAME)
+                if rest[:1] != [b"models"] or not openai_routes.routes_of(model):
+                    raise openai_routes.no_route(path, model, self._settings.stock_worker)
+                id = _name(b"/".join(rest[1:]))  # A Hub id has a slash, quoted or not.
+                return {b"GET": lambda: reply(openai_routes.describe(model, id))}
             case [b"models"] if multi:
                 return {
                     b"GET": lambda: reply(self._page(query)),

@@ -12,6 +12,7 @@ from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import RemoteProtocolError
 
 from sageserve.errors import BadRequest, BodyTooLarge, SageserveError, Unavailable, UpgradeRequired
+from sageserve.protocol import frames
 from sageserve.server.gateway.exchange import Exchange
 
 OPEN = 101  # The handshake's status, and in the metrics that of a connection that ended well.
@@ -30,6 +31,7 @@ class WebSocket(Exchange):
     """
 
     is_websocket = True
+    _route = frames.WEBSOCKET
 
     def __init__(self, request: Exchange, max_size: int) -> None:
         super().__init__(request.peer, request.body, request.method, request.url, request.headers)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from sageserve.config.model import ModelConfig
-from sageserve.errors import BadRequest, SageserveError, Unavailable
+from sageserve.errors import BadRequest, QueueFull, SageserveError, Unavailable
 from sageserve.logs.loggers import Throttle
 from sageserve.protocol import frames, messages
 from sageserve.protocol.frames import Control, Frame
@@ -138,7 +138,7 @@ class Pool:
             raise Unavailable(outage)
         size = self.config.queue_size
         if len(self.jobs) > size and self.backlog - self.sessions.waiting >= size:
-            raise Unavailable(
+            raise QueueFull(
                 f"The queue is full: {size} requests are waiting. "
                 "Try again shortly, add workers or instances, or raise TS_JOB_QUEUE_SIZE.",
                 limit="TS_JOB_QUEUE_SIZE",

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from sageserve.config.model import ModelConfig
-from sageserve.errors import BadRequest, Unavailable
+from sageserve.errors import BadRequest, QueueFull, Unavailable
 from sageserve.server.pool.queue import Job, Queue
 from sageserve.server.pool.worker import Worker
 
@@ -130,7 +130,7 @@ class Sessions:
         """
         size, sessions = self._config.queue_size, self.waiting - self.blocked
         if self.waiting >= size and len(session.queue) * sessions >= size:
-            raise Unavailable(
+            raise QueueFull(
                 f"This session's queue is full: {len(session.queue)} of its requests are waiting. "
                 "Wait for their answers, or raise TS_JOB_QUEUE_SIZE.",
                 limit="a session's queue",
