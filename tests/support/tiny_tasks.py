@@ -66,24 +66,24 @@ def saved(task):
 class Served:
     """A folder's real backend and executor in this process, which is quicker than a server."""
 
-    def __init__(self, task, folder=None, script=None, **settings):
+    def __init__(self, task, folder=None, script=None, batch_size=1, **settings):
         folder = folder or saved(task)
-        self._executor, _ = executor_for(script, folder, hf_task=task, **settings)
+        self.executor, _ = executor_for(script, folder, batch_size, hf_task=task, **settings)
         self.calls = []  # The shape of the ids in each call of the model.
         self.usage = None
-        if (pipeline := getattr(self._executor.backend, "model", None)) is not None:
+        if (pipeline := getattr(self.executor.backend, "model", None)) is not None:
             self.pipeline = pipeline
-            pipeline.model.register_forward_pre_hook(self._note, with_kwargs=True)
+            pipeline.model.get_input_embeddings().register_forward_pre_hook(self._note)
 
-    def _note(self, module, args, keywords):
-        self.calls.append(tuple(getattr(keywords.get("input_ids"), "shape", ())))
+    def _note(self, module, args):
+        self.calls.append(tuple(args[0].shape))
 
     def invoke(self, body, content_type=JSON):
         if content_type == JSON:
             body = json.dumps(body)
         body = body.encode() if isinstance(body, str) else body
         self.calls.clear()
-        ((sent, reply),) = self._executor.run([request(body, content_type)])
+        ((sent, reply),) = self.executor.run([request(body, content_type)])
         content = reply.body if isinstance(reply.body, bytes) else b"".join(reply.body)
         self.usage = sent.usage
         return Answer(reply.status, reply.headers, content)

@@ -31,6 +31,7 @@ class Capabilities:
     hooks: Sequence[str] = ()  # The hooks that the user's script defines.
     task: str | None = None  # A Hugging Face model's task.
     dtype: str | None = None  # The type of that model's weights.
+    grouping: str | None = None  # How its inputs share a call of the model, as the log says it.
     example: str | None = None  # The JSON of a request that the model can answer, if one is known.
 
 

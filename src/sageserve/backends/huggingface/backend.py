@@ -24,7 +24,10 @@ from sageserve.config.media_types import best_offer, format_of
 from sageserve.models import source
 from sageserve.models.formats import loads_by_itself
 from sageserve.models.huggingface.pretrained import holds_pretrained
+from sageserve.protocol.frames import INVOCATIONS
 from sageserve.protocol.messages import Capabilities
+
+_JSON = "application/json"
 
 
 class HuggingFaceBackend(ModelBackend):
@@ -65,27 +68,37 @@ class HuggingFaceBackend(ModelBackend):
             return
 
         limits = without_reply_limit(settings) if setup.has_hook("output_fn") else settings
-        self._caller = caller = PipelineCaller(model, limits)
+        self._caller = caller = PipelineCaller(model, limits, setup.public_name)
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
+        if not setup.has_hook("model_fn", "model_warmup_fn", "stream_fn"):
+            task.take_over_model()
+        if reason := task.ungroupable_reason:
+            self.unfused_warning = f"A batch's requests run one by one, because {reason}."
         if not setup.has_hook("model_fn"):
             caller.try_model()
-        if reason := caller.ungroupable_reason:
-            self.unfused_warning = f"A batch's requests run one by one, because {reason}."
-        fuses = not reason and setup.batch_size > 1
+        batch_tokens = task.batch_tokens if setup.may_batch_by_default and not setup.script else 0
+        fuses = not reason and (setup.batch_size > 1 or batch_tokens > 0)
         self.capabilities = replace(
             self.capabilities,
             batch_mode="list" if fuses else "loop",
             fuses_batches=fuses,
+            batch_tokens=batch_tokens,
             supports_cancel=is_pipeline(model),
+            # With one of these hooks, the script decides the shape of requests and replies.
+            routes=(INVOCATIONS,) if setup.has_hook("input_fn", "output_fn") else caller.routes,
+            grouping=task.grouping,
             example=None if setup.has_hook("input_fn") else caller.example(),
         )
 
     def check_accept(self, request: Request) -> None:
-        default = self._settings.default_accept
-        best_offer(request.accept_or(default), default, bodies.REPLY_TYPES)
+        if request.route == INVOCATIONS:
+            default = self._settings.default_accept
+            best_offer(request.accept_or(default), default, bodies.REPLY_TYPES)
 
     def decode(self, request: Request) -> Any:
+        if request.route != INVOCATIONS:  # The other routes speak JSON, whatever the headers say.
+            return bodies.decode(request.body, _JSON, self._settings)
         data = bodies.decode(request.body, request.content_type, self._settings, self._columns)
         if self._refuses_locations:
             media.refuse_locations(data)
@@ -98,7 +111,7 @@ class HuggingFaceBackend(ModelBackend):
         if len(inputs) == 1:
             yield inputs
             return
-        sizes = {request: self._caller.size(data) for request, data in inputs.items()}
+        sizes = {request: self._caller.size(data, request) for request, data in inputs.items()}
         if small := [request for request in inputs if sizes[request] <= SMALL_WORK]:
             yield {request: inputs.pop(request) for request in small}
         for request in sorted(inputs, key=sizes.__getitem__):
@@ -109,6 +122,6 @@ class HuggingFaceBackend(ModelBackend):
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         default = self._settings.default_accept
-        accept = request.accept_or(default)
+        accept = request.accept_or(default) if request.route == INVOCATIONS else _JSON
         body, content_type = bodies.encode(prediction, accept, default, request.is_one_record)
         return make_reply(request, body, content_type)

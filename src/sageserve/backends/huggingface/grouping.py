@@ -1,79 +1,38 @@
-"""Runs inputs of similar length in shared model calls, where that leaves each answer as it is."""
+"""Divides inputs among the calls of a model, so that little of its time goes to padding."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from sageserve.backends.huggingface.tasks.catalog import LIBRARY_MODULES, is_pipeline, task_name
-from sageserve.backends.huggingface.tasks.interface import CheckedInput
 
-# The tasks that can be grouped. Feature extraction would return the padding, and detection and
-# speech would see it. In generation, padding counts towards limits, and rounding can change a word.
-_TASKS = (
-    "text-classification",
-    "token-classification",
-    "zero-shot-classification",
-    "fill-mask",
-    "question-answering",
-    "sentence-embeddings",
-    "image-classification",
-)
-_BIG_BIRDS = ("big_bird", "bigbird_pegasus")
-_MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
-# Each budget is how many tokens cost as much as one more call, and the most tokens in one call.
-_CPU_BUDGET, _GPU_BUDGET = (24, 1024), (1024, 8192)
+class CallBudget(NamedTuple):
+    """The sizes at which one call of a model is efficient on a device."""
+
+    tokens: int  # The most tokens in one call.
+    call_cost: int  # So many tokens cost as much as one more call.
+    span_tokens: int  # Packed inputs share a call of the attention kernel up to this many tokens.
 
 
-def ungroupable_reason(pipeline: Any) -> str | None:
-    """Say why different inputs cannot share a call of this pipeline, or return None if they can."""
-    module = type(pipeline).__module__
-    if not (is_pipeline(pipeline) and module.startswith(LIBRARY_MODULES)):
-        return "model_fn does not return one of transformers' own pipelines"
-    if (task := task_name(pipeline)) not in _TASKS:
-        return f"padding would change the answers of {task}"
-    if task != "image-classification" and not _ignores_padding(pipeline):
-        return "padding would change this model's answers"
-    return None
+def call_budget(device: torch.device) -> CallBudget:
+    return CallBudget(1024, 24, 64) if device.type == "cpu" else CallBudget(8192, 1024, 1024)
 
 
-def _ignores_padding(pipeline: Any) -> bool:
-    """Test whether padding leaves a model's output as it is.
+def by_parameters(all_parameters: Iterable[Mapping[str, Any]]) -> Iterable[list[int]]:
+    """Group the indexes of equal parameters. A long value that many share is read only once."""
+    by_id: dict[int, int] = {}
+    by_text: dict[str, int] = {}
 
-    Some networks have no mask, or convolve across it. BigBird picks its attention by length.
-    """
-    tokenizer, model = pipeline.tokenizer, pipeline.model
-    if model.config.model_type in _BIG_BIRDS or tokenizer.padding_side != "right":
-        return False
-    texts = ["A short one.", "This second text is a good deal longer than the first one is. " * 2]
-    try:
-        with torch.no_grad():
-            alone, padded = (
-                model(**tokenizer(batch, padding=True, return_tensors="pt").to(model.device))[0][0]
-                for batch in (texts[:1], texts)
-            )
-    except Exception:  # The pad token may be missing, or the model may insist on a pair of texts.
-        return False
-    rounding = 3e-5 if alone.dtype is torch.float32 else 4 * torch.finfo(alone.dtype).eps
-    return bool((alone - padded[: len(alone)]).abs().max() <= rounding * alone.abs().max())
+    def number(value: Any) -> int:
+        if id(value) not in by_id:
+            by_id[id(value)] = by_text.setdefault(repr(value), len(by_text))
+        return by_id[id(value)]
 
-
-class Grouper:
-    """Divides inputs into groups of similar length, each of which is one call of the pipeline."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._call_cost, self._max_tokens = _CPU_BUDGET if device.type == "cpu" else _GPU_BUDGET
-
-    def divide(self, items: list[CheckedInput]) -> Iterator[tuple[list[int], int]]:
-        """Yield each group's indexes, and how many of its rows may share a call of the model."""
-        for start in range(0, len(items), _MAX_SORTED):
-            some = items[start : start + _MAX_SORTED]
-            costs = [item.tokens * item.rows for item in some]
-            for group in by_length(costs, self._call_cost, self._max_tokens):
-                longest = max(some[index].tokens for index in group)
-                size = min(sum(some[index].rows for index in group), self._max_tokens // 16)
-                size = min(size, self._max_tokens // max(longest, 1))
-                yield [start + index for index in group], max(size, 1)
+    groups = defaultdict(list)
+    for index, parameters in enumerate(all_parameters):
+        groups[frozenset((name, number(value)) for name, value in parameters.items())].append(index)
+    return groups.values()
 
 
 def by_length(lengths: list[int], call_cost: int, limit: int) -> Iterator[list[int]]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import torch
 
 from sageserve.backends import cuda
 from sageserve.backends.failures import describe, is_from_libraries
-from sageserve.backends.huggingface.grouping import Grouper
 from sageserve.backends.huggingface.lock import PipelineLock, Turn
 from sageserve.backends.huggingface.streams import stream_text
 from sageserve.backends.huggingface.tasks.interface import (
@@ -46,10 +44,11 @@ class Work:
         self.entries = entries
         self.request = request
         self.answers: list[Any] = [None] * len(entries)
+        self.tokens = [0] * len(entries)  # The model has read so many for each input.
         self.error: Exception | None = None
 
     def record(self, index: int, answer: Answer) -> None:
-        self.answers[index] = answer.value
+        self.answers[index], self.tokens[index] = answer.value, answer.usage.input_tokens
         if self.request and answer.usage != Usage():
             self.request.add_usage(answer.usage)
 
@@ -65,25 +64,11 @@ class _Pending(NamedTuple):
     number: int
 
 
-class _Numbering:
-    """Gives equal values one number. A long value that many inputs share is read only once."""
-
-    def __init__(self) -> None:
-        self._by_id: dict[int, int] = {}
-        self._by_text: dict[str, int] = {}
-
-    def of(self, value: Any) -> int:
-        if id(value) not in self._by_id:
-            self._by_id[id(value)] = self._by_text.setdefault(repr(value), len(self._by_text))
-        return self._by_id[id(value)]
-
-
 class Runner:
     """Runs requests on one pipeline. A request's failure is its own, also in a shared call."""
 
-    def __init__(self, task: Task, grouper: Grouper | None) -> None:
+    def __init__(self, task: Task) -> None:
         self._task = task
-        self._grouper = grouper
         model = getattr(task.pipeline, "model", None) if task.name else None
         self._lock = PipelineLock(model, task.can_pause)
 
@@ -135,20 +120,15 @@ class Runner:
         return items
 
     def _run_all(self, waiting: list[_Pending], turn: Turn) -> None:
-        alike: dict[object, list[_Pending]] = defaultdict(list)
-        numbering = _Numbering()
+        shared = []
         for each in waiting:
-            if each.item.runs_alone or not self._grouper:
-                alike[None].append(each)
+            if each.item.runs_alone or self._task.ungroupable_reason:
+                self._run_group([each], 1, turn)
             else:
-                pairs = each.item.parameters.items()
-                alike[frozenset((name, numbering.of(value)) for name, value in pairs)].append(each)
-        for each in alike.pop(None, []):
-            self._run_group([each], 1, turn)
-        for members in alike.values():
-            assert self._grouper
-            for group, batch_size in self._grouper.divide([each.item for each in members]):
-                self._run_group([members[index] for index in group], batch_size, turn)
+                shared.append(each)
+        if shared:
+            for indexes, batch_size in self._task.divide([each.item for each in shared]):
+                self._run_group([shared[index] for index in indexes], batch_size, turn)
 
     def _run_group(self, group: list[_Pending], batch_size: int, turn: Turn) -> None:
         """Run inputs in a shared call. If that fails, run them singly to find those at fault."""

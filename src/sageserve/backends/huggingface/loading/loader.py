@@ -149,6 +149,7 @@ class _Loader:
         import transformers
 
         from sageserve.backends.huggingface.loading import registry, weights
+        from sageserve.backends.huggingface.pipelines import cross_encoder
 
         transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
         trust, asked = self.trusts_code, self.settings.hf_task
@@ -157,6 +158,7 @@ class _Loader:
         task = (
             asked or stated_task or registry.infer_task(folder, config.architectures, trained_for)
         )
+        task = registry.main_name(task, folder, config)
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
         try:
@@ -167,6 +169,7 @@ class _Loader:
             if is_tokenizers and not ("tokenizer" in options or present(folder, *TOKENIZER_FILES)):
                 raise _no_tokenizer(source) from error
             raise
+        cross_encoder.remember(pipeline, folder)
         pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
         weights.refuse_wrapped_model(report, source)
         weights.remove_random_pooler(report, pipeline)

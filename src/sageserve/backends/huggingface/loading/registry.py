@@ -109,6 +109,27 @@ def infer_task(
     return tasks.pop()
 
 
+def main_name(task: str, folder: Path, config: Any) -> str:
+    """Return our name for a task that is given by its tag on the Hub, if the model fits it."""
+    advice = f"{how_to_name_task(task)}, to its task."
+    if task == "text-ranking":
+        if config.num_labels != 1:
+            name = (config.architectures or [config.model_type])[0]
+            raise ModelError(
+                f"text-ranking needs a classifier with one label, and this {name} is none. {advice}"
+            )
+        return "text-classification"
+    if task in ("sentence-similarity", "sentence-embeddings"):
+        if not (folder / MODULES).is_file():
+            raise ModelError(
+                f"{task} needs the {MODULES} of sentence-transformers, which says how to pool the "
+                "tokens. Save the model with SentenceTransformer(folder).save(folder). "
+                f"Or else: {advice}"
+            )
+        return "sentence-embeddings"
+    return task
+
+
 def pipeline_name(task: str, config: Any, hf_task: str | None) -> str:
     """Return the name to pass to `pipeline`, after registering our own if transformers has none.
 

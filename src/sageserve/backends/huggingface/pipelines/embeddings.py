@@ -1,5 +1,6 @@
 """Serves a sentence-transformers folder without that library."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from tokenizers import normalizers
 from transformers import Pipeline
 
+from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.pipelines import sentence_modules
 from sageserve.backends.huggingface.pipelines.base import OwnPipeline
 from sageserve.backends.huggingface.pipelines.sentence_modules import SENTENCE, TOKENS
@@ -21,6 +23,8 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         self._text = sentence_modules.read_text_settings(folder)
         self._library = sentence_modules.read_library_settings(folder)
         self.prompts = self._library.prompts
+        self.needs_all_tokens = any(step.needs_all_tokens for step in self._steps)
+        self._prompt_length = functools.lru_cache(maxsize=16)(self._count_prompt)
         positions = getattr(model.config, "max_position_embeddings", -1)
         limit = min(each for each in (tokenizer.model_max_length, positions) if each > 0)
         self.max_length = self._text.max_length or limit
@@ -42,9 +46,39 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         """Cut texts to at most so many tokens from now on."""
         self.max_length = min(self.max_length, tokens)
 
-    def token_ids(self, text: str, prompt: str) -> list[int]:
-        """Return all tokens of a text with its prompt and chat template, before any are cut."""
-        return list(self._tokenize(self._render(text, prompt), verbose=False)["input_ids"])
+    def tokenize(self, text: str, prompt: str) -> Row:
+        """Return all tokens of a text with its prompt and chat template."""
+        return self._tokenize(self._render(text, prompt))
+
+    def tokenize_and_cut(self, text: str, prompt: str) -> Row:
+        """Return as many of those tokens as the model reads."""
+        row = self._tokenize(self._render(text, prompt), **self._truncation)
+        ids = row["input_ids"]
+        restores_ending = self._text.template_options.get("restore_suffix", True)
+        # A cut may have taken off the end of the chat template, which is then put back.
+        if self._text.chat_format and restores_ending and len(ids) == self.max_length:
+            ending = self._template_ending(prompt)[-len(ids) :]
+            ids[len(ids) - len(ending) :] = ending
+        return row
+
+    def pool(self, tokens: torch.Tensor, prompt: str, may_normalize: bool = True) -> torch.Tensor:
+        """Make a text's vector of its tokens'. A last Normalize module can be left out."""
+        steps = (
+            self._steps[:-1] if self._steps[-1].normalizes and not may_normalize else self._steps
+        )
+        features, prompt_length = {TOKENS: tokens}, self._prompt_length(prompt)
+        for step in steps:
+            features[step.writes] = step.run(features[step.reads], prompt_length)
+        return features[SENTENCE]
+
+    def resize(
+        self, vector: torch.Tensor, truncate_dim: int | None, normalize_embeddings: bool
+    ) -> list[float]:
+        """Shorten a vector, and then scale it to unit length, as far as that is asked for."""
+        vector = vector[: truncate_dim or self._library.dimensions]
+        if normalize_embeddings:
+            vector = torch.nn.functional.normalize(vector, dim=0)
+        return vector.tolist()
 
     def _sanitize_parameters(
         self, prompt: str | None = None, prompt_name: str | None = None, **rest: Any
@@ -53,19 +87,13 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         if (rest.get("truncate_dim") or 0) < 0:
             raise ValueError("truncate_dim must be at least 1")
         prompt = self.prompt_for(prompt, prompt_name)
-        return {"prompt": prompt}, {}, {**rest, "prompt_length": self._prompt_length(prompt)}
+        return {"prompt": prompt}, {}, {**rest, "prompt": prompt}
 
     def preprocess(self, text: Any, prompt: str) -> Any:
         if not isinstance(text, str):
             raise TypeError("inputs must be a text or a list of texts")
-        inputs = self._tokenize(self._render(text, prompt), **self._truncation, return_tensors="pt")
-        ids = inputs["input_ids"][0]
-        restores_ending = self._text.template_options.get("restore_suffix", True)
-        # A cut may have taken off the end of the chat template, which is then put back.
-        if self._text.chat_format and restores_ending and len(ids) == self.max_length:
-            ending = self._template_ending(prompt)[-len(ids) :]
-            ids[len(ids) - len(ending) :] = torch.tensor(ending)
-        return inputs
+        row = self.tokenize_and_cut(text, prompt)
+        return {name: torch.tensor([column]) for name, column in row.items()}
 
     def _forward(self, inputs: Any) -> Any:
         return {"tokens": self.model(**inputs)[0], "mask": inputs["attention_mask"]}
@@ -73,17 +101,12 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
     def postprocess(
         self,
         outputs: Any,
-        prompt_length: int,
+        prompt: str,
         normalize_embeddings: bool = False,
         truncate_dim: int | None = None,
     ) -> Any:
-        features = {TOKENS: outputs["tokens"][0][outputs["mask"][0].bool()].float()}
-        for step in self._steps:
-            features[step.writes] = step.run(features[step.reads], prompt_length)
-        vector = features[SENTENCE][: truncate_dim or self._library.dimensions]
-        if normalize_embeddings:
-            vector = torch.nn.functional.normalize(vector, dim=0)
-        return vector.tolist()
+        tokens = outputs["tokens"][0][outputs["mask"][0].bool()].float()
+        return self.resize(self.pool(tokens, prompt), truncate_dim, normalize_embeddings)
 
     @property
     def _truncation(self) -> dict[str, Any]:
@@ -103,13 +126,12 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         options = self._text.template_options
         return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
 
-    def _tokenize(self, rendered: str, **options: Any) -> Any:
+    def _tokenize(self, rendered: str, **options: Any) -> Row:
         adds = self._text.adds_special_tokens and not self._text.chat_format
-        return self.tokenizer(
-            rendered, add_special_tokens=adds, return_attention_mask=True, **options
-        )
+        options |= {"add_special_tokens": adds, "return_attention_mask": True, "verbose": False}
+        return dict(self.tokenizer(rendered, **options))
 
-    def _prompt_length(self, prompt: str) -> int:
+    def _count_prompt(self, prompt: str) -> int:
         """Count the tokens that a pooling may leave out as the prompt's."""
         if not prompt or self._text.chat_format:
             return 0
@@ -119,7 +141,7 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
 
     def _template_ending(self, prompt: str) -> list[int]:
         """Return the tokens that the chat template puts after any text."""
-        short, long = (self.token_ids(text, prompt) for text in ("0", "1 2 3 4"))
+        short, long = (self.tokenize(text, prompt)["input_ids"] for text in ("0", "1 2 3 4"))
         pairs = enumerate(zip(reversed(short), reversed(long), strict=False))
         shared = next((count for count, (one, other) in pairs if one != other), 0)
         return short[len(short) - shared :]
@@ -128,7 +150,7 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
 def _make_lowercase(tokenizer: Any) -> None:
     """Have a tokenizer lowercase its texts, apart from the special tokens in them."""
     if not tokenizer.is_fast:
-        raise sentence_modules.unsupported("do_lower_case with a slow tokenizer")
+        raise sentence_modules.Unsupported("do_lower_case with a slow tokenizer")
     backend = tokenizer.backend_tokenizer
     later = [] if backend.normalizer is None else [backend.normalizer]
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
+from torch.nn.functional import normalize
 from transformers.utils.versions import require_version
 
 from sageserve.errors import ModelError
@@ -26,7 +27,11 @@ _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+# For each task of the transformer, the names of its output in transformers and in the library.
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", TOKENS),
+    "sequence-classification": ("logits", "scores"),
+}
 _CHAT_FORMATS = ("flat", "structured")
 _SIZING = ("padding", "truncation", "max_length", "return_tensors")
 # These options of `from_pretrained` leave a vector as it is, apart from its rounding.
@@ -49,6 +54,18 @@ _POOLINGS: dict[str, tuple[str, Callable[[torch.Tensor, torch.Tensor], torch.Ten
     "weightedmean": ("weightedmean_tokens", lambda tokens, places: places @ tokens / places.sum()),
     "lasttoken": ("lasttoken", lambda tokens, _: tokens[-1]),
 }
+
+
+class Unsupported(ModelError):
+    """A folder has something that only sentence-transformers itself can follow."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"This sentence-transformers model has {what}, which needs that library itself. Add it "
+            "to code/requirements.txt, and return SentenceTransformer(model_dir).encode from "
+            "model_fn, with SAGESERVE_TOOLKIT=huggingface."
+        )
+        self.what = what
 
 
 class LibrarySettings(NamedTuple):
@@ -75,6 +92,8 @@ class Step(NamedTuple):
     reads: str
     writes: str
     run: Callable[[torch.Tensor, int], torch.Tensor]
+    needs_all_tokens: bool = False  # Otherwise the first token's vector is enough for it.
+    normalizes: bool = False
 
 
 def library_config(folder: Path) -> dict[str, Any]:
@@ -82,12 +101,13 @@ def library_config(folder: Path) -> dict[str, Any]:
     return _read(folder / _LIBRARY_FILE)
 
 
-def read_library_settings(folder: Path) -> LibrarySettings:
+def read_library_settings(folder: Path, model_type: str = "SentenceTransformer") -> LibrarySettings:
     config = library_config(folder)
     saved = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
     prompts = {"query": "", "document": ""} | saved
-    choices = {"model_type": ["SentenceTransformer"], "default_prompt_name": [None, *prompts]}
+    choices = {"model_type": [model_type], "default_prompt_name": [None, *prompts]}
     free = {"__version__", "prompts", "similarity_fn_name", "truncate_dim", "requirements"}
+    free |= {"activation_fn", "keep_in_fp32_modules"}
     if not _is_from_later_version(config):  # The library ignores any other key in this file.
         free = config.keys() - choices.keys()
     _check(config, _LIBRARY_FILE, free, choices)
@@ -99,16 +119,19 @@ def read_library_settings(folder: Path) -> LibrarySettings:
     )
 
 
-def read_text_settings(folder: Path) -> TextSettings:
+def read_text_settings(folder: Path, task: str = "feature-extraction") -> TextSettings:
+    """Read how texts become tokens, for a model whose transformer has this task."""
+    method_output, module_output = _OUTPUTS[task]
+    forward = {"method": "forward", "method_output_name": method_output}
     file = next((name for name in _TRANSFORMER_FILES if _read(folder / name)), "")
     config = _read(folder / file)
     tokenizer = config.pop("tokenizer_args", config.pop("processor_kwargs", None)) or {}
     _check(tokenizer, file, free=("model_max_length", "trust_remote_code", "padding_side"))
     for name in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
         _check(config.pop(name, None) or {}, file, free=_HARMLESS_OPTIONS)
-    chats = [_FORWARD | {"format": name} for name in _CHAT_FORMATS]
-    modalities = config.pop("modality_config", {"text": _FORWARD})
-    _check(modalities, file, choices={"text": [_FORWARD], "message": chats})
+    chats = [forward | {"format": name} for name in _CHAT_FORMATS]
+    modalities = config.pop("modality_config", {"text": forward})
+    _check(modalities, file, choices={"text": [forward], "message": chats})
     chat_format = modalities.get("message", {}).get("format")
     text, template_options = _read_processing(config.pop("processing_kwargs", None) or {}, file)
     if chat_format:
@@ -119,8 +142,8 @@ def read_text_settings(folder: Path) -> TextSettings:
         file,
         free=("max_seq_length", "do_lower_case", "unpad_inputs", "backend", *unused_by_encode),
         choices={
-            "transformer_task": ["feature-extraction"],
-            "module_output_name": [TOKENS],
+            "transformer_task": [task],
+            "module_output_name": [module_output],
             "tokenizer_name_or_path": [None],
         },
     )
@@ -146,23 +169,15 @@ def read_steps(folder: Path) -> list[Step]:
         if (index, kind, path) == (0, "Transformer", folder):
             continue
         if index == 0 or kind not in builders:
-            raise unsupported(module["type"])
+            raise Unsupported(module["type"])
         step = builders[kind](path)
         if step.reads not in written:
-            raise unsupported(f"a {kind} module before its pooling")
+            raise Unsupported(f"a {kind} module before its pooling")
         written.add(step.writes)
         steps.append(step)
     if not any((step.reads, step.writes) == (TOKENS, SENTENCE) for step in steps):
-        raise unsupported("no pooling")
+        raise Unsupported("no pooling")
     return steps
-
-
-def unsupported(what: str) -> ModelError:
-    return ModelError(
-        f"This sentence-transformers model has {what}, which needs that library itself. Add it to "
-        "code/requirements.txt, and return SentenceTransformer(model_dir).encode from model_fn, "
-        "with SAGESERVE_TOOLKIT=huggingface."
-    )
 
 
 def _is_from_later_version(config: dict[str, Any]) -> bool:
@@ -199,7 +214,8 @@ def _pooling(folder: Path) -> Step:
         positions = torch.arange(len(tokens), dtype=tokens.dtype) + skipped + 1
         return torch.cat([_POOLINGS[mode][1](tokens, positions) for mode in modes])
 
-    return Step(TOKENS, SENTENCE, pool)
+    takes_first = modes == ["cls"] and config.get("include_prompt", True)
+    return Step(TOKENS, SENTENCE, pool, needs_all_tokens=not takes_first)
 
 
 def _dense(folder: Path) -> Step:
@@ -209,7 +225,7 @@ def _dense(folder: Path) -> Step:
     activation = config.get("activation_function", "torch.nn.Tanh")
     kind = getattr(torch.nn, activation.rpartition(".")[2], None)
     if not (activation.startswith("torch.nn.") and isinstance(kind, type)):
-        raise unsupported(f"the activation {activation} in {folder.name}")
+        raise Unsupported(f"the activation {activation} in {folder.name}")
     sizes = config["in_features"], config["out_features"]
     layers = torch.nn.ModuleDict({"activation_function": kind()})
     layers["linear"] = torch.nn.Linear(*sizes, config.get("bias", True))
@@ -232,14 +248,15 @@ def _dense(folder: Path) -> Step:
 def _normalize(folder: Path) -> Step:
     config = _read(folder / "config.json")
     _check(config, folder.name, choices=_ROUTING)
-    return Step(*_route(config, folder), lambda x, _: torch.nn.functional.normalize(x, dim=-1))
+    reads, writes = _route(config, folder)
+    return Step(reads, writes, lambda x, _: normalize(x, dim=-1), normalizes=reads == SENTENCE)
 
 
 def _route(config: dict[str, Any], folder: Path) -> tuple[str, str]:
     """Return what a layer reads and writes: either the tokens' vectors or the pooled one."""
     reads = config.get("module_input_name", SENTENCE)
     if (config.get("module_output_name") or reads) != reads:
-        raise unsupported(f"a module_output_name other than its input's in {folder.name}")
+        raise Unsupported(f"a module_output_name other than its input's in {folder.name}")
     return reads, reads
 
 
@@ -266,7 +283,7 @@ def _check(
     """Refuse each key unless it is `free` to have any value, or has one of its `choices`."""
     for key, value in config.items():
         if key not in free and value not in (choices or {}).get(key, ()):
-            raise unsupported(f'"{key}": {json.dumps(value):.200} in {where}')
+            raise Unsupported(f'"{key}": {json.dumps(value):.200} in {where}')
 
 
 def _count(value: Any, file: str) -> int | None:

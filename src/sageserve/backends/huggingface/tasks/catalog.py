@@ -3,7 +3,16 @@
 import sys
 from typing import Any
 
-from sageserve.backends.huggingface.tasks import encoders, entities, generation, media_tasks, others
+from sageserve.backends.huggingface.tasks import (
+    classification,
+    embedding,
+    encoders,
+    entities,
+    generation,
+    media_tasks,
+    others,
+    ranking,
+)
 from sageserve.backends.huggingface.tasks.interface import Task
 from sageserve.config.settings import Settings
 
@@ -14,11 +23,11 @@ _ALIASES = {
     "text-to-speech": "text-to-audio",
 }
 _TASKS: dict[str, type[Task]] = {
-    "text-classification": encoders.TextClassification,
-    "zero-shot-classification": encoders.ZeroShotClassification,
+    "text-classification": classification.TextClassification,
+    "zero-shot-classification": classification.ZeroShotClassification,
     "fill-mask": encoders.FillMask,
     "feature-extraction": encoders.FeatureExtraction,
-    "sentence-embeddings": encoders.SentenceEmbedding,
+    "sentence-embeddings": embedding.SentenceEmbedding,
     "question-answering": encoders.ExtractiveAnswering,
     "token-classification": entities.TokenClassification,
     "text-generation": generation.Continuation,
@@ -32,8 +41,16 @@ _TASKS: dict[str, type[Task]] = {
     **dict.fromkeys(others.DECLARATIONS, others.DeclaredTask),
 }
 # A pipeline that overrides one of these methods may take other inputs, or give other answers.
-_STEPS = ("__call__", "_sanitize_parameters", "preprocess", "_forward", "postprocess")
-LIBRARY_MODULES = ("transformers.", "sageserve.")
+_STEPS = (
+    "__call__",
+    "_sanitize_parameters",
+    "run_single",
+    "preprocess",
+    "forward",
+    "_forward",
+    "postprocess",
+)
+_LIBRARY_MODULES = ("transformers.", "sageserve.")
 
 
 def is_pipeline(model: Any) -> bool:
@@ -64,8 +81,10 @@ def task_for(model: Any, settings: Settings) -> Task:
     kind = _TASKS.get(str(name).partition("_")[0])  # A translation's name may give its languages.
     if kind is None or not all(_is_from_library(model, method) for method in _STEPS):
         kind = others.CustomTask
+    elif kind is classification.TextClassification and model.model.config.num_labels == 1:
+        kind = ranking.Ranking
     return kind(name, model, settings)
 
 
 def _is_from_library(model: Any, method: str) -> bool:
-    return str(getattr(model, method).__module__).startswith(LIBRARY_MODULES)
+    return str(getattr(model, method).__module__).startswith(_LIBRARY_MODULES)

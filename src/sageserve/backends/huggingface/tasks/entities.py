@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
+from sageserve.backends.huggingface.encoding.encoder import Output, Row
 from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.encoding import EncodingTask
 from sageserve.backends.huggingface.tasks.interface import (
     Answer,
     CheckedInput,
     Parameters,
-    Task,
     text_of,
 )
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType
+from sageserve.backends.huggingface.tasks.tokens import Counted
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Usage
 
@@ -26,11 +28,14 @@ Entity = dict[str, Any]
 _PIECE = 65_536  # A text is tokenised in pieces of this many characters, to bound the memory.
 _SEAM = 1000  # The end of a piece lacks its context, so the next piece labels it again.
 _MIN_WINDOW = 256
+_FOR_ENTITIES = ("offset_mapping", "special_tokens_mask")  # The model does not take these columns.
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
-class TokenClassification(Task):
+class TokenClassification(EncodingTask):
     """Finds entities, or any other label for each token."""
+
+    output = Output.EVERY_TOKEN
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
@@ -68,12 +73,12 @@ class TokenClassification(Task):
         if parameters.get("is_split_into_words"):
             return self._check_words(value, parameters)
         sample = self.counter.shorten(text_of(value)[:_PIECE], "right")
-        ids = self.counter.ids(sample)
-        self.counter.check_ids(ids)
+        counted = self.tokenize(sample, parameters)
+        ids = counted.row["input_ids"]
         if len(ids) <= self._max_length and len(sample) == len(value):
-            return CheckedInput(
-                value, parameters, len(ids), runs_alone=self._has_stride(parameters)
-            )
+            if self._has_stride(parameters):
+                return CheckedInput(value, parameters, len(ids), runs_alone=True)
+            return self.item_for(value, parameters, counted, budget)
         if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
             raise self.counter.refusal([value], len(ids), "Shorten it")
         tokens = len(ids) * len(value) // len(sample)  # This is an estimate from the beginning.
@@ -81,15 +86,28 @@ class TokenClassification(Task):
         budget.add_inputs(windows - 1, "inputs, counting each window of a text")
         return CheckedInput(value, parameters, self._window, windows, runs_alone=True)
 
-    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
-        if (first := items[0]).rows > 1:
-            return [self._label_in_pieces(first.value, first.parameters)]
-        return super().run(items, batch_size)
+    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+        has_offsets = self.pipeline.tokenizer.is_fast
+        row = self.counter.row(
+            [value], return_offsets_mapping=has_offsets, return_special_tokens_mask=True
+        )
+        self.counter.check_ids(row["input_ids"])
+        return Counted([value], row, is_cut=False)
 
-    def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:
-        if parameters.get("is_split_into_words"):
-            return list(self.pipeline(values, **parameters))
-        return super().call(values, parameters, batch_size)
+    def model_inputs(self, row: Row) -> Row:
+        return {name: row[name] for name in row if name not in _FOR_ENTITIES}
+
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+        if not (first := items[0]).runs_alone:
+            return super().run(items, batch_size)
+        if first.rows > 1:
+            return [self._label_in_pieces(first.value, first.parameters)]
+        # The pipeline itself joins words, or makes the windows of a stride.
+        (entities,) = self.pipeline([first.value], **first.parameters)
+        return [Answer(entities, self.usage(first))]
+
+    def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
+        return self._aggregate(item.value, row, output, item.parameters)
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
         return answers if is_list or parameters.get("is_split_into_words") else answers[0]
@@ -127,10 +145,7 @@ class TokenClassification(Task):
         start = tokens_before = 0
         while start < len(text):
             piece = text[start : start + _PIECE]
-            encoding = self.pipeline.tokenizer(
-                piece, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False
-            )
-            self.counter.check_ids(encoding["input_ids"])
+            encoding = self.tokenize(piece, parameters).row
             if self._has_stride(parameters):
                 entities = self.pipeline(piece, **parameters)
             else:
@@ -159,21 +174,30 @@ class TokenClassification(Task):
         first, last = special.index(0), len(special) - special[::-1].index(0)
         room = self._window - (len(special) - (last - first))
         margin = room // 8
-        columns = {name: torch.tensor([encoding[name]]) for name in encoding}
-        names = [name for name in pipeline.tokenizer.model_input_names if name in columns]
-        logits = torch.zeros(1, len(special), pipeline.model.config.num_labels)
+        columns = {name: torch.tensor([each]) for name, each in self.model_inputs(encoding).items()}
+        logits = torch.zeros(len(special), pipeline.model.config.num_labels)
         done = first
         while done < last:
             start = max(first, min(done - margin, last - room))
             end = min(start + room, last)
             places = [*range(first), *range(start, end), *range(last, len(special))]
-            window = {name: columns[name][:, places].to(pipeline.device) for name in names}
-            scores = pipeline.model(**window)[0]
+            window = {name: columns[name][:, places].to(pipeline.device) for name in columns}
+            scores = pipeline.model(**window)[0][0]
             keep = last if end == last else end - margin
-            logits[:, done:keep] = scores[:, first + done - start : first + keep - start]
+            logits[done:keep] = scores[first + done - start : first + keep - start]
             done = keep
-        options = pipeline._postprocess_params | pipeline._sanitize_parameters(**parameters)[2]
-        return pipeline.postprocess([{**columns, "logits": logits, "sentence": text}], **options)
+        return self._aggregate(text, encoding, logits, parameters)
+
+    def _aggregate(self, text: str, row: Row, logits: torch.Tensor, parameters: Parameters) -> Any:
+        """Let the pipeline make entities of the tokens' scores."""
+        outputs = {
+            "sentence": text,
+            "logits": logits[None],
+            "input_ids": [row["input_ids"]],
+            "offset_mapping": [row["offset_mapping"]] if "offset_mapping" in row else None,
+            "special_tokens_mask": torch.tensor([row["special_tokens_mask"]]),
+        }
+        return self.pipeline.postprocess([outputs], **self.last_step_options(parameters))
 
 
 def _seam(piece: str, entities: list[Entity]) -> int:

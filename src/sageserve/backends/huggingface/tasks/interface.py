@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sageserve.backends.huggingface.encoding.encoder import Row
+from sageserve.backends.huggingface.grouping import by_length, by_parameters, call_budget
 from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
 from sageserve.backends.huggingface.tasks.parameters import (
     ParameterType,
@@ -26,7 +28,8 @@ from sageserve.protocol.messages import Usage
 Parameters = dict[str, Any]
 
 _SHORT_TEXT = 100  # The unit of work is a text of this many characters.
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
+_MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
 
 
@@ -41,6 +44,14 @@ class CheckedInput:
     is_cut: bool = False
     runs_alone: bool = False  # It cannot share a model call with other inputs.
     original: Any = None  # The text as it was sent, if `value` is only a part of that.
+    row: Row | None = None  # Its tokens, if they are kept for the model.
+
+
+class Group(NamedTuple):
+    """Some inputs for one call of `Task.run`."""
+
+    indexes: list[int]
+    batch_size: int  # How many of their rows a pipeline may put into one call of its model.
 
 
 class Answer(NamedTuple):
@@ -83,6 +94,28 @@ class Task:
         model = self.pipeline.model
         return TokenCounter(self.pipeline.tokenizer, model, token_limit(model, self.settings))
 
+    @property
+    def ungroupable_reason(self) -> str | None:
+        """Why different inputs cannot share a call of the model, or None if they can.
+
+        Feature extraction would return the padding, and detection and speech would see it. In
+        generation, padding counts towards limits, and rounding can change a word.
+        """
+        return f"padding would change the answers of {self.name}"
+
+    @property
+    def grouping(self) -> str | None:
+        """How inputs share a call of the model, for the log."""
+        return None if self.ungroupable_reason else "inputs grouped by length"
+
+    @property
+    def batch_tokens(self) -> int:
+        """The tokens in a batch that no setting has asked for, or 0 if there is to be none."""
+        return 0
+
+    def take_over_model(self) -> None:
+        """Learn, before any other call, that no script can reach the model or watch its calls."""
+
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {}
 
@@ -119,21 +152,36 @@ class Task:
 
     def estimate(self, value: Any, parameters: Parameters) -> float:
         """Estimate the work for an input, in short texts, without tokenising it."""
-        texts = value.values() if isinstance(value, dict) else [value]
-        characters = sum(len(text) for text in texts if isinstance(text, str))
-        read = self.characters_read(characters, parameters)
+        read = self.characters_read(self.characters_in(value), parameters)
         return self.count_rows(value, parameters) * max(read / _SHORT_TEXT, 1)
+
+    def characters_in(self, value: Any) -> int:
+        texts = value.values() if isinstance(value, dict) else [value]
+        return sum(len(text) for text in texts if isinstance(text, str))
 
     def characters_read(self, characters: int, parameters: Parameters) -> float:
         """Estimate how many characters the model reads for an input that has so many."""
-        return min(characters, self.counter.limit.tokens * _CHARACTERS_PER_TOKEN)
+        return min(characters, self.counter.limit.tokens * CHARACTERS_PER_TOKEN)
 
     def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
         """Count an input's tokens, and raise `BadRequest` if the model cannot take it."""
         raise NotImplementedError
 
+    def divide(self, items: list[CheckedInput]) -> Iterator[Group]:
+        """Group inputs that have equal parameters and a similar length."""
+        budget = call_budget(self.pipeline.device)
+        for alike in by_parameters(item.parameters for item in items):
+            for start in range(0, len(alike), _MAX_SORTED):
+                some = alike[start : start + _MAX_SORTED]
+                costs = [items[index].tokens * items[index].rows for index in some]
+                for group in by_length(costs, budget.call_cost, budget.tokens):
+                    members = [items[some[each]] for each in group]
+                    longest = max(16, *(item.tokens for item in members))
+                    size = min(sum(item.rows for item in members), budget.tokens // longest)
+                    yield Group([some[each] for each in group], max(size, 1))
+
     def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
-        """Answer these inputs. Several have equal parameters, and may be padded together."""
+        """Answer these inputs. Several are a group that `divide` has made."""
         values = self.call([item.value for item in items], items[0].parameters, batch_size)
         return [Answer(value, self.usage(item)) for item, value in zip(items, values, strict=True)]
 

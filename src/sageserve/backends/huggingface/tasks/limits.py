@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
+BYTES_PER_NUMBER = 4  # No format of replies has fewer.
+
 _RELATIVE_TOKENS = 2048  # Attention's memory grows with the square of an input's length.
 _FRAMES_PER_SECOND = 50
 _DEFAULT_INPUTS = 100_000
 _MAX_IMAGES = 4  # A request's images may have the pixels of this many largest ones.
+_KEPT_TOKENS = 2**17  # A token takes about 50 bytes while it waits for the model.
 _POSITION_TABLE = "embeddings.position_embeddings"
 # The names under which a config gives its positions.
 _INPUT_POSITIONS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len")
@@ -36,18 +39,27 @@ class TokenLimit(NamedTuple):
 
 def token_limit(model: Any, settings: Settings) -> TokenLimit:
     """Work out the limit. A setting can raise it only if the model's positions are relative."""
-    config = _text_config(getattr(model.config, "encoder", None) or model.config)
-    positions = _positions(config, _INPUT_POSITIONS)
-    if positions:
-        # RoBERTa and its relatives count positions from after their padding id.
-        modules = model.named_modules() if hasattr(model, "named_modules") else ()
-        table = next((each for name, each in modules if name.endswith(_POSITION_TABLE)), None)
-        if (padding_id := getattr(table, "padding_idx", None)) is not None:
-            positions -= padding_id + 1
+    positions = own_token_limit(model)
     wanted = settings.max_input_tokens or positions or _RELATIVE_TOKENS
     if positions and wanted >= positions:
         return TokenLimit(positions, True)
     return TokenLimit(wanted, False)
+
+
+def own_token_limit(model: Any) -> int | None:
+    """Return how many tokens a model has positions for, or None if those are relative."""
+    config = _text_config(getattr(model.config, "encoder", None) or model.config)
+    positions = _positions(config, _INPUT_POSITIONS)
+    if positions and (padding_id := position_padding_id(model)) is not None:
+        return positions - padding_id - 1
+    return positions
+
+
+def position_padding_id(model: Any) -> int | None:
+    """Return the padding id after which RoBERTa and its relatives count their positions."""
+    modules = model.named_modules() if hasattr(model, "named_modules") else ()
+    table = next((each for name, each in modules if name.endswith(_POSITION_TABLE)), None)
+    return getattr(table, "padding_idx", None)
 
 
 def audio_seconds(settings: Settings) -> float:
@@ -82,7 +94,7 @@ class Budget:
             math.inf if settings.batch_transform else _DEFAULT_INPUTS
         )
         self._max_reply = settings.max_response_size
-        self._inputs = self._reply_bytes = self.pixels = 0
+        self._inputs = self._reply_bytes = self._tokens = self.pixels = 0
         self._seconds = 0.0
 
     @property
@@ -96,6 +108,11 @@ class Budget:
                 f"The request has {self._inputs} {what}, but the limit is {self._max_inputs}. "
                 "Send fewer at a time, or raise SAGESERVE_MAX_INPUTS."
             )
+
+    def may_keep(self, tokens: int) -> bool:
+        """Count an input's tokens, and tell whether there is room to keep them until it runs."""
+        self._tokens += tokens
+        return self._tokens <= _KEPT_TOKENS
 
     def add_reply(self, size: int) -> None:
         """Count the least that an answer adds to the reply, so as to make none that is too big."""

@@ -78,6 +78,10 @@ class ImageClassification(MediaTask):
             "timeout": TIMEOUT,
         }
 
+    @property
+    def ungroupable_reason(self) -> None:
+        return None
+
     def example(self) -> dict[str, Any]:
         return {"inputs": self.example_image()}
 

@@ -255,6 +255,10 @@ class CustomTask(PassThroughTask):
             declared |= self.decoding.declare_parameters()
         return declared
 
+    @property
+    def ungroupable_reason(self) -> str:
+        return "model_fn does not return one of transformers' own pipelines"
+
     def example(self) -> None:
         return None
 

@@ -161,6 +161,7 @@ PROBABILITY = number(0, 1)
 TEMPLATE = where('a text with one {} for the label, such as "This is {}."', _is_template)
 ACTIVATION = word("softmax", "sigmoid", "none")
 TRUNCATION = either(FLAG, word("longest_first", "only_first", "only_second", "do_not_truncate"))
+DIRECTION = word("left", "right")
 PADDING = either(FLAG, word("longest", "max_length", "do_not_pad"))
 # These are the tokenizer's. The length that results from them is held to the limit on tokens.
 TOKENIZING = {
@@ -168,7 +169,7 @@ TOKENIZING = {
     "max_length": integer(1),
     "padding": PADDING,
     "pad_to_multiple_of": integer(1, 1024),
-    "padding_side": word("left", "right"),
+    "padding_side": DIRECTION,
     "add_special_tokens": FLAG,
     "split_special_tokens": FLAG,
     "return_attention_mask": FLAG,

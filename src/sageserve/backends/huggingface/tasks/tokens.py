@@ -1,8 +1,10 @@
 """Counts an input's tokens before the model runs, with work in step with the limit."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.tasks.limits import TokenLimit
 from sageserve.errors import BadRequest, ModelError
 
@@ -12,6 +14,8 @@ _MARGIN = 256  # A cut through a word changes fewer tokens than this before it.
 _CHARACTERS_PER_TOKEN = 6  # This is more than most texts have, so that one try is enough.
 _MAX_CHARACTERS_PER_TOKEN = 64
 _MAX_CHARACTERS = 2**20  # A tokenizer needs about 75 bytes of memory for each character.
+# These options leave the tokens of a text that fits as `count` first makes them.
+_ONLY_CUT = {"add_special_tokens", "truncation", "max_length"}
 _COUNTED_CHARACTERS = 200_000  # A refusal counts no further.
 
 
@@ -23,8 +27,12 @@ class Counted(NamedTuple):
     """An input that the model can take."""
 
     texts: list[str]  # These lack most of what the tokenizer would cut off anyway.
-    tokens: int
+    row: Row
     is_cut: bool
+
+    @property
+    def tokens(self) -> int:
+        return len(self.row["input_ids"])
 
 
 class TokenCounter:
@@ -33,6 +41,7 @@ class TokenCounter:
     def __init__(self, tokenizer: Any, model: Any, limit: TokenLimit) -> None:
         self._tokenizer = tokenizer
         self.limit = limit
+        self._has_token_types = bool(getattr(model.config, "type_vocab_size", 0))
         self.vocabulary_size = _embedding_rows(model) or len(tokenizer)
         # A tokenizer truncates to this length, which is endless in many folders.
         tokenizer.model_max_length = min(tokenizer.model_max_length, limit.tokens)
@@ -41,6 +50,21 @@ class TokenCounter:
         ids: list[int] = self._tokenizer(*texts, **{**options, "verbose": False})["input_ids"]
         return ids
 
+    def row(self, texts: Sequence[str], **options: Any) -> Row:
+        """Tokenise a text or a pair. As a batch of one, a pair keeps an empty second text."""
+        batch = self._tokenizer(*([text] for text in texts), **{**options, "verbose": False})
+        return {name: column for name, (column,) in batch.items()}
+
+    @contextlib.contextmanager
+    def cutting_from(self, side: str | None) -> Iterator[None]:
+        """Have truncation take the left or the right end off a text. None leaves the usual one."""
+        usual = self._tokenizer.truncation_side
+        self._tokenizer.truncation_side = side or usual
+        try:
+            yield
+        finally:
+            self._tokenizer.truncation_side = usual
+
     def count(
         self, texts: Sequence[str], options: Mapping[str, Any], advice: str = ASK_TO_TRUNCATE
     ) -> Counted:
@@ -48,11 +72,15 @@ class TokenCounter:
         limit = self.limit.tokens
         if options.get("padding") == "max_length" and (options.get("max_length") or 0) > limit:
             raise self.limit.refusal(options["max_length"], "Lower max_length")
+        if options.get("return_token_type_ids") and not self._has_token_types:
+            raise BadRequest("This model has no token types. Leave out return_token_type_ids.")
         short = list(map(self.shorten, texts))
-        ids = self.ids(*short, add_special_tokens=options.get("add_special_tokens", True))
-        uncut_tokens = len(ids)
-        if options.keys() - {"add_special_tokens"}:
-            ids = self.ids(*short, **options)
+        row = self.row(short, add_special_tokens=options.get("add_special_tokens", True))
+        uncut_tokens = len(row["input_ids"])
+        cut_at = options.get("max_length") or self._tokenizer.model_max_length
+        if options.keys() - _ONLY_CUT or uncut_tokens > cut_at:
+            row = self.row(short, **options)
+        ids = row["input_ids"]
         if len(ids) > limit:
             raise self.refusal(
                 texts, len(ids), "Lower max_length" if truncates(options) else advice
@@ -60,13 +88,17 @@ class TokenCounter:
         if not ids:
             raise BadRequest("The text is empty, and this model needs at least one token.")
         self.check_ids(ids)
-        return Counted(short, len(ids), is_cut=len(ids) < uncut_tokens)
+        return Counted(short, row, is_cut=len(ids) < uncut_tokens)
 
     def refusal(self, texts: Sequence[str], at_least: int, advice: str) -> BadRequest:
-        """Make the error for an input that is too long, with its count if that is quick to get."""
+        """Make the error for an input that is too long."""
+        return self.limit.refusal(self.whole_count(texts, at_least), advice)
+
+    def whole_count(self, texts: Sequence[str], at_least: int = 0) -> str:
+        """Say how many tokens an input has, exactly if that is quick to find out."""
         count = max(at_least, len(self.ids(*(text[:_COUNTED_CHARACTERS] for text in texts))))
         is_whole = all(len(text) <= _COUNTED_CHARACTERS for text in texts)
-        return self.limit.refusal(count if is_whole else f"over {count}", advice)
+        return str(count) if is_whole else f"over {count}"
 
     def shorten(self, text: str, side: str | None = None) -> str:
         """Return a text, or else a part of it that is still well over the limit.

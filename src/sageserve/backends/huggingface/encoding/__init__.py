@@ -1,0 +1,1 @@
+"""Runs tokenised texts through an encoder: singly, padded in groups, or packed with no padding."""

@@ -1,0 +1,162 @@
+"""Attention for several inputs that are packed into one row, in which each sees only itself.
+
+transformers lets a model's config name an attention function, and a function that makes the masks.
+Ours makes no mask of the whole row. It keeps the model's own rule for which position may see which,
+such as a causal order or a sliding window, and applies that within each input.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+_NAME = "sageserve_packed"
+# These options of a layer leave its attention as it is, or only repeat what its mask's rule says.
+_KNOWN_OPTIONS = {
+    "cache_position", "deterministic", "is_causal", "position_ids", "sliding_window",
+}  # fmt: skip
+
+_current: ContextVar["Pack"] = ContextVar("pack")
+
+# A rule gets the indexes of a batch, a head, the queries and the keys, and says which may attend.
+Rule = Callable[[Any, Any, Any, Any], torch.Tensor]
+
+
+class CannotPack(Exception):
+    """The model's attention does more than ours can."""
+
+
+class _FirstTokensAttended(Exception):
+    """Ends a layer's pass once the first token of each input has attended to the others."""
+
+    def __init__(self, result: torch.Tensor) -> None:
+        self.result = result
+
+
+class _Span(NamedTuple):
+    """Neighbouring inputs that share one call of the attention kernel."""
+
+    tokens: slice
+    firsts: list[int]  # Where each input begins, counted from the start of the span.
+
+
+class Pack:
+    """The places of the inputs in one row, and the attention within them."""
+
+    def __init__(self, lengths: list[int], span_tokens: int, device: torch.device) -> None:
+        """Short inputs share a span of up to `span_tokens`, since each kernel call has a cost."""
+        self._starts = [0, *itertools.accumulate(lengths)][:-1]
+        self._spans: list[_Span] = []
+        for start, length in zip(self._starts, lengths, strict=True):
+            if self._spans and start + length - self._spans[-1].tokens.start <= span_tokens:
+                tokens, firsts = self._spans.pop()
+                span = _Span(slice(tokens.start, start + length), [*firsts, start - tokens.start])
+            else:
+                span = _Span(slice(start, start + length), [0])
+            self._spans.append(span)
+        self.positions = torch.tensor([at for each in lengths for at in range(each)], device=device)
+        self._owners = (self.positions == 0).cumsum(0)
+        self._attends_first_tokens = False
+        self._attended: torch.Tensor | None = None
+        self.has_attended = False
+
+    @contextlib.contextmanager
+    def in_use(self, config: Any) -> Iterator[None]:
+        """Have the model with this config attend within this pack's inputs."""
+        usual, config._attn_implementation = config._attn_implementation, _NAME
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            config._attn_implementation = usual
+
+    def masks(self, rule: Rule, dtype: torch.dtype) -> "Masks":
+        masks = Masks()
+        zero = self.positions.new_zeros(1, 1)
+        for span in self._spans:
+            positions, owners = self.positions[span.tokens], self._owners[span.tokens]
+            allowed = rule(zero, zero, positions[:, None], positions[None])
+            if len(span.firsts) > 1:
+                allowed = allowed & (owners[:, None] == owners[None])
+            elif allowed.all():
+                masks.append(None)
+                continue
+            masks.append(torch.where(allowed, 0.0, -torch.inf).to(dtype))
+        return masks
+
+    def attend(
+        self, query: Any, key: Any, value: Any, masks: "Masks", scale: float | None
+    ) -> torch.Tensor:
+        """Take tensors of (1, heads, tokens, width), and give one of (1, tokens, heads, width)."""
+        if self._attended is not None:
+            return self._attended
+        self.has_attended = True
+        if (sharing := query.shape[1] // key.shape[1]) > 1:  # Several heads share their keys.
+            key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
+        parts = []
+        for (tokens, firsts), mask in zip(self._spans, masks, strict=True):
+            queries = query[:, :, tokens]
+            if self._attends_first_tokens:
+                queries, mask = queries[:, :, firsts], None if mask is None else mask[firsts]
+            keys, values = key[:, :, tokens], value[:, :, tokens]
+            part = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            parts.append(part.transpose(1, 2))
+        result = torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+        if self._attends_first_tokens:
+            raise _FirstTokensAttended(result)
+        return result
+
+    def keep_first_tokens(self, run_layer: Callable[[], object], states: Any) -> torch.Tensor:
+        """Prepare the last layer to run on the first token of each input, and return those tokens.
+
+        The layer first runs on all tokens, but only as far as its attention, which needs their keys
+        and values. Three quarters of its arithmetic come after that. Its real pass then gets a
+        batch with one token for each input, and the attention's result is ready.
+        """
+        self._attends_first_tokens = True
+        try:
+            run_layer()
+        except _FirstTokensAttended as stop:
+            self._attended = stop.result.transpose(0, 1)
+            return torch.as_tensor(states[0, self._starts, None])
+        raise CannotPack("its last layer has no attention")
+
+
+class Masks(list[torch.Tensor | None]):
+    """The mask of each span. It takes the place of a model's own mask on the way to its layers."""
+
+
+def register() -> None:
+    """Make our functions known to transformers. Versions before 4.53 raise ImportError."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _make_masks)
+
+
+def _make_masks(*, mask_function: Rule, dtype: torch.dtype, **options: Any) -> Masks:
+    if options.get("use_vmap"):  # Such a rule may look things up by their place in the whole row.
+        raise CannotPack("it has masks of its own")
+    return _current.get().masks(mask_function, dtype)
+
+
+def _attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if not isinstance(attention_mask, Masks):
+        raise CannotPack("it has masks of its own")
+    for name in options.keys() - _KNOWN_OPTIONS:
+        if torch.is_tensor(options[name]) or options[name]:
+            raise CannotPack(f"its attention takes {name}")
+    return _current.get().attend(query, key, value, attention_mask, scaling), None

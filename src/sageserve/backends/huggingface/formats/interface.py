@@ -1,0 +1,57 @@
+"""The interface of a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from sageserve.backends.huggingface.runner import RawInput
+from sageserve.backends.huggingface.tasks.interface import Task
+from sageserve.backends.huggingface.tasks.parameters import ANYTHING, TEXT, ParameterType, unused
+from sageserve.errors import BadRequest
+from sageserve.protocol.frames import INVOCATIONS
+
+# Clients of hosted services send these keys with any request. Only `model` is repeated in a reply.
+CLIENT_KEYS: Mapping[str, ParameterType] = {
+    "model": TEXT,
+    **dict.fromkeys(("user", "id"), unused(ANYTHING._replace(takes_null=False))),
+}
+
+
+class Record(NamedTuple):
+    """A body, or one record of JSON Lines, divided into inputs."""
+
+    entries: list[RawInput]
+    reply: Callable[[list[Any], int], Any]  # It gets their answers, and the tokens that were read.
+    stream: bool = False
+
+
+class BodyFormat(ABC):
+    """One shape of request and reply. /invocations takes them all, and tells them by their keys."""
+
+    route = INVOCATIONS  # Every body that comes to this route has this format.
+    objection: str | None = None  # Why the model cannot answer in this format, if it cannot.
+
+    @abstractmethod
+    def recognizes(self, data: Any) -> bool:
+        """Whether a body has this format."""
+
+    @abstractmethod
+    def read(self, data: Any, place: str) -> Record:
+        """Divide a body into inputs with checked parameters. Their refusals begin with `place`."""
+
+    def example(self) -> dict[str, Any] | None:
+        """Return a request that shows the model's use better than its task's example does."""
+        return None
+
+
+def has_own_keys(data: Any, task: Task, *keys: str) -> bool:
+    """Whether a body has one of these keys, and no input in the toolkit's format."""
+    if not isinstance(data, dict) or data.keys().isdisjoint(keys):
+        return False
+    return data.keys().isdisjoint(("inputs", *task.parts))
+
+
+def filled_list(value: Any, name: str, example: str) -> list[Any]:
+    if not (isinstance(value, list) and value):
+        raise BadRequest(f"{name} is {value!r:.100}, but it must be a list such as {example}.")
+    return value

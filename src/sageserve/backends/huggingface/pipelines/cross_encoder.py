@@ -1,0 +1,69 @@
+"""Reads what sentence-transformers' CrossEncoder would do with a classifier's folder."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from sageserve.backends.huggingface.pipelines import sentence_modules
+from sageserve.backends.huggingface.pipelines.sentence_modules import Unsupported
+from sageserve.errors import ModelError
+from sageserve.models.huggingface.file_names import MODULES
+
+
+class CrossEncoding(NamedTuple):
+    """How a pair becomes a score."""
+
+    prompt: str = ""  # It goes before the query.
+    max_length: int | None = None
+    activation: Callable[[torch.Tensor], torch.Tensor] = torch.sigmoid
+    objection: str | None = None  # Why we cannot give the library's scores, if we cannot.
+
+
+def remember(pipeline: Any, folder: Path) -> None:
+    """Read a reranker's settings during its load, since an adapter's joined folder then goes."""
+    if getattr(pipeline.model.config, "num_labels", None) == 1:
+        pipeline.cross_encoding = _read(folder, pipeline.model.config)
+
+
+def settings_of(pipeline: Any) -> CrossEncoding:
+    """Return what `remember` has read, or else read it for a pipeline that a script has made."""
+    config = pipeline.model.config
+    return getattr(pipeline, "cross_encoding", None) or _read(Path(config.name_or_path), config)
+
+
+def _read(folder: Path, config: Any) -> CrossEncoding:
+    """Follow a folder's settings. One that we cannot follow still leaves a sound classifier."""
+    activation = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+    activation = activation or getattr(config, "sbert_ce_default_activation_function", None)
+    try:
+        library = sentence_modules.library_config(folder)
+        if library.get("model_type") != "CrossEncoder" or not (folder / MODULES).is_file():
+            return CrossEncoding(activation=_activation(activation))
+        if len(modules := json.loads((folder / MODULES).read_bytes())) != 1:
+            raise Unsupported(f"{len(modules)} modules")
+        text = sentence_modules.read_text_settings(folder, "sequence-classification")
+        if text.chat_format or text.lowercases or not text.adds_special_tokens:
+            raise Unsupported("its own way to prepare texts")
+        prompt = sentence_modules.read_library_settings(folder, "CrossEncoder").default_prompt
+        activation = library.get("activation_fn") or activation
+        return CrossEncoding(prompt, text.max_length, _activation(activation))
+    except Unsupported as error:
+        return CrossEncoding(
+            objection=f"This reranker has {error.what}, which needs sentence-transformers itself. "
+            "Call its CrossEncoder in a script's predict_fn."
+        )
+    except ModelError as error:
+        return CrossEncoding(objection=str(error))
+
+
+def _activation(name: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    if name is None:
+        return torch.sigmoid
+    kind = getattr(torch.nn, name.rpartition(".")[2], None)
+    if not (name.startswith("torch.nn.") and isinstance(kind, type)):
+        raise Unsupported(f"the activation {name}")
+    activation: torch.nn.Module = kind()
+    return activation

@@ -1,0 +1,101 @@
+"""The base of the tasks that tokenise an input once, and hand its row to an encoder.
+
+They use a pipeline's tokenizer, its model and its last step, but skip its costly way between them.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
+from sageserve.backends.huggingface.encoding.packed import PackedEncoder
+from sageserve.backends.huggingface.encoding.proof import PADDING_MATTERS, proven_encoder
+from sageserve.backends.huggingface.grouping import call_budget
+from sageserve.backends.huggingface.tasks.interface import (
+    Answer,
+    CheckedInput,
+    Group,
+    Parameters,
+    Task,
+)
+from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.huggingface.tasks.tokens import Counted
+
+PORTION_TOKENS = 2**15  # The encoder gets so many tokens at a time, to sort and divide them.
+
+
+class EncodingTask(Task):
+    """A task whose inputs share calls of the model, also if their parameters differ."""
+
+    output = Output.LOGITS
+    _encoders: tuple[type[Encoder], ...] = (PaddedEncoder,)
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return proven_encoder(self.pipeline, self.output, self._encoders)
+
+    @property
+    def ungroupable_reason(self) -> str | None:
+        return None if self.encoder.manner else PADDING_MATTERS
+
+    @property
+    def grouping(self) -> str | None:
+        return self.encoder.manner
+
+    @property
+    def batch_tokens(self) -> int:
+        """Only transformers' own classes are known to keep their inputs apart."""
+        model = self.pipeline.model
+        is_stock = type(model).__module__.startswith("transformers.models.")
+        if not is_stock or getattr(model, "is_quantized", False) or self.ungroupable_reason:
+            return 0
+        return call_budget(self.pipeline.device).tokens
+
+    def take_over_model(self) -> None:
+        if type(self.pipeline.model).__module__.startswith("transformers.models."):
+            self._encoders = (PackedEncoder, PaddedEncoder)
+
+    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+        """Make an input's row, or raise `BadRequest` if the model cannot take it."""
+        raise NotImplementedError
+
+    def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
+        """Turn the model's output for an input into its answer."""
+        raise NotImplementedError
+
+    def check(self, value: Any, parameters: Parameters, budget: Budget) -> CheckedInput:
+        return self.item_for(value, parameters, self.tokenize(value, parameters), budget)
+
+    def item_for(
+        self, value: Any, parameters: Parameters, counted: Counted, budget: Budget
+    ) -> CheckedInput:
+        """Make the item of a tokenised input. A large request's later rows are made anew to run."""
+        row = counted.row if budget.may_keep(counted.tokens) else None
+        return CheckedInput(value, parameters, counted.tokens, is_cut=counted.is_cut, row=row)
+
+    def divide(self, items: list[CheckedInput]) -> Iterator[Group]:
+        start = tokens = 0
+        for end, item in enumerate(items, 1):
+            tokens += item.tokens * item.rows
+            if tokens >= PORTION_TOKENS or end == len(items):
+                yield Group(list(range(start, end)), batch_size=1)
+                start, tokens = end, 0
+
+    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+        rows = [item.row or self.tokenize(item.value, item.parameters).row for item in items]
+        values = {
+            index: self.finish(items[index], rows[index], output)
+            for index, output in self.encoder.run(list(map(self.model_inputs, rows)))
+        }
+        return [Answer(values[index], self.usage(item)) for index, item in enumerate(items)]
+
+    def model_inputs(self, row: Row) -> Row:
+        """Leave out the columns that only `finish` reads."""
+        return row
+
+    def last_step_options(self, parameters: Parameters) -> Parameters:
+        """Return what the pipeline would pass to its `postprocess` for these parameters."""
+        own = self.pipeline._sanitize_parameters(**parameters)[2]
+        return dict(self.pipeline._postprocess_params | own)

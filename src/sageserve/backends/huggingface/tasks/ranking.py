@@ -1,0 +1,52 @@
+"""A classifier with one label, which can also score how well passages answer a query."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from sageserve.backends.huggingface.encoding.encoder import Row
+from sageserve.backends.huggingface.tasks.classification import TextClassification
+from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters
+from sageserve.backends.huggingface.tasks.limits import TokenLimit, own_token_limit
+from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.config.settings import Settings
+
+_ASK_TO_TRUNCATE = 'Shorten it, or send "truncate": true'
+
+
+class Pair(NamedTuple):
+    """An input whose answer is its logit. Its parameters are `truncate` and the direction."""
+
+    query: str
+    passage: str
+
+
+class Ranking(TextClassification):
+    """Scores a `Pair` as sentence-transformers' CrossEncoder does, and labels any other input."""
+
+    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
+        from sageserve.backends.huggingface.pipelines.cross_encoder import settings_of
+
+        super().__init__(name, pipeline, settings)
+        self.cross_encoding = settings_of(pipeline)
+        wanted = self.cross_encoding.max_length or pipeline.tokenizer.model_max_length
+        own = min(wanted, own_token_limit(pipeline.model) or wanted)
+        limit = self.counter.limit
+        self._limit = TokenLimit(own, is_models_own=True) if own <= limit.tokens else limit
+
+    def characters_in(self, value: Any) -> int:
+        return sum(map(len, value)) if isinstance(value, Pair) else super().characters_in(value)
+
+    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+        if not isinstance(value, Pair):
+            return super().tokenize(value, parameters)
+        texts, limit = [self.cross_encoding.prompt + value.query, value.passage], self._limit
+        with self.counter.cutting_from(parameters.get("truncation_direction")):
+            counted = self.counter.count(texts, {"truncation": True, "max_length": limit.tokens})
+        # A cut at the model's own length is part of its definition. One at a setting's is not.
+        if counted.is_cut and not parameters.get("truncate", limit.is_models_own):
+            raise limit.refusal(self.counter.whole_count(texts), _ASK_TO_TRUNCATE)
+        return counted
+
+    def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
+        return output.item() if isinstance(item.value, Pair) else super().finish(item, row, output)
