@@ -2,7 +2,7 @@ import ast
 import os
 import subprocess
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 from support.cli import run
@@ -45,6 +45,15 @@ class WaitingLandscape(Landscape):
         choice = choice or DEFAULT
         rate = min(25 * choice.workers * choice.concurrency, 3000) * (1 - choice.workers / 1000)
         return trial(choice, rate, 80 if choice.batch_size > 1 else 45, cpu_ms=1, waiting_ms=39)
+
+
+class EncoderLandscape(Landscape):
+    """The model batches by default, which beats every given size. One worker is best."""
+
+    def run(self, choice):
+        found = choice or replace(DEFAULT, batch_size=None)
+        rate = (100 if found.batch_size else 200) + 50 / found.workers
+        return replace(trial(found, rate), is_default=not choice)
 
 
 def tune(*arguments, **variables):
@@ -235,3 +244,13 @@ def test_the_direct_engine_is_tuned_without_java_and_named_in_the_settings(model
     result = tune(model, "-i", sample, *ANY_P99, "--engine", "direct", PATH="", JAVA_HOME="")
     assert result.code == 0
     assert '"SAGESERVE_ENGINE": "direct"' in result.out
+
+
+def test_the_advice_for_a_model_that_batches_by_default_keeps_that_on():
+    trials = search(EncoderLandscape(), 4, Permissions(concurrency=True), lambda _: None)
+    assert {None, 1, 8, 32} <= {each.choice.batch_size for each in trials}
+    assert all(each.choice.batch_size for each in trials if each.choice.concurrency > 1)
+    best = Verdict.of(trials).best.choice
+    assert str(best) == "torchserve, 1 worker of 4 threads, automatic batches"
+    assert not [name for name in best.variables() if "BATCH" in name]
+    assert best.variables()["SAGEMAKER_TS_MIN_WORKERS"] == "1"

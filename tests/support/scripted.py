@@ -51,7 +51,8 @@ class Caller:
     id, log_fields = "id", {}
     file = on_hangup = on_backpressure = None
 
-    def __init__(self, now, is_websocket=False):
+    def __init__(self, now, is_websocket=False, size=40):
+        self.size = size
         self.is_websocket = is_websocket
         self.arrived = now
         self.runs = 0
@@ -67,7 +68,7 @@ class Caller:
         self.on_backpressure = callback
 
     def respond(self, status, lines, body):
-        assert body == b"%d" % id(self), "This is another caller's answer."
+        assert status == 504 or body == b"%d" % id(self), "This is another caller's answer."
         self._end(status)
 
     def begin_stream(self, status, lines):
@@ -132,10 +133,7 @@ class Process:
 
     def load(self):
         self.is_loaded = True
-        capabilities = messages.Capabilities(
-            fuses_batches=self.fuses_batches, supports_cancel=self.supports_cancel
-        )
-        self.report(messages.Loaded(capabilities))
+        self.report(messages.Loaded(self.capabilities))
 
     def report(self, report):
         self.unread.append(report)
@@ -163,6 +161,12 @@ class Process:
         job = self.running.pop(index)
         self._write(frames.REPLY, job.number, b"%d" % id(job.caller), self._began, is_read)
 
+    def abort(self):
+        """End the running requests as a worker does that is told that their time is up."""
+        while self.running:
+            self.unread.append(Frame(frames.REPLY, self.running.pop(0).number, 504, 0, 0, b"", b""))
+        self.poll()
+
     def serve(self, seconds=0):
         """Run the next message to its end, and return its callers."""
         callers = self.begin()
@@ -187,11 +191,26 @@ class Process:
 class Rig:
     """A started pool under the direct engine. Further arguments are those of `ModelConfig`."""
 
-    def __init__(self, workers=1, fuses=False, loaded=True, beside=None, on_lost=None, **config):
-        self.clock, self.forked, self._fuses = Clock(), [], fuses
+    def __init__(
+        self,
+        workers=1,
+        fuses=False,
+        loaded=True,
+        beside=None,
+        on_lost=None,
+        batch_tokens=0,
+        cancels=False,
+        **config,
+    ):
+        self.clock, self.forked = Clock(), []
         self.pools = beside.pools if beside else set()
         config = {"min_workers": workers, "max_workers": workers, **config}
         config = dataclasses.replace(DEFAULTS, **config)
+        self._capabilities = messages.Capabilities(
+            fuses_batches=fuses or batch_tokens > 0,
+            batch_tokens=batch_tokens,
+            supports_cancel=cancels or config.is_concurrent or config.max_sessions > 0,
+        )
         self.pool = Pool("model", config, self._fork, self.clock.make_timer, on_lost)
         self.scheduler = self._schedule()
         asyncio.run(self.scheduler.start())
@@ -204,9 +223,9 @@ class Rig:
     def live(self):
         return [process for process in self.forked if not process.is_dead]
 
-    def submit(self, count=1, session=None, is_websocket=False):
+    def submit(self, count=1, session=None, is_websocket=False, size=40):
         """Requests that arrive together."""
-        callers = [Caller(self.clock.now(), is_websocket) for _ in range(count)]
+        callers = [Caller(self.clock.now(), is_websocket, size) for _ in range(count)]
         for caller in callers:
             self.pool.submit(caller, session)
         self.clock.run()
@@ -217,10 +236,7 @@ class Rig:
 
     def _fork(self, gpu, on_message, on_exit):
         process = Process(len(self.forked) + 1, gpu, self.clock, on_message, on_exit)
-        process.fuses_batches = self._fuses
-        process.supports_cancel = (
-            self.pool.config.is_concurrent or self.pool.config.max_sessions > 0
-        )
+        process.capabilities = self._capabilities
         self.forked.append(process)
         return process
 

@@ -20,6 +20,7 @@ R = TypeVar("R")
 _MAX_THREADS = 256
 _PREFETCH_PER_THREAD = 16  # Lets the other threads go on while the oldest item is slow.
 _RETRY_SECONDS = 0.1
+_USUAL_DEFAULT_BATCH = 16  # Larger batches of short texts gain little more.
 
 
 class Feeder:
@@ -32,7 +33,11 @@ class Feeder:
         self.timeout: int = config["response_timeout"]
         # Twice the workers' slots, so that each worker finds its next batch waiting.
         slots = max(config["batch_size"], config["worker_concurrency"])
-        self.threads: int = min(2 * self.workers * slots, _MAX_THREADS)
+        threads = 2 * self.workers * slots
+        if child.facts()["load"]["batch_tokens"]:  # More than the queue admits would be refused.
+            room = config["min_workers"] + config["queue_size"]
+            threads = min(threads * _USUAL_DEFAULT_BATCH, room)
+        self.threads: int = min(threads, _MAX_THREADS)
 
     def send(self, sample: Sample) -> Response:
         """Send a request. An overloaded server is retried, since the request is not at fault."""

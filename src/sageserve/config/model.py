@@ -80,6 +80,7 @@ class ModelConfig:
     batch_size: int
     max_batch_delay: int | None  # None leaves it to the direct engine.
     batch_mode: str
+    may_batch_by_default: bool  # No batch size is given, so the backend may ask for batches.
     min_workers: int
     max_workers: int
     worker_concurrency: int
@@ -181,8 +182,11 @@ def resolve(
                 f"{share.source} has no effect, because {reason}. Each worker loads the model "
                 "for itself."
             )
+    # Concurrent workers and TorchServe's own do not get their batches from the pool.
+    is_pooled = chosen["worker_concurrency"].value == 1 and not settings.stock_worker
     return ModelConfig(
         **{name: value.value for name, value in chosen.items()},
+        may_batch_by_default=size.rank == _DEFAULT and is_pooled,
         queue_timeout=settings.queue_timeout,
         max_sessions=settings.max_sessions if settings.sessions else 0,
         session_seconds=settings.session_seconds,

@@ -11,6 +11,8 @@ from typing import Any, get_args
 
 from sageserve.protocol.frames import INVOCATIONS
 
+_BYTES_PER_TOKEN = 4  # The server never tokenises, and estimates tokens from a body's size.
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -33,6 +35,11 @@ class Capabilities:
     dtype: str | None = None  # The type of that model's weights.
     grouping: str | None = None  # How its inputs share a call of the model, as the log says it.
     example: str | None = None  # The JSON of a request that the model can answer, if one is known.
+
+    @property
+    def batch_bytes(self) -> int:
+        """How many bytes of bodies make `batch_tokens`."""
+        return self.batch_tokens * _BYTES_PER_TOKEN
 
 
 @dataclass(frozen=True)

@@ -57,11 +57,14 @@ class Endpoint:
         accept: str | None = None,
         headers: Headers = None,
     ) -> list[EndpointReply]:
-        """Send requests that reach the worker as one batch, of at most the model's batch size."""
+        """Send requests that reach the worker as one batch, of at most the model's batch size.
+
+        A model that batches by default takes any number, and divides them as a server would.
+        """
         server = self._open_server()
         if isinstance(bodies, str | bytes | bytearray | Mapping):
             raise TypeError("invoke_batch takes a list with a body for each request.")
-        if len(bodies) > (size := server.config.batch_size):
+        if len(bodies) > (size := server.config.batch_size) and not server.batches_by_default:
             raise ValueError(
                 f"{len(bodies)} requests are no batch, since the batch size is {size}. "
                 f'Pass env={{"SAGEMAKER_TS_BATCH_SIZE": "{len(bodies)}"}}.'

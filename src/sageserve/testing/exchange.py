@@ -65,6 +65,10 @@ class _InMemoryBody:
     data: bytes
     file = None
 
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
     def release(self) -> None:
         pass
 

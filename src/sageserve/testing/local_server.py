@@ -28,7 +28,7 @@ from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.queue import Job
-from sageserve.server.pool.worker import OnExit, OnMessage
+from sageserve.server.pool.worker import OnExit, OnMessage, Worker
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.isolation import Isolation
 from sageserve.worker.channel import LocalEnd
@@ -62,6 +62,10 @@ class LocalServer:
                 self._add_path_advice(error)
                 raise
 
+    @property
+    def batches_by_default(self) -> bool:
+        return self._pool.batches_by_default
+
     def run(self, calls: list[LocalExchange]) -> None:
         """Answer requests that arrive together."""
         with self._isolation.running(), _Failures(calls):
@@ -69,7 +73,7 @@ class LocalServer:
                 self._submit(call)
             (worker,) = self._pool.workers
             try:
-                while self._pool.hand_over(worker, len(calls), as_batch=True):
+                while self._hand_over(worker, len(calls)):
                     self._worker.run()
             finally:  # A hook may have raised what no server catches, such as `pytest.fail`.
                 for call in calls:
@@ -81,6 +85,11 @@ class LocalServer:
         for call in calls:
             if call.exception:
                 self._add_path_advice(call.exception)
+
+    def _hand_over(self, worker: Worker, count: int) -> int:
+        if self.batches_by_default:
+            return self._pool.hand_over_share(worker)
+        return self._pool.hand_over(worker, count, as_batch=True)
 
     def _add_path_advice(self, error: BaseException) -> None:
         """Add a note to the script's own exception, if a path of the container caused it."""

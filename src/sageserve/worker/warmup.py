@@ -12,6 +12,8 @@ from sageserve.protocol.spec import WorkerSpec
 from sageserve.worker.channel import LocalEnd
 from sageserve.worker.loop import WorkerLoop
 
+_MAX_DEFAULT_BATCH = 16  # Thousands of copies of a tiny body would fit a budget of tokens.
+
 
 class Warmup:
     """A model's warm-up requests. No reply, chunk or metric of theirs reaches the pool."""
@@ -29,7 +31,7 @@ class Warmup:
         while self._bodies:  # Each body is freed once it has run.
             request, body = self._bodies.pop(0)
             on_file(request.file)
-            for batch in self._batches(request, body, model.backend.capabilities.fuses_batches):
+            for batch in self._batches(request, body, model.backend.capabilities):
                 loop.run(batch, [])
                 if self._failure:
                     raise self._failure
@@ -45,19 +47,22 @@ class Warmup:
             self._failure = OutOfResources(text) if frame.status == 507 else ModelError(text)
 
     def _batches(
-        self, request: WarmupRequest, body: bytes, is_fused: bool
+        self, request: WarmupRequest, body: bytes, capabilities: messages.Capabilities
     ) -> Iterator[list[frames.Request]]:
         """Yield the request alone and then a full batch of it, as the pool would hand them over."""
+        size = self._batch_size
+        if capabilities.batch_tokens:
+            size = max(1, min(capabilities.batch_bytes // max(len(body), 1), _MAX_DEFAULT_BATCH))
         named = {b"Content-Type": request.content_type, b"Accept": request.accept}
         headers = [(name, value.encode()) for name, value in named.items() if value]
         copies: list[frames.Request] = [
             (number, f"warmup-{number}", None, frames.INVOCATIONS, b"", headers, body)
-            for number in range(self._batch_size + 1)
+            for number in range(size + 1)
         ]
         yield copies[:1]
-        if self._batch_size > 1 and is_fused:
+        if size > 1 and capabilities.fuses_batches:
             yield copies[1:]
-        elif self._batch_size > 1:
+        elif size > 1:
             yield from ([each] for each in copies[1:])
 
 

@@ -157,6 +157,8 @@ def _describe_load(facts: Facts) -> Iterator[str]:
         line += f" of {counted(facts['threads'], 'thread')}"
     if facts["batch_size"] > 1:
         line += f", batches of {facts['batch_size']} ({facts['batch_mode']})"
+    elif facts["batch_tokens"]:
+        line += f", batches of what is waiting, up to about {facts['batch_tokens']} tokens"
     yield line
     if facts["batch_mode"] != "native":
         hooks = facts["hooks"]

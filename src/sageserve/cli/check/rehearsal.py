@@ -127,6 +127,7 @@ class Rehearsal:
                 "max_workers": config["max_workers"],
                 "threads": config["threads"],
                 "batch_size": config["batch_size"],
+                "batch_tokens": loaded["batch_tokens"],
                 "batch_mode": loaded["mode"],
                 "is_shared": loaded["is_shared"],
                 "obstacle": source.with_user_paths(loaded["unsafe_reason"] or "") or None,

@@ -186,13 +186,13 @@ def _show_trials(trials: list[Trial], verdict: Verdict) -> None:
 
 def _cells(trial: Trial) -> dict[str, object]:
     """Return a trial's row of the table, by the columns' names."""
-    choice, point, is_batched = trial.choice, trial.point, trial.choice.batch_size > 1
+    choice, point, is_batched = trial.choice, trial.point, trial.choice.has_fixed_batches
     return {
         "Engine": choice.engine,
         "Concurrency": choice.concurrency,
         "Workers": choice.workers,
         "Threads": choice.threads,
-        "Batch": choice.batch_size,
+        "Batch": choice.batch_size or "automatic",
         "Delay": choice.delay if is_batched else "-",
         "Mode": (trial.mode_in_force or choice.mode) if is_batched else "-",
         "Callers": point.callers if point else "-",

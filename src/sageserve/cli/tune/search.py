@@ -63,14 +63,17 @@ class SearchSpace:
             yield replace(of, engine="direct", delay_ms=delay_ms)
 
         delays = [ms for ms in _DELAYS_MS if ms <= self._max_delay_ms] or [1]
-        if of.batch_size > 1:
+        if self._default.choice.batch_size is None:
+            yield replace(of, batch_size=None)
+        if of.batch_size and of.batch_size > 1:
             batched, first_size, second_size = of, of.batch_size * 2, of.batch_size // 2
         else:
             is_automatic = of.engine == "direct" and not self._default.has_given_delay
             delay_ms = None if is_automatic else max(delays[:2])
             batched = replace(of, delay_ms=delay_ms, mode=self._modes[0])
             first_size, second_size = 8, 32
-        yield replace(batched, batch_size=min(first_size, _MAX_BATCH))
+        if of.batch_size:  # A model that batches already has more to gain from its workers.
+            yield replace(batched, batch_size=min(first_size, _MAX_BATCH))
         yield self._with_workers(of, max(of.workers // 2, 1))
         yield self._with_workers(of, min(of.workers * 2, self._max_workers))
         yield replace(batched, batch_size=second_size)
@@ -82,6 +85,8 @@ class SearchSpace:
         yield replace(of, workers=1, threads=self._cores)
         if of.batch_size == 1:
             yield replace(batched, batch_size=2)
+        elif of.batch_size is None:
+            yield from (replace(batched, batch_size=size) for size in (first_size, 1))
         yield from self._with_concurrency(of)
 
     def _with_workers(self, of: Choice, workers: int) -> Choice:
@@ -98,8 +103,10 @@ class SearchSpace:
 
 
 def _normalized(choice: Choice) -> Choice:
-    """Give choices that behave alike one form. Without batches, delay and mode do not matter."""
-    if choice.batch_size == 1:
+    """Give choices that behave alike one form. Only a given batch has a delay and a mode."""
+    if choice.batch_size is None and choice.concurrency > 1:  # That turns default batches off.
+        choice = replace(choice, batch_size=1)
+    if choice.batch_size is None or choice.batch_size == 1:
         return replace(choice, delay_ms=0, mode="loop")
     if choice.concurrency > 1:  # Allow two batches, so that one is decoded while another runs.
         return replace(choice, concurrency=max(choice.concurrency, 2 * choice.batch_size))
@@ -154,7 +161,9 @@ def _next_choice(trials: list[Trial], space: SearchSpace) -> Choice | None:
     for leader in leaders:
         for choice in map(_normalized, space.neighbours(leader.choice)):
             # If even a lone caller waits too long, a larger batch cannot help.
-            may_help = leader.meets_target or choice.batch_size <= leader.choice.batch_size
+            may_help = leader.meets_target or (choice.batch_size or 1) <= (
+                leader.choice.batch_size or 1
+            )
             if may_help and choice not in tried:
                 return choice
     return None

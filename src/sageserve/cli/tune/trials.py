@@ -36,7 +36,7 @@ class Choice:
 
     workers: int
     threads: int
-    batch_size: int
+    batch_size: int | None  # None leaves a model that batches by default to do so.
     delay_ms: int | None  # None lets the direct engine choose the delay.
     mode: str
     concurrency: int = 1
@@ -47,7 +47,14 @@ class Choice:
         batches = f"batch {self.batch_size}, {self.delay}, {self.mode}"
         if self.concurrency > 1:
             workers += f", concurrency {self.concurrency}"
-        return f"{self.engine}, {workers}, {batches if self.batch_size > 1 else 'no batching'}"
+        if not self.has_fixed_batches:
+            batches = "no batching" if self.batch_size else "automatic batches"
+        return f"{self.engine}, {workers}, {batches}"
+
+    @property
+    def has_fixed_batches(self) -> bool:
+        """Whether a batch size above 1 is given, so that the delay and the mode count."""
+        return (self.batch_size or 1) > 1
 
     @property
     def delay(self) -> str:
@@ -65,7 +72,7 @@ class Choice:
         }
         if self.concurrency > 1:
             values["SAGESERVE_WORKER_CONCURRENCY"] = self.concurrency
-        if self.batch_size > 1:
+        if self.has_fixed_batches:
             values["SAGEMAKER_TS_MAX_BATCH_DELAY"] = self.delay_ms
             values["SAGESERVE_BATCH_MODE"] = self.mode
         return {name: str(value) for name, value in values.items() if value is not None}
@@ -172,12 +179,12 @@ class Bench:
         variables = choice.variables() if choice else {}
         with Child(self.source, {**self.environ, **variables}) as child:
             child.wait_until_ready(self.deadline)
-            config = child.facts()["config"]
+            config, load = child.facts()["config"], child.facts()["load"]
             trial = Trial(
-                choice or self._default_choice(config),
+                choice or self._default_choice(config, bool(load["batch_tokens"])),
                 self.target_ms,
                 is_default=not choice,
-                mode_in_force=child.facts()["load"]["mode"],
+                mode_in_force=load["mode"],
                 has_given_delay=config["sources"]["max_batch_delay"] != "default",
             )
             try:
@@ -189,8 +196,9 @@ class Bench:
             except ConnectionError:
                 raise child.failure() from None
 
-    def _default_choice(self, config: dict[str, Any]) -> Choice:
-        batching = config["batch_size"], config["max_batch_delay"], config["batch_mode"]
+    def _default_choice(self, config: dict[str, Any], batches_by_default: bool) -> Choice:
+        size = None if batches_by_default else config["batch_size"]
+        batching = size, config["max_batch_delay"], config["batch_mode"]
         concurrency = config["worker_concurrency"]
         return Choice(config["min_workers"], config["threads"], *batching, concurrency, self.engine)
 
@@ -204,9 +212,11 @@ class Bench:
             return measure(child.port, self.sample, callers, self.window, self.deadline)
 
         choice = trial.choice
-        capacity = choice.workers * max(choice.batch_size, choice.concurrency)
+        capacity = choice.workers * max(choice.batch_size or 1, choice.concurrency)
         load(capacity)  # This warms up the engine and every worker.
-        counts = (1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity)
+        counts = [1, max(capacity // 2, 1), capacity, 2 * capacity, 4 * capacity]
+        if choice.batch_size is None:  # Its batches grow with the number of callers.
+            counts = [1, *(capacity * 2**power for power in range(6))]
         for callers in sorted({min(count, capacity + queue_size) for count in counts}):
             before = CpuUsage.read(child.process_tree())
             try:
@@ -225,7 +235,7 @@ class Bench:
 
 def _with_time_split(trial: Trial, lone: Point, before: CpuUsage, after: CpuUsage) -> Trial:
     """Divide a lone caller's time into computing and the model's own waits, as for a database."""
-    delay_ms = (trial.choice.delay_ms or 0) if trial.choice.batch_size > 1 else 0
+    delay_ms = (trial.choice.delay_ms or 0) if trial.choice.has_fixed_batches else 0
     starved_ms = 1000 * after.starved_since(before) / lone.requests
     cpu_ms = 1000 * (after.cpu_seconds - before.cpu_seconds) / lone.requests
     waiting_ms = max(lone.mean_ms - delay_ms - cpu_ms - starved_ms, 0)

@@ -83,6 +83,10 @@ class DirectScheduler(Scheduler):
         if pool.handshakes:
             # Prefer a worker with no sessions, since a WebSocket would block their requests.
             workers.sort(key=lambda w: (len(w.held), len(w.sessions)))
+        if pool.batches_by_default:
+            for worker in workers:
+                pool.hand_over_share(worker)
+            return when
         if pool.config.batch_size > 1 and (
             pool.capabilities.fuses_batches or pool.config.max_batch_delay is not None
         ):

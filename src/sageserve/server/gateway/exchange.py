@@ -83,6 +83,10 @@ class Exchange:
         return self.body.file
 
     @property
+    def size(self) -> int:
+        return self.body.size
+
+    @property
     def _path(self) -> str:
         return self.url.partition(b"?")[0].decode("latin-1")
 

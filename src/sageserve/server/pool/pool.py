@@ -24,7 +24,7 @@ from sageserve.protocol.frames import Control, Frame
 from sageserve.server.pool import deadlines
 from sageserve.server.pool.health import Health
 from sageserve.server.pool.latency import MAX_PREFETCH, LatencyEstimate
-from sageserve.server.pool.queue import Caller, Job, Queue
+from sageserve.server.pool.queue import Caller, Job, Queue, count_batch
 from sageserve.server.pool.sessions import SESSION_LOST, Session, Sessions
 from sageserve.server.pool.stats import ModelStats
 from sageserve.server.pool.timer import LoopTimer, Timer
@@ -99,8 +99,19 @@ class Pool:
     @property
     def backlog(self) -> int:
         """How many requests there are beyond those that the workers can run at once."""
-        workers = max(len(self.health.loaded), self.config.min_workers)
-        return max(0, len(self.jobs) - workers * self.config.slots)
+        slots = self._slots
+        if self.batches_by_default:  # A worker then runs all that it holds.
+            slots += sum(len(worker.held) - 1 for worker in self.workers if worker.held)
+        return max(0, len(self.jobs) - slots)
+
+    @property
+    def _slots(self) -> int:
+        return max(len(self.health.loaded), self.config.min_workers) * self.config.slots
+
+    @property
+    def batches_by_default(self) -> bool:
+        """Whether an engine must give requests to workers through `hand_over_share`."""
+        return self.capabilities.batch_tokens > 0
 
     @property
     def needs_worker(self) -> bool:
@@ -110,7 +121,8 @@ class Pool:
         is_wanted = self.queue or self._timer.now() < self._grow_until
         if is_wanted and self._are_all_full_of_websockets():
             return True
-        return self.backlog > self.sessions.blocked
+        # This is not the backlog, since another worker would also shorten a default batch.
+        return len(self.jobs) - self._slots > self.sessions.blocked
 
     @property
     def is_batch_due(self) -> bool:
@@ -162,7 +174,8 @@ class Pool:
         caller.call_on_hangup(functools.partial(self._cancel, job))
         if not self._above_low_watermark:
             self._timer.call_soon()
-            if len(self.queue) == self._head_start and self._dispatcher:
+            is_burst = len(self.queue) == self._head_start
+            if is_burst and self._dispatcher and not self.batches_by_default:
                 try:
                     self._dispatcher.dispatch(self._timer.now())
                 except Exception as error:  # The gateway would fail only this one request.
@@ -218,8 +231,7 @@ class Pool:
         if self.is_paused:
             return 0
         if self.is_selective:
-            queues = self.queue.values(), self.sessions.next_requests(worker)
-            jobs = worker.choose(heapq.merge(*queues, key=lambda job: job.number), count)
+            jobs = worker.choose(self._waiting_for(worker), count)
             for job in jobs:
                 self._dequeue(job)
         else:
@@ -235,6 +247,30 @@ class Pool:
                 self.stats.batch_size.observe(1, times=new)
         worker.send(jobs, is_fused=as_batch and self.capabilities.fuses_batches)
         return len(jobs)
+
+    def hand_over_share(self, worker: Worker) -> int:
+        """Give a worker, if it is idle, its share of what waits as one batch. Returns its size.
+
+        Idle workers divide the queue. No worker takes more than an equal part of all requests,
+        the running ones included. Callers that are answered together come back together, so one
+        large batch would recur, and leave the other workers to run the few others one by one.
+        """
+        if not worker.is_idle:
+            return 0
+        ready = self.ready
+        idle = sum(each.is_idle for each in ready)
+        share = math.ceil(min(len(self.queue) / idle, len(self.jobs) / len(ready)))
+        # A session's request is in no share, and runs alone when it is the oldest.
+        oldest = itertools.islice(self._waiting_for(worker), max(share, 1))
+        count = count_batch(oldest, self.capabilities.batch_bytes)
+        return self.hand_over(worker, count, as_batch=True)
+
+    def _waiting_for(self, worker: Worker) -> Iterable[Job]:
+        """The requests in the queue and the next ones of the worker's sessions, oldest first."""
+        if not self.is_selective:
+            return self.queue.values()
+        queues = self.queue.values(), self.sessions.next_requests(worker)
+        return heapq.merge(*queues, key=lambda job: job.number)
 
     def take_queued(self) -> list[Job]:
         """Empty the queue, for an engine that runs requests itself and then calls `mark_done`."""
@@ -346,7 +382,12 @@ class Pool:
     def _on_last_frame(self, worker: Worker, job: Job, frame: Frame) -> None:
         """Answer the caller with a whole reply, or end its stream."""
         caller = job.caller
+        is_cut_short = frame.status != 200 and job.number in worker.timed_out
         worker.finish(job)
+        if is_cut_short and job.number in self.jobs and not job.is_stream:  # It has been spared.
+            self._retry([job])
+            self.wake()
+            return
         self.jobs.pop(job.number, None)
         if job.is_websocket:
             self.handshakes.discard(job)
@@ -403,7 +444,7 @@ class Pool:
                 self.stats.add_usage(report)
             case messages.Failed():
                 worker.record_failure(report)
-                self._retry(worker, report.retry)
+                self._retry(worker.release(report.retry))
                 self.stop_worker(worker, worker.failure)
             case messages.WarmupStarted():
                 worker.begin_warmup(report.file)
@@ -437,10 +478,28 @@ class Pool:
                 job.mark_due()
         elif not worker.is_dismissed:
             self.health.on_failed_load(worker.index, worker.load_failure(code, exit_reason))
+        spared = [] if worker.is_dismissed else self._spare(worker, begun, "has lost its worker")
+        self._retry(spared)
         for job in begun:
+            if job in spared:
+                continue
             if job.number in self.jobs:
                 self._log_failure(worker, job, error)
             self._fail(job, error)
+
+    def _spare(self, worker: Worker, jobs: list[Job], event: str) -> list[Job]:
+        """Return those of a failed call's requests that are to run again, each by itself.
+
+        Nobody has asked for a default batch, so it must fail no request that would succeed alone.
+        """
+        if not self.batches_by_default:
+            return []
+        if len(jobs) > 1:
+            text = f"A batch of {len(jobs)} requests {event}. They are run again one by one."
+            self._log(worker, logging.WARNING, text)
+        elif not worker.timed_out:  # After a timeout, one request may be the rest of a batch.
+            return []
+        return [job for job in jobs if not job.is_stream]
 
     def _log(self, worker: Worker, level: int, text: str, /, **fields: Any) -> None:
         log.log(level, "%s", text, extra=fields | {"model": self.name, "worker": worker.pid})
@@ -476,9 +535,9 @@ class Pool:
         """Queue a worker's inbox again, so that it holds exactly the requests that it has begun."""
         self._put_back(worker.take_back())
 
-    def _retry(self, worker: Worker, numbers: Iterable[int]) -> None:
-        """Queue requests that a broken worker had begun, unless their callers have hung up."""
-        jobs = [job for job in worker.release(numbers) if job.number in self.jobs]
+    def _retry(self, begun: list[Job]) -> None:
+        """Queue requests that have begun, to run alone, unless their callers have hung up."""
+        jobs = [job for job in begun if job.number in self.jobs]
         for job in jobs:
             job.mark_retry()
         self._put_back(jobs)
@@ -519,7 +578,9 @@ class Pool:
         if self._dispatcher:
             when = min(when, self._dispatcher.dispatch(now))
         fewest_held = min([len(worker.held) for worker in self.workers] or [0])
-        self._above_low_watermark = fewest_held > self._low_watermark
+        # With default batches, an engine must hear of a next request for each worker in advance.
+        is_supplied = not self.batches_by_default or len(self.queue) >= len(self.workers)
+        self._above_low_watermark = fewest_held > self._low_watermark and is_supplied
         self._timer.call_by(min(when, self._next_check(now)))
 
     def _next_check(self, now: float) -> float:
@@ -559,8 +620,12 @@ class Pool:
         if worker.overdue(now) or worker.is_stuck(now):
             worker.process.poll()
             self._take_back(worker)  # A request that has not begun is not to blame.
-        for job in worker.overdue(now):
+        overdue = worker.overdue(now)
+        spared = self._spare(worker, overdue, "has run past the timeout")
+        for job in overdue:
             worker.mark_timed_out(job, now)
+            if job in spared:  # It is queued again once the worker has let go of it.
+                continue
             error = deadlines.timed_out(self.config, "it was given up")
             self._log_failure(worker, job, error)
             self._fail(job, error)

@@ -1,7 +1,7 @@
 """Admitted requests, and the queue in which they wait for a worker."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, cast
 
 from sageserve.errors import SageserveError
@@ -19,6 +19,10 @@ class Caller(Protocol):
     @property
     def file(self) -> int | None:
         """The descriptor of a large body's memory file."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of the body."""
 
     @property
     def log_fields(self) -> dict[str, Any]: ...
@@ -55,7 +59,7 @@ class Job:
     message_size = 0  # How many requests that message has. Only the first of them records this.
     progress_at = 0.0  # When it last made progress with a worker. Its timeout counts from then.
     is_due = False  # It has waited long enough for a batch to fill.
-    is_retry = False  # It had begun in a fused batch that broke its worker.
+    is_retry = False  # It had begun in a fused batch that broke its worker or timed out.
     is_websocket = False
     is_stream = False  # Its reply has begun, and comes in pieces. An open WebSocket is one too.
     has_sent_chunk = False
@@ -133,6 +137,17 @@ class Queue(OrderedDict[int, Job]):
             job.mark_due()
             self[job.number] = job
             self.move_to_end(job.number, last=False)
+
+
+def count_batch(jobs: Iterable[Job], max_bytes: int) -> int:
+    """Count the leading jobs that can share a message of so many bytes. The first always can."""
+    count = size = 0
+    for job in jobs:
+        size += job.caller.size
+        if job.runs_alone or size > max_bytes:
+            return count or 1
+        count += 1
+    return count
 
 
 def as_messages(jobs: list[Job], is_fused: bool) -> list[list[Job]]:

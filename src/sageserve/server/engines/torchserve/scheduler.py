@@ -93,7 +93,9 @@ class TorchServeScheduler(Scheduler):
         pool, worker = self._pool, self._workers.get(connection)
         self._posted, self._starved_since = max(0, self._posted - size), math.inf
         if worker and worker.state is State.READY:
-            if pool.config.batch_size > 1:
+            if pool.batches_by_default:  # One token then stands for a whole batch.
+                pool.hand_over_share(worker)
+            elif pool.config.batch_size > 1:
                 pool.hand_over(worker, size, as_batch=True)
             else:  # One token then stands for several quick requests.
                 share = math.ceil(len(pool.queue) / max(self._count_idle(), 1))
@@ -141,7 +143,9 @@ class TorchServeScheduler(Scheduler):
             pool.queue.oldest.mark_due()
         else:
             self._starved_since = min(self._starved_since, now)
-        if size == 1:  # A passage through the JVM costs more than a small model does.
+        if pool.batches_by_default:  # A busy worker finds its next token waiting in the JVM.
+            wanted = min(waiting, workers)
+        elif size == 1:  # A passage through the JVM costs more than a small model does.
             wanted = max(math.ceil(waiting / pool.latency.prefetch), min(waiting, idle))
         else:  # TorchServe ends a batch early only when it is full, so a due one is filled up.
             wanted = math.ceil(waiting / size) * size if pool.is_batch_due else waiting
