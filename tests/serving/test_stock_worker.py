@@ -297,6 +297,7 @@ def test_a_single_archive_is_healthy_once_loaded_and_drains_at_a_stop(tmp_path):
         (tmp_path / "load").touch()
         call = server.ready().send([[1, 2, 3, 4]])
         until((tmp_path / "begun").exists)
+        assert "SAGESERVE_STOCK_WORKER" in server.get("/v1/models").json()["error"]["message"]
         server.process.send_signal(signal.SIGTERM)
         until(lambda: server.get("/ping").status == 503)
         (tmp_path / "go").touch()

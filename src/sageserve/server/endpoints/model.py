@@ -78,6 +78,8 @@ class ServedModel:
             parts.append(f"weights in {dtype}")
         if mapped := sum(file.size for file in self.mapped_weights) // MIB:
             parts.append(f"{mapped} MiB mapped from files")
+        if grouping := self.pool.capabilities.grouping:
+            parts.append(grouping)
         if tokens := self.pool.capabilities.batch_tokens:
             parts.append(f"batches of what is waiting, up to about {tokens} tokens")
         return "; ".join(parts)
