@@ -13,7 +13,8 @@ ROW = [1, 2, 3, 4]
 TYPED = [
     page
     for page in PAGES
-    if any(can_run(command) for block in blocks(page) for command, _ in block.commands)
+    if page != "docs/search.md"  # tests/clients follows this page, with the clients that it needs.
+    and any(can_run(command) for block in blocks(page) for command, _ in block.commands)
 ]
 
 
