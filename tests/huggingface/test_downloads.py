@@ -1,6 +1,7 @@
 """What is downloaded before the workers start, from a Hub on loopback."""
 
 import asyncio
+import functools
 import json
 import logging
 import shutil
@@ -14,10 +15,12 @@ from support.models import write_files
 from support.server import Server
 from support.tiny_models import LABELS, TEXT, bert, lora, save, scores
 
+from sageserve.config.model_yaml import near_misses
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
+from sageserve.models.huggingface.adapter import Adapter
 from sageserve.models.huggingface.download import writable_caches
-from sageserve.models.huggingface.hub import with_download
+from sageserve.models.huggingface.hub import Downloads, with_download
 from sageserve.models.layout.contents import Layout, Script
 
 REQUEST = {"inputs": TEXT, "parameters": {"top_k": None}}
@@ -82,6 +85,85 @@ def test_a_multi_model_endpoint_downloads_an_adapters_base(engine, hub, trained,
         model = endpoint.load(shutil.copytree(trained[1], endpoint.folder()))
         assert scores_in(model.invoke(REQUEST)) == trained[2]
         assert "Downloading shop/base" in endpoint.server.log
+
+
+def with_yaml(adapter, root, yaml, **settings):
+    """Return the base that the server gives a copy of an adapter with this model-config.yaml."""
+    shutil.copytree(adapter, root, dirs_exist_ok=True)
+    file = write_files(root, {"model-config.yaml": yaml}) / "model-config.yaml"
+    layout = Layout(root, config_file=file)
+    return asyncio.run(with_download(layout, Settings(**settings), None, root.parent)).adapter_base
+
+
+def test_the_yaml_names_the_base_and_wins_among_many_models(trained, tmp_path):
+    own, common = (shutil.copytree(trained[0], tmp_path / name) for name in ("own", "common"))
+    base = functools.partial(with_yaml, trained[1], tmp_path / "model", f"baseModel: {own}")
+    assert base() == own
+    assert base(hf_model_id=str(common)) == common
+    assert base(hf_model_id=str(common), multi_model=True) == own
+    assert base(hf_model_id=str(tmp_path / "model")) == own
+
+
+@pytest.mark.parametrize(
+    ("yaml", "revision"),
+    [
+        ({"baseModel": "shop/base"}, "trained"),
+        ({"baseModel": "shop/other"}, None),
+        ({"baseModel": "shop/other", "baseModelRevision": "v2"}, "v2"),
+        ({"baseModelRevision": "v2"}, "v2"),
+    ],
+)
+def test_a_revision_belongs_to_its_own_base(tmp_path, yaml, revision):
+    adapter = Adapter(tmp_path, {"base_model_name_or_path": "shop/base"}, None, "trained")
+    settings = Settings(multi_model=True, hf_revision="of-the-model-id").for_model(yaml)
+    assert adapter.base_source(settings).revision == revision
+
+
+@pytest.mark.parametrize(
+    ("yaml", "complaint"),
+    [
+        ("baseModel: /not/here", "'/not/here', and there is no such folder"),
+        ("baseModel: ../base", "must be a Hub id or a folder's full path"),
+        ("baseModel: [a, b]", "baseModel is .* must be text"),
+        ("baseModelRevision: 1.10", "Put a number in quotes"),
+    ],
+)
+def test_a_bad_base_is_named(trained, tmp_path, yaml, complaint):
+    with pytest.raises(ModelError, match=complaint):
+        with_yaml(trained[1], tmp_path / "model", yaml)
+
+
+def test_a_base_key_that_does_nothing_gets_a_warning(trained, tmp_path, caplog):
+    assert with_yaml(trained[0], tmp_path / "whole", "baseModel: shop/base") is None
+    assert "the model has no adapter" in caplog.text
+    assert "Did you mean baseModel?" in next(near_misses({"base_model": "a/b"}, "yaml", []))
+
+
+def test_loads_share_a_download_and_its_failure_but_not_its_cancellation(trained, tmp_path):
+    downloads, folder, calls = Downloads(), tmp_path / "cached", []
+
+    async def fetch(fails=False):
+        calls.append(fails)
+        await asyncio.sleep(0.01)
+        if fails:
+            raise ModelError("The Hub is down.")
+        return shutil.copytree(trained[0], folder)
+
+    def three(*arguments):
+        once = functools.partial(downloads.once, "base", lambda: fetch(*arguments))
+        return [asyncio.create_task(once()) for _ in range(3)]
+
+    async def run():
+        errors = await asyncio.gather(*three(True), return_exceptions=True)
+        assert ([*map(str, errors)], len(calls)) == (["The Hub is down."] * 3, 1)
+        first, *others = three()
+        await asyncio.sleep(0)
+        first.cancel()
+        assert (await asyncio.gather(*others, *three()), len(calls)) == ([folder] * 5, 3)
+        shutil.rmtree(folder)
+        assert (await asyncio.gather(*three()), len(calls)) == ([folder] * 3, 4)
+
+    asyncio.run(run())
 
 
 def test_the_model_id_names_the_base_of_an_adapter_in_the_folder(trained, tmp_path):

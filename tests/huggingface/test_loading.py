@@ -23,6 +23,13 @@ from sageserve.protocol.spec import WORKSPACE_VARIABLE
 
 CPU = torch.device("cpu")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "initializer_range",
+)
 
 
 @pytest.fixture
@@ -66,6 +73,89 @@ def test_an_adapter_beside_its_base_is_applied(tmp_path, place, warnings):
     assert_scores(pipeline, model)
     assert isinstance(pipeline.model, transformers.BertForSequenceClassification)
     assert not warnings
+
+
+@pytest.fixture
+def outcome(monkeypatch):
+    """Returns what the log has last said about an adapter's merge."""
+    lines = []
+    monkeypatch.setattr(log, "info", lambda text, *values: lines.append(text % values))
+    return lambda: [line for line in lines if line.startswith("Applied")][-1].split(" It is ")[1]
+
+
+def has_adapter_layers(pipeline):
+    return any(type(each).__module__.startswith("peft") for each in pipeline.model.modules())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules="all-linear", lora_bias=True),
+        peft.LoraConfig(target_modules=["word_embeddings", "query"], use_rslora=True),
+        peft.LoraConfig(use_dora=True, bias="all"),
+        peft.AdaLoraConfig(total_step=1),
+        peft.IA3Config(),
+        peft.LoHaConfig(target_modules=["query"]),
+        peft.LoKrConfig(target_modules=["query"]),
+        peft.OFTConfig(target_modules=["query"], oft_block_size=4),
+        peft.VeraConfig(r=4),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_only_a_single_model_merges_its_adapter(tmp_path, base, config, outcome):
+    model, saved = classifier(base, config), (base / "model.safetensors").read_bytes()
+    model.save_pretrained(tmp_path / "model")
+    model.config.save_pretrained(tmp_path / "model")
+    for is_multi, words in (False, "merged into the weights."), (True, "not merged, since a multi"):
+        pipeline = load(tmp_path / "model", 2**30, multi_model=is_multi)
+        assert outcome().startswith(words) and has_adapter_layers(pipeline) == is_multi
+        assert_scores(pipeline, model, "a bad night")
+    assert (base / "model.safetensors").read_bytes() == saved
+
+
+def test_no_merge_loses_precision_or_takes_the_last_memory(tmp_path, base, outcome):
+    classifier(base).save_pretrained(tmp_path / "model")
+    assert has_adapter_layers(load(tmp_path / "model", 2**30, weight_dtype="bfloat16"))
+    assert "half precision" in outcome()
+    assert has_adapter_layers(load(tmp_path / "model", 2**20))
+    assert "memory is short" in outcome()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_on_tied_weights_is_not_merged(tmp_path, outcome):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(save(gpt(), tmp_path / "base"))
+    model = lora(plain, "CAUSAL_LM", peft.LoraConfig(target_modules=["wte"]))
+    model.save_pretrained(tmp_path / "model")
+    ids = tokenizer()(TEXT, return_tensors="pt")["input_ids"]
+    got = load(tmp_path / "model", 2**30).model(ids).logits
+    assert "tied" in outcome()
+    torch.testing.assert_close(got, model(ids).logits)
+
+
+def test_a_merge_that_changes_the_answers_is_undone(tmp_path, outcome):
+    """DeBERTa reads the weight of its relative embeddings, so their adapter was never in use."""
+    options = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16}
+    config = transformers.DebertaV2Config(
+        **{key: getattr(bert().config, key) for key in SIZES}, **options, id2label=LABELS
+    )
+    base = save(transformers.DebertaV2ForSequenceClassification(config), tmp_path / "base")
+    model = classifier(base, peft.LoraConfig(target_modules=["rel_embeddings", "query_proj"]))
+    model.save_pretrained(tmp_path / "model")
+    assert_scores(load(tmp_path / "model", 2**30), model)
+    assert outcome() == "not merged, since a merge changes answers."
+
+
+def test_an_image_models_adapter_is_merged(tmp_path, outcome):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "base")
+    transformers.ConvNextImageProcessor().save_pretrained(tmp_path / "base")
+    plain = transformers.ResNetForImageClassification.from_pretrained(tmp_path / "base")
+    model = lora(plain, None, peft.LoraConfig(target_modules=["convolution"]))
+    model.save_pretrained(tmp_path / "model")
+    pixels = torch.rand(1, 3, 32, 32)
+    got = load(tmp_path / "model", 2**30).model(pixels).logits
+    assert outcome() == "merged into the weights."
+    torch.testing.assert_close(got, model(pixels).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -175,9 +265,9 @@ def test_adapters_that_cannot_be_applied_are_refused(tmp_path, base):
     model, folder = classifier(base), tmp_path / "model"
     model.save_pretrained(folder)
     edit(folder / "adapter_config.json", base_model_name_or_path="/opt/ml/input/data/base")
-    with pytest.raises(ModelError, match=r"which is not here\. Set HF_MODEL_ID"):
+    with pytest.raises(ModelError, match=r"not here\. Give .* as baseModel .* or as HF_MODEL_ID"):
         load(folder)
-    with pytest.raises(ModelError, match=r"which is not here\. Give the base"):
+    with pytest.raises(ModelError, match=r"not here\. Give .* as baseModel in \S+$"):
         load(folder, hf_model_id=str(folder))
 
     edit(folder / "adapter_config.json", peft_type="NEWER")

@@ -11,6 +11,7 @@ from sageserve.config.media_types import content_type_of
 from sageserve.config.validators import MEDIA_TYPE, csv_columns
 from sageserve.errors import SettingError
 
+BASE_KEY, BASE_REVISION_KEY = "baseModel", "baseModelRevision"
 WARMUP_KEY = "warmupRequests"
 _WARMUP_FIELDS = ("file", "contentType", "accept")
 
@@ -42,7 +43,7 @@ def read(file: Path) -> dict[str, Any]:
 
 def near_misses(own: Mapping[str, Any], file: str, keys: Iterable[str]) -> Iterator[str]:
     """Yield a warning for each key that looks like a misspelling of `keys` or of those here."""
-    ours = [*keys, "csvColumns", "hfTask", "weightDtype", WARMUP_KEY]
+    ours = [*keys, "csvColumns", "hfTask", "weightDtype", BASE_KEY, BASE_REVISION_KEY, WARMUP_KEY]
     known = {name.lower(): name for name in ours}
     for name in own.keys() - known.values():
         for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):

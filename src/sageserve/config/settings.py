@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sageserve.config.model_yaml import BASE_KEY, BASE_REVISION_KEY
 from sageserve.config.validators import (
     ARGUMENTS,
     BATCH_MODE,
@@ -103,7 +104,9 @@ class Settings:
     repository_arn: str | None = _var(
         "CA_REPOSITORY_ARN", TEXT, None, "The CodeArtifact repository to install from.")
     preload: tuple[str, ...] = _var(
-        "SAGESERVE_PRELOAD", MODULES, (), "Modules to import once, so that all workers share them.")
+        "SAGESERVE_PRELOAD", MODULES, (),
+        "Modules to import once, so that all workers share them. `transformers` stands for all "
+        "that a Hugging Face load imports.")
     share_model: bool | None = _var(
         "SAGESERVE_SHARE_MODEL", FLAG, None,
         "Load the model once, and fork workers that share its weights.",
@@ -112,7 +115,8 @@ class Settings:
     # Scripts read HF_ variables too, so these are plain text until a Hugging Face model uses them.
     toolkit: str | None = _var(
         "SAGESERVE_TOOLKIT", one_of("pytorch", "huggingface"), None,
-        "Whose default hooks apply.", "by the model's files")
+        "Whose default hooks apply. On a multi-model endpoint, `huggingface` also preloads "
+        "transformers.", "by the model's files")
     hf_task: str | None = _var(
         "HF_TASK", TEXT, None, "A Hugging Face model's task.", "by its `config.json`")
     hf_model_id: str | None = _var(
@@ -316,6 +320,10 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict)
     has_thread_count: bool = False  # The user has sized the maths libraries' thread pools.
     csv_columns: Sequence[str] = ()  # Only a model's own yaml sets it: see `for_model`.
+    # These two come from that yaml as well. They are checked only for an adapter, since another
+    # model's script may use the keys as it likes.
+    base_model: object = None
+    base_model_revision: object = None
     # fmt: on
 
     @classmethod
@@ -375,6 +383,8 @@ class Settings:
             weight_dtype=dtype,
             batch_mode=BATCH_MODE.parse(mode, "batchMode"),
             csv_columns=csv_columns(model_yaml),
+            base_model=model_yaml.get(BASE_KEY),
+            base_model_revision=model_yaml.get(BASE_REVISION_KEY),
             vmargs=(),  # The JVM's flags may hold a password too.
             **secrets,
         )

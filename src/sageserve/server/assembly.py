@@ -52,7 +52,7 @@ def assemble(
         workers = engine.workers
         footprint = Footprint()
     else:
-        workers = Spawner(environment, folder, settings.preload, spawn)
+        workers = Spawner(environment, folder, settings, spawn)
         footprint = Footprint(workers.templates)
         if settings.engine == "direct":
             engine = direct.DirectEngine(settings.sources["engine"])

@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 import torch
@@ -22,12 +23,13 @@ from sageserve.protocol.spec import WorkerSpec
 from sageserve.system.memory import Footprint
 from sageserve.system.processes import activated, python_command
 from sageserve.system.tasks import check_room_for_threads
-from sageserve.worker import setup
+from sageserve.worker import setup, trimmer
 from sageserve.worker.channel import LogForwarder, WorkerEnd
 from sageserve.worker.diagnostics.profiler import Profiler
 from sageserve.worker.loop import WorkerLoop
 from sageserve.worker.metrics import Metrics
 from sageserve.worker.spawn import forking, shutdown
+from sageserve.worker.spawn.held_modules import HeldModules
 from sageserve.worker.spawn.template import TemplateProcess
 from sageserve.worker.warmup import Warmup
 
@@ -57,10 +59,11 @@ class Startup:
         self._first_folder = os.getcwd()
         self._script_warnings: list[str] = []
         self._template_pid: int | None = None
+        self._held = HeldModules()  # A fresh interpreter holds none.
 
-    def run_warm(self) -> None:
-        """Start in the fork server's fork."""
-        spec = self._spec
+    def run_warm(self, held: HeldModules) -> None:
+        """Start in the fork server's fork, which has these modules ready for their import."""
+        spec, self._held = self._spec, held
         if spec.gpu_per_worker:
             self._isolate_gpu()
         if spec.hides_gpus:
@@ -110,6 +113,8 @@ class Startup:
         if spec.keeps_freed_memory:
             setup.keep_freed_memory()
         warmup.run(model, lambda file: self._channel.report(messages.WarmupStarted(file)))
+        if spec.settings.multi_model and spec.settings.toolkit == "huggingface":
+            trimmer.start_trimming()
         metrics.take_pending()
         loop = WorkerLoop(self._channel, model, model.error_policy)
         return model, loop, loop.start_threads(spec, profiler)
@@ -119,7 +124,18 @@ class Startup:
         log.handlers, log.propagate = [LogForwarder(self._channel)], False
 
     def _load(self, metrics: Metrics, is_fresh: bool) -> loader.LoadedModel:
-        """Import the user's code and load the model. The import may call for a fresh Python."""
+        """Import the user's code and load the model. Either may call for a fresh Python."""
+        spec = self._spec
+        with self._held.watching(self._start_without_preload):
+            code = self._import_code(is_fresh)
+            self._held.check()  # A script may not import transformers before its first request.
+            if code is None:  # The default predict then need not switch them off for each request.
+                torch.set_grad_enabled(False)
+            setup.export_import_paths(spec)
+            context = loader.make_context(spec, code, self._gpu, metrics)
+            return loader.load_backend(spec, code, context, self._warn_of_script)
+
+    def _import_code(self, is_fresh: bool) -> ModuleType | None:
         spec, before = self._spec, _import_time_variables()
         code = loader.import_code(spec)
         uses_default_loader = getattr(code, "model_fn", None) is None
@@ -134,11 +150,14 @@ class Startup:
                 ", ".join(sorted(changed)),
             )
             self._exec_fresh_python()
-        if code is None:  # The default predict then need not switch them off for each request.
-            torch.set_grad_enabled(False)
-        setup.export_import_paths(spec)
-        context = loader.make_context(spec, code, self._gpu, metrics)
-        return loader.load_backend(spec, code, context, self._warn_of_script)
+        return code
+
+    def _start_without_preload(self, change: str) -> NoReturn:
+        text = (
+            "The model %s, so it starts again without the preloaded transformers, which is slower."
+        )
+        log.info(text, change)
+        self._exec_fresh_python()
 
     def _load_as_template(self, metrics: Metrics, is_fresh: bool) -> loader.LoadedModel:
         """Load the model, and fork workers from it. This returns only in those workers."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sageserve.config.model_yaml import BASE_KEY, BASE_REVISION_KEY
+from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 from sageserve.models.files import entries, last_name, name_some, present, read_json
 from sageserve.models.huggingface.checkpoints import is_checkpoint
@@ -16,6 +18,7 @@ from sageserve.models.huggingface.weight_files import files_to_load
 from sageserve.models.integrity import refuse_damaged
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_KEY_ADVICE = f"{BASE_KEY} in model-config.yaml"
 
 
 @dataclass(frozen=True)
@@ -32,22 +35,59 @@ class Adapter:
         """The Hub id or the path from which the base was loaded for the training."""
         return str(self.config.get("base_model_name_or_path") or "")
 
-    def base_source(self, model_id: Source | None) -> Source:
-        """Return the base of an adapter that has come without one.
+    def given_base(self, settings: Settings) -> Source | None:
+        """Return the base that HF_MODEL_ID or the yaml names. `settings` are the model's own.
 
-        That is HF_MODEL_ID, unless the adapter itself has come from there.
+        The yaml wins on a multi-model endpoint. HF_MODEL_ID names no base if the adapter itself has
+        come from there.
         """
-        if model_id and not model_id.holds(self.folder):
+        model_id = Source.from_settings(settings)
+        if model_id and model_id.holds(self.folder):
+            model_id = None
+        if model_id and not (settings.multi_model and settings.base_model is not None):
             return model_id
+        if (name := _text(settings.base_model, BASE_KEY)) is None:
+            return None
+        base = self._source(name, BASE_KEY, settings)
+        if not (is_hub_id(name) or base.local_folder):
+            fault = "there is no such folder" if name.startswith("/") else "that is neither"
+            raise ModelError(
+                f"{BASE_KEY} must be a Hub id or a folder's full path. It is {name!r:.200}, and "
+                f"{fault}."
+            )
+        return base
+
+    def base_source(self, settings: Settings) -> Source:
+        """Return the base of an adapter that has come without one."""
+        if given := self.given_base(settings):
+            return given
         name = self.base_name
-        base = Source(name, self.base_revision, "the adapter's base", "the base's revision")
-        if _HUB_ID.fullmatch(name) or base.local_folder:
+        base = self._source(name, f"the adapter's base, which {_KEY_ADVICE} can replace", settings)
+        if is_hub_id(name) or base.local_folder:
             return base
         fault = f"the base model {name!r}, which is not here" if name else "no base model"
-        advice = "Set HF_MODEL_ID to the base's Hub id or full path, or save it beside the adapter"
-        if model_id:
-            advice = "Give the base's Hub id or full path as base_model_name_or_path in that file"
+        advice = f"Give the base's Hub id or full path as {_KEY_ADVICE}"
+        if not (settings.hf_model_id or settings.multi_model):
+            advice += " or as HF_MODEL_ID, or save it beside the adapter"
         raise ModelError(f"{self.folder / ADAPTER_CONFIG} names {fault}. {advice}.")
+
+    def _source(self, name: str, named_by: str, settings: Settings) -> Source:
+        """Add the revision to a base's name. The one from the training is only that base's own."""
+        if revision := _text(settings.base_model_revision, BASE_REVISION_KEY):
+            return Source(name, revision, named_by, BASE_REVISION_KEY)
+        revision = self.base_revision if name == self.base_name else None
+        return Source(name, revision, named_by, f"the revision, which {BASE_REVISION_KEY} can set")
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def _text(value: object, key: str) -> str | None:
+    """Check that a key's value is text. YAML would read the revision 1.10 as the number 1.1."""
+    if value is not None and not (isinstance(value, str) and value.strip()):
+        raise ModelError(f"{key} is {value!r:.200}, but it must be text. Put a number in quotes.")
+    return value.strip() if value else None
 
 
 def find_adapter(found: Pretrained) -> Adapter | None:

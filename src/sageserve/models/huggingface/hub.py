@@ -13,10 +13,13 @@ import os
 import sys
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from sageserve.config import model_yaml
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 from sageserve.models import source
@@ -27,7 +30,7 @@ from sageserve.models.huggingface.adapter import Adapter, find_adapter
 from sageserve.models.huggingface.download import Source
 from sageserve.models.huggingface.file_names import ADAPTER_WEIGHTS
 from sageserve.models.huggingface.pretrained import find_pretrained
-from sageserve.models.huggingface.weight_files import all_weights
+from sageserve.models.huggingface.weight_files import all_weights, files_to_load
 from sageserve.models.layout.contents import Layout
 from sageserve.system import processes
 from sageserve.system.tasks import in_thread
@@ -37,8 +40,42 @@ log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 
 
+class Downloads:
+    """What one server has fetched, so that models with one base share one download.
+
+    A branch is not looked up again, so later adapters get the very files that earlier ones map.
+    """
+
+    def __init__(self) -> None:
+        self._folders: dict[Hashable, Path] = {}
+        self._failures: dict[Hashable, ModelError] = {}
+        self._turns = defaultdict[Hashable, asyncio.Lock](asyncio.Lock)
+
+    async def once(self, key: Hashable, fetch: Callable[[], Awaitable[Path]]) -> Path:
+        """Return the folder that `fetch` has given for this key, and call it only if there is none.
+
+        Loads that wait for a download share its failure. If it is cancelled, the next one resumes.
+        """
+        earlier_failure = self._failures.get(key)
+        async with self._turns[key]:
+            if key in self._folders and await in_thread(_has_weights, self._folders[key]):
+                return self._folders[key]
+            if (failure := self._failures.get(key)) is not earlier_failure:
+                raise ModelError(str(failure))
+            try:
+                folder = self._folders[key] = await fetch()
+            except ModelError as error:
+                self._failures[key] = ModelError(str(error))  # The caller rewords the original.
+                raise
+            return folder
+
+
 async def with_download(
-    layout: Layout, settings: Settings, python: Path | None, temp: Path
+    layout: Layout,
+    settings: Settings,
+    python: Path | None,
+    temp: Path,
+    downloads: Downloads | None = None,
 ) -> Layout:
     """Download what a model needs from the Hub, and return the layout with those folders.
 
@@ -51,7 +88,7 @@ async def with_download(
         if replacement:
             log.info("HF_MODEL_ID is not downloaded: %s.", reason)
         return layout
-    hub = _Hub(settings, python, temp, has_script=layout.script is not None)
+    hub = _Hub(settings, python, temp, layout.script is not None, downloads or Downloads())
 
     if await in_thread(_has_own_loader, layout):
         if not replacement:
@@ -69,9 +106,20 @@ async def with_download(
         adapter = await in_thread(_adapter_in, folder)
     elif model_id and adapter and adapter.own_base:
         log.info("HF_MODEL_ID is not downloaded: the adapter has its base beside it.")
+    own_yaml = await in_thread(model_yaml.read, layout.config_file) if layout.config_file else {}
     if adapter and not adapter.own_base:
-        return replace(layout, adapter_base=await hub.fetch(adapter.base_source(model_id)))
+        base = await in_thread(adapter.base_source, settings.for_model(own_yaml))
+        return replace(layout, adapter_base=await hub.fetch(base))
+    if model_yaml.BASE_KEY in own_yaml and (adapter or not layout.script):
+        reason = "the adapter has its base beside it" if adapter else "the model has no adapter"
+        log.warning("%s has no effect in %s: %s.", model_yaml.BASE_KEY, layout.config_file, reason)
     return layout
+
+
+def _has_weights(folder: Path) -> bool:
+    """Return whether a download is still there, since the Hub's cache may have been cleared."""
+    files = files_to_load(folder)
+    return bool(files) and all(map(os.path.isfile, files))
 
 
 def _reason_to_ignore(settings: Settings, layout: Layout) -> str | None:
@@ -134,14 +182,18 @@ class _Hub:
     python: Path | None  # The interpreter of the model's own environment, if it has one.
     temp: Path  # The caches go here if their usual place is read-only.
     has_script: bool
+    downloads: Downloads
 
     async def fetch(self, model: Source) -> Path:
         """Return a model's folder, after downloading it if it is on the Hub."""
         if model.local_folder:
             return model.local_folder
-        name = model.name
         has_code = self.has_script or download.trusts_remote_code(self.settings)
-        began = time.monotonic()
+        key = model.name, model.revision or "main", has_code
+        return await self.downloads.once(key, lambda: self._download(model, has_code))
+
+    async def _download(self, model: Source, has_code: bool) -> Path:
+        name, began = model.name, time.monotonic()
         log.info("Downloading %s at revision %s.", name, model.revision or "main")
         with open(processes.memory_file("hub"), "rb") as file:
             job = [file.fileno(), model, str(self.temp), has_code]

@@ -17,7 +17,7 @@ from sageserve import errors
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB
 from sageserve.logs.loggers import Throttle
-from sageserve.models.huggingface.hub import with_download
+from sageserve.models.huggingface.hub import Downloads, with_download
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout, find_shared
 from sageserve.protocol import frames
@@ -170,6 +170,7 @@ class MultiModel(BaseEndpoint):
         super().__init__(*parts)
         self._numbers = itertools.count(1)
         self._history = History()
+        self._downloads = Downloads()
         self._shared: Layout | None = None
         self._shared_python: Path | None = None
         self._reservations: dict[str, Reservation] = {}  # Loading, loaded or unloading.
@@ -290,7 +291,7 @@ class MultiModel(BaseEndpoint):
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
         layout = await with_download(
-            layout, self._settings, python or self._shared_python, self._folder
+            layout, self._settings, python or self._shared_python, self._folder, self._downloads
         )
         processes = config.min_workers + (2 if config.share_model else 0)
         threads = config.min_workers * config.slots if config.is_concurrent else 0

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sageserve.config.model import ModelConfig
+from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
 from sageserve.protocol import frames, lifecycle, messages
 from sageserve.server.pool.channel import PoolEnd
@@ -98,12 +99,14 @@ class Spawner:
     """Runs the fork server, sends it requests, and tells each `WorkerProcess` what became of it."""
 
     def __init__(
-        self, environment: Mapping[str, str], folder: Path, preload: Sequence[str], spawn: Spawn
+        self, environment: Mapping[str, str], folder: Path, settings: Settings, spawn: Spawn
     ) -> None:
         self.ready = asyncio.Event()
         self.templates: dict[int, int | None] = {}  # `Forked.template`, by each living pid.
         self._environment = environment
-        self._arguments = [str(folder), *preload]
+        # A single model's load imports only what it needs, and its template shares that.
+        has_many_huggingface = settings.multi_model and settings.toolkit == "huggingface"
+        self._arguments = [str(folder), str(int(has_many_huggingface)), *settings.preload]
         self._spawn = spawn
         self._control, self._their_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)

@@ -12,6 +12,9 @@ from typing import NoReturn
 from sageserve.system import processes
 from sageserve.worker.spawn import shutdown
 
+_PROBE_SECONDS, _CUDA_SECONDS = 5, 60
+HAS_CUDA, LACKS_CUDA = 0, 1  # The exit codes of a trial fork that did not hang.
+
 
 def exit_after(work: Callable[[], int | None]) -> NoReturn:
     """Run `work` and exit with its code, without waiting for threads or running exit hooks."""
@@ -63,6 +66,23 @@ def probe(work: Callable[[], int | None], seconds: float) -> int:
             os.kill(pid, signal.SIGKILL)
         time.sleep(0.001)
     return os.waitstatus_to_exitcode(ended[1])
+
+
+def try_as_worker() -> int:
+    """Compute and start CUDA in a fork, as a worker will, and return the fork's exit code."""
+    import torch
+
+    def work() -> int:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_PROBE_SECONDS)
+        with contextlib.suppress(Exception):
+            run_parallel_operation()
+            signal.alarm(0)
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+            return HAS_CUDA
+        return LACKS_CUDA
+
+    return probe(work, _PROBE_SECONDS + _CUDA_SECONDS)
 
 
 def run_parallel_operation() -> None:

@@ -20,10 +20,9 @@ from sageserve.errors import SageserveError, SettingError, shortage
 from sageserve.protocol import lifecycle, messages
 from sageserve.system import processes
 from sageserve.worker.channel import WorkerEnd
-from sageserve.worker.spawn import forking, shutdown
+from sageserve.worker.spawn import forking, huggingface_preload, shutdown
+from sageserve.worker.spawn.held_modules import HeldModules
 
-_PROBE_SECONDS, _CUDA_SECONDS = 5, 60
-_HAS_CUDA, _LACKS_CUDA = 0, 1  # The exit codes of a trial fork that did not hang.
 # `code` is here because a model's own code/ folder may be a package, and pdb needs the real one.
 _ALWAYS_IMPORTED = ("code", "numpy.random", "torch", "sageserve.worker.main")
 
@@ -31,9 +30,10 @@ _ALWAYS_IMPORTED = ("code", "numpy.random", "torch", "sageserve.worker.main")
 class ForkServer:
     """Carries out the server's requests, and reports when each child begins and ends."""
 
-    def __init__(self, control: socket.socket, adopts_orphans: bool) -> None:
+    def __init__(self, control: socket.socket, adopts_orphans: bool, held: HeldModules) -> None:
         self._control = control
         self._adopts_orphans = adopts_orphans
+        self._held = held
         self._wakeup = socket.socketpair()  # SIGCHLD writes to it.
         # A template's workers announce themselves here, once they have become our children.
         self._births = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -96,7 +96,7 @@ class ForkServer:
             reason = "the system refuses prctl(PR_SET_CHILD_SUBREAPER), which sharing needs"
             WorkerEnd(*fds[:2]).report(messages.Unshared(reason))
             return
-        Startup(request.spec, request.gpu, False, *fds).run_warm()
+        Startup(request.spec, request.gpu, False, *fds).run_warm(self._held)
 
     def _on_birth(self, birth: lifecycle.Forked) -> None:
         self._ids[birth.pid] = birth.id
@@ -124,23 +124,31 @@ class ForkServer:
                     )
 
 
-def _preload(modules: Sequence[str]) -> list[str]:
-    """Import what every worker needs and then the user's modules, and return warnings.
-
-    A trial fork after each of the user's modules checks that forking is still safe.
-    """
+def _preload(modules: Sequence[str], for_huggingface: bool, held: HeldModules) -> list[str]:
+    """Import what every worker needs, the user's modules and Hugging Face's. Return warnings."""
     for name in _ALWAYS_IMPORTED:
         _import(name, SageserveError, f"Workers need {name}, which cannot be imported")
     _set_up_torchscript()
+    warnings = _import_users([name for name in modules if name != "transformers"])
+    if for_huggingface or "transformers" in modules:
+        with held.holding(huggingface_preload.PACKAGES):
+            warnings += huggingface_preload.preload()
+            if "transformers" in modules and "transformers" not in sys.modules:
+                warnings += _import_users(["transformers"])  # This refuses one that is missing.
+    return warnings
+
+
+def _import_users(modules: Sequence[str]) -> list[str]:
+    """Import the user's modules, with a trial fork after each to check that forks still work."""
     warnings = []
-    outcome = _try_fork() if modules else _LACKS_CUDA
+    outcome = forking.try_as_worker() if modules else forking.LACKS_CUDA
     for name in modules:
-        threads, had_cuda = forking.thread_ids(), outcome == _HAS_CUDA
+        threads, had_cuda = forking.thread_ids(), outcome == forking.HAS_CUDA
         _import(name, SettingError, f"SAGESERVE_PRELOAD names {name}, which cannot be imported")
-        outcome = _try_fork()
-        if outcome not in (_HAS_CUDA, _LACKS_CUDA):
+        outcome = forking.try_as_worker()
+        if outcome not in (forking.HAS_CUDA, forking.LACKS_CUDA):
             _refuse(name, "runs a parallel tensor operation", "hang")
-        if had_cuda and outcome == _LACKS_CUDA:
+        if had_cuda and outcome == forking.LACKS_CUDA:
             _refuse(name, "starts CUDA, as even torch.cuda.is_available() does", "have no GPU")
         if forking.thread_ids() - threads:
             warnings.append(
@@ -178,36 +186,20 @@ def _refuse(name: str, cause: str, effect: str) -> None:
     )
 
 
-def _try_fork() -> int:
-    """Compute and start CUDA in a fork, as a worker will, and return the fork's exit code."""
-    import torch
-
-    def work() -> int:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_PROBE_SECONDS)
-        with contextlib.suppress(Exception):
-            forking.run_parallel_operation()
-            signal.alarm(0)
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-            return _HAS_CUDA
-        return _LACKS_CUDA
-
-    return forking.probe(work, _PROBE_SECONDS + _CUDA_SECONDS)
-
-
 def main() -> None:
-    control_fd, workspace, *modules = sys.argv[1:]
+    control_fd, workspace, for_huggingface, *modules = sys.argv[1:]
     del sys.argv[1:]
     adopts_orphans = processes.adopt_orphans()
     processes.use_batch_scheduling()
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
-    server = ForkServer(control, adopts_orphans)
+    held = HeldModules()
+    server = ForkServer(control, adopts_orphans, held)
     with contextlib.suppress(ConnectionError):
         # Collecting would slow the imports, and later touch pages that the workers could share.
         gc.disable()
         try:
-            warnings = _preload(modules)
+            warnings = _preload(modules, for_huggingface == "1", held)
         except SageserveError as error:
             server.send(messages.Failed(str(error), error.details[-20_000:]))
         else:

@@ -2,7 +2,7 @@
 
 transformers can load an adapter by itself, but it then misses a head with other labels and added
 tokens, and only warns of weights that do not fit. So it is shown a folder without the adapter, and
-peft applies that afterwards. The adapter stays unmerged, which leaves the base's pages unwritten.
+peft applies that afterwards. That leaves the base's pages unwritten, so adapters share them.
 """
 
 import importlib.util
@@ -67,6 +67,7 @@ class AdaptedModel:
         heads = [self._shapes[name] for name in sorted(self._shapes) if _HEAD.fullmatch(name)]
         self._label_count = heads[-1][0] if heads else None
         self._config = self._merged_config()
+        self.has_common_base = adapter.own_base is None  # Other adapters may use the same files.
         self.task = _TASKS.get(str(adapter.config.get("task_type")))
 
     def supplies(self, weight: str) -> bool:
@@ -83,8 +84,8 @@ class AdaptedModel:
             config["pad_token_id"] = None  # This token exists only once the embedding has grown.
         return linked_folder(overlay(base, own), self._base, config)
 
-    def apply(self, pipeline: Any) -> None:
-        """Put the adapter into the pipeline that was loaded from `linked_folder`."""
+    def apply(self, pipeline: Any) -> Any:
+        """Put the adapter into the pipeline from `linked_folder`, and return its `PeftModel`."""
         model, tokenizer = pipeline.model, pipeline.tokenizer
         self._resize_embeddings(model, tokenizer)
         if tokenizer is not None and getattr(model.config, "pad_token_id", 0) is None:
@@ -94,8 +95,7 @@ class AdaptedModel:
             _add_virtual_tokens(pipeline, wrapper)
         else:
             self._check_not_merged(model)
-        kind = self._adapter.config["peft_type"]
-        log.info("Applied the %s adapter in %s to %s.", kind, self._adapter.folder, self._base)
+        return wrapper
 
     def _check_not_merged(self, model: Any) -> None:
         """Refuse a base that is the merged model, or may be and lies where that usually does."""

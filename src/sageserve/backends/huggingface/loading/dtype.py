@@ -41,8 +41,7 @@ def choose_dtype(
     if device.type != "cpu" or _CPU_FLAGS[saved] & cpu_flags():
         return _torch_type(saved)
     needed = 2 * sum(file.stat().st_size for file in files)
-    memory = _estimate_memory() if memory is None else memory
-    room = max(0, min(_WEIGHTS_SHARE * memory, memory - _LIBRARY_BYTES))
+    room = room_for_weights(memory)
     if needed <= room:
         log.info("This CPU has no instructions for %s, so the weights become float32.", saved)
         return torch.float32
@@ -55,6 +54,12 @@ def choose_dtype(
         room / 2**20,
     )
     return _torch_type(saved)
+
+
+def room_for_weights(memory: int | None) -> float:
+    """Return the bytes that weights may take of the memory for one copy, or of an estimate."""
+    memory = _estimate_memory() if memory is None else memory
+    return max(0, min(_WEIGHTS_SHARE * memory, memory - _LIBRARY_BYTES))
 
 
 def cpu_flags() -> set[str]:

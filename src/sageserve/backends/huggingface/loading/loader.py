@@ -20,12 +20,13 @@ import torch
 
 from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface.loading.linked_folder import files_of, linked_folder
+from sageserve.config.model_yaml import BASE_KEY
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 from sageserve.logs.loggers import log
 from sageserve.models.files import last_name, name_some, present, read_json
 from sageserve.models.huggingface import download
-from sageserve.models.huggingface.adapter import Adapter, find_adapter
+from sageserve.models.huggingface.adapter import Adapter, find_adapter, is_hub_id
 from sageserve.models.huggingface.damage import naming_damage
 from sageserve.models.huggingface.download import Source
 from sageserve.models.huggingface.file_names import (
@@ -66,10 +67,9 @@ def load_pipeline(
     adapter = find_adapter(found)
     if adapter is None:
         return loader.load_whole_model(found)
-    model_id = Source.from_settings(settings)
-    _warn_of_other_base(adapter, model_id)
+    _warn_of_other_base(adapter, settings)
     base = adapter.own_base or adapter_base
-    base = base or _fetch_base(adapter.base_source(model_id), loader.trusts_code)
+    base = base or _fetch_base(adapter.base_source(settings), loader.trusts_code)
     return loader.load_with_adapter(found, adapter, base)
 
 
@@ -116,13 +116,13 @@ class _Loader:
             log.info("%s", found.note)
         with naming_damage(own), naming_damage(base), self._explaining_failure(base.model):
             _check_packages(base.model)
-            from sageserve.backends.huggingface.loading import weights
+            from sageserve.backends.huggingface.loading import merging, weights
             from sageserve.backends.huggingface.loading.adapters import AdaptedModel
 
             adapted = AdaptedModel(adapter, base.model)
             with adapted.linked_folder(files_of(base), files_of(own)) as folder:
                 pipeline, task, report = self._build(folder, base.model, found.task, adapted)
-            adapted.apply(pipeline)
+            wrapper = adapted.apply(pipeline)
             # Weights that the base has to spare are no fault, since its head may be another task's.
             needed = weights.needed_for(task, report.missing)
             if missing := [key for key in needed if not adapted.supplies(key)]:
@@ -131,6 +131,17 @@ class _Loader:
                     f"{task} needs, so the answers would be random. Train the adapter with that "
                     "layer in its modules_to_save, or give it the base that has the layer."
                 )
+            if self.settings.multi_model:
+                reason: str | None = "a multi-model endpoint's adapters share their base"
+            else:
+                reason = merging.merge(pipeline, wrapper, self.memory)
+        log.info(
+            "Applied the %s adapter in %s to %s. It is %s.",
+            adapter.config["peft_type"],
+            adapter.folder,
+            base.model,
+            f"not merged, since {reason}" if reason else "merged into the weights",
+        )
         read = files_to_load(base.model) + files_to_load(adapter.folder, ADAPTER_WEIGHTS)
         _warn_of_unread(found.model, read, pipeline)
         return pipeline
@@ -148,7 +159,7 @@ class _Loader:
         """
         import transformers
 
-        from sageserve.backends.huggingface.loading import registry, weights
+        from sageserve.backends.huggingface.loading import registry, shared_base, weights
         from sageserve.backends.huggingface.pipelines import cross_encoder
 
         transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
@@ -161,6 +172,9 @@ class _Loader:
         task = registry.main_name(task, folder, config)
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
+        if adapted and adapted.has_common_base and self._can_share(config):
+            dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
+            shared_base.link_mappable_weights(folder, dtype)
         try:
             with weights.recording_load(has_adapter=adapted is not None) as report:
                 pipeline = transformers.pipeline(name, str(folder), **options)
@@ -177,6 +191,11 @@ class _Loader:
         if "tokenizer" not in options and _lacks_vocabulary(pipeline.tokenizer, folder):
             raise _no_tokenizer(source)
         return pipeline, task, report
+
+    def _can_share(self, config: Any) -> bool:
+        """Return whether other models could use the very pages of this one's weights."""
+        is_quantized = getattr(config, "quantization_config", None)
+        return self.settings.multi_model and self.device.type == "cpu" and not is_quantized
 
     def _pipeline_options(self, config: Any, source: Path) -> dict[str, Any]:
         import transformers
@@ -275,14 +294,16 @@ def _fetch_base(base: Source, trusts_code: bool) -> Path:
         raise base.failure(download.explain(error, base)) from None
 
 
-def _warn_of_other_base(adapter: Adapter, model_id: Source | None) -> None:
-    """Warn if HF_MODEL_ID replaces the base that an adapter names with one of another name."""
-    if not model_id or adapter.own_base or model_id.holds(adapter.folder):
+def _warn_of_other_base(adapter: Adapter, settings: Settings) -> None:
+    """Warn if the user replaces the base that an adapter names with one of another name."""
+    if adapter.own_base or not (given := adapter.given_base(settings)):
         return
     trained_on = adapter.base_name
-    if trained_on and last_name(trained_on) != last_name(model_id.name):
-        text = "The adapter was trained on %s, but its base here is HF_MODEL_ID, %s."
-        log.warning(text, trained_on, model_id.name)
+    if given.named_by == BASE_KEY and not is_hub_id(trained_on):
+        return  # The key is there for the very purpose of replacing a training's path.
+    if trained_on and last_name(trained_on) != last_name(given.name):
+        text = "The adapter was trained on %s, but its base here is %s, %s."
+        log.warning(text, trained_on, given.named_by, given.name)
 
 
 def _warn_of_unread(folder: Path, read: list[Path], pipeline: Any) -> None:

@@ -151,18 +151,19 @@ def release_files(model: Any) -> None:
     if getattr(model, "is_quantized", False):  # Its tensors may be of classes without a storage.
         return
     tensors = [*model.parameters(), *model.buffers()]
-    mapped_size = sum(each.numel() for each in tensors if _is_mapped(each))
+    mapped_size = sum(each.numel() for each in tensors if is_mapped(each))
     if 2 * mapped_size >= sum(each.numel() for each in tensors):
         return
-    for parameter in filter(_is_mapped, model.parameters()):
+    for parameter in filter(is_mapped, model.parameters()):
         parameter.data = parameter.data.clone()
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
-            if _is_mapped(buffer):  # A buffer is a view of the file, so it must be replaced whole.
+            if is_mapped(buffer):  # A buffer is a view of the file, so it must be replaced whole.
                 setattr(module, name, buffer.clone())
 
 
-def _is_mapped(tensor: torch.Tensor) -> bool:
+def is_mapped(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's values lie in a mapped file."""
     return tensor.is_cpu and not tensor.is_sparse and not tensor.untyped_storage().resizable()
 
 
