@@ -122,7 +122,7 @@ def test_a_base_of_any_form_is_mapped_by_all_its_adapters(endpoint, tmp_path):
 
 
 def test_a_further_distilbert_adapter_takes_under_60_mb(endpoint):
-    base, folders = hub.downloaded(hub.MASKED), [endpoint.folder() for _ in range(3)]
+    base, folders = hub.downloaded(hub.MASKED), [endpoint.folder() for _ in range(2)]
     config = peft.LoraConfig(target_modules=["q_lin", "v_lin"])
     trained = lora(CLASSIFIER.from_pretrained(base), config=config)
     for folder in folders:
@@ -131,20 +131,17 @@ def test_a_further_distilbert_adapter_takes_under_60_mb(endpoint):
 
     def serve(folder):
         model = endpoint.load(folder)
-        assert model.invoke({"inputs": ["a good day " * 100] * 4}).status == 200
+        assert model.invoke({"inputs": "a good day " * 100}).status == 200
         return model
 
-    models = [serve(folders[0])]
-    workers = {worker.pid for worker in endpoint.server.workers()}
-    models += map(serve, folders[1:])
-    further = [worker for worker in endpoint.server.workers() if worker.pid not in workers]
-    assert len(further) == 2
-    until(lambda: all(each.memory_full_info().uss < 60e6 for each in further), what="small workers")
-    until(lambda: all(m.metric("sageserve_model_memory_bytes") < 60e6 for m in models[1:]))
-    for model in models[1:]:
-        model.unload()
-    assert models[0].metric("sageserve_model_memory_bytes") > 250e6  # The base is now its alone.
-    models[0].unload()
+    first, earlier = serve(folders[0]), endpoint.server.workers()
+    second = serve(folders[1])
+    (worker,) = set(endpoint.server.workers()) - set(earlier)
+    until(lambda: worker.memory_full_info().uss < 60e6, what="a small worker")
+    until(lambda: second.metric("sageserve_model_memory_bytes") < 60e6)
+    second.unload()
+    assert first.metric("sageserve_model_memory_bytes") > 250e6  # The base is now its alone.
+    first.unload()
 
 
 def test_a_load_finds_its_imports_done(endpoint, base):

@@ -102,6 +102,9 @@ class Startup:
         spec = self._spec
         self._begin_loading()
         setup.prepare_for_script(spec)
+        # The server also sets this toolkit for an adapter whose base it has found.
+        if trims := spec.settings.multi_model and spec.settings.toolkit == "huggingface":
+            trimmer.prepare()
         metrics = Metrics(spec.name, spec.settings.metrics_config)
         warmup = Warmup(spec)
         profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
@@ -113,8 +116,8 @@ class Startup:
         if spec.keeps_freed_memory:
             setup.keep_freed_memory()
         warmup.run(model, lambda file: self._channel.report(messages.WarmupStarted(file)))
-        if spec.settings.multi_model and spec.settings.toolkit == "huggingface":
-            trimmer.start_trimming()
+        if trims:
+            trimmer.start()
         metrics.take_pending()
         loop = WorkerLoop(self._channel, model, model.error_policy)
         return model, loop, loop.start_threads(spec, profiler)

@@ -95,6 +95,7 @@ class AdaptedModel:
             _add_virtual_tokens(pipeline, wrapper)
         else:
             self._check_not_merged(model)
+            _drop_replaced_layers(model)
         return wrapper
 
     def _check_not_merged(self, model: Any) -> None:
@@ -258,6 +259,19 @@ def _has_adapters_head(model: Any) -> bool | None:
         for name, weight in head.original_module.named_parameters()
     ]
     return all(torch.equal(base, own.to(base)) for base, own in pairs) if pairs else None
+
+
+def _drop_replaced_layers(model: Any) -> None:
+    """Put each layer that the adapter replaces whole in the place of peft's wrapper around it.
+
+    The wrapper also holds the base's layer, which for a new head is random and so not shared.
+    """
+    from peft.utils import ModulesToSaveWrapper
+
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, ModulesToSaveWrapper):
+                setattr(parent, name, child.modules_to_save[_NAME])
 
 
 def _add_virtual_tokens(pipeline: Any, wrapper: Any) -> None:
