@@ -58,6 +58,7 @@ startupTimeout: 600   # seconds
 jobQueueSize: 200
 csvColumns: [age, income]   # see Content types
 hfTask: summarization       # see Hugging Face
+baseModel: distilbert/distilbert-base-uncased   # an adapter's base
 shareModel: true            # see Sharing and warm-up
 warmupRequests: [sample.json]
 ```

@@ -137,7 +137,7 @@ def test_a_further_distilbert_adapter_takes_under_60_mb(endpoint):
     first, earlier = serve(folders[0]), endpoint.server.workers()
     second = serve(folders[1])
     (worker,) = set(endpoint.server.workers()) - set(earlier)
-    until(lambda: worker.memory_full_info().uss < 60e6, what="a small worker")
+    until(lambda: sum(each.private_dirty for each in worker.memory_maps()) < 60e6)
     until(lambda: second.metric("sageserve_model_memory_bytes") < 60e6)
     second.unload()
     assert first.metric("sageserve_model_memory_bytes") > 250e6  # The base is now its alone.

@@ -299,8 +299,8 @@ def _warn_of_other_base(adapter: Adapter, settings: Settings) -> None:
     if adapter.own_base or not (given := adapter.given_base(settings)):
         return
     trained_on = adapter.base_name
-    if given.named_by == BASE_KEY and not is_hub_id(trained_on):
-        return  # The key is there for the very purpose of replacing a training's path.
+    if given.named_by == BASE_KEY and not (is_hub_id(trained_on) and is_hub_id(given.name)):
+        return  # The key is set for this very adapter, and a folder's name says little.
     if trained_on and last_name(trained_on) != last_name(given.name):
         text = "The adapter was trained on %s, but its base here is %s, %s."
         log.warning(text, trained_on, given.named_by, given.name)
