@@ -73,10 +73,12 @@ class Served:
         self.usage = None
         if (pipeline := getattr(self.executor.backend, "model", None)) is not None:
             self.pipeline = pipeline
-            pipeline.model.get_input_embeddings().register_forward_pre_hook(self._note)
+            model = pipeline.model  # A packed call skips the hooks of the model itself.
+            first = model.get_input_embeddings() if model.main_input_name == "input_ids" else model
+            first.register_forward_pre_hook(self._note)
 
     def _note(self, module, args):
-        self.calls.append(tuple(args[0].shape))
+        self.calls.append(tuple(args[0].shape) if args else ())
 
     def invoke(self, body, content_type=JSON):
         if content_type == JSON:
