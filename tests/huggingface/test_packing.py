@@ -9,9 +9,10 @@ import torch
 import transformers
 from support import pretrained as hub
 from support import tiny_tasks
-from support.defaults import request
+from support.defaults import backend_for, request
 from support.pretrained import TEXTS, assert_same
 
+from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder
 from sageserve.backends.huggingface.encoding.proof import proven_encoder
@@ -95,6 +96,20 @@ def test_each_network_shares_calls_in_the_best_way_that_is_right(network, option
     for index, row in enumerate(rows):
         wanted = alone(pipeline, row, output)
         torch.testing.assert_close(outputs[index], wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_head_that_reads_all_tokens_is_seen_however_little_they_matter(dtype):
+    pipeline = pipeline_for("ModernBert", Output.LOGITS, classifier_pooling="mean")
+    pipeline.model.to(dtype).classifier.weight.data *= 1e-6
+    assert type(proven_encoder(pipeline, Output.LOGITS, [PACKED, PADDED])) is not PACKED
+
+
+@pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")
+@pytest.mark.parametrize("name", [hub.SENTIMENT, hub.SENTENCES, hub.ENTITIES])
+def test_the_usual_models_are_packed(name):
+    backend = backend_for(hub.downloaded(name), HuggingFaceBackend)
+    assert backend.capabilities.grouping == PACKED.manner
 
 
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")

@@ -162,7 +162,8 @@ class Settings:
         "Where TorchServe's two loopback gRPC ports come from.", "any free ports")
 
     batch_size: int | None = _var(
-        "SAGEMAKER_TS_BATCH_SIZE", COUNT, None, "The most requests in one batch.", "`1`")
+        "SAGEMAKER_TS_BATCH_SIZE", COUNT, None, "The most requests in one batch.",
+        "`1`; automatic for Hugging Face encoders")
     max_batch_delay: int | None = _var(
         "SAGEMAKER_TS_MAX_BATCH_DELAY", MILLISECONDS, None,
         "Milliseconds to wait for a batch to fill. `0` takes what is waiting.",

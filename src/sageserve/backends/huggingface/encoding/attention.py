@@ -16,9 +16,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 _NAME = "sageserve_packed"
 # These options of a layer leave its attention as it is, or only repeat what its mask's rule says.
+# A model with no token types hands those on too.
 _KNOWN_OPTIONS = {
-    "cache_position", "deterministic", "is_causal", "position_ids", "sliding_window",
-}  # fmt: skip
+    "cache_position",
+    "deterministic",
+    "is_causal",
+    "position_ids",
+    "sliding_window",
+    "token_type_ids",
+}
 
 _current: ContextVar["Pack"] = ContextVar("pack")
 

@@ -1,5 +1,6 @@
 """Calls an encoder on rows of tokens, singly or padded to a common length."""
 
+import contextlib
 import enum
 import inspect
 from collections.abc import Iterator, Sequence
@@ -59,6 +60,10 @@ class Encoder:
     def run_together(self, rows: list[Row]) -> Sequence[torch.Tensor]:
         """Return the outputs for rows that `_divide` has put together."""
         return [self._call_alone(row) for row in rows]
+
+    def spoiling_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
+        """Make a plain call give NaN if it depends on anything that this encoder leaves out."""
+        return contextlib.nullcontext()
 
     def _call_alone(self, row: Row) -> torch.Tensor:
         output = self._forward({name: [column] for name, column in row.items()})

@@ -61,6 +61,14 @@ class PackedEncoder(Encoder):
             return super().run_together(rows)
         return list(output[0].split(lengths) if self._last_layer is None else output)
 
+    def spoiling_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
+        def after_layer(layer: Any, args: Any, output: Any) -> None:
+            (output[0] if isinstance(output, tuple) else output)[:, 1:] = torch.nan
+
+        if self._last_layer is None:
+            return contextlib.nullcontext()
+        return self._last_layer.register_forward_hook(after_layer)
+
     def _position_ids(self, ids: torch.Tensor, pack: Pack) -> torch.Tensor:
         """Number the tokens as the model would. RoBERTa skips any padding token in a text."""
         if self._padding_id is None:

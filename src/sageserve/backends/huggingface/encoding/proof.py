@@ -22,15 +22,9 @@ def proven_encoder(pipeline: Any, output: Output, kinds: Iterable[type[Encoder]]
     plain = Encoder(pipeline, output)
     if _changes_with_length(pipeline.model.config):
         return plain
-    wanted: dict[int, torch.Tensor] = {}
     for kind in kinds:
         try:
-            with torch.no_grad():
-                rows = _trial_rows(pipeline.tokenizer)
-                encoder = kind(pipeline, output)
-                outputs = encoder.run_together(rows)
-                wanted = wanted or dict(plain.run(rows))
-            if _agree(outputs, [wanted[index] for index in range(len(rows))], pipeline.model.dtype):
+            if _agrees_with(plain, encoder := kind(pipeline, output), pipeline):
                 return encoder
             log.debug("The model's answers change with %s.", kind.manner)
         except Exception as error:
@@ -54,16 +48,29 @@ def _changes_with_length(config: Any) -> bool:
     return config.model_type in _BIG_BIRDS or "longrope" in str(rope)
 
 
-def _trial_rows(tokenizer: Any) -> list[dict[str, list[int]]]:
-    """Tokenise a short text, a long one and a pair. One of them spells the padding token."""
-    longer = f"This text is a good deal {tokenizer.pad_token or ''} longer than the first one is."
-    texts = [["A short one."], [longer], ["Is it good?", "It is bad."]]
-    return [dict(tokenizer(*each, return_attention_mask=True)) for each in texts]
-
-
-def _agree(outputs: Any, wanted: list[torch.Tensor], dtype: torch.dtype) -> bool:
-    if [each.shape for each in outputs] != [each.shape for each in wanted]:
+@torch.no_grad()
+def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
+    """Compare a pair's output alone with its output between a longer text and a shorter one."""
+    tokenizer, model = pipeline.tokenizer, pipeline.model
+    pair = ["Is it good?", f"It {tokenizer.pad_token or ''} is."]  # RoBERTa skips that token.
+    texts = [
+        ["This one text is a good deal longer than the pair that comes after it."],
+        pair,
+        ["A"],
+    ]
+    rows = [dict(tokenizer(*each, return_attention_mask=True)) for each in texts]
+    # A logit or two could agree by chance in half precision, so the states below are compared too.
+    states: list[torch.Tensor] = []
+    with model.base_model.register_forward_hook(lambda *call: states.append(call[-1][0])):
+        together = encoder.run_together(rows)
+        with encoder.spoiling_skipped_work():
+            (alone,) = plain.run_together(rows[1:2])
+    rounding = 3e-5 if model.dtype is torch.float32 else 4 * torch.finfo(model.dtype).eps
+    if alone.ndim == 1 and not _is_close(states[0][1, 0], states[-1][0, 0], rounding):
         return False
-    got, exact = torch.cat(list(outputs)), torch.cat(wanted)
-    rounding = 3e-5 if dtype is torch.float32 else 4 * torch.finfo(dtype).eps
-    return bool((got - exact).abs().max() <= rounding * exact.abs().max())
+    return _is_close(together[1], alone, rounding)
+
+
+def _is_close(got: torch.Tensor, wanted: torch.Tensor, rounding: float) -> bool:
+    scale = wanted.abs().max().clamp(min=1)  # A logit near 0 is a sum of much larger terms.
+    return got.shape == wanted.shape and bool((got - wanted).abs().max() <= rounding * scale)
