@@ -10,7 +10,7 @@ from langchain_community.embeddings import SagemakerEndpointEmbeddings
 from langchain_community.embeddings.sagemaker_endpoint import EmbeddingsContentHandler
 from langchain_openai import OpenAIEmbeddings
 from support.pretrained import assert_same
-from support.search import DOCUMENTS, QUERY, base_url
+from support.search import DOCUMENTS, QUERY, TOO_LONG, base_url
 
 ENDPOINT = {"endpoint_name": "local", "region_name": "us-east-1"}
 
@@ -39,8 +39,9 @@ def test_model_kwargs_may_be_teis_keys(embedder, library):
 
 
 def test_the_cross_encoders_scores_are_the_librarys(reranker, library):
-    scores = SagemakerEndpointCrossEncoder(**ENDPOINT).score([(QUERY, each) for each in DOCUMENTS])
-    assert_same(scores, library.predict(QUERY, DOCUMENTS))
+    documents = [DOCUMENTS[0], TOO_LONG, DOCUMENTS[2]]
+    scores = SagemakerEndpointCrossEncoder(**ENDPOINT).score([(QUERY, each) for each in documents])
+    assert_same(scores, library.predict(QUERY, documents))
 
 
 def test_openai_embeddings_of_texts(embedder, library):

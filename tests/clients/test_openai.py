@@ -3,7 +3,7 @@
 import openai
 import pytest
 from support.pretrained import assert_same
-from support.search import DOCUMENTS, EMBEDDER, QUERY, QUEUE_SIZE, base_url
+from support.search import DOCUMENTS, EMBEDDER, QUERY, QUEUE_SIZE, TOO_LONG, base_url
 from support.server import answer, until
 
 
@@ -48,9 +48,11 @@ def test_shortened_vectors_have_unit_length(client, library):
     assert_same(vectors(reply), wanted)
 
 
-def test_usage_is_the_tokens_that_the_model_read(client, library):
-    usage = client.embeddings.create(model="any", input=DOCUMENTS).usage
-    assert usage.prompt_tokens == usage.total_tokens == library.count_tokens(DOCUMENTS)
+def test_a_long_text_is_cut_and_usage_counts_what_was_read(client, library):
+    texts = [QUERY, TOO_LONG]
+    reply = client.embeddings.create(model="any", input=texts)
+    assert_same(vectors(reply), library.encode(texts))
+    assert reply.usage.prompt_tokens == reply.usage.total_tokens == library.count_tokens(texts)
 
 
 def test_the_list_of_models_has_the_hub_id(client):

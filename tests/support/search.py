@@ -5,13 +5,13 @@ from support.pretrained import SENTENCES, downloaded
 EMBEDDER, RERANKER = SENTENCES, "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUEUE_SIZE = 3
 QUERY = "How many people live in Berlin?"
-# The last document is longer than either model can read.
 DOCUMENTS = [
     "Berlin is well known for its museums.",
     "Größe: très bien 👍",
     "About 3.7 million people live in Berlin.",
-    "Many people live in cities, and some of them work there too. " * 50,
+    "Many people live in cities, and some of them work there too.",
 ]
+TOO_LONG = " ".join(DOCUMENTS * 15)  # Neither model can read all of it.
 
 
 def base_url(server):
