@@ -17,6 +17,7 @@ from benchmarks.suites import (
     huggingface,
     multi_model,
     packaging,
+    search,
     serving,
     sharing,
     short_rows,
@@ -29,6 +30,7 @@ SUITES = {
     "batch-delay": batch_delay,
     "concurrency": concurrency,
     "huggingface": huggingface,
+    "search": search,
     "multi-model": multi_model,
     "packaging": packaging,
     "sharing": sharing,
@@ -45,15 +47,16 @@ def positive(text):
 
 def parse_arguments():
     workloads = {row[0]: None for suite in SUITES.values() for row in suite.measurements(Plan())}
+    names = [*serving.CONTENDERS, *search.CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
-    add("--only", action="append", choices=serving.CONTENDERS, help="may be repeated")
+    add("--only", action="append", choices=names, help="may be repeated")
     add("--workload", action="append", choices=workloads, help="may be repeated")
     add("--seconds", type=positive, default=3, help="the length of a run (default: 3)")
     add("--repeats", type=positive, default=3, help="runs of each measurement (default: 3)")
-    add("--commit", metavar="REV", help="add this commit to the suite `serving`")
-    add("--no-latency", action="store_true", help="in `serving`, measure only the capacity")
+    add("--commit", metavar="REV", help="add this commit to `serving` and `search`")
+    add("--no-latency", action="store_true", help="there, measure only the capacity")
     add("--prepare", action="store_true", help="install and write models, but measure nothing")
     add("--results", metavar="FILE", type=Path, default=WORK / "results.json", help="the figures")
     add("--report", action="store_true", help="print that file, and measure nothing")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks import replies
 from benchmarks.plan import CONNECTIONS, HERE, JSON, PORT, Failed
 
 _TIMEOUT = 120
@@ -31,15 +32,13 @@ def call(method, path, body=None, content_type=JSON, accept=JSON, port=PORT):
     return reply
 
 
-def _signed_score(result):
-    """A sentiment as one number, so that both its label and its score are checked."""
-    return {"POSITIVE": 1, "NEGATIVE": -1}.get(result.get("label"), 0) * result.get("score", 0)
-
-
 class Caller:
     """Sends the requests that were written beside a model."""
 
-    def __init__(self, folder, content_type=JSON, path="/invocations", port=PORT):
+    def __init__(
+        self, folder, content_type=JSON, path="/invocations", port=PORT, read=replies.numbers
+    ):
+        self._read = read
         self.content_type = content_type
         self._path = path
         self.port = port
@@ -47,8 +46,13 @@ class Caller:
         self._files = [folder / "requests" / str(n) for n in range(len(self._answers))]
 
     @property
-    def bodies(self):
-        return [file.read_bytes() for file in self._files]
+    def raw_requests(self):
+        """Each request as it goes over a connection."""
+        head = (
+            f"POST {self._path} HTTP/1.1\r\nHost: a\r\nContent-Type: {self.content_type}\r\n"
+            f"Accept: {JSON}\r\nContent-Length: %d\r\n\r\n"
+        ).encode()
+        return [head % file.stat().st_size + file.read_bytes() for file in self._files]
 
     def ask(self, number=0):
         """One request, which must get torch's answer."""
@@ -56,17 +60,17 @@ class Caller:
         body = self._files[number].read_bytes()
         reply = call("POST", self._path, body, self.content_type, port=self.port)
         try:
-            got = np.array(json.loads(reply, object_hook=_signed_score), float)
+            got = np.array(self._read(reply), float)
             expected = np.array(self._answers[number])
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, KeyError):
             raise Failed(f"{self._path} answered no array of numbers: {reply[:500]}") from None
         if got.shape != expected.shape or not np.allclose(got, expected, rtol=1e-4, atol=1e-5):
             raise Failed(f"{self._path} did not answer as torch does: {reply[:500]}")
 
-    def ask_together(self):
+    def ask_together(self, count=CONNECTIONS):
         """Different requests at once, so that a batch that crosses its answers is caught."""
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            list(pool.map(self.ask, range(CONNECTIONS)))
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(self.ask, range(count)))
 
     def load(self, seconds, meanwhile=dict, connections=CONNECTIONS):
         """Run wrk, and call `meanwhile` half way. Returns wrk's figures with the ones it gives."""

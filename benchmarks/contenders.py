@@ -10,6 +10,9 @@ from benchmarks.plan import (
     DIRECT,
     EARLIER,
     HERE,
+    INFINITY_ONNX,
+    INFINITY_TORCH,
+    LIBRARY,
     LIMIT,
     MODELS,
     OURS,
@@ -23,7 +26,10 @@ ONE_THREAD = {"OMP_NUM_THREADS": 1}  # Two workers on two cores. sageserve works
 
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 64 * 2**20}
 _EVERYONE = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": 1}
-_TUNING = re.compile(r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|MALLOC_|GLIBC_|THP_|PYTHON|\w+_NUM_THREADS")
+_OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "DO_NOT_TRACK": 1}
+_TUNING = re.compile(
+    r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|INFINITY_|MALLOC_|GLIBC_|THP_|PYTHON|\w+_NUM_THREADS"
+)
 
 
 def environment_of(contender):
@@ -36,6 +42,11 @@ def is_peer(contender):
 
 def has_jvm(contender):
     return not is_peer(contender) and not contender.endswith("-direct")
+
+
+def count_ports(contender, workload):
+    """Infinity and the library have no workers, so each of theirs is a server on its own port."""
+    return workload.workers if contender in (INFINITY_TORCH, INFINITY_ONNX, LIBRARY) else 1
 
 
 def variables(contender, settings):
@@ -58,20 +69,26 @@ def single_model(contender, workload, port=PORT):
 
 
 def _single_model(contender, workload, port):
+    if contender in (INFINITY_TORCH, INFINITY_ONNX):
+        return _infinity(contender, workload, port)
+    if contender == LIBRARY:
+        return _library(workload, port)
     if is_peer(contender):
         return _peer(contender, workload, port)
     if contender == TOOLKIT:
         return _toolkit(workload, port)
-    settings = dict.fromkeys(
-        ["SAGEMAKER_TS_MIN_WORKERS", "SAGEMAKER_TS_MAX_WORKERS"], workload.workers
-    )
+    settings = {}
+    if workload.workers:
+        settings["SAGEMAKER_TS_MIN_WORKERS"] = workload.workers
+        settings["SAGEMAKER_TS_MAX_WORKERS"] = workload.workers
     if workload.concurrency:
         settings["SAGESERVE_WORKER_CONCURRENCY"] = workload.concurrency
     if workload.share_model is not None:
         settings["SAGESERVE_SHARE_MODEL"] = workload.share_model
-    if workload.batch_size > 1:
+    if workload.batch_size:  # Also 1, since some models batch by default.
+        settings["SAGEMAKER_TS_BATCH_SIZE"] = workload.batch_size
+    if workload.batch_size not in (None, 1):
         settings |= {
-            "SAGEMAKER_TS_BATCH_SIZE": workload.batch_size,
             "SAGEMAKER_TS_MAX_BATCH_DELAY": "" if workload.delay_ms is None else workload.delay_ms,
             "SAGESERVE_BATCH_MODE": "concat",
         }
@@ -106,6 +123,32 @@ def _toolkit(workload, port):
         "SAGEMAKER_BIND_TO_PORT": port,
         "SAGEMAKER_MODEL_SERVER_WORKERS": workload.workers,
         "SAGEMAKER_CONTAINER_LOG_LEVEL": 40,
+        "OMP_NUM_THREADS": WORKERS // workload.workers,
+    }
+
+
+def _infinity(contender, workload, port):
+    engine, folder = ("optimum", "onnx") if contender == INFINITY_ONNX else ("torch", "model")
+    folder = MODELS / workload.model / folder
+    command = [
+        *(program("infinity"), HERE / "servers" / "with_infinity.py", "v2"),
+        *(f"--model-id={folder}", f"--engine={engine}", f"--batch-size={workload.batch_size}"),
+        *("--device=cpu", "--dtype=float32", "--onnx-do-not-prefer-quantized"),
+        *("--pooling-method=mean", "--no-bettertransformer", "--no-model-warmup"),
+        *("--host=127.0.0.1", f"--port={port}", "--log-level=warning"),
+    ]
+    return command, _OFFLINE | {
+        "INFINITY_ANONYMOUS_USAGE_STATS": 0,
+        "MODEL_DIR": folder,
+        "OMP_NUM_THREADS": WORKERS // workload.workers,
+    }
+
+
+def _library(workload, port):
+    return [program(LIBRARY), HERE / "servers" / "with_library.py"], _OFFLINE | {
+        "MODEL_DIR": MODELS / workload.model / "model",
+        "BATCH_SIZE": workload.batch_size,
+        "PORT": port,
         "OMP_NUM_THREADS": WORKERS // workload.workers,
     }
 

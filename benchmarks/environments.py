@@ -22,6 +22,13 @@ PACKAGES = {
         "transformers<5",  # It imports names that version 5 dropped.
         "setuptools<82",
     ],
+    "infinity": [
+        "infinity-emb[torch,server,logging]==0.0.78",
+        "optimum[onnxruntime]==1.24.0",
+        "pyarrow<21",  # Infinity holds NumPy at 1, which the latest pyarrow refuses.
+        "transformers<4.49",  # This release of Optimum refuses a later one.
+    ],
+    "library": ["sentence-transformers==6.3.0"],
     "mosec": ["mosec==0.9.8", "orjson"],
     "litserve": ["litserve==0.2.19", "orjson"],
 }

@@ -2,12 +2,14 @@
 
 import io
 import json
+import math
 import random
 import runpy
 import shutil
 import sys
 import warnings
 from functools import partial
+from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -19,9 +21,12 @@ from benchmarks.suites.multi_model import CROWD, RESNETS
 
 REQUESTS = 8
 TEXTS = 200
+PASSAGES = 32
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_FILES = ["config.json", "model.safetensors", "*token*.json", "vocab.txt"]
+MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # Of uneven length, so that a batch pays for its padding as it would in use.
 SENTENCES = [
     "Where is my parcel?",
@@ -49,7 +54,7 @@ def transform_fn(model, body, content_type, accept): return [len(body)]
 
 
 def write_cases(folder, bodies, answers):
-    (folder / "requests").mkdir()
+    (folder / "requests").mkdir(parents=True)
     for number, body in enumerate(bodies):
         (folder / "requests" / str(number)).write_bytes(body)
     (folder / "answers.json").write_text(json.dumps([answer.tolist() for answer in answers]))
@@ -110,23 +115,76 @@ def write_minilm(folder):
     )
 
 
+def short(chance):
+    return chance.randint(1, 1)
+
+
+def skewed(chance):
+    return min(1 + int(chance.expovariate(0.5)), 10)
+
+
+def mixed(chance):
+    return chance.randint(1, 10)
+
+
+def draw_texts(count_sentences):
+    """`count_sentences` draws a text's length."""
+    chance = random.Random(0)
+    counts = [count_sentences(chance) for _ in range(TEXTS)]
+    return [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
+
+
+def copy_from_hub(name, patterns, folder):
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(name, allow_patterns=patterns, local_dir=folder)
+
+
 def write_distilbert(count_sentences, folder):
-    """`count_sentences` draws a text's length. The answers are from lone pipeline calls."""
+    """The answers are from lone pipeline calls."""
     from huggingface_hub import hf_hub_download
     from transformers import pipeline
 
     (folder / "model").mkdir(parents=True)
     for name in ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"):
         shutil.copy(hf_hub_download(DISTILBERT, name), folder / "model" / name)
-    classify, chance = pipeline("text-classification", str(folder / "model")), random.Random(0)
-    counts = [count_sentences(chance) for _ in range(TEXTS)]
-    texts = [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
+    classify = pipeline("text-classification", str(folder / "model"))
+    texts = draw_texts(count_sentences)
     results = [classify(text)[0] for text in texts]
     write_cases(
         folder,
         [json.dumps({"inputs": text}).encode() for text in texts],
         np.array([[r["score"] * (1 if r["label"] == "POSITIVE" else -1)] for r in results]),
     )
+
+
+def write_embedder(count_sentences, folder):
+    """The answers are from lone calls of `encode`. Infinity gets them in OpenAI's format."""
+    from sentence_transformers import SentenceTransformer
+
+    copy_from_hub(MINILM, ["*.json", "model.safetensors", "vocab.txt"], folder / "model")
+    copy_from_hub(MINILM_ONNX, ["*.json", "onnx/model.onnx", "vocab.txt"], folder / "onnx")
+    model, texts = SentenceTransformer(str(folder / "model")), draw_texts(count_sentences)
+    vectors = [model.encode(text) for text in texts]
+    for place, key in {folder: "inputs", folder / "openai": "input"}.items():
+        write_cases(place, [json.dumps({key: text}).encode() for text in texts], vectors)
+
+
+def write_reranker(folder):
+    """The passages' lengths are log-normal, and alike in every request, which evens the work."""
+    from sentence_transformers import CrossEncoder
+
+    copy_from_hub(RERANKER, ["*.json", "model.safetensors", "vocab.txt"], folder / "model")
+    model = CrossEncoder(str(folder / "model"), activation_fn=torch.nn.Sigmoid())
+    lengths, chance = NormalDist(math.log(5.5), 0.45), random.Random(0)
+    counts = [round(math.exp(lengths.inv_cdf((n + 0.5) / PASSAGES))) for n in range(PASSAGES)]
+    bodies, answers = [], []
+    for query in SENTENCES[:4] * 2:
+        chance.shuffle(counts)
+        texts = [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
+        bodies.append(json.dumps({"query": query, "texts": texts}).encode())
+        answers.append(np.log(model.predict([(query, text) for text in texts], batch_size=1)))
+    write_cases(folder, bodies, answers)
 
 
 def write_waiting(folder):
@@ -174,9 +232,12 @@ WRITERS = {
     "heavy": write_heavy,
     "resnet": write_both_resnets,
     "minilm": write_minilm,
-    "short-texts": partial(write_distilbert, lambda chance: chance.randint(1, 1)),
-    "skewed-texts": partial(write_distilbert, lambda c: min(1 + int(c.expovariate(0.5)), 10)),
-    "mixed-texts": partial(write_distilbert, lambda chance: chance.randint(1, 10)),
+    "short-texts": partial(write_distilbert, short),
+    "skewed-texts": partial(write_distilbert, skewed),
+    "mixed-texts": partial(write_distilbert, mixed),
+    "embed-short": partial(write_embedder, short),
+    "embed-mixed": partial(write_embedder, mixed),
+    "rerank": write_reranker,
     "waiting": write_waiting,
     "uploads": write_uploads,
     "streaming": write_streaming,

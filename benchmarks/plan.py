@@ -22,6 +22,9 @@ EARLIER_DIRECT = "earlier-direct"
 BASELINE = "incumbent-best"
 DEFAULTS = "incumbent-defaults"
 TOOLKIT = "toolkit"  # AWS's, for Hugging Face models.
+INFINITY_TORCH = "infinity-torch"
+INFINITY_ONNX = "infinity-onnx"
+LIBRARY = "library"  # sentence-transformers.
 LIMIT = "limit"
 
 
@@ -32,16 +35,18 @@ class Failed(Exception):
 @dataclass(frozen=True)
 class Workload:
     model: str
-    batch_size: int = 1
+    batch_size: int | None = 1  # None leaves it to sageserve.
     content_type: str = JSON
     jvm_warm_up_runs: int = 1
     delay_ms: int | None = BATCH_DELAY_MS  # None leaves it to the direct engine.
-    workers: int = WORKERS
+    workers: int | None = WORKERS  # None leaves it to sageserve.
     concurrency: int | None = None
     share_model: bool | None = None  # None leaves it to sageserve.
     tunes_malloc: bool = True  # For the others, as sageserve does for itself.
     huge_pages: bool = False  # For all. Without them, the speed of large weights differs by start.
 
+
+NO_SETTINGS = {"workers": None, "batch_size": None}  # For a `Workload` of sageserve's.
 
 # With a tiny model the server is all that is timed, so a JVM needs longer to compile its hot paths.
 WORKLOADS = {

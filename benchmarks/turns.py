@@ -8,7 +8,7 @@ from statistics import mean, median
 from benchmarks import contenders
 from benchmarks.bare_model import BareModel
 from benchmarks.client import Caller
-from benchmarks.plan import LIMIT, MODELS, PORT, Failed
+from benchmarks.plan import CONNECTIONS, LIMIT, MODELS, PORT, Failed
 from benchmarks.server import Server
 
 # A turn loses the calls that its end cuts off, so it must be long enough for many.
@@ -47,7 +47,10 @@ class Turns:
         runs = workload.jvm_warm_up_runs if contenders.has_jvm(contender) else 1
         rate = caller.load(self._plan.seconds * runs)["rate"]
         caller.ask()
-        enough = _ENOUGH_CALLS * workload.workers * (workload.concurrency or workload.batch_size)
+        at_once = CONNECTIONS  # With no settings, the workers may hold every request.
+        if workload.batch_size:
+            at_once = workload.workers * (workload.concurrency or workload.batch_size)
+        enough = _ENOUGH_CALLS * at_once
         return caller, min(math.ceil(enough / max(rate, 1)), _LONGEST_TURN)
 
     def rounds_for(self, repeats):

@@ -4,7 +4,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import markdown, turns
-from benchmarks.plan import CONNECTIONS, DIRECT, OURS, TOOLKIT, Workload
+from benchmarks.plan import CONNECTIONS, DIRECT, NO_SETTINGS, OURS, TOOLKIT, Workload
 
 TEXTS = ("short-texts", "skewed-texts", "mixed-texts")
 EVERYONE = f"{OURS}+{TOOLKIT}"
@@ -13,9 +13,9 @@ TOOLKITS = {"Toolkit, 2 workers": 2, "Toolkit, 1 worker": 1}
 
 def _entrants(model):
     return {
-        "TorchServe engine": (OURS, Workload(model, batch_size=16)),
-        "Direct engine": (DIRECT, Workload(model, batch_size=16, delay_ms=None)),
-        "Direct, no batches": (DIRECT, Workload(model)),
+        "TorchServe engine": (OURS, Workload(model, **NO_SETTINGS)),
+        "Direct engine": (DIRECT, Workload(model, **NO_SETTINGS)),
+        "Direct, no batches": (DIRECT, Workload(model, batch_size=1)),
         **{label: (TOOLKIT, Workload(model, workers=count)) for label, count in TOOLKITS.items()},
     }
 

@@ -33,7 +33,8 @@ _ENOUGH_ARRIVALS = 120  # In a turn.
 
 def measurements(plan):
     for name, workload in WORKLOADS.items():
-        names = [each for each in plan.only or CONTENDERS if plan.commit or EARLIER not in each]
+        names = [each for each in plan.only or CONTENDERS if each in CONTENDERS]
+        names = [each for each in names if plan.commit or EARLIER not in each]
         if workload.model != "tiny":  # Its threads then fight for the cores, and turns take long.
             names = [each for each in names if each != DEFAULTS]
         entrants = {each: (each, workload) for each in names}
