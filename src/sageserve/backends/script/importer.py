@@ -43,9 +43,10 @@ def put_first(folders: Sequence[str]) -> None:
     installed = [entry for entry in sys.path if entry not in folders]
     sys.path[:] = [*first, *installed, *(folder for folder in folders if folder not in first)]
     sys.path.append(_ALIASES)
-    shadowed = own_modules(first) - _IRREPLACEABLE
-    for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
-        del sys.modules[name]
+    # Going through all modules' names writes to their pages, which costs a fork megabytes.
+    if shadowed := {name for name in own_modules(first) - _IRREPLACEABLE if name in sys.modules}:
+        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+            del sys.modules[name]
 
 
 def import_script(name: str, file: str | None = None) -> ModuleType:
