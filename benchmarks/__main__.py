@@ -9,6 +9,7 @@ from benchmarks import contenders, environments, isolation, machine, ratios
 from benchmarks.plan import MODELS, WORK, Failed, Plan
 from benchmarks.results import Results
 from benchmarks.suites import (
+    adapters,
     batch_delay,
     bodies,
     concurrency,
@@ -32,6 +33,7 @@ SUITES = {
     "huggingface": huggingface,
     "search": search,
     "multi-model": multi_model,
+    "adapters": adapters,
     "packaging": packaging,
     "sharing": sharing,
     "bodies": bodies,
@@ -55,8 +57,8 @@ def parse_arguments():
     add("--workload", action="append", choices=workloads, help="may be repeated")
     add("--seconds", type=positive, default=3, help="the length of a run (default: 3)")
     add("--repeats", type=positive, default=3, help="runs of each measurement (default: 3)")
-    add("--commit", metavar="REV", help="add this commit to `serving` and `search`")
-    add("--no-latency", action="store_true", help="there, measure only the capacity")
+    add("--commit", metavar="REV", help="add this commit to `serving`, `search` and `adapters`")
+    add("--no-latency", action="store_true", help="in the first two, measure only the capacity")
     add("--prepare", action="store_true", help="install and write models, but measure nothing")
     add("--results", metavar="FILE", type=Path, default=WORK / "results.json", help="the figures")
     add("--report", action="store_true", help="print that file, and measure nothing")

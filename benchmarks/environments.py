@@ -7,7 +7,7 @@ from benchmarks.plan import EARLIER, HERE, WORK
 
 SHARED = ["torch==2.13.0", "numpy", "transformers"]
 PACKAGES = {
-    "sageserve": ["--editable", str(HERE.parent)],
+    "sageserve": ["peft", "--editable", str(HERE.parent)],
     "incumbent": [
         "sagemaker-pytorch-inference==2.0.25",
         "torchserve==0.12.0",

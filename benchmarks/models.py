@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.networks import mlp, resnet18
 from benchmarks.plan import HERE, MODELS
+from benchmarks.suites import adapters
 from benchmarks.suites.cpu import UPLOADS
 from benchmarks.suites.multi_model import CROWD, RESNETS
 
@@ -243,6 +244,7 @@ WRITERS = {
     "streaming": write_streaming,
     "large": write_large,
     "store": write_store,
+    "adapters": adapters.write,
 }
 
 
