@@ -3,7 +3,6 @@
 import pytest
 from support import cli, tiny_models
 from support.mock_hub import mock_hub
-from support.models import write_files
 from support.pretrained import assert_same
 from support.server import Server, answer, until
 
@@ -33,7 +32,7 @@ def test_a_model_from_the_hub_batches_what_waits_and_goes_by_its_id(engine, fold
         Server(tmp_path, HF_ENDPOINT=hub, **variables) as server,
     ):
         (worker,) = server.ready().workers()
-        assert "batch size automatic" in server.log and BATCHES in server.log
+        assert "batch size" not in server.log and BATCHES in server.log
         assert server.get("/v1/models/shop/ranker").json()["id"] == "shop/ranker"
         lone = server.invoke({"query": "a", "documents": ["day"]}, path="/v1/rerank")
         assert lone.json()["model"] == "shop/ranker"
@@ -62,14 +61,3 @@ def test_check_reports_the_batches(folder):
     result = cli.run("check", folder, "--engine", "direct", "--workers", 1)
     assert result.code == 0
     assert BATCHES in " ".join(result.out.split())
-
-
-def test_config_leaves_the_size_open_only_without_a_script(folder, tmp_path):
-    def batch_size(model):
-        rows = cli.run("config", model, "--json").json()["settings"]
-        return next(row["value"] for row in rows if row["variable"] == "SAGEMAKER_TS_BATCH_SIZE")
-
-    assert batch_size(folder) == "automatic"
-    tiny_models.save(tiny_models.bert(), tmp_path)
-    write_files(tmp_path, {"code/inference.py": "def output_fn(prediction, accept): return ''"})
-    assert batch_size(tmp_path) == 1

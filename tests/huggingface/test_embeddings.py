@@ -186,3 +186,11 @@ def test_weights_in_half_precision(make, dtype):
 def test_anything_else_is_refused_by_name(make, configs, named):
     with pytest.raises(ModelError, match=named):
         backend_for(make(configs), HuggingFaceBackend)
+
+
+def test_a_text_with_no_token_never_gets_its_neighbours_vector(make):
+    bare = {"processing_kwargs": {"text": {"add_special_tokens": False}}}
+    backend = backend_for(make({BERT: bare, POOLING: {"pooling_mode": "cls"}}), HuggingFaceBackend)
+    empty, sound = backend.predict([{"inputs": ""}, {"inputs": "a b"}])
+    assert "The text is empty" in str(empty.error)
+    assert_same(sound, backend.model("a b"))

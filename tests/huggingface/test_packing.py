@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +28,8 @@ SIZES = {
     "initializer_range": 0.2,
 }
 WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
-WORDS = ["a", "good", "bad", "day", "night", "is", "was", "[PAD]", "[SEP]"]
+WORDS = ["a", "good", "bad", "day", "night", "is", "was", "[PAD]", "[SEP]", "[MASK]"]
+ESM = {"token_dropout": True, "mask_token_id": 103, "use_cache": False, "type_vocab_size": 0}
 PACKED, PADDED, ALONE = PackedEncoder, PaddedEncoder, Encoder
 
 
@@ -79,6 +81,7 @@ def alone(pipeline, row, output):
         ("Qwen3", {"num_key_value_heads": 1, "head_dim": 8}, Output.LOGITS, PADDED),
         ("Gemma2", {"num_key_value_heads": 1, "head_dim": 8}, Output.EVERY_TOKEN, PADDED),
         ("Albert", {"embedding_size": 8}, Output.LOGITS, PADDED),
+        ("Esm", ESM, Output.LOGITS, PADDED),
         ("MPNet", {}, Output.EVERY_TOKEN, PADDED),
         ("DebertaV2", {"pooler_hidden_size": 32}, Output.LOGITS, PADDED),
         ("ConvBert", {"embedding_size": 32}, Output.EVERY_TOKEN, ALONE),
@@ -109,7 +112,7 @@ def test_a_head_that_reads_all_tokens_is_seen_however_little_they_matter(dtype):
 @pytest.mark.parametrize("name", [hub.SENTIMENT, hub.SENTENCES, hub.ENTITIES])
 def test_the_usual_models_are_packed(name):
     backend = backend_for(hub.downloaded(name), HuggingFaceBackend)
-    assert backend.capabilities.grouping == PACKED.manner
+    assert backend.capabilities.grouping == PACKED.grouping
 
 
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")
@@ -162,3 +165,14 @@ def test_a_request_too_large_to_keep_its_tokens_gets_the_same_answers():
     model, text = tiny_tasks.served("text-classification"), "a dull film " * 20
     answers = model.ask([text, "good"] * 2300)
     assert_same(answers[-2:], answers[:2])
+
+
+@pytest.mark.parametrize("kind", [dict, transformers.utils.ModelOutput])
+def test_a_scripts_head_is_read_by_the_name_of_its_logits(kind):
+    pipeline = transformers.pipeline(
+        "text-classification", str(tiny_tasks.saved("text-classification"))
+    )
+    pipeline.model.register_forward_hook(lambda *call: kind(other=-call[-1][0], logits=call[-1][0]))
+    script = SimpleNamespace(model_fn=lambda model_dir: pipeline)
+    model = tiny_tasks.Served("text-classification", script=script)
+    assert_same(model.ask(TEXTS[:3]), [pipeline(text)[0] for text in TEXTS[:3]])

@@ -220,6 +220,24 @@ def test_a_bad_rerank_request_is_refused_before_the_model_runs(ranker, body, nam
     assert named in ranker.refusal(body)
 
 
+def test_a_blank_query_is_not_read_for_every_passage(ranker_folder):
+    model = Served(None, ranker_folder, max_request_size=100_000)
+    body = {"query": "a" + " " * 30_000, "texts": ["b"] * 10_000}
+    assert model.refusal(body).startswith("Pair 4: A text with hardly a token")
+
+
+def test_a_reranker_with_relative_positions_is_cut_as_the_library_cuts_it(ranker_folder, tmp_path):
+    torch.manual_seed(0)
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "pooler_hidden_size"), 16)
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+    relative = {"position_biased_input": False, "relative_attention": True, "vocab_size": 30522}
+    config = transformers.DebertaV2Config(**sizes, **relative, **ONE_LABEL, initializer_range=0.3)
+    transformers.DebertaV2ForSequenceClassification(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(ranker_folder).save_pretrained(tmp_path)
+    reply = reply_to(Served(None, tmp_path), {"text_pairs": PAIRS})
+    assert_same(reply["scores"], library.CrossEncoder(str(tmp_path)).predict(PAIRS))
+
+
 def test_a_cut_at_a_settings_length_must_be_asked_for(ranker_folder):
     model = Served(None, ranker_folder, max_input_tokens=20)
     body = {"query": QUERY, "texts": [LONG], "raw_scores": True}

@@ -235,3 +235,15 @@ def test_in_any_order_of_events_each_request_ends_once(seed):
     for caller in callers:
         (end,) = caller.ends
         assert caller.runs == caller.runs_when_ended <= (0 if end == 503 else 2)
+
+
+def test_a_batchs_run_does_not_count_as_a_wait_in_the_queue():
+    rig = Rig(batch_tokens=TOKENS, response_timeout=4, queue_timeout=2, cancels=True)
+    callers = submit(rig, 2)
+    (worker,) = rig.live
+    worker.begin()
+    rig.clock.run(4.2)
+    worker.abort()
+    rig.clock.run()
+    assert [serve(rig, worker) for _ in callers] == [[each] for each in callers]
+    assert [each.ends for each in callers] == [[200], [200]]

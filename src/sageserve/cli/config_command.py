@@ -18,7 +18,6 @@ from sageserve.config.settings import IGNORED, Settings, misspellings, variables
 from sageserve.config.user import UserConfig
 from sageserve.config.validators import SECRET
 from sageserve.models.layout.find import find_layout
-from sageserve.server.endpoints.spec import has_automatic_batch_size
 from sageserve.server.engines import direct
 from sageserve.server.engines.torchserve.config import EngineConfig, Paths
 from sageserve.server.engines.torchserve.jvm import grpc_ports
@@ -43,8 +42,8 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
     user = UserConfig.read(environ)
     settings = Settings.read(environ, user.properties)
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
-    resolved, is_size_automatic = _resolve(model, settings, user, gpus)
-    rows = list(_rows(settings, resolved, given, is_size_automatic))
+    resolved = _resolve(model, settings, user, gpus)
+    rows = list(_rows(settings, resolved, given))
     warnings = [*resolved.warnings, *misspellings(environ)]
     warnings += [f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name)]
     if settings.engine == "direct":
@@ -73,14 +72,11 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
         terminal.show_warning(warning)
 
 
-def _resolve(
-    model: Path | None, settings: Settings, user: UserConfig, gpus: int
-) -> tuple[ModelConfig, bool]:
-    """Work out the model's settings as the server would, and whether its load sets the batches."""
+def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int) -> ModelConfig:
+    """Work out the model's settings as the server would, with its model-config.yaml if any."""
     resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), gpus)
     if model is None:
-        resolved = resolve(MODEL_NAME, None)
-        return resolved, has_automatic_batch_size(settings, None, resolved)
+        return resolve(MODEL_NAME, None)
     with open_model(model) as source, temp_folder() as scratch:
         layout = find_layout(
             source.folder,
@@ -89,22 +85,19 @@ def _resolve(
             scratch=scratch,
             may_be_empty=bool(settings.hf_model_id),
         )
-        resolved = resolve(MODEL_NAME, layout.config_file)
-        return resolved, has_automatic_batch_size(settings, layout, resolved)
+        return resolve(MODEL_NAME, layout.config_file)
 
 
 def _rows(
-    settings: Settings, resolved: ModelConfig, given: Mapping[str, str], is_size_automatic: bool
+    settings: Settings, resolved: ModelConfig, given: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
     """Yield each setting's variable, value and source. Secrets are masked."""
     for name, variable in variables().items():
         holder = resolved if name in resolved.sources else settings
         value, source = getattr(holder, name), holder.sources.get(name, "default")
-        if name == "batch_size" and is_size_automatic:
-            value = None
         if name == "log_level":
             value = logging.getLevelName(value)
-        elif name in ("batch_size", "max_batch_delay", "share_model") and value is None:
+        elif name in ("max_batch_delay", "share_model") and value is None:
             value = "automatic"
         elif value and variable.kind is SECRET:
             value = "****"

@@ -71,8 +71,8 @@ class HuggingFaceBackend(ModelBackend):
         self._caller = caller = PipelineCaller(model, limits, setup.public_name)
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
-        if not setup.has_hook("model_fn", "model_warmup_fn", "stream_fn"):
-            task.take_over_model()
+        script_has_model = setup.has_hook("model_fn", "model_warmup_fn", "stream_fn")
+        task.prove_grouping(may_change_model=not script_has_model)
         if reason := task.ungroupable_reason:
             self.unfused_warning = f"A batch's requests run one by one, because {reason}."
         if not setup.has_hook("model_fn"):

@@ -18,6 +18,7 @@ class ScriptPipeline:
         self._caller = None
         if not setup.script_predicts:
             self._caller = PipelineCaller(pipeline, without_reply_limit(setup.settings))
+            self._caller.task.prove_grouping()
         self._knows_task = self._caller is not None and not self._caller.task.is_custom
         self._has_output_fn = setup.has_hook("output_fn")  # The default one writes no stream.
         has_media = takes_media(pipeline)

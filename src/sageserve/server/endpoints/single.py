@@ -9,7 +9,6 @@ from sageserve.logs import events
 from sageserve.models.huggingface.hub import with_download
 from sageserve.models.layout.find import find_layout
 from sageserve.server.endpoints.base import BaseEndpoint
-from sageserve.server.endpoints.spec import has_automatic_batch_size
 from sageserve.system.tasks import in_thread
 
 log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
@@ -44,9 +43,7 @@ class SingleModel(BaseEndpoint):
         layout = await with_download(layout, settings, python, self._folder)
 
         model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
-        is_automatic = await in_thread(has_automatic_batch_size, settings, layout, config)
-        in_force = _settings_in_force(config, "automatic" if is_automatic else config.batch_size)
-        log.info("Loading %s: %s.", layout.pretrained or layout.root, in_force)
+        log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
         try:
             await model.load(self.memory)
         except ModelError as error:
@@ -72,7 +69,7 @@ class SingleModel(BaseEndpoint):
             raise Unavailable(trouble)
 
 
-def _settings_in_force(config: ModelConfig, batch_size: int | str) -> str:
+def _settings_in_force(config: ModelConfig) -> str:
     growth = f" (up to {config.max_workers})" if config.max_workers > config.min_workers else ""
     delay = "automatic" if config.max_batch_delay is None else f"{config.max_batch_delay} ms"
     parts = [f"workers {config.min_workers}{growth}"]
@@ -81,7 +78,8 @@ def _settings_in_force(config: ModelConfig, batch_size: int | str) -> str:
         parts.append(f"GPUs {len(config.gpu_ids)}")
     if config.is_concurrent:
         parts.append(f"concurrency {config.worker_concurrency}")
-    parts.append(f"batch size {batch_size}")
+    if not config.may_batch_by_default:  # Otherwise the load tells whether there are batches.
+        parts.append(f"batch size {config.batch_size}")
     if config.batch_size > 1:
         parts.append(f"batch delay {delay}")
     parts += [f"timeout {config.response_timeout} s", f"queue {config.queue_size}"]

@@ -6,7 +6,6 @@ from pathlib import Path
 from sageserve.config.model import ModelConfig
 from sageserve.config.settings import MIB, Settings
 from sageserve.models.huggingface.download import Source
-from sageserve.models.huggingface.pretrained import holds_pretrained
 from sageserve.models.layout.contents import Layout
 from sageserve.models.source import may_load_model
 from sageserve.protocol.spec import WorkerSpec
@@ -56,18 +55,6 @@ def worker_spec(
         keeps_freed_memory=not settings.multi_model and settings.memory_limit_mb is None,
         reports_size=settings.memory_limit_mb is not None,
     )
-
-
-def has_automatic_batch_size(
-    settings: Settings, layout: Layout | None, config: ModelConfig
-) -> bool:
-    """Whether only the load can tell the batch size, as for a Hugging Face model with no script."""
-    if not config.may_batch_by_default or settings.toolkit == "pytorch":
-        return False
-    if layout and (layout.script or settings.handler_for(layout.native_handler) is not None):
-        return False
-    is_named = bool(settings.toolkit or settings.hf_model_id)
-    return is_named or (layout is not None and holds_pretrained(layout.root))
 
 
 def _hub_id(settings: Settings, layout: Layout) -> str | None:

@@ -539,7 +539,7 @@ class Pool:
         """Queue requests that have begun, to run alone, unless their callers have hung up."""
         jobs = [job for job in begun if job.number in self.jobs]
         for job in jobs:
-            job.mark_retry()
+            job.mark_retry(self._timer.now())
         self._put_back(jobs)
 
     def _put_back(self, jobs: list[Job]) -> None:
@@ -647,7 +647,7 @@ class Pool:
         # Without concurrency, callers wait for a worker's running request in any case.
         elif self._is_concurrent and self._is_held_up_by_drain(now):
             reason = deadlines.no_replacement_yet()
-        while queue and (reason or now - queue.oldest.caller.arrived > config.queue_timeout):
+        while queue and (reason or now - queue.oldest.queued_at > config.queue_timeout):
             self._refuse(queue.oldest, reason or deadlines.waited_too_long(config))
 
     def _is_held_up_by_drain(self, now: float) -> bool:

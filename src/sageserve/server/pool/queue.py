@@ -60,6 +60,7 @@ class Job:
     progress_at = 0.0  # When it last made progress with a worker. Its timeout counts from then.
     is_due = False  # It has waited long enough for a batch to fill.
     is_retry = False  # It had begun in a fused batch that broke its worker or timed out.
+    _retried_at = 0.0
     is_websocket = False
     is_stream = False  # Its reply has begun, and comes in pieces. An open WebSocket is one too.
     has_sent_chunk = False
@@ -78,14 +79,19 @@ class Job:
         return self.is_retry or self.is_websocket or self.session_id is not None
 
     @property
+    def queued_at(self) -> float:
+        """When its wait for a worker began. A run that has failed was no such wait."""
+        return self._retried_at if self.is_retry else self.caller.arrived
+
+    @property
     def waits_for_caller(self) -> bool:
         return self.is_paused or self.is_listening
 
     def mark_due(self) -> None:
         self.is_due = True
 
-    def mark_retry(self) -> None:
-        self.is_retry = True
+    def mark_retry(self, now: float) -> None:
+        self.is_retry, self._retried_at = True, now
 
     def mark_progress(self, now: float) -> None:
         self.progress_at = now

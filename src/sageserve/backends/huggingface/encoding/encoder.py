@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,11 @@ class Output(enum.Enum):
 class Encoder:
     """Runs each row in a call of its own, which is right for any model."""
 
-    manner: str | None = None  # How rows share a call, for the log.
+    grouping: str | None = None  # How rows share a call, in the log's words. None means never.
 
     def __init__(self, pipeline: Any, output: Output) -> None:
         self._pipeline = pipeline
-        self._output = output
+        self.output = output
         self._budget = call_budget(pipeline.device)
         takes_cache = "use_cache" in inspect.signature(pipeline.model.forward).parameters
         self._options = {"use_cache": False} if takes_cache else {}
@@ -72,7 +72,9 @@ class Encoder:
     def _forward(self, batch: dict[str, list[list[int]]]) -> torch.Tensor:
         with self._pipeline.device_placement():
             result = self._pipeline.model(**self._as_tensors(batch), **self._options)
-        output: torch.Tensor = result[0]
+        # A head of the user's own may put other fields before its logits, or return a dict.
+        has_logits = isinstance(result, Mapping) and "logits" in result
+        output: torch.Tensor = result["logits" if has_logits else 0]
         return output.to("cpu", torch.float32)
 
     def _as_tensors(self, batch: dict[str, list[list[int]]]) -> dict[str, torch.Tensor]:
@@ -80,15 +82,15 @@ class Encoder:
         return {name: torch.tensor(rows, device=device) for name, rows in batch.items()}
 
     def _part_to_read(self, output: torch.Tensor, row: Row) -> torch.Tensor:
-        if self._output is Output.LOGITS:
+        if self.output is Output.LOGITS:
             return output
-        return output[: 1 if self._output is Output.FIRST_TOKEN else len(row["input_ids"])]
+        return output[: 1 if self.output is Output.FIRST_TOKEN else len(row["input_ids"])]
 
 
 class PaddedEncoder(Encoder):
     """Runs rows of like length in one call, with padding after the shorter ones."""
 
-    manner = "inputs grouped by length"
+    grouping = "inputs grouped by length"
 
     def _divide(self, lengths: list[int]) -> Iterator[list[int]]:
         return by_length(lengths, self._budget.call_cost, self._budget.tokens)

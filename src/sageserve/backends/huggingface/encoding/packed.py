@@ -17,7 +17,7 @@ from sageserve.backends.huggingface.tasks.limits import position_padding_id
 class PackedEncoder(Encoder):
     """Joins rows end to end. Each keeps its own positions, and attends only to itself."""
 
-    manner = "inputs packed with no padding"
+    grouping = "inputs packed with no padding"
 
     def __init__(self, pipeline: Any, output: Output) -> None:
         super().__init__(pipeline, output)

@@ -7,6 +7,7 @@ import torch
 
 from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder
+from sageserve.backends.huggingface.tasks.limits import embedding_rows
 from sageserve.logs.loggers import log
 
 PADDING_MATTERS = "padding would change this model's answers"
@@ -26,11 +27,11 @@ def proven_encoder(pipeline: Any, output: Output, kinds: Iterable[type[Encoder]]
         try:
             if _agrees_with(plain, encoder := kind(pipeline, output), pipeline):
                 return encoder
-            log.debug("The model's answers change with %s.", kind.manner)
+            log.debug("The model's answers change with %s.", kind.grouping)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            log.debug("The model cannot run with %s: %r", kind.manner, error)
+            log.debug("The model cannot run with %s: %r", kind.grouping, error)
     return plain
 
 
@@ -39,7 +40,7 @@ def padding_objection(pipeline: Any) -> str | None:
     if pipeline.tokenizer.padding_side != "right":
         return PADDING_MATTERS
     encoder = proven_encoder(pipeline, Output.EVERY_TOKEN, [PaddedEncoder])
-    return None if encoder.manner else PADDING_MATTERS
+    return None if encoder.grouping else PADDING_MATTERS
 
 
 def _changes_with_length(config: Any) -> bool:
@@ -52,12 +53,11 @@ def _changes_with_length(config: Any) -> bool:
 def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     """Compare a pair's output alone with its output between a longer text and a shorter one."""
     tokenizer, model = pipeline.tokenizer, pipeline.model
-    pair = ["Is it good?", f"It {tokenizer.pad_token or ''} is."]  # RoBERTa skips that token.
-    texts = [
-        ["This one text is a good deal longer than the pair that comes after it."],
-        pair,
-        ["A"],
-    ]
+    # RoBERTa's positions skip a padding token, and ESM scales all tokens by the share of masks.
+    pair = ["Is it good?", f"It {tokenizer.pad_token or ''} is."]
+    mask = tokenizer.mask_token if _is_embedded(tokenizer.mask_token_id, model) else ""
+    longer = f"This one text is a good deal {mask} longer than the pair that comes after it."
+    texts = [[longer], pair, ["A"]]
     rows = [dict(tokenizer(*each, return_attention_mask=True)) for each in texts]
     # A logit or two could agree by chance in half precision, so the states below are compared too.
     states: list[torch.Tensor] = []
@@ -69,6 +69,10 @@ def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     if alone.ndim == 1 and not _is_close(states[0][1, 0], states[-1][0, 0], rounding):
         return False
     return _is_close(together[1], alone, rounding)
+
+
+def _is_embedded(token_id: int | None, model: Any) -> bool:
+    return token_id is not None and token_id < (embedding_rows(model) or 0)
 
 
 def _is_close(got: torch.Tensor, wanted: torch.Tensor, rounding: float) -> bool:

@@ -60,10 +60,4 @@ def _read(folder: Path, config: Any) -> CrossEncoding:
 
 
 def _activation(name: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
-    if name is None:
-        return torch.sigmoid
-    kind = getattr(torch.nn, name.rpartition(".")[2], None)
-    if not (name.startswith("torch.nn.") and isinstance(kind, type)):
-        raise Unsupported(f"the activation {name}")
-    activation: torch.nn.Module = kind()
-    return activation
+    return sentence_modules.activation_named(name) if name else torch.sigmoid

@@ -180,6 +180,15 @@ def read_steps(folder: Path) -> list[Step]:
     return steps
 
 
+def activation_named(name: str) -> torch.nn.Module:
+    """Make one of torch's activations by its full name. Any other name would run a model's code."""
+    kind = getattr(torch.nn, name.rpartition(".")[2], None)
+    if not (name.startswith("torch.nn.") and isinstance(kind, type)):
+        raise Unsupported(f"the activation {name}")
+    activation: torch.nn.Module = kind()
+    return activation
+
+
 def _is_from_later_version(config: dict[str, Any]) -> bool:
     versions = config.get("__version__")
     version = str(versions.get("sentence_transformers")) if isinstance(versions, dict) else ""
@@ -222,12 +231,9 @@ def _dense(folder: Path) -> Step:
     config = json.loads((folder / "config.json").read_bytes())
     keys = ("in_features", "out_features", "bias", "activation_function", "use_residual")
     _check(config, folder.name, free=keys, choices=_ROUTING)
-    activation = config.get("activation_function", "torch.nn.Tanh")
-    kind = getattr(torch.nn, activation.rpartition(".")[2], None)
-    if not (activation.startswith("torch.nn.") and isinstance(kind, type)):
-        raise Unsupported(f"the activation {activation} in {folder.name}")
+    activation = activation_named(config.get("activation_function", "torch.nn.Tanh"))
     sizes = config["in_features"], config["out_features"]
-    layers = torch.nn.ModuleDict({"activation_function": kind()})
+    layers = torch.nn.ModuleDict({"activation_function": activation})
     layers["linear"] = torch.nn.Linear(*sizes, config.get("bias", True))
     if config.get("use_residual"):
         is_square = sizes[0] == sizes[1]

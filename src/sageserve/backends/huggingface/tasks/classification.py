@@ -117,6 +117,7 @@ class ZeroShotClassification(EncodingTask):
             texts, {"truncation": "only_first"} if truncates(parameters) else {}
         )
         rows, text = self.count_rows(value, parameters), counted.texts[0]
+        budget.add_blank_characters(counted.blank_characters * rows)
         return CheckedInput(text, parameters, counted.tokens, rows, counted.is_cut, original=value)
 
     def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:

@@ -17,7 +17,12 @@ from sageserve.backends.huggingface.tasks.interface import (
 )
 from sageserve.backends.huggingface.tasks.limits import BYTES_PER_NUMBER, Budget, TokenLimit
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType, integer
-from sageserve.backends.huggingface.tasks.tokens import Counted, TokenCounter, truncates
+from sageserve.backends.huggingface.tasks.tokens import (
+    ASK_FOR_TRUNCATE_KEY,
+    Counted,
+    TokenCounter,
+    truncates,
+)
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
@@ -27,7 +32,6 @@ _RIVALS = {
     "dimensions": "truncate_dim",
     "normalize": "normalize_embeddings",
 }
-_ASK_TO_TRUNCATE = 'Shorten it, or send "truncate": true'
 
 
 class TokenIds(list[int]):
@@ -51,12 +55,12 @@ class SentenceEmbedding(EncodingTask):
         }
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
-        super().__init__(name, pipeline, settings)
+        output = Output.EVERY_TOKEN if pipeline.needs_all_tokens else Output.FIRST_TOKEN
+        super().__init__(name, pipeline, settings, output)
         own = pipeline.max_length
         pipeline.shorten_to(settings.max_input_tokens or own)
         limit = TokenLimit(pipeline.max_length, is_models_own=pipeline.max_length == own)
         self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
-        self.output = Output.EVERY_TOKEN if pipeline.needs_all_tokens else Output.FIRST_TOKEN
         self._width: int | None = None  # The length of a whole vector, once one has been made.
 
     def resolve(self, parameters: Parameters) -> Parameters:
@@ -83,17 +87,17 @@ class SentenceEmbedding(EncodingTask):
 
     def tokenize(self, value: Any, parameters: Parameters) -> Counted:
         if isinstance(value, TokenIds):
-            return Counted([], self._row_of(value, parameters), is_cut=False)
+            return Counted([], self._row_of(value, parameters), len(value))
         counter, prompt = self.counter, self._prompt(value, parameters)
         with counter.cutting_from(parameters.get("truncation_direction")):
             short = counter.shorten(text_of(value))
             row = self.pipeline.tokenize(short, prompt)
-            if is_cut := (count := len(row["input_ids"])) > counter.limit.tokens:
+            if (count := len(row["input_ids"])) > counter.limit.tokens:
                 if not truncates(parameters, default=counter.limit.is_models_own):
-                    raise counter.refusal([prompt + value], count, _ASK_TO_TRUNCATE)
+                    raise counter.refusal([prompt + value], count, ASK_FOR_TRUNCATE_KEY)
                 row = self.pipeline.tokenize_and_cut(short, prompt)
-        counter.check_ids(row["input_ids"])
-        return Counted([short], row, is_cut)
+        counter.check_row(row)
+        return Counted([short], row, count)
 
     def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
         parameters = item.parameters

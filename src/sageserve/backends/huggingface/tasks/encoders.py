@@ -1,6 +1,5 @@
 """The tasks that answer from the tokens of a text, and run through their pipelines."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -38,18 +37,18 @@ class SingleTextTask(Task):
     def count(self, value: Any, parameters: Parameters, options: Parameters) -> CheckedInput:
         """Make the item for a text, counted under these options of the tokenizer."""
         options = {name: options[name] for name in TOKENIZING if name in options}
-        (text,), row, is_cut = self.counter.count([text_of(value)], options)
+        counted = self.counter.count([text_of(value)], options)
         # Without its mask or with padding on its left, a text would see the padding.
         is_unusual = not options.get("return_attention_mask", True) or "padding_side" in options
-        return CheckedInput(text, parameters, len(row["input_ids"]), 1, is_cut, is_unusual)
+        (text,) = counted.texts
+        return CheckedInput(text, parameters, counted.tokens, 1, counted.is_cut, is_unusual)
 
 
 class FillMask(SingleTextTask):
     """Proposes words for the masks in a text."""
 
-    @functools.cached_property
-    def ungroupable_reason(self) -> str | None:
-        return padding_objection(self.pipeline)
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        self.ungroupable_reason = padding_objection(self.pipeline)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         size = self.counter.vocabulary_size
@@ -110,9 +109,8 @@ class ExtractiveAnswering(Task):
 
     parts = ("question", "context")
 
-    @functools.cached_property
-    def ungroupable_reason(self) -> str | None:
-        return padding_objection(self.pipeline)
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        self.ungroupable_reason = padding_objection(self.pipeline)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {

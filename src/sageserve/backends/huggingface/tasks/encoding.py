@@ -3,7 +3,6 @@
 They use a pipeline's tokenizer, its model and its last step, but skip its costly way between them.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +21,7 @@ from sageserve.backends.huggingface.tasks.interface import (
 )
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.config.settings import Settings
 
 PORTION_TOKENS = 2**15  # The encoder gets so many tokens at a time, to sort and divide them.
 
@@ -29,33 +29,29 @@ PORTION_TOKENS = 2**15  # The encoder gets so many tokens at a time, to sort and
 class EncodingTask(Task):
     """A task whose inputs share calls of the model, also if their parameters differ."""
 
-    output = Output.LOGITS
-    _encoders: tuple[type[Encoder], ...] = (PaddedEncoder,)
-
-    @functools.cached_property
-    def encoder(self) -> Encoder:
-        return proven_encoder(self.pipeline, self.output, self._encoders)
-
-    @property
-    def ungroupable_reason(self) -> str | None:
-        return None if self.encoder.manner else PADDING_MATTERS
+    def __init__(
+        self, name: str, pipeline: Any, settings: Settings, output: Output = Output.LOGITS
+    ) -> None:
+        super().__init__(name, pipeline, settings)
+        self.encoder = Encoder(pipeline, output)
 
     @property
     def grouping(self) -> str | None:
-        return self.encoder.manner
+        return self.encoder.grouping
 
     @property
     def batch_tokens(self) -> int:
         """Only transformers' own classes are known to keep their inputs apart."""
         model = self.pipeline.model
-        is_stock = type(model).__module__.startswith("transformers.models.")
-        if not is_stock or getattr(model, "is_quantized", False) or self.ungroupable_reason:
+        if not _is_stock(model) or getattr(model, "is_quantized", False) or self.ungroupable_reason:
             return 0
         return call_budget(self.pipeline.device).tokens
 
-    def take_over_model(self) -> None:
-        if type(self.pipeline.model).__module__.startswith("transformers.models."):
-            self._encoders = (PackedEncoder, PaddedEncoder)
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        may_pack = may_change_model and _is_stock(self.pipeline.model)
+        kinds = [PackedEncoder, PaddedEncoder] if may_pack else [PaddedEncoder]
+        self.encoder = proven_encoder(self.pipeline, self.encoder.output, kinds)
+        self.ungroupable_reason = None if self.encoder.grouping else PADDING_MATTERS
 
     def tokenize(self, value: Any, parameters: Parameters) -> Counted:
         """Make an input's row, or raise `BadRequest` if the model cannot take it."""
@@ -72,6 +68,7 @@ class EncodingTask(Task):
         self, value: Any, parameters: Parameters, counted: Counted, budget: Budget
     ) -> CheckedInput:
         """Make the item of a tokenised input. A large request's later rows are made anew to run."""
+        budget.add_blank_characters(counted.blank_characters)
         row = counted.row if budget.may_keep(counted.tokens) else None
         return CheckedInput(value, parameters, counted.tokens, is_cut=counted.is_cut, row=row)
 
@@ -99,3 +96,7 @@ class EncodingTask(Task):
         """Return what the pipeline would pass to its `postprocess` for these parameters."""
         own = self.pipeline._sanitize_parameters(**parameters)[2]
         return dict(self.pipeline._postprocess_params | own)
+
+
+def _is_stock(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers.models.")

@@ -20,6 +20,7 @@ from sageserve.backends.huggingface.tasks.interface import (
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType
 from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Usage
 
@@ -35,7 +36,8 @@ _WORD_END = re.compile(r"\S(?=\s)")
 class TokenClassification(EncodingTask):
     """Finds entities, or any other label for each token."""
 
-    output = Output.EVERY_TOKEN
+    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
+        super().__init__(name, pipeline, settings, Output.EVERY_TOKEN)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
@@ -78,6 +80,7 @@ class TokenClassification(EncodingTask):
         if len(ids) <= self._max_length and len(sample) == len(value):
             if self._has_stride(parameters):
                 return CheckedInput(value, parameters, len(ids), runs_alone=True)
+            self.counter.check_row(counted.row)
             return self.item_for(value, parameters, counted, budget)
         if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
             raise self.counter.refusal([value], len(ids), "Shorten it")
@@ -92,7 +95,7 @@ class TokenClassification(EncodingTask):
             [value], return_offsets_mapping=has_offsets, return_special_tokens_mask=True
         )
         self.counter.check_ids(row["input_ids"])
-        return Counted([value], row, is_cut=False)
+        return Counted([value], row, len(row["input_ids"]))
 
     def model_inputs(self, row: Row) -> Row:
         return {name: row[name] for name in row if name not in _FOR_ENTITIES}

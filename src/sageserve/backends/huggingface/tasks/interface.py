@@ -77,6 +77,10 @@ class Task:
         self.name = name
         self.pipeline = pipeline
         self.settings = settings
+        # Why different inputs cannot share a call of the model, or None if they can. Feature
+        # extraction would return the padding, and detection and speech would see it. In generation,
+        # padding counts towards limits, and rounding can change a word.
+        self.ungroupable_reason: str | None = f"padding would change the answers of {name}"
 
     @functools.cached_property
     def parameter_types(self) -> Mapping[str, ParameterType]:
@@ -95,15 +99,6 @@ class Task:
         return TokenCounter(self.pipeline.tokenizer, model, token_limit(model, self.settings))
 
     @property
-    def ungroupable_reason(self) -> str | None:
-        """Why different inputs cannot share a call of the model, or None if they can.
-
-        Feature extraction would return the padding, and detection and speech would see it. In
-        generation, padding counts towards limits, and rounding can change a word.
-        """
-        return f"padding would change the answers of {self.name}"
-
-    @property
     def grouping(self) -> str | None:
         """How inputs share a call of the model, for the log."""
         return None if self.ungroupable_reason else "inputs grouped by length"
@@ -113,8 +108,11 @@ class Task:
         """The tokens in a batch that no setting has asked for, or 0 if there is to be none."""
         return 0
 
-    def take_over_model(self) -> None:
-        """Learn, before any other call, that no script can reach the model or watch its calls."""
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        """Find out at the load how inputs can share calls of the model. Until then they do not.
+
+        A model may be changed only if no script can reach it or watch its calls.
+        """
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {}

@@ -62,6 +62,14 @@ def position_padding_id(model: Any) -> int | None:
     return getattr(table, "padding_idx", None)
 
 
+def embedding_rows(model: Any) -> int | None:
+    """Return how many different tokens a model can read, if that is known."""
+    try:
+        return getattr(model.get_input_embeddings(), "num_embeddings", None)
+    except (AttributeError, NotImplementedError):  # Not every model reads tokens through a table.
+        return None
+
+
 def audio_seconds(settings: Settings) -> float:
     """Return how much sound a model of wav2vec2's kind may read at once. Its frames are tokens."""
     return (settings.max_input_tokens or _RELATIVE_TOKENS) / _FRAMES_PER_SECOND
@@ -94,7 +102,7 @@ class Budget:
             math.inf if settings.batch_transform else _DEFAULT_INPUTS
         )
         self._max_reply = settings.max_response_size
-        self._inputs = self._reply_bytes = self._tokens = self.pixels = 0
+        self._inputs = self._reply_bytes = self._tokens = self._blanks = self.pixels = 0
         self._seconds = 0.0
 
     @property
@@ -113,6 +121,15 @@ class Budget:
         """Count an input's tokens, and tell whether there is room to keep them until it runs."""
         self._tokens += tokens
         return self._tokens <= _KEPT_TOKENS
+
+    def add_blank_characters(self, count: int) -> None:
+        """Bound the tokenizer's work on a text that is read again for each passage or label."""
+        self._blanks += count
+        if self._blanks > self._settings.max_request_size:
+            raise OverLimit(
+                "A text with hardly a token in it would be read again for each passage or label. "
+                "Take out its long runs of spaces, and of letters with no space between them."
+            )
 
     def add_reply(self, size: int) -> None:
         """Count the least that an answer adds to the reply, so as to make none that is too big."""

@@ -78,9 +78,8 @@ class ImageClassification(MediaTask):
             "timeout": TIMEOUT,
         }
 
-    @property
-    def ungroupable_reason(self) -> None:
-        return None
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        self.ungroupable_reason = None  # Images of one size are stacked, and never padded.
 
     def example(self) -> dict[str, Any]:
         return {"inputs": self.example_image()}

@@ -255,9 +255,8 @@ class CustomTask(PassThroughTask):
             declared |= self.decoding.declare_parameters()
         return declared
 
-    @property
-    def ungroupable_reason(self) -> str:
-        return "model_fn does not return one of transformers' own pipelines"
+    def prove_grouping(self, may_change_model: bool = False) -> None:
+        self.ungroupable_reason = "model_fn does not return one of transformers' own pipelines"
 
     def example(self) -> None:
         return None

@@ -8,10 +8,8 @@ from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.tasks.classification import TextClassification
 from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters
 from sageserve.backends.huggingface.tasks.limits import TokenLimit, own_token_limit
-from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.backends.huggingface.tasks.tokens import ASK_FOR_TRUNCATE_KEY, Counted
 from sageserve.config.settings import Settings
-
-_ASK_TO_TRUNCATE = 'Shorten it, or send "truncate": true'
 
 
 class Pair(NamedTuple):
@@ -29,8 +27,12 @@ class Ranking(TextClassification):
 
         super().__init__(name, pipeline, settings)
         self.cross_encoding = settings_of(pipeline)
-        wanted = self.cross_encoding.max_length or pipeline.tokenizer.model_max_length
-        own = min(wanted, own_token_limit(pipeline.model) or wanted)
+        # The library also cuts at a config's positions where those are relative, as DeBERTa's are.
+        model, usual = pipeline.model, pipeline.tokenizer.model_max_length
+        if (positions := getattr(model.config, "max_position_embeddings", -1)) > 0:
+            usual = min(usual, positions)
+        wanted = self.cross_encoding.max_length or usual
+        own = min(wanted, own_token_limit(model) or wanted)
         limit = self.counter.limit
         self._limit = TokenLimit(own, is_models_own=True) if own <= limit.tokens else limit
 
@@ -45,7 +47,7 @@ class Ranking(TextClassification):
             counted = self.counter.count(texts, {"truncation": True, "max_length": limit.tokens})
         # A cut at the model's own length is part of its definition. One at a setting's is not.
         if counted.is_cut and not parameters.get("truncate", limit.is_models_own):
-            raise limit.refusal(self.counter.whole_count(texts), _ASK_TO_TRUNCATE)
+            raise limit.refusal(self.counter.whole_count(texts), ASK_FOR_TRUNCATE_KEY)
         return counted
 
     def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.encoding.encoder import Row
-from sageserve.backends.huggingface.tasks.limits import TokenLimit
+from sageserve.backends.huggingface.tasks.limits import TokenLimit, embedding_rows
 from sageserve.errors import BadRequest, ModelError
 
 ASK_TO_TRUNCATE = 'Shorten it, or send "parameters": {"truncation": true}'
+ASK_FOR_TRUNCATE_KEY = 'Shorten it, or send "truncate": true'  # The search formats have this key.
 
 _MARGIN = 256  # A cut through a word changes fewer tokens than this before it.
-_CHARACTERS_PER_TOKEN = 6  # This is more than most texts have, so that one try is enough.
+_AMPLE_CHARACTERS_PER_TOKEN = 6  # This is more than most texts have, so that one try is enough.
 _MAX_CHARACTERS_PER_TOKEN = 64
 _MAX_CHARACTERS = 2**20  # A tokenizer needs about 75 bytes of memory for each character.
 # These options leave the tokens of a text that fits as `count` first makes them.
@@ -28,11 +29,20 @@ class Counted(NamedTuple):
 
     texts: list[str]  # These lack most of what the tokenizer would cut off anyway.
     row: Row
-    is_cut: bool
+    uncut_tokens: int  # The tokens of those texts, before the tokenizer's own cut.
+
+    @property
+    def is_cut(self) -> bool:
+        return self.tokens < self.uncut_tokens
 
     @property
     def tokens(self) -> int:
         return len(self.row["input_ids"])
+
+    @property
+    def blank_characters(self) -> int:
+        """About how many characters have cost the tokenizer time, and given it no token."""
+        return max(0, sum(map(len, self.texts)) - _MAX_CHARACTERS_PER_TOKEN * self.uncut_tokens)
 
 
 class TokenCounter:
@@ -42,7 +52,7 @@ class TokenCounter:
         self._tokenizer = tokenizer
         self.limit = limit
         self._has_token_types = bool(getattr(model.config, "type_vocab_size", 0))
-        self.vocabulary_size = _embedding_rows(model) or len(tokenizer)
+        self.vocabulary_size = embedding_rows(model) or len(tokenizer)
         # A tokenizer truncates to this length, which is endless in many folders.
         tokenizer.model_max_length = min(tokenizer.model_max_length, limit.tokens)
 
@@ -85,10 +95,8 @@ class TokenCounter:
             raise self.refusal(
                 texts, len(ids), "Lower max_length" if truncates(options) else advice
             )
-        if not ids:
-            raise BadRequest("The text is empty, and this model needs at least one token.")
-        self.check_ids(ids)
-        return Counted(short, row, is_cut=len(ids) < uncut_tokens)
+        self.check_row(row)
+        return Counted(short, row, uncut_tokens)
 
     def refusal(self, texts: Sequence[str], at_least: int, advice: str) -> BadRequest:
         """Make the error for an input that is too long."""
@@ -106,7 +114,7 @@ class TokenCounter:
         The part is from the end that truncation keeps, so truncating it gives the same tokens.
         """
         enough = self.limit.tokens + _MARGIN
-        size = enough * _CHARACTERS_PER_TOKEN
+        size = enough * _AMPLE_CHARACTERS_PER_TOKEN
         longest = max(enough * _MAX_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)
         keeps_end = (side or self._tokenizer.truncation_side) == "left"
         while size < len(text):
@@ -120,6 +128,12 @@ class TokenCounter:
                 )
             size = min(size * 4, longest)
         return text
+
+    def check_row(self, row: Row) -> None:
+        """Raise for a row that an encoder cannot read."""
+        if not row["input_ids"]:
+            raise BadRequest("The text is empty, and this model needs at least one token.")
+        self.check_ids(row["input_ids"])
 
     def check_ids(self, ids: Sequence[int]) -> None:
         """Raise for a token that the model has no embedding for, which would break a GPU."""
@@ -154,10 +168,3 @@ class TokenCounter:
 def truncates(parameters: Mapping[str, Any], default: bool = False) -> bool:
     """Whether these parameters ask for a long text to be cut."""
     return parameters.get("truncation", default) not in (None, False, "do_not_truncate")
-
-
-def _embedding_rows(model: Any) -> int | None:
-    try:
-        return getattr(model.get_input_embeddings(), "num_embeddings", None)
-    except (AttributeError, NotImplementedError):  # Not every model reads tokens through a table.
-        return None
