@@ -1,13 +1,17 @@
 """Many adapters on one base, and the preload that makes their loads quick."""
 
+import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support import pretrained as hub
@@ -17,6 +21,8 @@ from support.models import write_files
 from support.server import until
 from support.tiny_models import LABELS, TEXT, bert, lora, save, scores
 
+from sageserve.backends.huggingface.loading.shared_base import link_mappable_weights
+from sageserve.protocol.spec import WORKSPACE_VARIABLE
 from sageserve.worker.spawn.held_modules import HeldModules
 
 pytestmark = pytest.mark.only_on("direct")
@@ -228,3 +234,31 @@ def test_an_import_that_would_harm_forks_is_left_out(engine):
     for ((warning,), done), harm in zip(harmed, HARMS.values(), strict=True):
         assert f"peft is not preloaded, since its import {harm}" in warning and done == [1]
     assert (harmless, absent) == ([[], [1, 2]], [[], []])
+
+
+def test_a_held_module_that_was_found_before_the_release_is_whole(engine, tmp_path, monkeypatch):
+    write_files(tmp_path, {"held_one.py": "", "held_two.py": "value = 2"})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    with HeldModules().holding(["held_one", "held_two"]):
+        __import__("held_one"), __import__("held_two")
+    spec = importlib.util.find_spec("held_two")
+    __import__("held_one")
+    sys.modules["held_two"] = blank = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(blank)
+    del sys.modules["held_one"]
+    assert sys.modules.pop("held_two").value == 2
+
+
+def test_a_base_in_the_place_of_another_is_converted_anew(engine, tmp_path, monkeypatch):
+    monkeypatch.setenv(WORKSPACE_VARIABLE, str(tmp_path))
+    weights = tmp_path / "weights.safetensors"
+    for value in (1.0, 2.0):
+        time.sleep(0.02)  # A file's times are no finer than the kernel's tick.
+        weights.write_bytes(safetensors.torch.save({"w": torch.full([4], value).half()}))
+        os.utime(weights, (0, 0))
+        (folder := tmp_path / str(value)).mkdir()
+        (folder / "model.safetensors").symlink_to(weights)
+        link_mappable_weights(folder, torch.float32)
+        converted = safetensors.torch.load_file(folder / "model.safetensors")["w"]
+        assert (converted.dtype, converted.tolist()) == (torch.float32, [value] * 4)

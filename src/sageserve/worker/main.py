@@ -57,6 +57,7 @@ class Startup:
         self._fds = fds
         self._channel = WorkerEnd(*fds[:2])
         self._first_folder = os.getcwd()
+        self._first_python_path = os.environ.get("PYTHONPATH", "")
         self._script_warnings: list[str] = []
         self._template_pid: int | None = None
         self._held = HeldModules()  # A fresh interpreter holds none.
@@ -105,6 +106,8 @@ class Startup:
         # The server also sets this toolkit for an adapter whose base it has found.
         if trims := spec.settings.multi_model and spec.settings.toolkit == "huggingface":
             trimmer.prepare()
+            if spec.adapter_base:  # The cache would outweigh the adapter.
+                trimmer.limit_kernel_cache()
         metrics = Metrics(spec.name, spec.settings.metrics_config)
         warmup = Warmup(spec)
         profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
@@ -160,6 +163,8 @@ class Startup:
             "The model %s, so it starts again without the preloaded transformers, which is slower."
         )
         log.info(text, change)
+        # The model's own modules must not come before the standard library's in a new interpreter.
+        os.environ["PYTHONPATH"] = self._first_python_path
         self._exec_fresh_python()
 
     def _load_as_template(self, metrics: Metrics, is_fresh: bool) -> loader.LoadedModel:

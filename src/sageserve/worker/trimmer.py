@@ -19,9 +19,13 @@ _M_ARENA_MAX = -8
 _CACHED_KERNELS = 32  # oneDNN would keep 1024 of 30 kB, and compiles one for each length of text.
 
 
+def limit_kernel_cache() -> None:
+    """Keep few of oneDNN's kernels. That suits a transformer, and would slow convolutions."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_KERNELS))
+
+
 def prepare() -> None:
     """Keep what cannot be given back from growing. Call this before the model's load."""
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_KERNELS))
     if "MALLOC_ARENA_MAX" not in os.environ:  # glibc trims the end of its first arena only.
         with contextlib.suppress(AttributeError):  # musl has no such function.
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -13,6 +13,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 from sageserve.backends.script.importer import own_modules
@@ -31,6 +32,7 @@ class HeldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self) -> None:
         self._modules: dict[str, ModuleType] = {}
+        self._are_held = False
         self._preloaded: set[str] = set()  # All that was imported with them, by top-level name.
         self._variables: set[tuple[str, str]] = set()
         self._path: list[str] = []
@@ -50,6 +52,7 @@ class HeldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._variables, self._path = _variables(), list(sys.path)
         self._distributions = _distributions()
         if self._modules:
+            self._are_held = True
             sys.meta_path.insert(0, self)
 
     @contextlib.contextmanager
@@ -63,7 +66,7 @@ class HeldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def check(self) -> None:
         """Tell the watcher if the modules are still held, and a real import would differ now."""
-        if not (self._modules and self._on_change and self._watching_pid == os.getpid()):
+        if not (self._are_held and self._on_change and self._watching_pid == os.getpid()):
             return
         added_folders = [folder for folder in sys.path if folder not in self._path]
         if changed := dict(_variables() ^ self._variables):
@@ -76,15 +79,23 @@ class HeldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if spec := copy.copy(getattr(self._modules.get(name), "__spec__", None)):
+        module = self._modules.get(name) if self._are_held else None
+        if spec := copy.copy(getattr(module, "__spec__", None)):
             spec.loader = self
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
         """Put the modules back. The import returns the one that replaces `module` there."""
         self.check()
-        sys.modules.update(self._modules)
-        self._modules = {}
+        if self._are_held:
+            sys.modules.update(self._modules)
+            self._are_held = False
+        # Another thread may have put them back since this module's spec was found.
+        sys.modules[module.__name__] = self._modules[module.__name__]
+
+    def get_data(self, path: str) -> bytes:
+        """Read a file of a held package, for `pkgutil.get_data`."""
+        return Path(path).read_bytes()
 
 
 def _top_level(names: Collection[str]) -> set[str]:

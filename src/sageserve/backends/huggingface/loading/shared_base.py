@@ -66,7 +66,9 @@ def _can_be_mapped(file: Path) -> bool:
 def _converted(files: list[Path], widens: bool, store: Path) -> Path:
     """Return the converted form of these files, which stays for as long as this process lives."""
     stats = [file.stat() for file in files]
-    identity = [widens, *((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for s in stats)]
+    # Another base may get a deleted one's inode, with the same size and the date from its archive.
+    # Only the time of the last change to the inode is sure to differ.
+    identity = [widens, *((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats)]
     target = store / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.safetensors"
     store.mkdir(exist_ok=True)
     turn = os.open(store, os.O_RDONLY)
