@@ -45,13 +45,13 @@ def _peer(name, contender, processes, batch_size):
     return {f"{label}, batches of {batch_size}": (contender, changes)}
 
 
-def _embedders(batch_size):
-    """Infinity sorts its queue by length, so texts of mixed length suit a small batch size."""
+def _embedders(torch_batch, onnx_batch):
+    """Infinity sorts its queue by length, so batches far below its default of 32 pad less."""
     return (
         CLASSIFIERS
-        | _peer("Infinity, torch", INFINITY_TORCH, 2, batch_size)
-        | _peer("Infinity, ONNX", INFINITY_ONNX, 1, batch_size)
-        | _peer("Infinity, ONNX", INFINITY_ONNX, 2, batch_size)
+        | _peer("Infinity, torch", INFINITY_TORCH, 2, torch_batch)
+        | _peer("Infinity, ONNX", INFINITY_ONNX, 1, 2 * onnx_batch)
+        | _peer("Infinity, ONNX", INFINITY_ONNX, 2, onnx_batch)
     )
 
 
@@ -73,8 +73,8 @@ class Case:
 
 
 CASES = {
-    "embed-short": Case("embed-short", _embedders(16), {1: 16, CONNECTIONS: 192}),
-    "embed-mixed": Case("embed-mixed", _embedders(4), {1: 6, CONNECTIONS: 48}),
+    "embed-short": Case("embed-short", _embedders(8, 4), {1: 16, CONNECTIONS: 192}),
+    "embed-mixed": Case("embed-mixed", _embedders(4, 2), {1: 6, CONNECTIONS: 48}),
     "classify-short": Case("short-texts", CLASSIFIERS, {1: 6, CONNECTIONS: 48}),
     "classify-mixed": Case("mixed-texts", CLASSIFIERS, {1: 3, CONNECTIONS: 22}),
     "rerank": Case("rerank", RERANKERS, {1: 0.4, 2 * WORKERS: 1.4}),
