@@ -54,10 +54,9 @@ def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     """Compare a pair's output alone with its output between a longer text and a shorter one."""
     tokenizer, model = pipeline.tokenizer, pipeline.model
     # RoBERTa's positions skip a padding token, and ESM scales all tokens by the share of masks.
-    pair = ["Is it good?", f"It {tokenizer.pad_token or ''} is."]
     mask = tokenizer.mask_token if _is_embedded(tokenizer.mask_token_id, model) else ""
-    longer = f"This one text is a good deal {mask} longer than the pair that comes after it."
-    texts = [[longer], pair, ["A"]]
+    pair = [f"Is it {mask}?", f"It {tokenizer.pad_token or ''} is."]
+    texts = [["This one text is a good deal longer than the pair that follows it."], pair, ["A"]]
     rows = [dict(tokenizer(*each, return_attention_mask=True)) for each in texts]
     # A logit or two could agree by chance in half precision, so the states below are compared too.
     states: list[torch.Tensor] = []
