@@ -81,7 +81,7 @@ def alone(pipeline, row, output):
         ("Qwen3", {"num_key_value_heads": 1, "head_dim": 8}, Output.LOGITS, PADDED),
         ("Gemma2", {"num_key_value_heads": 1, "head_dim": 8}, Output.EVERY_TOKEN, PADDED),
         ("Albert", {"embedding_size": 8}, Output.LOGITS, PADDED),
-        ("Esm", ESM, Output.LOGITS, PADDED),
+        ("Esm", ESM, Output.LOGITS, ALONE if hub.IS_VERSION_4 else PADDED),
         ("MPNet", {}, Output.EVERY_TOKEN, PADDED),
         ("DebertaV2", {"pooler_hidden_size": 32}, Output.LOGITS, PADDED),
         ("ConvBert", {"embedding_size": 32}, Output.EVERY_TOKEN, ALONE),
