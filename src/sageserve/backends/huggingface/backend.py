@@ -98,7 +98,7 @@ class HuggingFaceBackend(ModelBackend):
 
     def decode(self, request: Request) -> Any:
         if request.route != INVOCATIONS:  # The other routes speak JSON, whatever the headers say.
-            return bodies.decode(request.body, _JSON, self._settings)
+            return bodies.decode(request.body or b"{}", _JSON, self._settings)
         data = bodies.decode(request.body, request.content_type, self._settings, self._columns)
         if self._refuses_locations:
             media.refuse_locations(data)

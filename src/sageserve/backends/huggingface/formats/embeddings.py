@@ -10,7 +10,8 @@ from sageserve.backends.huggingface.formats.interface import (
     BodyFormat,
     Record,
     filled_list,
-    has_own_keys,
+    given_keys,
+    has_toolkits_input,
 )
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.embedding import SentenceEmbedding, TokenIds
@@ -38,12 +39,13 @@ class EmbeddingsFormat(BodyFormat):
             )
 
     def recognizes(self, data: Any) -> bool:
-        return has_own_keys(data, self._task, "input")
+        keys = given_keys(data)
+        return "input" in keys and not has_toolkits_input(keys, self._task)
 
     def read(self, data: Any, place: str) -> Record:
-        if not isinstance(data, dict) or "input" not in data:
+        others = given_keys(data)
+        if (given := others.pop("input", None)) is None:
             raise BadRequest('The request has no "input". Send such as {"input": "Some text"}.')
-        others = {key: value for key, value in data.items() if key != "input" and value is not None}
         parameters = read_parameters(others, self._keys, "An embeddings request")
         name = parameters.pop("model", None) or self._model_name
         is_binary = parameters.pop("encoding_format", None) == "base64"
@@ -61,7 +63,7 @@ class EmbeddingsFormat(BodyFormat):
                 "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
             }
 
-        if isinstance(given := data["input"], str) or _is_ids(given):
+        if isinstance(given, str) or _is_ids(given):
             return Record([RawInput(_input(given), parameters, place)], reply)
         entries = [
             RawInput(_input(value), parameters, f"{place}Input {number}: ")

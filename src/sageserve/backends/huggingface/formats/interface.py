@@ -1,7 +1,7 @@
 """The interface of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.runner import RawInput
@@ -44,11 +44,14 @@ class BodyFormat(ABC):
         return None
 
 
-def has_own_keys(data: Any, task: Task, *keys: str) -> bool:
-    """Whether a body has one of these keys, and no input in the toolkit's format."""
-    if not isinstance(data, dict) or data.keys().isdisjoint(keys):
-        return False
-    return data.keys().isdisjoint(("inputs", *task.parts))
+def given_keys(data: Any) -> dict[str, Any]:
+    """Return a body's keys and values without those that are null, which clients send for unset."""
+    pairs = data.items() if isinstance(data, dict) else ()
+    return {key: value for key, value in pairs if value is not None}
+
+
+def has_toolkits_input(keys: Collection[str], task: Task) -> bool:
+    return any(key in keys for key in ("inputs", *task.parts))
 
 
 def filled_list(value: Any, name: str, example: str) -> list[Any]:

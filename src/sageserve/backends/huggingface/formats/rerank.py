@@ -12,7 +12,8 @@ from sageserve.backends.huggingface.formats.interface import (
     BodyFormat,
     Record,
     filled_list,
-    has_own_keys,
+    given_keys,
+    has_toolkits_input,
 )
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
@@ -58,14 +59,20 @@ class RerankFormat(BodyFormat):
             )
 
     def recognizes(self, data: Any) -> bool:
-        return has_own_keys(data, self._task, "query", *_OPTIONS)
+        keys = given_keys(data).keys()
+        if isinstance(self._task, Ranking) and keys.isdisjoint(("inputs", "text_pair")):
+            # A `text` beside a query is a slip, and its score by itself would mean nothing.
+            return "query" in keys or ("text" not in keys and not keys.isdisjoint(_OPTIONS))
+        is_rerank = "query" in keys or "text_pairs" in keys
+        return is_rerank and not has_toolkits_input(keys, self._task)
 
     def example(self) -> dict[str, Any]:
         return _EXAMPLE
 
     def read(self, data: Any, place: str) -> Record:
-        body = data if isinstance(data, dict) else {}
-        body = {key: value for key, value in body.items() if value is not None}
+        body = given_keys(data)
+        if "truncation" in body:  # Embeddings take this spelling too.
+            body.setdefault("truncate", body.pop("truncation"))
         if len(keys := body.keys() & _OPTIONS) != 1:
             raise BadRequest(
                 'To rerank, send "query" with either "texts" or "documents", or else "text_pairs". '

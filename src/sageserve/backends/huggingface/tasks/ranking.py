@@ -6,10 +6,11 @@ import torch
 
 from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.tasks.classification import TextClassification
-from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters
+from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters, text_of
 from sageserve.backends.huggingface.tasks.limits import TokenLimit, own_token_limit
 from sageserve.backends.huggingface.tasks.tokens import ASK_FOR_TRUNCATE_KEY, Counted
 from sageserve.config.settings import Settings
+from sageserve.errors import BadRequest
 
 
 class Pair(NamedTuple):
@@ -40,9 +41,14 @@ class Ranking(TextClassification):
         return sum(map(len, value)) if isinstance(value, Pair) else super().characters_in(value)
 
     def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+        if isinstance(value, list) and len(value) == 2:
+            raise BadRequest(
+                'Send pairs under "text_pairs", or as {"text": ..., "text_pair": ...}.'
+            )
         if not isinstance(value, Pair):
             return super().tokenize(value, parameters)
-        texts, limit = [self.cross_encoding.prompt + value.query, value.passage], self._limit
+        query, passage = text_of(value.query, "The query"), text_of(value.passage, "The passage")
+        texts, limit = [self.cross_encoding.prompt + query, passage], self._limit
         with self.counter.cutting_from(parameters.get("truncation_direction")):
             counted = self.counter.count(texts, {"truncation": True, "max_length": limit.tokens})
         # A cut at the model's own length is part of its definition. One at a setting's is not.
