@@ -136,7 +136,8 @@ def test_a_bad_base_is_named(trained, tmp_path, yaml, complaint):
 def test_a_base_key_that_does_nothing_gets_a_warning(trained, tmp_path, caplog):
     assert with_yaml(trained[0], tmp_path / "whole", "baseModel: shop/base") is None
     assert "the model has no adapter" in caplog.text
-    assert "Did you mean baseModel?" in next(near_misses({"base_model": "a/b"}, "yaml", []))
+    for slip in ("base_model", "baseModle"):
+        assert "Did you mean baseModel?" in next(near_misses({slip: "a/b"}, "yaml", []))
 
 
 def test_loads_share_a_download_and_its_failure_but_not_its_cancellation(trained, tmp_path):

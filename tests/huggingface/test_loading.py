@@ -229,6 +229,20 @@ def test_an_adapter_generates_what_peft_does(tmp_path, config):
     assert (pipeline.task, len(steps)) == ("text-generation", 8)
 
 
+def test_an_adapter_with_no_head_uses_that_of_its_base(tmp_path):
+    model = CLASSIFIER.from_pretrained(save(bert(id2label=LABELS), tmp_path / "base"))
+    model.add_adapter(peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "model")
+    assert_scores(load(tmp_path / "model"), model.eval())
+
+
+def test_an_adapters_config_of_another_network_is_named(tmp_path, base):
+    classifier(base).save_pretrained(tmp_path / "model")
+    gpt().config.save_pretrained(tmp_path / "model")
+    with pytest.raises(ModelError, match=r"does not fit.*is for gpt2, and the base is bert"):
+        load(tmp_path / "model")
+
+
 def test_a_sentence_transformers_adapter_keeps_its_pooling(tmp_path, base):
     model = lora(transformers.AutoModel.from_pretrained(base), "FEATURE_EXTRACTION")
     folder = tmp_path / "model"

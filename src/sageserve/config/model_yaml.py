@@ -46,7 +46,7 @@ def near_misses(own: Mapping[str, Any], file: str, keys: Iterable[str]) -> Itera
     ours = [*keys, "csvColumns", "hfTask", "weightDtype", BASE_KEY, BASE_REVISION_KEY, WARMUP_KEY]
     known = {name.lower(): name for name in ours}
     for name in own.keys() - known.values():
-        for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.9):
+        for near in difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.88):
             yield f"{name} in {file} is not one of our keys. Did you mean {known[near]}?"
 
 

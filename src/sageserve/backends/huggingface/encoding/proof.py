@@ -57,7 +57,7 @@ def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     mask = tokenizer.mask_token if _is_embedded(tokenizer.mask_token_id, model) else ""
     pair = [f"Is it {mask}?", f"It {tokenizer.pad_token or ''} is."]
     texts = [["This one text is a good deal longer than the pair that follows it."], pair, ["A"]]
-    rows = [dict(tokenizer(*each, return_attention_mask=True)) for each in texts]
+    rows = [dict(tokenizer(*each, return_attention_mask=True, verbose=False)) for each in texts]
     # A logit or two could agree by chance in half precision, so the states below are compared too.
     states: list[torch.Tensor] = []
     with model.base_model.register_forward_hook(lambda *call: states.append(call[-1][0])):

@@ -54,6 +54,7 @@ class AdaptedModel:
     def __init__(self, adapter: Adapter, base: Path) -> None:
         """Refuse an adapter that cannot be served, before its base is loaded."""
         self._adapter, self._base = adapter, base
+        self.task = _TASKS.get(str(adapter.config.get("task_type")))
         self._check_kind()
         files = files_to_load(adapter.folder, ADAPTER_WEIGHTS)
         if not files:
@@ -68,7 +69,6 @@ class AdaptedModel:
         self._label_count = heads[-1][0] if heads else None
         self._config = self._merged_config()
         self.has_common_base = adapter.own_base is None  # Other adapters may use the same files.
-        self.task = _TASKS.get(str(adapter.config.get("task_type")))
 
     def supplies(self, weight: str) -> bool:
         """Return whether the adapter has its own value for one of the model's weights."""
@@ -195,6 +195,11 @@ class AdaptedModel:
             config = peft.PeftConfig.from_pretrained(folder)
             config.inference_mode = True
             kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type or "", peft.PeftModel)
+            # peft's classifiers insist on a head of the adapter's own. One from transformers'
+            # `add_adapter` has none, and uses the base's.
+            has_head = self._label_count or config.is_prompt_learning or config.modules_to_save
+            if config.task_type in ("SEQ_CLS", "TOKEN_CLS") and not has_head:
+                kind = peft.PeftModel
             wrapper = kind(model, config)
             options: dict[str, Any] = {"torch_device": "cpu"}
             if renamed := getattr(model, "_checkpoint_conversion_mapping", None):
