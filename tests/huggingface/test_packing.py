@@ -2,6 +2,7 @@
 
 import functools
 import json
+import platform
 import random
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from support.pretrained import TEXTS, assert_same
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder
+from sageserve.backends.huggingface.encoding.fused import FusedEncoder, can_fuse
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder
 from sageserve.backends.huggingface.encoding.proof import proven_encoder
 
@@ -30,6 +32,7 @@ SIZES = {
 WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 WORDS = ["a", "good", "bad", "day", "night", "is", "was", "[PAD]", "[SEP]", "[MASK]"]
 ESM = {"token_dropout": True, "mask_token_id": 103, "use_cache": False, "type_vocab_size": 0}
+IS_X86 = platform.machine() == "x86_64"
 PACKED, PADDED, ALONE = PackedEncoder, PaddedEncoder, Encoder
 
 
@@ -94,11 +97,37 @@ def test_each_network_shares_calls_in_the_best_way_that_is_right(network, option
     encoder = proven_encoder(pipeline, output, [PACKED, PADDED])
     # Few networks of transformers 4 take an attention function.
     assert type(encoder) is best or (hub.IS_VERSION_4 and (best, type(encoder)) == (PACKED, PADDED))
+    assert_like_alone(encoder, pipeline)
+
+
+def assert_like_alone(encoder, pipeline):
     rows = random_rows(pipeline)
     outputs = dict(encoder.run(rows))
     for index, row in enumerate(rows):
-        wanted = alone(pipeline, row, output)
+        wanted = alone(pipeline, row, encoder.output)
         torch.testing.assert_close(outputs[index], wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(hub.IS_VERSION_4 or not IS_X86, reason="Nothing is fused there.")
+@pytest.mark.parametrize("output", Output)
+@pytest.mark.parametrize(
+    "network", ["Bert", "Camembert", "DistilBert", "Electra", "Roberta", "XLMRoberta"]
+)
+@torch.no_grad()
+def test_fused_layers_give_the_models_own_output(network, output):
+    pipeline = pipeline_for(network, output, layer_norm_eps=0.01)
+    for name, parameter in pipeline.model.named_parameters():
+        if "bias" in name or "norm" in name.lower():  # These begin as zeros and ones.
+            parameter.add_(torch.randn_like(parameter) / 4)
+    assert can_fuse(pipeline.model, 2**30) and not can_fuse(pipeline.model, 2**20)
+    encoder = proven_encoder(pipeline, output, [FusedEncoder])
+    assert type(encoder) is FusedEncoder
+    assert_like_alone(encoder, pipeline)
+
+
+def test_a_model_among_many_keeps_no_copy_of_its_weights():
+    model = tiny_tasks.Served("text-classification", multi_model=True)
+    assert model.executor.backend.capabilities.grouping in (PACKED.grouping, PADDED.grouping)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -110,9 +139,9 @@ def test_a_head_that_reads_all_tokens_is_seen_however_little_they_matter(dtype):
 
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")
 @pytest.mark.parametrize("name", [hub.SENTIMENT, hub.SENTENCES, hub.ENTITIES])
-def test_the_usual_models_are_packed(name):
+def test_the_usual_models_are_packed_and_fused(name):
     backend = backend_for(hub.downloaded(name), HuggingFaceBackend)
-    assert backend.capabilities.grouping == PACKED.grouping
+    assert backend.capabilities.grouping == (FusedEncoder if IS_X86 else PACKED).grouping
 
 
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")

@@ -15,6 +15,7 @@ from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_l
 from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
+from sageserve.backends.huggingface.tasks.interface import Leeway
 from sageserve.backends.huggingface.tasks.others import PassThroughTask
 from sageserve.backends.interface import ModelBackend, ModelSetup
 from sageserve.backends.pytorch.placement import worker_device
@@ -71,8 +72,7 @@ class HuggingFaceBackend(ModelBackend):
         self._caller = caller = PipelineCaller(model, limits, setup.public_name)
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
-        script_has_model = setup.has_hook("model_fn", "model_warmup_fn", "stream_fn")
-        task.prove_grouping(may_change_model=not script_has_model)
+        task.prove_grouping(_leeway(setup))
         if reason := task.ungroupable_reason:
             self.unfused_warning = f"A batch's requests run one by one, because {reason}."
         if not setup.has_hook("model_fn"):
@@ -125,3 +125,14 @@ class HuggingFaceBackend(ModelBackend):
         accept = request.accept_or(default) if request.route == INVOCATIONS else _JSON
         body, content_type = bodies.encode(prediction, accept, default, request.is_one_record)
         return make_reply(request, body, content_type)
+
+
+def _leeway(setup: ModelSetup) -> Leeway:
+    """Allow no copy of the weights on a multi-model endpoint, whose memory holds more models."""
+    if setup.has_hook("model_fn", "model_warmup_fn", "stream_fn"):
+        return Leeway()
+    from sageserve.backends.huggingface.loading.dtype import room_for_weights
+
+    return Leeway(
+        True, 0 if setup.settings.multi_model else room_for_weights(setup.memory_per_copy)
+    )

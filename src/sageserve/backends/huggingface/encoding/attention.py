@@ -55,9 +55,9 @@ class Pack:
 
     def __init__(self, lengths: list[int], span_tokens: int, device: torch.device) -> None:
         """Short inputs share a span of up to `span_tokens`, since each kernel call has a cost."""
-        self._starts = [0, *itertools.accumulate(lengths)][:-1]
+        self.starts = [0, *itertools.accumulate(lengths)][:-1]
         self._spans: list[_Span] = []
-        for start, length in zip(self._starts, lengths, strict=True):
+        for start, length in zip(self.starts, lengths, strict=True):
             if self._spans and start + length - self._spans[-1].tokens.start <= span_tokens:
                 tokens, firsts = self._spans.pop()
                 span = _Span(slice(tokens.start, start + length), [*firsts, start - tokens.start])
@@ -96,23 +96,35 @@ class Pack:
         return masks
 
     def attend(
-        self, query: Any, key: Any, value: Any, masks: "Masks", scale: float | None
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        masks: "Masks",
+        scale: float | None = None,
+        first_tokens_only: bool = False,
     ) -> torch.Tensor:
         """Take tensors of (1, heads, tokens, width), and give one of (1, tokens, heads, width)."""
-        if self._attended is not None:
-            return self._attended
         self.has_attended = True
         if (sharing := query.shape[1] // key.shape[1]) > 1:  # Several heads share their keys.
             key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
         parts = []
         for (tokens, firsts), mask in zip(self._spans, masks, strict=True):
             queries = query[:, :, tokens]
-            if self._attends_first_tokens:
+            if first_tokens_only:
                 queries, mask = queries[:, :, firsts], None if mask is None else mask[firsts]
             keys, values = key[:, :, tokens], value[:, :, tokens]
             part = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             parts.append(part.transpose(1, 2))
-        result = torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+
+    def attend_for_layer(
+        self, query: Any, key: Any, value: Any, masks: "Masks", scale: float | None
+    ) -> torch.Tensor:
+        """Attend for a model's own layer, which `keep_first_tokens` may be running twice."""
+        if self._attended is not None:
+            return self._attended
+        result = self.attend(query, key, value, masks, scale, self._attends_first_tokens)
         if self._attends_first_tokens:
             raise _FirstTokensAttended(result)
         return result
@@ -129,7 +141,7 @@ class Pack:
             run_layer()
         except _FirstTokensAttended as stop:
             self._attended = stop.result.transpose(0, 1)
-            return torch.as_tensor(states[0, self._starts, None])
+            return torch.as_tensor(states[0, self.starts, None])
         raise CannotPack("its last layer has no attention")
 
 
@@ -165,4 +177,4 @@ def _attend(
     for name in options.keys() - _KNOWN_OPTIONS:
         if torch.is_tensor(options[name]) or options[name]:
             raise CannotPack(f"its attention takes {name}")
-    return _current.get().attend(query, key, value, attention_mask, scaling), None
+    return _current.get().attend_for_layer(query, key, value, attention_mask, scaling), None

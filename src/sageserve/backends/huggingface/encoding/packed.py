@@ -24,7 +24,7 @@ class PackedEncoder(Encoder):
         attention.register()
         self._model = pipeline.model
         self._padding_id = position_padding_id(self._model)
-        self._last_layer = None if output is Output.EVERY_TOKEN else _last_layer(self._model)
+        self._last_layer = None if output is Output.EVERY_TOKEN else layers_of(self._model)[-1]
 
     def _divide(self, lengths: list[int]) -> Iterator[list[int]]:
         """Fill calls evenly, since a last one with few tokens would waste most of its time."""
@@ -51,7 +51,7 @@ class PackedEncoder(Encoder):
             pack = Pack(lengths, self._budget.span_tokens, self._pipeline.device)
             inputs = self._as_tensors(batch)
             inputs["position_ids"] = self._position_ids(inputs["input_ids"][0], pack)[None]
-            with pack.in_use(self._model.config), self._keeping_first_tokens(pack):
+            with pack.in_use(self._model.config), self._adapting_layers(pack):
                 output = self._model.forward(**inputs, **self._options)[0]
             output = output.to("cpu", torch.float32)
         if not pack.has_attended:
@@ -79,7 +79,7 @@ class PackedEncoder(Encoder):
         before = totals[firsts] - counts[firsts].long()
         return (totals - before) * counts + self._padding_id
 
-    def _keeping_first_tokens(self, pack: Pack) -> contextlib.AbstractContextManager[Any]:
+    def _adapting_layers(self, pack: Pack) -> contextlib.AbstractContextManager[Any]:
         """Have the last layer give a batch of first tokens, if the task reads no others."""
         if self._last_layer is None:
             return contextlib.nullcontext()
@@ -91,11 +91,11 @@ class PackedEncoder(Encoder):
         return self._last_layer.register_forward_pre_hook(before_layer, with_kwargs=True)
 
 
-def _last_layer(model: Any) -> torch.nn.Module:
+def layers_of(model: Any) -> torch.nn.ModuleList:
     for module in model.modules():
         if (
             isinstance(module, torch.nn.ModuleList)
             and len(module) == model.config.num_hidden_layers
         ):
-            return module[-1]
+            return module
     raise CannotPack("it has no list of layers")

@@ -9,6 +9,7 @@ from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.interface import (
     EXAMPLE_TEXT,
     CheckedInput,
+    Leeway,
     Parameters,
     Task,
     text_of,
@@ -47,7 +48,7 @@ class SingleTextTask(Task):
 class FillMask(SingleTextTask):
     """Proposes words for the masks in a text."""
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
+    def prove_grouping(self, leeway: Leeway) -> None:
         self.ungroupable_reason = padding_objection(self.pipeline)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
@@ -109,7 +110,7 @@ class ExtractiveAnswering(Task):
 
     parts = ("question", "context")
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
+    def prove_grouping(self, leeway: Leeway) -> None:
         self.ungroupable_reason = padding_objection(self.pipeline)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
+from sageserve.backends.huggingface.encoding.fused import FusedEncoder, can_fuse
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder
 from sageserve.backends.huggingface.encoding.proof import PADDING_MATTERS, proven_encoder
 from sageserve.backends.huggingface.grouping import call_budget
@@ -16,6 +17,7 @@ from sageserve.backends.huggingface.tasks.interface import (
     Answer,
     CheckedInput,
     Group,
+    Leeway,
     Parameters,
     Task,
 )
@@ -47,9 +49,12 @@ class EncodingTask(Task):
             return 0
         return call_budget(self.pipeline.device).tokens
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
-        may_pack = may_change_model and _is_stock(self.pipeline.model)
-        kinds = [PackedEncoder, PaddedEncoder] if may_pack else [PaddedEncoder]
+    def prove_grouping(self, leeway: Leeway) -> None:
+        kinds: list[type[Encoder]] = [PaddedEncoder]
+        if leeway.may_change_calls and _is_stock(model := self.pipeline.model):
+            kinds.insert(0, PackedEncoder)
+            if can_fuse(model, leeway.room):
+                kinds.insert(0, FusedEncoder)
         self.encoder = proven_encoder(self.pipeline, self.encoder.output, kinds)
         self.ungroupable_reason = None if self.encoder.grouping else PADDING_MATTERS
 

@@ -56,6 +56,13 @@ class Group(NamedTuple):
     batch_size: int  # How many of their rows a pipeline may put into one call of its model.
 
 
+class Leeway(NamedTuple):
+    """What a task may do to its model for the sake of speed."""
+
+    may_change_calls: bool = False  # No script can reach the model, or watch its calls.
+    room: float = 0  # The bytes that its weights and any copy of them may take.
+
+
 class Answer(NamedTuple):
     """What the pipeline has given for one input, and what that has used."""
 
@@ -110,11 +117,8 @@ class Task:
         """The tokens in a batch that no setting has asked for, or 0 if there is to be none."""
         return 0
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
-        """Find out at the load how inputs can share calls of the model. Until then they do not.
-
-        A model may be changed only if no script can reach it or watch its calls.
-        """
+    def prove_grouping(self, leeway: Leeway) -> None:
+        """Find out at the load how inputs can share calls of the model. Until then they do not."""
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {}

@@ -10,7 +10,7 @@ from sageserve.backends.huggingface.bodies import is_image
 from sageserve.backends.huggingface.media import MediaReader
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.decoding import Decoding
-from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters, Task
+from sageserve.backends.huggingface.tasks.interface import CheckedInput, Leeway, Parameters, Task
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit, audio_seconds
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType, integer, number
 from sageserve.config.settings import Settings
@@ -78,7 +78,7 @@ class ImageClassification(MediaTask):
             "timeout": TIMEOUT,
         }
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
+    def prove_grouping(self, leeway: Leeway) -> None:
         self.ungroupable_reason = None  # Images of one size are stacked, and never padded.
 
     def example(self) -> dict[str, Any]:

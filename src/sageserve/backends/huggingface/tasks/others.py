@@ -13,7 +13,12 @@ from sageserve.backends.huggingface.media import takes_media
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.decoding import Decoding
 from sageserve.backends.huggingface.tasks.generation import keeps_cache_on_model
-from sageserve.backends.huggingface.tasks.interface import EXAMPLE_TEXT, CheckedInput, Parameters
+from sageserve.backends.huggingface.tasks.interface import (
+    EXAMPLE_TEXT,
+    CheckedInput,
+    Leeway,
+    Parameters,
+)
 from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
 from sageserve.backends.huggingface.tasks.media_tasks import (
     LABELLING,
@@ -255,7 +260,7 @@ class CustomTask(PassThroughTask):
             declared |= self.decoding.declare_parameters()
         return declared
 
-    def prove_grouping(self, may_change_model: bool = False) -> None:
+    def prove_grouping(self, leeway: Leeway) -> None:
         self.ungroupable_reason = "model_fn does not return one of transformers' own pipelines"
 
     def example(self) -> None:

@@ -1,0 +1,118 @@
+"""Runs the layers of BERT and its close relatives on a CPU, in few kernels.
+
+With no padding left, a call's time goes to rearranging the weights for each product, to passes over
+the activations, and to the Python between a hundred modules. So the weights are copied once into
+oneDNN's own layout, and its products also apply the bias, the GELU and the residual.
+"""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.functional import layer_norm
+
+from sageserve.backends.huggingface.encoding.attention import CannotPack, Masks, Pack
+from sageserve.backends.huggingface.encoding.encoder import Output
+from sageserve.backends.huggingface.encoding.packed import PackedEncoder, layers_of
+
+# The names of a layer's query, key, value, output, widening and narrowing, and of its two norms.
+_BERT = (
+    "attention.self.query attention.self.key attention.self.value attention.output.dense "
+    "intermediate.dense output.dense attention.output.LayerNorm output.LayerNorm"
+)
+_DISTILBERT = (
+    "attention.q_lin attention.k_lin attention.v_lin attention.out_lin "
+    "ffn.lin1 ffn.lin2 sa_layer_norm output_layer_norm"
+)
+_PARTS = {
+    **dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), _BERT),
+    "distilbert": _DISTILBERT,
+}
+_USUAL_TOKENS = 256  # oneDNN chooses a layout for calls of about this size. Any size can use it.
+
+
+def can_fuse(model: Any, room: float) -> bool:
+    """Whether we know a model's layers, and `room` bytes hold it beside a copy of their weights."""
+    config = model.config
+    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+    if config.model_type not in _PARTS or activation != "gelu":
+        return False
+    is_plain = (model.device.type, model.dtype) == ("cpu", torch.float32)
+    size = sum(each.nbytes for part in (model, layers_of(model)) for each in part.parameters())
+    return is_plain and platform.machine() == "x86_64" and size <= room
+
+
+class FusedEncoder(PackedEncoder):
+    """Packs its rows, and has the model run our layers in place of its own."""
+
+    grouping = "inputs packed with no padding, in fused layers"
+
+    def __init__(self, pipeline: Any, output: Output) -> None:
+        super().__init__(pipeline, output)
+        self._layers = {
+            layer: _Layer(layer, self._model.config) for layer in layers_of(self._model)
+        }
+
+    @contextlib.contextmanager
+    def _adapting_layers(self, pack: Pack) -> Iterator[None]:
+        for module, layer in self._layers.items():
+            module.forward = functools.partial(layer.run, pack, module is self._last_layer)
+        try:
+            yield
+        finally:
+            for module in self._layers:
+                del module.forward
+
+
+class _Layer:
+    """Attention and a feed-forward network, each followed by its residual and a norm."""
+
+    def __init__(self, module: torch.nn.Module, config: Any) -> None:
+        parts: list[Any] = list(map(module.get_submodule, _PARTS[config.model_type].split()))
+        *self._linears, first_norm, second_norm = parts
+        if any(type(each) is not torch.nn.Linear for each in self._linears):
+            raise CannotPack("it has an adapter's layers")
+        self._heads = config.num_attention_heads
+        self._norms = [
+            (each.normalized_shape, each.weight, each.bias, each.eps)
+            for each in (first_norm, second_norm)
+        ]
+
+    @functools.cached_property
+    def _weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The weights and biases of four products. The first makes the queries, keys and values."""
+        groups = [self._linears[:3], *([each] for each in self._linears[3:])]
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        return [
+            (
+                reorder(torch.cat([each.weight for each in group]), _USUAL_TOKENS),
+                torch.cat([each.bias for each in group]),
+            )
+            for group in groups
+        ]
+
+    def run(
+        self, pack: Pack, keeps_first_tokens: bool, states: Any, masks: Any, *_: Any, **__: Any
+    ) -> torch.Tensor:
+        """Stand in for the module's `forward`. It may give a batch of each input's first token."""
+        if not isinstance(masks, Masks):
+            raise CannotPack("it has masks of its own")
+        linear, tokens = torch.ops.mkldnn._linear_pointwise, states[0]
+        projection, output, widening, narrowing = self._weights
+        projected = linear(tokens, *projection, "none", [], "")
+        query, key, value = projected.view(1, len(tokens), 3, self._heads, -1).permute(
+            2, 0, 3, 1, 4
+        )
+        attended = pack.attend(query, key, value, masks, first_tokens_only=keeps_first_tokens)
+        if keeps_first_tokens:
+            tokens = tokens[pack.starts]
+        tokens = linear.binary(attended.view_as(tokens), tokens, *output, "add")
+        tokens = layer_norm(tokens, *self._norms[0])
+        tokens = linear.binary(
+            linear(tokens, *widening, "gelu", [], "none"), tokens, *narrowing, "add"
+        )
+        tokens = layer_norm(tokens, *self._norms[1])
+        return tokens[:, None] if keeps_first_tokens else tokens[None]
