@@ -16,7 +16,7 @@ class CallBudget(NamedTuple):
 
 
 def call_budget(device: torch.device) -> CallBudget:
-    return CallBudget(1024, 24, 64) if device.type == "cpu" else CallBudget(8192, 1024, 1024)
+    return CallBudget(1024, 24, 32) if device.type == "cpu" else CallBudget(8192, 1024, 1024)
 
 
 def by_parameters(all_parameters: Iterable[Mapping[str, Any]]) -> Iterable[list[int]]:

@@ -2,7 +2,7 @@
 
 With no padding left, a call's time goes to rearranging the weights for each product, to passes over
 the activations, and to the Python between a hundred modules. So the weights are copied once into
-oneDNN's own layout, and its products also apply the bias, the GELU and the residual.
+oneDNN's own layout, and its products also apply the bias and the residual.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.functional import layer_norm
+from torch.nn.functional import gelu, layer_norm
 
 from sageserve.backends.huggingface.encoding.attention import CannotPack, Masks, Pack
 from sageserve.backends.huggingface.encoding.encoder import Output
@@ -111,8 +111,7 @@ class _Layer:
             tokens = tokens[pack.starts]
         tokens = linear.binary(attended.view_as(tokens), tokens, *output, "add")
         tokens = layer_norm(tokens, *self._norms[0])
-        tokens = linear.binary(
-            linear(tokens, *widening, "gelu", [], "none"), tokens, *narrowing, "add"
-        )
+        widened = gelu(linear(tokens, *widening, "none", [], ""))  # A fused GELU is slower.
+        tokens = linear.binary(widened, tokens, *narrowing, "add")
         tokens = layer_norm(tokens, *self._norms[1])
         return tokens[:, None] if keeps_first_tokens else tokens[None]
