@@ -41,7 +41,7 @@ def can_fuse(model: Any, room: float) -> bool:
     if config.model_type not in _PARTS or activation != "gelu":
         return False
     is_plain = (model.device.type, model.dtype) == ("cpu", torch.float32)
-    size = sum(each.nbytes for part in (model, layers_of(model)) for each in part.parameters())
+    size = sum(4 * each.numel() for part in (model, layers_of(model)) for each in part.parameters())
     return is_plain and platform.machine() == "x86_64" and size <= room
 
 

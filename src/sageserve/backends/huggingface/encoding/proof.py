@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder
+from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
 from sageserve.backends.huggingface.tasks.limits import embedding_rows
 from sageserve.logs.loggers import log
 
@@ -52,12 +52,8 @@ def _changes_with_length(config: Any) -> bool:
 @torch.no_grad()
 def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     """Compare a pair's output alone with its output between a longer text and a shorter one."""
-    tokenizer, model = pipeline.tokenizer, pipeline.model
-    # RoBERTa's positions skip a padding token, and ESM scales all tokens by the share of masks.
-    mask = tokenizer.mask_token if _is_embedded(tokenizer.mask_token_id, model) else ""
-    pair = [f"Is it {mask}?", f"It {tokenizer.pad_token or ''} is."]
-    texts = [["This one text is a good deal longer than the pair that follows it."], pair, ["A"]]
-    rows = [dict(tokenizer(*each, return_attention_mask=True, verbose=False)) for each in texts]
+    model = pipeline.model
+    rows = _trial_rows(pipeline.tokenizer, model)
     # A logit or two could agree by chance in half precision, so the states below are compared too.
     states: list[torch.Tensor] = []
     with model.base_model.register_forward_hook(lambda *call: states.append(call[-1][0])):
@@ -70,8 +66,22 @@ def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     return _is_close(together[1], alone, rounding)
 
 
-def _is_embedded(token_id: int | None, model: Any) -> bool:
-    return token_id is not None and token_id < (embedding_rows(model) or 0)
+def _trial_rows(tokenizer: Any, model: Any) -> list[Row]:
+    """Tokenise the trial. An id that the model has no embedding for would break a GPU."""
+    known = embedding_rows(model) or len(tokenizer)
+    # RoBERTa's positions skip a padding token, and ESM scales all tokens by the share of masks.
+    has_mask = tokenizer.mask_token_id is not None and tokenizer.mask_token_id < known
+    pair = [
+        f"Is it {tokenizer.mask_token if has_mask else ''}?",
+        f"It {tokenizer.pad_token or ''} is.",
+    ]
+    if getattr(model.config, "type_vocab_size", 0) == 1:
+        pair = [" ".join(pair)]
+    texts = [["This one text is a good deal longer than the pair that follows it."], pair, ["A"]]
+    rows = [dict(tokenizer(*each, return_attention_mask=True, verbose=False)) for each in texts]
+    if max(max(row["input_ids"]) for row in rows) >= known:
+        raise IndexError("The tokenizer has tokens that the model lacks.")
+    return rows
 
 
 def _is_close(got: torch.Tensor, wanted: torch.Tensor, rounding: float) -> bool:

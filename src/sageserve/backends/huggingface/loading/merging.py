@@ -74,7 +74,11 @@ def _reason_against(model: Any, weights: list[Any], memory: int | None) -> str |
     if any(owners[id(weight)] > 1 for weight in weights):
         return "it changes a layer whose weights are tied to another's"
     # Workers that load for themselves share a base through its file, but not once it is merged.
-    needed = sum(each.nbytes for each in (*model.parameters(), *weights) if each.is_cpu)
+    needed = sum(
+        each.numel() * each.element_size()
+        for each in (*model.parameters(), *weights)
+        if each.is_cpu
+    )
     if needed and needed > room_for_weights(memory):
         return "memory is short for a merged copy of the weights"
     return None
