@@ -61,3 +61,16 @@ def test_check_reports_the_batches(folder):
     result = cli.run("check", folder, "--engine", "direct", "--workers", 1)
     assert result.code == 0
     assert BATCHES in " ".join(result.out.split())
+
+
+@pytest.mark.only_on("direct")
+def test_a_worker_does_not_grow_with_each_length_of_input(engine, tmp_path):
+    sizes = {"hidden_size": 384, "num_hidden_layers": 1}
+    tiny_models.save(tiny_models.bert(**sizes), tmp_path / "model")
+    with Server(tmp_path, SAGEMAKER_TS_MIN_WORKERS=1, OMP_NUM_THREADS=1) as server:
+        (worker,) = server.ready().workers()
+        assert server.invoke({"inputs": "a " * 300}).status == 200
+        before = worker.memory_info().rss
+        for length in range(1, 300):
+            assert server.invoke({"inputs": "a " * length}).status == 200
+        assert worker.memory_info().rss - before < 150 * 2**20  # Unbounded caches take 250.

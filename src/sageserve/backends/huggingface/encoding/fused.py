@@ -7,6 +7,7 @@ oneDNN's own layout, and its products also apply the bias and the residual.
 
 import contextlib
 import functools
+import os
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,16 @@ _PARTS = {
     "distilbert": _DISTILBERT,
 }
 _USUAL_TOKENS = 256  # oneDNN chooses a layout for calls of about this size. Any size can use it.
+# Each new count of tokens makes four kernels of 300 kB, and by default two caches keep 1024 each.
+# The second is torch's own for each thread, and need only last through the layers of one call.
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "8"}
+
+
+def bound_kernel_caches(config: Any) -> None:
+    """Keep a worker from growing with each length of input. This must precede any computing."""
+    if config.model_type in _PARTS:
+        for name, size in _CACHE_SIZES.items():
+            os.environ.setdefault(name, size)
 
 
 def can_fuse(model: Any, room: float) -> bool:
@@ -83,7 +94,10 @@ class _Layer:
 
     @functools.cached_property
     def _weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The weights and biases of four products. The first makes the queries, keys and values."""
+        """The weights and biases of four products. The first makes the queries, keys and values.
+
+        The load's proof makes this copy, so workers that are forked after the load share it.
+        """
         groups = [self._linears[:3], *([each] for each in self._linears[3:])]
         reorder = torch.ops.mkldnn._reorder_linear_weight
         return [
@@ -97,7 +111,7 @@ class _Layer:
     def run(
         self, pack: Pack, keeps_first_tokens: bool, states: Any, masks: Any, *_: Any, **__: Any
     ) -> torch.Tensor:
-        """Stand in for the module's `forward`. It may give a batch of each input's first token."""
+        """Stand in for the module's `forward`. With `keeps_first_tokens`, give only those."""
         if not isinstance(masks, Masks):
             raise CannotPack("it has masks of its own")
         linear, tokens = torch.ops.mkldnn._linear_pointwise, states[0]

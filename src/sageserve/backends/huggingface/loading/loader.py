@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
+from sageserve.backends.huggingface.encoding.fused import bound_kernel_caches
 from sageserve.backends.huggingface.loading.linked_folder import files_of, linked_folder
 from sageserve.config.model_yaml import BASE_KEY
 from sageserve.config.settings import Settings
@@ -169,6 +170,7 @@ class _Loader:
         task = (
             asked or stated_task or registry.infer_task(folder, config.architectures, trained_for)
         )
+        bound_kernel_caches(config)
         task = registry.main_name(task, folder, config)
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
