@@ -51,7 +51,7 @@ setup(
     ],
     extras_require={
         "examples": ["transformers"],
-        "huggingface": ["peft>=0.13", "transformers[sentencepiece]>=4.46,<6"],
+        "huggingface": ["llguidance>=1.9", "peft>=0.13", "transformers[sentencepiece]>=4.46,<6"],
         "plot": ["matplotlib>=3.7"],
     },
     entry_points={

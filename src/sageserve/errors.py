@@ -52,6 +52,12 @@ class ModelError(SageserveError):
 class BadRequest(SageserveError):
     status = 400
 
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        """An error in OpenAI's shape shows the field at fault, and a code for programs."""
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
 
 class NotFound(SageserveError):
     status = 404
@@ -120,7 +126,7 @@ class Unavailable(Refusal):
 
 
 class QueueFull(Unavailable):
-    """Too many requests are waiting. On a /v1 route this is a 429, as clients expect there."""
+    """Too many requests are waiting."""
 
 
 class TimedOut(SageserveError):
@@ -172,18 +178,22 @@ def is_openai_path(path: str) -> bool:
     return path == "/v1" or path.startswith("/v1/")
 
 
-def error_status(error: SageserveError, path: str) -> int:
-    return 429 if isinstance(error, QueueFull) and is_openai_path(path) else error.status
-
-
-def error_body(status: int, message: str, request_id: str, path: str) -> bytes:
+def error_body(
+    status: int, message: str, request_id: str, path: str, cause: BaseException | None = None
+) -> bytes:
     """Write the JSON body of every error reply, in the shape that the path's callers expect."""
-    if not is_openai_path(path):
-        return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
+    if is_openai_path(path):
+        return openai_error(status, message, cause)
+    return json.dumps({"code": status, "message": message, "requestId": request_id}).encode()
+
+
+def openai_error(status: int, message: str, cause: BaseException | None = None) -> bytes:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     if status == 429:
         kind = "rate_limit_error"
     error = {"message": message, "type": kind, "param": None, "code": None}
+    if isinstance(cause, BadRequest):
+        error |= {"param": cause.param, "code": cause.code}
     return json.dumps({"error": error}).encode()
 
 

@@ -185,7 +185,7 @@ def test_a_busy_machine_is_told_from_a_model_that_waits(
     environ = clean_environment() | {"SAGESERVE_ENGINE": engine}
     # A target that nothing meets ends the trial after the lone caller.
     request, deadline = Sample.read(sample, None, None), time.monotonic() + 120
-    measured = Bench(ModelFolder(model, model), environ, engine, request, 0, 1, deadline).run(None)
+    measured = Bench(ModelFolder(model, model), environ, request, 0, 1, deadline).run(None)
 
     assert measured.points[0].mean_ms > 2 * measured.cpu_ms
     assert (measured.waiting_share > 0) == (script == WAITING)

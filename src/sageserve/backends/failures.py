@@ -190,4 +190,4 @@ def error_reply(request: Request, error: BaseException) -> Reply:
     for name in [name for name in headers if str(name).lower().startswith("content-")]:
         del headers[name]  # They describe a body that was never made.
     headers["content-type"] = "application/json"
-    return Reply(status, headers, error_body(status, message, request.id, request.route))
+    return Reply(status, headers, error_body(status, message, request.id, request.route, error))

@@ -114,6 +114,7 @@ class ModelSetup:
     hooks: Collection[str] = ()  # The names of the hooks that the script defines.
     adapter_base: Path | None = None  # The base of an adapter that has come without one.
     memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
+    workers_per_copy: int = 1  # So many workers may share one copy.
     may_batch_by_default: bool = False  # The backend may ask for batches, by its `batch_tokens`.
     public_name: str = MODEL_NAME  # What replies in OpenAI's format call the model.
 

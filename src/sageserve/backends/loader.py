@@ -127,7 +127,8 @@ def load_backend(
     _end_load(context)
 
     backend: Backend = ScriptBackend(script, model_backend) if code else model_backend
-    if spec.batch_size > 1 and not backend.capabilities.fuses_batches:
+    shares_steps = backend.capabilities.shares_steps and spec.slots > 1
+    if spec.batch_size > 1 and not (backend.capabilities.fuses_batches or shares_steps):
         if settings.batch_mode == "concat" and not backend.unfused_warning:
             backend = ConcatBackend(backend)
         else:
@@ -162,6 +163,7 @@ def _load_model(spec: ModelSpec, script: UserScript) -> tuple[ModelBackend, dict
         tuple(hooks),
         Path(spec.adapter_base) if spec.adapter_base else None,
         spec.memory_per_copy,
+        spec.workers_per_copy,
         spec.may_batch_by_default,
         spec.public_name,
     )

@@ -12,7 +12,7 @@ from ts.context import RequestProcessor
 
 from sageserve.errors import SageserveError
 from sageserve.protocol.frames import INVOCATIONS
-from sageserve.protocol.messages import Usage
+from sageserve.protocol.messages import Generating, Usage
 
 DECODE, PREDICT, ENCODE, WAIT = range(4)  # The steps among which a request's time is divided.
 
@@ -128,6 +128,9 @@ class Request(RequestProcessor):  # type: ignore[misc]
 
     def add_usage(self, usage: Usage) -> None:
         self.usage = self.usage + usage if self.usage else usage
+
+    def report(self, progress: Generating) -> None:
+        """Tell the server how the generation goes. On stock TorchServe there is none to tell."""
 
     # The reply.
 

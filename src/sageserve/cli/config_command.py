@@ -1,6 +1,5 @@
 """`sageserve config`: print the settings in force, and what TorchServe would be given."""
 
-import functools
 import logging
 import shlex
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.config.settings import IGNORED, Settings, misspellings, variables
 from sageserve.config.user import UserConfig
 from sageserve.config.validators import SECRET
+from sageserve.models.huggingface.language_model import is_language_model
 from sageserve.models.layout.find import find_layout
 from sageserve.server.engines import direct
 from sageserve.server.engines.torchserve.config import EngineConfig, Paths
@@ -42,7 +42,7 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
     user = UserConfig.read(environ)
     settings = Settings.read(environ, user.properties)
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
-    resolved = _resolve(model, settings, user, gpus)
+    settings, resolved = _resolve(model, settings, user, gpus)
     rows = list(_rows(settings, resolved, given))
     warnings = [*resolved.warnings, *misspellings(environ)]
     warnings += [f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name)]
@@ -72,11 +72,13 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
         terminal.show_warning(warning)
 
 
-def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int) -> ModelConfig:
-    """Work out the model's settings as the server would, with its model-config.yaml if any."""
-    resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), gpus)
+def _resolve(
+    model: Path | None, settings: Settings, user: UserConfig, gpus: int
+) -> tuple[Settings, ModelConfig]:
+    """Work out the model's settings as the server would, from its files if it has any."""
+    cores = machine.usable_cores()
     if model is None:
-        return resolve(MODEL_NAME, None)
+        return settings, resolve_for(settings, user, cores, gpus, MODEL_NAME, None)
     with open_model(model) as source, temp_folder() as scratch:
         layout = find_layout(
             source.folder,
@@ -85,7 +87,14 @@ def _resolve(model: Path | None, settings: Settings, user: UserConfig, gpus: int
             scratch=scratch,
             may_be_empty=bool(settings.hf_model_id),
         )
-        return resolve(MODEL_NAME, layout.config_file)
+        file = layout.config_file
+        resolved = resolve_for(settings, user, cores, gpus, MODEL_NAME, file)
+        if settings.multi_model or not is_language_model(layout, settings.for_model(resolved.file)):
+            return settings, resolved
+        settings = settings.for_language_model()
+        return settings, resolve_for(
+            settings, user, cores, gpus, MODEL_NAME, file, shares_steps=True
+        )
 
 
 def _rows(

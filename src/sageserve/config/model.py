@@ -24,6 +24,7 @@ from sageserve.errors import ModelError, SettingError, needs_direct_engine
 MODEL_NAME = "model"  # The name of an endpoint's only model.
 SAGEMAKER_WAIT_MS = 60_000  # How long a real-time endpoint waits for an answer.
 _MAX_RUNNING = 16_384  # The most requests at once. Each holds a connection's descriptor.
+_SHARED_STEPS_CONCURRENCY = 64
 _MIN_AUTOMATIC_DELAY, _MAX_AUTOMATIC_DELAY = 0.002, 0.1  # Seconds.
 
 
@@ -124,17 +125,32 @@ class ModelConfig:
 
 
 def resolve_for(
-    settings: Settings, user: UserConfig, cores: int, gpus: int, name: str, file: Path | None
+    settings: Settings,
+    user: UserConfig,
+    cores: int,
+    gpus: int,
+    name: str,
+    file: Path | None,
+    shares_steps: bool = False,
 ) -> ModelConfig:
     """Settle the config of the model with this name, whose own yaml is `file`."""
     block = user.model_block(name, is_only_model=not settings.multi_model)
-    return resolve(settings, block, file, cores=cores, gpus=gpus)
+    return resolve(settings, block, file, cores=cores, gpus=gpus, shares_steps=shares_steps)
 
 
 def resolve(
-    settings: Settings, block: Mapping[str, Any], file: Path | None, *, cores: int, gpus: int
+    settings: Settings,
+    block: Mapping[str, Any],
+    file: Path | None,
+    *,
+    cores: int,
+    gpus: int,
+    shares_steps: bool = False,
 ) -> ModelConfig:
-    """Settle a model's config. `block` is its entry in `models=`, and `file` its own yaml."""
+    """Settle a model's config. `block` is its entry in `models=`, and `file` its own yaml.
+
+    A model that `shares_steps` is quickest with all of its requests in one worker on each device.
+    """
     own = model_yaml.read(file) if file else {}
     warnings: list[str] = []
     if file:
@@ -148,6 +164,10 @@ def resolve(
         )
     # With parallelType, one worker takes several GPUs.
     defaults = _defaults(settings, 1 if "parallelType" in modes else gpus or cores)
+    is_serial = 1 in (settings.worker_concurrency, own.get("workerConcurrency"))
+    if shares_steps and settings.engine == "direct" and not is_serial:
+        defaults["worker_concurrency"] = _SHARED_STEPS_CONCURRENCY
+        defaults["min_workers"] = defaults["min_workers"] if gpus else 1
     chosen: dict[str, _Value] = {}
     for name, key in _KEYS.items():
         given = sorted(_given(key, settings, block, own, file), key=lambda value: value.rank)

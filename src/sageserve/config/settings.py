@@ -53,6 +53,7 @@ IGNORED = {
     "LOG_LOCATION": "logs go to standard output",
     "METRICS_LOCATION": "metrics are at /metrics",
 }
+LANGUAGE_MODEL = "a language model"  # This is the source of an engine that the model has chosen.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -80,7 +81,7 @@ class Settings:
     engine: str = _var(
         "SAGESERVE_ENGINE", one_of("torchserve", "direct"), "torchserve",
         "What forms batches and asks for workers. `direct` needs no Java.",
-        "`torchserve`; `direct` with concurrency or sessions")
+        "`torchserve`; `direct` with concurrency, sessions or a language model")
     stock_worker: bool = _var(
         "SAGESERVE_STOCK_WORKER", FLAG, False,
         "Run archives on TorchServe's own worker, and forward requests to its JVM.")
@@ -181,7 +182,8 @@ class Settings:
         "On the direct engine, a worker above the minimum leaves after this long without work.")
     worker_concurrency: int | None = _var(
         "SAGESERVE_WORKER_CONCURRENCY", CONCURRENCY, None,
-        "Requests that each worker runs at once. Above 1, hooks must be thread-safe.", "`1`")
+        "Requests that each worker runs at once. Above 1, hooks must be thread-safe.",
+        "`1`; `64` for a language model")
     default_workers: int | None = _var(
         "TS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
         "A weaker source of the minimum. `0` means unset.")
@@ -389,6 +391,12 @@ class Settings:
             vmargs=(),  # The JVM's flags may hold a password too.
             **secrets,
         )
+
+    def for_language_model(self) -> "Settings":
+        """Choose the direct engine if none is given, since only that can run requests at once."""
+        if "engine" in self.sources or self.stock_worker:
+            return self
+        return replace(self, engine="direct", sources={**self.sources, "engine": LANGUAGE_MODEL})
 
     def handler_for(self, archives_own: str | None) -> str | None:
         """Return the TorchServe handler that serves a model in place of its hooks, if any."""

@@ -30,7 +30,13 @@ _HUB_BLOBS = re.compile(r"/models--[^/]+/blobs/[0-9a-f]+$")
 _BUNDLE = "_sageserve"
 # The backends, and the layers below them that they import.
 _BUNDLED_PACKAGES = ("backends", "config", "logs", "models", "protocol")
-_BUNDLED_MODULES = ("__init__.py", "errors.py", "text.py")
+_BUNDLED_MODULES = (
+    "__init__.py",
+    "errors.py",
+    "text.py",
+    "system/__init__.py",
+    "system/machine.py",
+)
 _ENTRY_NAME = "_sageserve_entry.py"
 _ENTRY = f'''"""Where stock TorchServe enters this archive. Written by `sageserve package`."""
 

@@ -28,6 +28,8 @@ INVOCATIONS = "/invocations"
 WEBSOCKET = "/invocations-bidirectional-stream"
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 Headers = list[tuple[bytes, bytes]]
 # A request is the pool's number for it, its id, its session's id, its route, the query string, the
@@ -46,7 +48,7 @@ unpack = marshal.loads
 REPLY = 0  # A whole reply.
 CHUNK = 1  # A piece of a streamed reply. The first piece has the status and the header lines.
 END = 2  # The stream is whole.
-BREAK = 3  # The stream has failed, or was cancelled.
+BREAK = 3  # The stream was cancelled, or has failed for the reason in the body.
 REPORT = 4  # The body is one of the reports in `messages`, and the frame belongs to no request.
 # A WebSocket begins as a stream of status 101, and its BREAK holds the reason for the close.
 SEND_TEXT, SEND_BYTES = 5, 6  # A WebSocket message for the caller.

@@ -25,6 +25,10 @@ class Capabilities:
     # With no batch size given, a free worker takes the waiting requests as one batch, up to about
     # so many tokens. With 0 it takes them singly.
     batch_tokens: int = 0
+    # Whether requests that run at once share the model's calls by themselves, and need no batches.
+    shares_steps: bool = False
+    # Whether replies are generated text in our own formats, whose streams can carry an error.
+    generates_text: bool = False
     # Whether a running request can be cancelled, so that a timeout need not cost the worker.
     supports_cancel: bool = False
     routes: Sequence[str] = (INVOCATIONS,)
@@ -134,6 +138,16 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Generating:
+    """How a request's generation goes. Each report has what is new since the last."""
+
+    sequences: int  # So many of its sequences are generating now.
+    first_token_at: float | None  # The monotonic time of its first token.
+    gaps: Sequence[float]  # The seconds between two tokens of a sequence.
+    number: int = 0  # The pool's number for the request.
+
+
+@dataclass(frozen=True)
 class Shared:
     """A template has loaded the model, and can now fork workers."""
 
@@ -146,7 +160,7 @@ class Unshared:
 
 
 _AboutLoad = Loaded | Warnings | LoadTimes | WarmupStarted | Shared | Unshared
-Report = _AboutLoad | Failed | LogLine | Samples | BatchStarted | Waited | Usage
+Report = _AboutLoad | Failed | LogLine | Samples | BatchStarted | Waited | Usage | Generating
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in get_args(Report)}
 
 

@@ -33,6 +33,7 @@ class ModelSpec:
     config_keys: dict[str, Any] = field(default_factory=dict)  # The values in force, by its keys.
     adapter_base: str | None = None  # The base of an adapter that has come without one.
     memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
+    workers_per_copy: int = 1  # So many workers may share one copy.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,11 @@
 """Choosing a server's engine and endpoint by the settings, and wiring them together."""
 
-import functools
 import getpass
 import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from sageserve.config.model import resolve_for
 from sageserve.config.settings import Settings
 from sageserve.config.user import UserConfig
 from sageserve.errors import SettingError
@@ -38,39 +36,41 @@ def assemble(
     folder: Path,
     descriptors: Descriptors,
     spawn: Spawn,
-) -> tuple[BaseEndpoint, Engine]:
-    """Build the endpoint and its engine. Nothing runs until the endpoint is started."""
+) -> BaseEndpoint:
+    """Build the endpoint. Nothing runs until it is started."""
     gpus = machine.visible_gpus(environ)[: settings.number_of_gpu]
     environment = _workers_environment(settings, environ, folder) | user.for_workers
-    engine: Engine
+    stock_engine: Engine | None = None
     workers: WorkerSource
     if settings.stock_worker:
         # Imported here, since aiohttp would slow every other start.
         from sageserve.server.engines.torchserve.stock.engine import StockEngine
 
-        engine = StockEngine(settings, user, environment, folder, gpus, spawn)
-        workers = engine.workers
+        stock_engine = StockEngine(settings, user, environment, folder, gpus, spawn)
+        workers = stock_engine.workers
         footprint = Footprint()
     else:
         workers = Spawner(environment, folder, settings, spawn)
         footprint = Footprint(workers.templates)
-        if settings.engine == "direct":
-            engine = direct.DirectEngine(settings.sources["engine"])
-            for warning in direct.unused_settings(settings, user):
-                log.warning("%s", warning)
-        else:
-            engine = TorchServeEngine(settings, user, environ, folder, len(gpus), spawn)
-    resolve = functools.partial(resolve_for, settings, user, machine.usable_cores(), len(gpus))
-    endpoint = (MultiModel if settings.multi_model else SingleModel)(
+
+    def make_engine(settings: Settings) -> Engine:
+        if settings.engine != "direct":
+            return stock_engine or TorchServeEngine(
+                settings, user, environ, folder, len(gpus), spawn
+            )
+        for warning in direct.unused_settings(settings, user):
+            log.warning("%s", warning)
+        return direct.DirectEngine(settings.sources["engine"])
+
+    return (MultiModel if settings.multi_model else SingleModel)(
         settings,
         folder,
         Installer(settings, environ, folder / "environments"),
-        Launcher(settings, gpus, resolve, workers, engine),
+        Launcher(settings, user, gpus, workers, make_engine),
         Memory(settings.memory_limit_mb, machine.memory_limits, footprint),
         descriptors,
         spawn,
     )
-    return endpoint, engine
 
 
 def _workers_environment(

@@ -67,12 +67,12 @@ async def _serve(
 
     tasks = Tasks()
     descriptors = Descriptors()
-    endpoint, engine = assemble(settings, user, environ, folder, descriptors, tasks.spawn)
+    endpoint = assemble(settings, user, environ, folder, descriptors, tasks.spawn)
     gateway = Gateway(settings, endpoint, descriptors)
     tasks.spawn((await gateway.listen(settings.host, settings.port)).serve_forever())
     tasks.spawn(gateway.drop_stalled_callers())
     tasks.spawn(LeakWatch(endpoint.memory, endpoint.models).run())
-    starting = tasks.spawn(_start(endpoint, settings, engine.summary))
+    starting = tasks.spawn(_start(endpoint, settings))
 
     async def until_fatal(*work: "asyncio.Task[Any]") -> None:
         await asyncio.wait([tasks.fatal, *work], return_when=asyncio.FIRST_COMPLETED)
@@ -106,13 +106,14 @@ async def _drain(gateway: Gateway, endpoint: BaseEndpoint) -> None:
     )
 
 
-async def _start(endpoint: BaseEndpoint, settings: Settings, engine: str) -> None:
+async def _start(endpoint: BaseEndpoint, settings: Settings) -> None:
     """Start the endpoint, admit requests, and log the time since this process began."""
     await endpoint.start()
     endpoint.start_admitting()
     with open("/proc/uptime") as uptime:
         born = psutil.Process().create_time() - psutil.boot_time()
         seconds = float(uptime.read().split()[0]) - born
+    engine = endpoint.engine_summary
     log.info("Ready on %s:%d after %.1f s, with %s.", settings.host, settings.port, seconds, engine)
 
 

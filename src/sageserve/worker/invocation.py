@@ -11,7 +11,8 @@ from sageserve.backends.request import WAIT, ErrorPolicy, Headers, Reply, Reques
 from sageserve.errors import SageserveError
 from sageserve.protocol import frames
 from sageserve.protocol.frames import Control
-from sageserve.worker.channel import read_file
+from sageserve.protocol.messages import Generating
+from sageserve.worker.channel import LocalEnd, WorkerEnd, read_file
 from sageserve.worker.websocket import IncomingMessages
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -34,12 +35,14 @@ class Invocation(Request):
         began: float,
         error_policy: ErrorPolicy,
         session: dict[Any, Any] | None,
+        channel: WorkerEnd | LocalEnd,
     ) -> None:
         """Unpack a request. It skips `Request.__init__`, so as to decode headers only on demand."""
         self.number, self.id, self.session_id, self.route, self.query, pairs, body = packed
         self.began = began
         self.error_policy = error_policy
         self.session = session
+        self._channel = channel
         self.body, self.has_file = body or b"", body is None
         self.seconds = [0.0, 0.0, 0.0, 0.0]
         self.content_type = self.accept = None
@@ -64,6 +67,9 @@ class Invocation(Request):
     def is_waiting(self) -> bool:
         """Whether other requests hold it up. A stream between two steps waits for its caller."""
         return self._is_blocked or (self._step == WAIT and not self.is_streaming)
+
+    def report(self, progress: Generating) -> None:
+        self._channel.report(replace(progress, number=self.number))
 
     def read_body(self, fd: int, and_empty: bool) -> None:
         """Take a large body from its memory file."""

@@ -86,7 +86,7 @@ class WorkerLoop:
             self._has_control_thread = True
             self._start("control", self._read_controls, state)
         if self._is_concurrent:
-            if spec.batch_size > 1:
+            if spec.batch_size > 1 and not capabilities.shares_steps:
                 size = spec.batch_size if capabilities.fuses_batches else 1
                 self._batcher = Batcher(self._executor, size, spec.batch_delay, self._report_batch)
             self._start("waits", self._report_waits, state)
@@ -156,7 +156,7 @@ class WorkerLoop:
     def _admit(self, packed: frames.Request, began: float) -> Invocation:
         session_id = packed[frames.SESSION_ID]
         session = self._sessions.setdefault(session_id, {}) if session_id else None
-        request = Invocation(packed, began, self._error_policy, session)
+        request = Invocation(packed, began, self._error_policy, session, self._channel)
         self._running[request.number] = request
         return request
 
@@ -199,7 +199,7 @@ class WorkerLoop:
 
     def _deliver(self, request: Invocation, reply: Reply) -> None:
         """Send a reply whole or chunk by chunk, and end its request."""
-        body, step = reply.body, request.begin(WAIT)
+        body, step, reason = reply.body, request.begin(WAIT), ""
         try:
             if not isinstance(body, _BYTES):
                 is_whole = self._send_stream(request, reply, body, step)
@@ -217,9 +217,10 @@ class WorkerLoop:
                 self._deliver(request, error_reply(request, error))
                 return
             if not isinstance(error, CallerGone):
-                log_failure(request, error)
+                _, reason = log_failure(request, error)
             is_whole = False
-        self._finish(request, frames.END if is_whole else frames.BREAK)
+        kind = frames.END if is_whole else frames.BREAK
+        self._finish(request, kind, body=reason.encode(errors="replace"))
 
     def _send_stream(self, request: Invocation, reply: Reply, body: object, step: int) -> bool:
         """Send a stream's chunks, close it, and return whether its caller has got them all.

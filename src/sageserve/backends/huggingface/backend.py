@@ -15,6 +15,7 @@ from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_l
 from sageserve.backends.huggingface.loading.loader import load_pipeline
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
+from sageserve.backends.huggingface.tasks.generation import Generation
 from sageserve.backends.huggingface.tasks.interface import Leeway
 from sageserve.backends.huggingface.tasks.others import PassThroughTask
 from sageserve.backends.interface import ModelBackend, ModelSetup
@@ -73,6 +74,7 @@ class HuggingFaceBackend(ModelBackend):
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
         task.prove_grouping(_leeway(setup))
+        shares_steps = isinstance(task, Generation) and task.steps is not None
         if reason := task.ungroupable_reason:
             self.unfused_warning = f"A batch's requests run one by one, because {reason}."
         if not setup.has_hook("model_fn"):
@@ -88,6 +90,8 @@ class HuggingFaceBackend(ModelBackend):
             # With one of these hooks, the script decides the shape of requests and replies.
             routes=(INVOCATIONS,) if setup.has_hook("input_fn", "output_fn") else caller.routes,
             grouping=task.grouping,
+            generates_text=isinstance(task, Generation) and not setup.has_hook("output_fn"),
+            shares_steps=shares_steps,
             example=None if setup.has_hook("input_fn") else caller.example(),
         )
 
@@ -133,6 +137,5 @@ def _leeway(setup: ModelSetup) -> Leeway:
         return Leeway()
     from sageserve.backends.huggingface.loading.dtype import room_for_weights
 
-    return Leeway(
-        True, 0 if setup.settings.multi_model else room_for_weights(setup.memory_per_copy)
-    )
+    room = 0 if setup.settings.multi_model else room_for_weights(setup.memory_per_copy)
+    return Leeway(True, room, setup.memory_per_copy, setup.workers_per_copy)

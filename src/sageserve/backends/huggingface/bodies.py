@@ -40,6 +40,19 @@ class Columns(NamedTuple):
 NO_COLUMNS = Columns()
 
 
+class ServerSentEvents(Iterator[Any]):
+    """A stream in OpenAI's framing. Its clients ask for JSON, so Accept has no say in it."""
+
+    def __init__(self, events: Any) -> None:
+        self._events = events
+
+    def __next__(self) -> Any:
+        return next(self._events)
+
+    def close(self) -> None:
+        self._events.close()
+
+
 def decode(
     body: Body | str, content_type: str | None, settings: Settings, columns: Columns = NO_COLUMNS
 ) -> Any:
@@ -143,6 +156,8 @@ def encode(
     prediction: Any, accept: str, default: str, one_record: bool = False
 ) -> tuple[bytes | Iterator[Body], str]:
     """Return the reply's body and its Content-Type. An iterator is written as a stream."""
+    if isinstance(prediction, ServerSentEvents):
+        return _stream_until_done(prediction), "text/event-stream"
     if isinstance(prediction, Iterator):
         name = media_types.best_offer(accept, default, _STREAM_TYPES)
         name = "application/jsonlines" if name == "application/json" else name
@@ -218,6 +233,11 @@ def _stream(events: Any, media_type: str) -> Iterator[Body]:
                 yield to_bytes(event.get("token", {}).get("text", ""))
             else:
                 yield to_bytes(event)
+
+
+def _stream_until_done(events: ServerSentEvents) -> Iterator[Body]:
+    yield from _stream(events, "text/event-stream")
+    yield b"data: [DONE]\n\n"
 
 
 def _line(value: Any) -> bytes:

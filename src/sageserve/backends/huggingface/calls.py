@@ -8,14 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sageserve.backends.failures import describe, is_out_of_memory
+from sageserve.backends.huggingface.formats.chat import ChatFormat
+from sageserve.backends.huggingface.formats.completions import CompletionsFormat
 from sageserve.backends.huggingface.formats.embeddings import EmbeddingsFormat
 from sageserve.backends.huggingface.formats.interface import BodyFormat, Record
 from sageserve.backends.huggingface.formats.rerank import RerankFormat
 from sageserve.backends.huggingface.formats.toolkit import ToolkitFormat
+from sageserve.backends.huggingface.generation_runner import GenerationRunner
 from sageserve.backends.huggingface.runner import Runner, Work
 from sageserve.backends.huggingface.tasks.catalog import task_for
 from sageserve.backends.huggingface.tasks.encoders import FeatureExtraction
 from sageserve.backends.huggingface.tasks.encoding import EncodingTask
+from sageserve.backends.huggingface.tasks.generation import Generation
 from sageserve.backends.huggingface.tasks.interface import naming
 from sageserve.backends.huggingface.tasks.limits import OverLimit
 from sageserve.backends.interface import Failure, Lines
@@ -32,15 +36,18 @@ class PipelineCaller:
     def __init__(self, model: Any, settings: Settings, name: str = MODEL_NAME) -> None:
         """`name` is what a reply calls the model, if its request does not."""
         self.task = task = task_for(model, settings)
-        self._runner = Runner(task)
+        self._runner = GenerationRunner(task) if isinstance(task, Generation) else Runner(task)
         self._formats: list[BodyFormat] = [ToolkitFormat(task)]
         if isinstance(task, EncodingTask | FeatureExtraction):  # Others may take any keys.
             self._formats[:0] = EmbeddingsFormat(task, name), RerankFormat(task, name)
+        elif isinstance(task, Generation):
+            self._formats[:0] = ChatFormat(task, name), CompletionsFormat(task, name)
 
     @property
     def routes(self) -> tuple[str, ...]:
         """The routes of the formats that this model can answer."""
-        return tuple(each.route for each in reversed(self._formats) if not each.objection)
+        formats = reversed(self._formats)
+        return tuple(each.route for each in formats if each.has_route or not each.objection)
 
     def example(self) -> str | None:
         """Return the JSON of a request that the model can answer, unless that would need media."""
@@ -94,7 +101,7 @@ class PipelineCaller:
                 results[index] = Failure(error)
                 continue
             if records and records[0].stream:
-                results[index] = self._runner.stream(entries[0], request)
+                results[index] = records[0].framing(self._stream(records[0], request))
             else:
                 pending[index] = records, Work(entries, request)
         if pending:
@@ -107,9 +114,16 @@ class PipelineCaller:
                 results[index] = replies if type(bodies[index]) is Lines else replies[0]
         return [results[index] for index in range(len(bodies))]
 
+    def _stream(self, record: Record, request: Request | None) -> Iterator[Any]:
+        assert record.stream
+        work = Work(record.entries, request)
+        with contextlib.closing(self._runner.stream(work)) as deltas:
+            yield from record.stream(deltas, lambda: next(_replies([record], work)))
+
     def _read_records(self, data: Any, request: Request | None) -> list[Record]:
         if request and request.route != INVOCATIONS:
-            return [next(f for f in self._formats if f.route == request.route).read(data, "")]
+            body_format = next(each for each in self._formats if each.route == request.route)
+            return [_read_as(body_format, data, "")]
         if type(data) is not Lines:
             return [self._read(data, "")]
         records = []
@@ -121,10 +135,13 @@ class PipelineCaller:
         return records
 
     def _read(self, data: Any, place: str) -> Record:
-        body_format = next(each for each in self._formats if each.recognizes(data))
-        if body_format.objection:
-            raise BadRequest(body_format.objection)
-        return body_format.read(data, place)
+        return _read_as(next(each for each in self._formats if each.recognizes(data)), data, place)
+
+
+def _read_as(body_format: BodyFormat, data: Any, place: str) -> Record:
+    if body_format.objection:
+        raise BadRequest(body_format.objection)
+    return body_format.read(data, place)
 
 
 def _replies(records: list[Record], work: Work) -> Iterator[Any]:

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from sageserve.backends import cuda
 from sageserve.backends.failures import describe, is_from_libraries
+from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.lock import PipelineLock, Turn
 from sageserve.backends.huggingface.streams import stream_text
 from sageserve.backends.huggingface.tasks.interface import (
@@ -56,7 +57,7 @@ class Work:
         self.error, self.answers = error, []
 
 
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
     """A checked input, and where its answer belongs."""
 
     item: CheckedInput
@@ -78,10 +79,9 @@ class Runner:
 
     def run(self, works: Sequence[Work]) -> None:
         """Give each piece of work its answers or its error. All of it is checked before it runs."""
-        requests = [work.request for work in works if work.request]
         is_large = any(self.size(work.entries) > SMALL_WORK for work in works)
-        with self._lock.take(requests, is_large or self._task.is_slow) as turn, torch.no_grad():
-            waiting: list[_Pending] = []
+        with self._turn(works, is_large or self._task.is_slow) as turn:
+            waiting: list[Pending] = []
             pixels = 0
             for work in works:
                 budget = Budget(self._task.settings)
@@ -90,25 +90,31 @@ class Runner:
                 except Exception as error:
                     work.fail(error)
                     continue
-                waiting += (_Pending(item, work, number) for number, item in enumerate(items))
+                waiting += (Pending(item, work, number) for number, item in enumerate(items))
                 pixels += budget.pixels
                 if pixels > self._task.settings.max_image_pixels:  # Images must not pile up.
                     self._run_all(waiting, turn)
                     waiting, pixels = [], 0
             self._run_all(waiting, turn)
 
-    def stream(self, entry: RawInput, request: Request | None) -> Iterator[Any]:
-        """Yield an event for each piece of generated text, and then the whole result."""
+    def stream(self, work: Work) -> Generator[Delta, None, None]:
+        """Yield the text for one input as it is made, and then give the work its answer."""
+        with self._turn([work], is_long=False) as turn:
+            (item,) = self._check(work.entries, Budget(self._task.settings), turn)
+        call = functools.partial(self._call_alone, Pending(item, work, 0), False)
+        yield from stream_text(self._task.pipeline.tokenizer, (), call)
 
-        def generate(extra: Parameters) -> Any:
-            with self._lock.take([request] if request else [], is_long=False) as turn:
-                (item,) = self._check([entry], Budget(self._task.settings), turn)
-                item = dataclasses.replace(item, parameters=item.parameters | extra)
-                work = Work([entry], request)
-                self._call([_Pending(item, work, 0)], 1, turn)
-            return work.answers[0][0]
+    @contextlib.contextmanager
+    def _turn(self, works: Sequence[Work], is_long: bool) -> Iterator[Turn]:
+        requests = [work.request for work in works if work.request]
+        with self._lock.take(requests, is_long) as turn, torch.no_grad():
+            yield turn
 
-        return stream_text(self._task.pipeline.tokenizer, generate)
+    def _call_alone(self, pending: Pending, is_long: bool, extra: Parameters) -> None:
+        """Run an input in a turn of its own, with some more parameters."""
+        item = dataclasses.replace(pending.item, parameters=pending.item.parameters | extra)
+        with self._turn([pending.work], is_long) as turn:
+            self._call([pending._replace(item=item)], 1, turn)
 
     def _check(self, entries: list[RawInput], budget: Budget, turn: Turn) -> list[CheckedInput]:
         task, items = self._task, []
@@ -119,7 +125,7 @@ class Runner:
                 items.append(task.check(value, parameters, budget))
         return items
 
-    def _run_all(self, waiting: list[_Pending], turn: Turn) -> None:
+    def _run_all(self, waiting: list[Pending], turn: Turn) -> None:
         shared = []
         for each in waiting:
             if each.item.runs_alone or self._task.ungroupable_reason:
@@ -130,7 +136,7 @@ class Runner:
             for indexes, batch_size in self._task.divide([each.item for each in shared]):
                 self._run_group([shared[index] for index in indexes], batch_size, turn)
 
-    def _run_group(self, group: list[_Pending], batch_size: int, turn: Turn) -> None:
+    def _run_group(self, group: list[Pending], batch_size: int, turn: Turn) -> None:
         """Run inputs in a shared call. If that fails, run them singly to find those at fault."""
         group = [each for each in group if not each.work.error]
         if not group:
@@ -150,7 +156,7 @@ class Runner:
         for each in group:
             self._run_group([each], 1, turn)
 
-    def _call(self, group: list[_Pending], batch_size: int, turn: Turn) -> None:
+    def _call(self, group: list[Pending], batch_size: int, turn: Turn) -> None:
         task, (item, work, number) = self._task, group[0]
         turn.begin_run(functools.partial(task.check_length, item.parameters))
         with naming(work.entries[number].place), self._blaming_caller(turn):

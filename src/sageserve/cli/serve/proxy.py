@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import re
 import uuid
 from collections.abc import Mapping
 
@@ -18,6 +19,8 @@ from sageserve.protocol.frames import WEBSOCKET
 
 # Hop-by-hop headers describe one connection, so a proxy does not forward them.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
+# SageMaker offers a container's /v1 routes to OpenAI's clients below this path.
+_OPENAI_PREFIX = re.compile(r"^(/endpoints/[^/?]+)?/openai(?=/v1/)")
 
 _WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -35,6 +38,7 @@ async def _forward(
     upstream: Upstream, targets: TargetModels | None, request: web.Request
 ) -> web.StreamResponse:
     """Pass a request on to the server, and stream its reply back."""
+    path = _OPENAI_PREFIX.sub("", request.rel_url.raw_path_qs)
     try:
         if request.path == "/ping" and upstream.is_starting:
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
@@ -44,11 +48,9 @@ async def _forward(
         if targets and (request.method, request.path) == ("POST", "/models"):
             body = await _with_staged_url(targets, body)
         headers = _end_to_end(request.headers, "content-length")
-        reply = await upstream.send(
-            request.method, request.rel_url.raw_path_qs, headers=headers, data=body or None
-        )
+        reply = await upstream.send(request.method, path, headers=headers, data=body or None)
     except SageserveError as error:
-        content = error_body(error.status, str(error), str(uuid.uuid4()), request.path)
+        content = error_body(error.status, str(error), str(uuid.uuid4()), path)
         return web.Response(status=error.status, body=content, content_type="application/json")
 
     async with reply:

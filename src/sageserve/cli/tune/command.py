@@ -97,7 +97,7 @@ def tune(
         if is_on_hub:
             deadline += _download(source, environ)
         window = max(budget / 120, 0.25)
-        bench = Bench(source, environ, settings.engine, sample, max_p99_ms, window, deadline)
+        bench = Bench(source, environ, sample, max_p99_ms, window, deadline)
         trials = _search_with_progress(bench, cores, allowed)
 
     verdict = Verdict.of(trials)

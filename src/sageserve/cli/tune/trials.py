@@ -168,7 +168,6 @@ class Bench:
 
     source: ModelFolder
     environ: Mapping[str, str]
-    engine: str  # The engine that `environ` selects.
     sample: Sample
     target_ms: float
     window: float  # The seconds that each point is measured for.
@@ -199,8 +198,8 @@ class Bench:
     def _default_choice(self, config: dict[str, Any], batches_by_default: bool) -> Choice:
         size = None if batches_by_default else config["batch_size"]
         batching = size, config["max_batch_delay"], config["batch_mode"]
-        concurrency = config["worker_concurrency"]
-        return Choice(config["min_workers"], config["threads"], *batching, concurrency, self.engine)
+        concurrency, engine = config["worker_concurrency"], config["engine"]
+        return Choice(config["min_workers"], config["threads"], *batching, concurrency, engine)
 
     def _measure(self, trial: Trial, child: Child, queue_size: int) -> Trial:
         """Return the trial with a point for more and more callers, until the target is missed.

@@ -30,6 +30,10 @@ class BaseEndpoint(ABC):
     loads: Counter[int] = field(default_factory=Counter)  # By status.
     _unavailable: str | None = "The server is starting. Try again when /ping answers 200."
 
+    @property
+    def engine_summary(self) -> str:
+        return self._launcher.engine.summary
+
     @abstractmethod
     async def start(self) -> None:
         """Start the engine and load what must be loaded before `/ping` may answer 200."""

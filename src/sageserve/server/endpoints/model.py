@@ -11,8 +11,9 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Protocol
 
-from sageserve.config.model import ModelConfig
+from sageserve.config.model import ModelConfig, resolve_for
 from sageserve.config.settings import MIB, Settings
+from sageserve.config.user import UserConfig
 from sageserve.errors import no_room
 from sageserve.models.layout.contents import Layout
 from sageserve.server.endpoints.memory import Memory
@@ -24,6 +25,7 @@ from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.spawner import Spawner
 from sageserve.server.pool.template import Template
 from sageserve.server.pool.worker import Fork, OnExit, OnMessage, Process
+from sageserve.system.machine import usable_cores
 from sageserve.system.mapped_files import MappedFile
 from sageserve.system.tasks import Spawn, in_thread
 
@@ -164,21 +166,42 @@ class WorkerSource(Protocol):
     ) -> Process: ...
 
 
-@dataclasses.dataclass(frozen=True)
 class Launcher:
     """Puts together the parts that serve one model."""
 
-    settings: Settings
-    gpus: list[str]
-    resolve: Callable[[str, Path | None], ModelConfig]  # From a model's name and its yaml.
-    workers: WorkerSource
-    engine: Engine
+    def __init__(
+        self,
+        settings: Settings,
+        user: UserConfig,
+        gpus: list[str],
+        workers: WorkerSource,
+        make_engine: Callable[[Settings], Engine],
+    ) -> None:
+        self.settings = settings
+        self.gpus = gpus
+        self.workers = workers
+        self._user = user
+        self._make_engine = make_engine
 
-    def configure(self, name: str, layout: Layout) -> ModelConfig:
-        """Resolve a model's settings, and log their warnings."""
-        config = self.resolve(name, layout.config_file)
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """The engine is made on first use, since a single model's files may choose it."""
+        return self._make_engine(self.settings)
+
+    def expect_language_model(self) -> None:
+        """Choose the engine that suits one. This must precede the engine's first use."""
+        self.settings = self.settings.for_language_model()
+
+    def configure(
+        self, name: str, layout: Layout, shares_steps: bool = False, logged: Container[str] = ()
+    ) -> ModelConfig:
+        """Resolve a model's settings, and log those of their warnings that are new."""
+        machine = usable_cores(), len(self.gpus)
+        file = layout.config_file
+        config = resolve_for(self.settings, self._user, *machine, name, file, shares_steps)
         for warning in config.warnings:
-            log.warning("%s", warning, extra={"model": name})
+            if warning not in logged:
+                log.warning("%s", warning, extra={"model": name})
         if config.share_model is None:  # Only our own loaders are known to be safe to fork after.
             has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
             return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)

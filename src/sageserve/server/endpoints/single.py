@@ -2,13 +2,17 @@
 
 import dataclasses
 import logging
+from collections.abc import Container
 
 from sageserve.config.model import MODEL_NAME, ModelConfig
 from sageserve.errors import ModelError, Unavailable
 from sageserve.logs import events
 from sageserve.models.huggingface.hub import with_download
+from sageserve.models.huggingface.language_model import is_language_model
+from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout
 from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.server.endpoints.model import ServedModel
 from sageserve.system.tasks import in_thread
 
 log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
@@ -34,21 +38,17 @@ class SingleModel(BaseEndpoint):
         for warning in layout.warnings:
             log.warning("%s", warning)
         events.write("layout", **dataclasses.asdict(layout))
-        config = await in_thread(launcher.configure, MODEL_NAME, layout)
-        events.write("config", **dataclasses.asdict(dataclasses.replace(config, file={})))
+        config = await self._configure(layout)
         python = await self._installer.install(layout)
         events.write("requirements", python=python)
         # The fork server itself runs in the model's environment.
         await launcher.workers.start(python, config)
         layout = await with_download(layout, settings, python, self._folder)
 
-        model = launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
-        log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
-        try:
-            await model.load(self.memory)
-        except ModelError as error:
-            error.reword(f"The model failed to load: {error}")
-            raise
+        if await in_thread(is_language_model, layout, settings.for_model(config.file)):
+            model = await self._load_language_model(layout, config)
+        else:
+            model = await self._load(layout, config)
         capabilities = model.pool.capabilities
         log.info("Loaded: %s; batch mode %s.", model.describe(), capabilities.batch_mode)
         events.write(
@@ -62,6 +62,39 @@ class SingleModel(BaseEndpoint):
             unsafe_reason=model.template.unsafe_reason if model.template else None,
         )
         self._add(model)
+
+    async def _configure(
+        self, layout: Layout, shares_steps: bool = False, logged: Container[str] = ()
+    ) -> ModelConfig:
+        config = await in_thread(self._launcher.configure, MODEL_NAME, layout, shares_steps, logged)
+        facts = dataclasses.asdict(dataclasses.replace(config, file={}))
+        events.write("config", engine=self._launcher.settings.engine, **facts)
+        return config
+
+    async def _load_language_model(self, layout: Layout, usual: ModelConfig) -> ServedModel:
+        """Load with the defaults for shared steps, and again without if the model has none.
+
+        Only the load can tell. In one worker, such a model would answer one request at a time.
+        """
+        self._launcher.expect_language_model()
+        config = await self._configure(layout, shares_steps=True, logged=usual.warnings)
+        model = await self._load(layout, config)
+        if model.pool.capabilities.shares_steps or config.slots == usual.slots:
+            return model
+        log.info("The model cannot share its steps, so it is loaded again with the usual defaults.")
+        await model.remove()
+        return await self._load(layout, await self._configure(layout, logged=usual.warnings))
+
+    async def _load(self, layout: Layout, config: ModelConfig) -> ServedModel:
+        scratch = self._folder / MODEL_NAME
+        model = self._launcher.create(MODEL_NAME, str(layout.root), layout, config, scratch)
+        log.info("Loading %s: %s.", layout.pretrained or layout.root, _settings_in_force(config))
+        try:
+            await model.load(self.memory)
+        except ModelError as error:
+            error.reword(f"The model failed to load: {error}")
+            raise
+        return model
 
     def check_health(self) -> None:
         super().check_health()

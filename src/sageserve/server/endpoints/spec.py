@@ -32,6 +32,7 @@ def worker_spec(
         model_dir=str(layout.pretrained or layout.root),
         adapter_base=str(layout.adapter_base) if layout.adapter_base else None,
         memory_per_copy=_memory_per_copy(settings, config),
+        workers_per_copy=config.max_workers if config.share_model else 1,
         import_paths=[str(path) for path in layout.import_paths],
         module=script.module if script else None,
         script_file=str(script.file) if script and script.file else None,

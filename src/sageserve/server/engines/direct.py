@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sageserve.config.model import automatic_delay
-from sageserve.config.settings import Settings
+from sageserve.config.settings import LANGUAGE_MODEL, Settings
 from sageserve.config.user import FOR_WORKERS, UserConfig
 from sageserve.models.layout.contents import Layout
 from sageserve.server.engines.base import Engine, Scheduler
@@ -18,14 +18,17 @@ _STEADY_SECONDS = 10  # A worker that has lasted this long did not die of starti
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 30
 # With a longer wait, requests that crash workers could make a sound model unhealthy.
 _MAX_BACKOFF_AFTER_LOAD = 4
+_WHY = {  # The start-up line says why the engine is used, by the source of that setting.
+    "SAGESERVE_ENGINE": "",
+    LANGUAGE_MODEL: ", the default for a language model, since TorchServe cannot share its steps",
+}
 
 
 class DirectEngine(Engine):
     """Knows every model's pool, so that its schedulers can spread workers over the GPUs."""
 
     def __init__(self, chosen_by: str) -> None:
-        why = "" if chosen_by == "SAGESERVE_ENGINE" else f", which {chosen_by} needs"
-        self.summary = f"the direct engine{why}"
+        self.summary = "the direct engine" + _WHY.get(chosen_by, f", which {chosen_by} needs")
         self._pools: set[Pool] = set()
 
     async def start(self) -> None:

@@ -10,10 +10,19 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Protocol
 
-from sageserve.errors import CallerGone, Refusal, SageserveError, error_body, error_status
+from sageserve.errors import (
+    CallerGone,
+    QueueFull,
+    Refusal,
+    SageserveError,
+    error_body,
+    is_openai_path,
+    openai_error,
+)
 from sageserve.logs.formats import inference_id
 from sageserve.logs.loggers import Throttle
 from sageserve.protocol import frames
+from sageserve.protocol.messages import Capabilities
 from sageserve.server.gateway.body import Body
 from sageserve.server.gateway.intake import Intake
 
@@ -31,6 +40,7 @@ _ID_PREFIX = str(uuid.uuid4())[:24]
 _counter = itertools.count()
 _REFUSAL_LOG_SECONDS = 60  # For each limit, since an overload refuses thousands a second.
 _refusals = Throttle(_REFUSAL_LOG_SECONDS)
+_ERROR_EVENTS = {b"text/event-stream": b"data: %s\n\n", b"json": b"%s\n"}  # By a part of the type.
 
 
 class Peer(Protocol):
@@ -55,6 +65,8 @@ class Exchange:
     stream_status = 0  # Set once a streamed reply has begun.
     _model: str | None = None
     _success_lines = b""
+    _capabilities = Capabilities()  # Those of the model that is invoked.
+    _error_event: bytes | None = None  # How its stream can carry an error, as a format.
     _on_hangup: Callable[[], None] | None = None
     _on_backpressure: Callable[[bool], None] | None = None
     _on_done: Callable[[int, float], None] | None = None
@@ -98,9 +110,12 @@ class Exchange:
     def mark_arrived(self) -> None:
         self.arrived = time.monotonic()
 
-    def assign_to(self, model: str, on_done: Callable[[int, float], None]) -> None:
+    def assign_to(
+        self, model: str, capabilities: Capabilities, on_done: Callable[[int, float], None]
+    ) -> None:
         """Name the model that is invoked. `on_done` gets the status and the seconds taken."""
         self._model = model
+        self._capabilities = capabilities
         self._on_done = on_done
 
     def route_to(self, route: str) -> None:
@@ -149,7 +164,7 @@ class Exchange:
             fault = "Request %s met a fault in sageserve."
             log.error(fault, self.id, exc_info=error, extra=self.log_fields)
             error = SageserveError(f"A fault in sageserve: {error!r}")
-        status = error_status(error, self._path)
+        status = self._status_of(error)
         if not self.done:
             self._log_refusal(error)
         if not self.stream_status:
@@ -157,12 +172,16 @@ class Exchange:
             self.respond(status, JSON + error.header, body)
         elif not self.done:  # Without its last chunk, the stream cannot pass for a whole reply.
             self.keep_alive = False
+            if self._error_event:
+                self.send_chunk(self._error_event % openai_error(status, str(error)))
             if self._is_http_1_0:
                 self.peer.transport.abort()
             self._finish(status)
 
     def begin_stream(self, status: int, lines: bytes) -> None:
         self.stream_status = status
+        if self._capabilities.generates_text:
+            self._error_event = next((v for k, v in _ERROR_EVENTS.items() if k in lines), None)
         if self._is_http_1_0 or status in _NO_BODY:  # Without chunks, closing marks the end.
             self.keep_alive = False
         else:
@@ -202,10 +221,17 @@ class Exchange:
             self._on_done(status, time.monotonic() - self.arrived if self.arrived else 0.0)
         self.peer.on_answered(self, status)
 
+    def _status_of(self, error: SageserveError) -> int:
+        """Make a 429 of a full queue for the clients of language models, which retry only that."""
+        if not isinstance(error, QueueFull):
+            return error.status
+        is_language_model = self._capabilities.generates_text and not self._capabilities.hooks
+        return 429 if is_language_model or is_openai_path(self._path) else error.status
+
     def _log_refusal(self, error: SageserveError) -> None:
         """Log an error whose cause is a limit, since whoever can raise the limit sees no reply."""
         if isinstance(error, Refusal) and error.limit and _refusals.allow(error.limit):
-            text = f"Request {self.id} was refused with {error_status(error, self._path)}: {error}"
+            text = f"Request {self.id} was refused with {self._status_of(error)}: {error}"
             if others := _refusals.take_suppressed(error.limit):
                 text += f" Refusals like it since the last such line: {others}."
             log.warning("%s", text, extra=self.log_fields)

@@ -23,6 +23,9 @@ _FAMILIES = {  # The kind and the help text of each, by its name without `sagese
     "batch_size": ("histogram", "Requests in each batch."),
     "input_tokens": ("counter", "Tokens that a Hugging Face model has read."),
     "generated_tokens": ("counter", "Tokens that it has generated for a text."),
+    "running_sequences": ("gauge", "Sequences that it is generating."),
+    "first_token_seconds": ("histogram", "From a whole request to its first generated token."),
+    "token_gap_seconds": ("histogram", "From one token of a sequence to its next."),
     "cut_inputs": ("counter", "Texts that were truncated for it."),
     "requests_in_flight": ("gauge", "Requests that are admitted and not yet answered."),
     "queue_depth": ("gauge", "Requests beyond those that the workers can hold."),
@@ -101,6 +104,11 @@ async def render(endpoint: BaseEndpoint) -> bytes:
         page.add("batch_size", stats.batch_size, labels)
         for family, count in vars(stats.usage).items() if stats.usage else ():
             page.add(family, count, labels)
+        if model.pool.capabilities.generates_text or any(stats.first_token.counts):
+            held = (job for worker in model.pool.workers for job in worker.held.values())
+            page.add("running_sequences", sum(job.sequences for job in held), labels)
+            page.add("first_token_seconds", stats.first_token, labels)
+            page.add("token_gap_seconds", stats.token_gap, labels)
         page.add("requests_in_flight", len(model.pool.jobs), labels)
         page.add("queue_depth", model.pool.backlog, labels)
         page.add("sessions", sum(len(worker.sessions) for worker in model.pool.workers), labels)

@@ -9,6 +9,10 @@ from sageserve.server.endpoints.model import ServedModel
 _NEEDS = {
     frames.EMBEDDINGS: "a Hugging Face model that gives one vector for each text",
     frames.RERANK: "a Hugging Face classifier with one label",
+    **dict.fromkeys(
+        (frames.CHAT, frames.COMPLETIONS),
+        "a Hugging Face model for text-generation, transformers 4.56 or later",
+    ),
 }
 
 

@@ -98,7 +98,7 @@ class Routes:
         if exchange.method != b"GET" or not exchange.is_websocket:
             raise UpgradeRequired("This route is a WebSocket. For plain HTTP, use /invocations.")
         pool = self._model(MODEL_NAME).pool
-        exchange.assign_to(pool.name, pool.stats.count_connection)
+        exchange.assign_to(pool.name, pool.capabilities, pool.stats.count_connection)
         cast("WebSocket", exchange).check_handshake()
         pool.submit(exchange)
 
@@ -119,7 +119,7 @@ class Routes:
         if exchange.method != b"POST":
             raise MethodNotAllowed(b"POST")
         pool = self._model(name).pool
-        exchange.assign_to(pool.name, pool.stats.count)
+        exchange.assign_to(pool.name, pool.capabilities, pool.stats.count)
         if self._is_paused:
             raise Unavailable(
                 "Too many large replies are waiting to be read. Try again shortly.",

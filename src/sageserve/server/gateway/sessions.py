@@ -45,7 +45,7 @@ def _open_with(pool: Pool, exchange: Exchange) -> None:
         if (exchange.stream_status or status) >= 300:
             pool.close_session(session)
 
-    exchange.assign_to(pool.name, on_done)
+    exchange.assign_to(pool.name, pool.capabilities, on_done)
     exchange.send_on_success(_announcement(session))
     pool.submit(exchange, session)
 

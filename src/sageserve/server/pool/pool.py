@@ -442,6 +442,9 @@ class Pool:
                 worker.extend_timeouts(report)
             case messages.Usage():
                 self.stats.add_usage(report)
+            case messages.Generating() if job := worker.held.get(report.number):
+                job.count_sequences(report.sequences)
+                self.stats.time_tokens(report, job.caller.arrived)
             case messages.Failed():
                 worker.record_failure(report)
                 self._retry(worker.release(report.retry))

@@ -66,6 +66,7 @@ class Job:
     has_sent_chunk = False
     is_paused = False  # It waits for its caller to read.
     is_listening = False  # It waits for its caller to write.
+    sequences = 0  # So many sequences are being generated for it.
 
     def __init__(self, number: int, caller: Caller, session_id: str | None = None) -> None:
         self.number = number  # In order of arrival.
@@ -86,6 +87,9 @@ class Job:
     @property
     def waits_for_caller(self) -> bool:
         return self.is_paused or self.is_listening
+
+    def count_sequences(self, sequences: int) -> None:
+        self.sequences = sequences
 
     def mark_due(self) -> None:
         self.is_due = True

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from sageserve.protocol.messages import Usage
+from sageserve.protocol.messages import Generating, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
@@ -56,6 +56,8 @@ class ModelStats:
         self.latency = Histogram(SECONDS)
         self.queue_wait = Histogram(SECONDS)
         self.first_chunk = Histogram(SECONDS)
+        self.first_token = Histogram(SECONDS)
+        self.token_gap = Histogram(SECONDS)
         self.batch_size = Histogram(SIZES)
         self.hooks: dict[str, Histogram] = {}  # Call `flush_steps` before reading these.
         self.restarts = 0
@@ -81,6 +83,11 @@ class ModelStats:
 
     def add_usage(self, usage: Usage) -> None:
         self.usage = self.usage + usage if self.usage else usage
+
+    def time_tokens(self, progress: Generating, arrived: float) -> None:
+        if progress.first_token_at is not None:
+            self.first_token.observe(progress.first_token_at - arrived)
+        self.token_gap.observe_all(progress.gaps)
 
     def hook(self, name: str) -> Histogram:
         """Return the histogram of a hook's times, which is created on first use."""

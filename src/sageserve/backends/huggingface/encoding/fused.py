@@ -7,17 +7,17 @@ oneDNN's own layout, and its products also apply the bias and the residual.
 
 import contextlib
 import functools
-import os
-import platform
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.functional import gelu, layer_norm
 
-from sageserve.backends.huggingface.encoding.attention import CannotPack, Masks, Pack
+from sageserve.backends.huggingface.attention import CannotPack, Masks
 from sageserve.backends.huggingface.encoding.encoder import Output
+from sageserve.backends.huggingface.encoding.pack import Pack
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder, layers_of
+from sageserve.backends.huggingface.kernels import has_onednn, in_onednn_layout
 
 # The names of a layer's query, key, value, output, widening and narrowing, and of its two norms.
 _BERT = (
@@ -32,28 +32,20 @@ _PARTS = {
     **dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), _BERT),
     "distilbert": _DISTILBERT,
 }
-_USUAL_TOKENS = 256  # oneDNN chooses a layout for calls of about this size. Any size can use it.
-# Each new count of tokens makes four kernels of 300 kB, and by default two caches keep 1024 each.
-# The second is torch's own for each thread, and need only last through the layers of one call.
-_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "8"}
 
 
-def bound_kernel_caches(config: Any) -> None:
-    """Keep a worker from growing with each length of input. This must precede any computing."""
-    if config.model_type in _PARTS:
-        for name, size in _CACHE_SIZES.items():
-            os.environ.setdefault(name, size)
+def is_known(config: Any) -> bool:
+    """Whether we know the layers of a model with this config."""
+    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+    return config.model_type in _PARTS and activation == "gelu"
 
 
 def can_fuse(model: Any, room: float) -> bool:
     """Whether we know a model's layers, and `room` bytes hold it beside a copy of their weights."""
-    config = model.config
-    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
-    if config.model_type not in _PARTS or activation != "gelu":
+    if not (is_known(model.config) and has_onednn(model)):
         return False
-    is_plain = (model.device.type, model.dtype) == ("cpu", torch.float32)
-    size = sum(4 * each.numel() for part in (model, layers_of(model)) for each in part.parameters())
-    return is_plain and platform.machine() == "x86_64" and size <= room
+    parts = (model, layers_of(model))
+    return sum(4 * each.numel() for part in parts for each in part.parameters()) <= room
 
 
 class FusedEncoder(PackedEncoder):
@@ -99,10 +91,9 @@ class _Layer:
         The load's proof makes this copy, so workers that are forked after the load share it.
         """
         groups = [self._linears[:3], *([each] for each in self._linears[3:])]
-        reorder = torch.ops.mkldnn._reorder_linear_weight
         return [
             (
-                reorder(torch.cat([each.weight for each in group]), _USUAL_TOKENS),
+                in_onednn_layout(torch.cat([each.weight for each in group])),
                 torch.cat([each.bias for each in group]),
             )
             for group in groups

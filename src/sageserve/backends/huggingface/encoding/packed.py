@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.encoding import attention
-from sageserve.backends.huggingface.encoding.attention import CannotPack, Pack
+from sageserve.backends.huggingface import attention
+from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, Row
+from sageserve.backends.huggingface.encoding.pack import Pack
 from sageserve.backends.huggingface.lock import checkpoint
 from sageserve.backends.huggingface.tasks.limits import position_padding_id
 

@@ -1,9 +1,10 @@
 """The interface of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.interface import Task
 from sageserve.backends.huggingface.tasks.parameters import ANYTHING, TEXT, ParameterType, unused
@@ -22,7 +23,9 @@ class Record(NamedTuple):
 
     entries: list[RawInput]
     reply: Callable[[list[Any], int], Any]  # It gets their answers, and the tokens that were read.
-    stream: bool = False
+    # For a stream, this turns the text into events. It can ask for the whole reply at the end.
+    stream: Callable[[Iterator[Delta], Callable[[], Any]], Iterator[Any]] | None = None
+    framing: Callable[[Iterator[Any]], Iterator[Any]] = iter  # It may fix the stream's media type.
 
 
 class BodyFormat(ABC):
@@ -30,6 +33,7 @@ class BodyFormat(ABC):
 
     route = INVOCATIONS  # Every body that comes to this route has this format.
     objection: str | None = None  # Why the model cannot answer in this format, if it cannot.
+    has_route = False  # The route exists in spite of the objection, and answers with that.
 
     @abstractmethod
     def recognizes(self, data: Any) -> bool:

@@ -1,10 +1,11 @@
 """The format of AWS's Hugging Face toolkit, with `inputs` and `parameters`."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sageserve.backends.huggingface.formats.interface import BodyFormat, Record
+from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.interface import Parameters, Task, naming
 from sageserve.errors import BadRequest
@@ -44,7 +45,7 @@ class ToolkitFormat(BodyFormat):
             return task.join(answers, inputs, parameters, is_list)
 
         if not is_list:
-            return Record([RawInput(values, parameters, place)], reply, bool(stream))
+            return Record([RawInput(values, parameters, place)], reply, _events if stream else None)
         entries = []
         for number, value in enumerate(values, 1):
             where, own_parameters = f"{place}Input {number}: ", parameters
@@ -76,6 +77,12 @@ class ToolkitFormat(BodyFormat):
             inputs = {name: value for name, value in inputs.items() if name not in names}
         parts = {name: given.pop(name) for name in task.parts if name in given}
         return inputs, _with_parts(inputs, parts, task.parts), given
+
+
+def _events(deltas: Iterator[Delta], whole: Callable[[], Any]) -> Iterator[Any]:
+    """Yield an event for each piece of text, and then the whole result."""
+    yield from ({"token": {"text": delta.text}} for delta in deltas if delta.text)
+    yield whole()[0]
 
 
 def _is_misspelt(key: str) -> bool:

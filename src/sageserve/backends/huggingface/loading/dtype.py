@@ -1,23 +1,20 @@
 """Choosing the type of a model's weights, in the same way on every version of transformers."""
 
-import contextlib
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from sageserve.backends.huggingface.loading.weights import read_meta_tensors
 from sageserve.logs.loggers import log
+from sageserve.system import machine
 
 # The flags in /proc/cpuinfo of the instructions that multiply matrices of each half type.
 _CPU_FLAGS = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
     "float16": {"avx512_fp16", "amx_fp16"},
 }
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WEIGHTS_SHARE = 0.7  # The rest of the memory is for the libraries and the requests.
 _LIBRARY_BYTES = 600 * 2**20  # torch and transformers take about so much, however small the model.
 
@@ -91,8 +88,4 @@ def _saved_type(config: Any, files: list[Path]) -> str | None:
 
 def _estimate_memory() -> int:
     """Estimate one copy's memory on stock TorchServe, whose default is a worker for each core."""
-    limits = [int(psutil.virtual_memory().available)]
-    for file in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # The file says "max" if there is no limit.
-            limits.append(int(Path(file).read_text()))
-    return min(limits) // len(os.sched_getaffinity(0))
+    return min(free for _, free in machine.memory_limits()) // machine.usable_cores()

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.huggingface.encoding.fused import bound_kernel_caches
+from sageserve.backends.huggingface import kernels
+from sageserve.backends.huggingface.encoding import fused
 from sageserve.backends.huggingface.loading.linked_folder import files_of, linked_folder
 from sageserve.config.model_yaml import BASE_KEY
 from sageserve.config.settings import Settings
@@ -170,7 +171,8 @@ class _Loader:
         task = (
             asked or stated_task or registry.infer_task(folder, config.architectures, trained_for)
         )
-        bound_kernel_caches(config)
+        if task == "text-generation" or fused.is_known(config):
+            kernels.bound_caches()
         task = registry.main_name(task, folder, config)
         name = registry.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)

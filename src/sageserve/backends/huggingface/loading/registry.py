@@ -20,6 +20,7 @@ from sageserve.backends.huggingface.pipelines.sentence_modules import library_co
 from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 from sageserve.models.files import read_json
+from sageserve.models.huggingface import language_model
 from sageserve.models.huggingface.file_names import (
     CONFIG,
     MODULES,
@@ -65,7 +66,7 @@ _BY_ENDING = {
     "token-classification": ("ForTokenClassification",),
     "question-answering": ("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
     "fill-mask": ("ForMaskedLM",),
-    "text-generation": ("ForCausalLM", "GPT2LMHeadModel"),
+    "text-generation": language_model.CLASS_ENDINGS,
     "text2text-generation": _SEQ2SEQ,
 }
 

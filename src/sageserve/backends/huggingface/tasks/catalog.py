@@ -5,6 +5,7 @@ from typing import Any
 
 from sageserve.backends.huggingface.tasks import (
     classification,
+    continuation,
     embedding,
     encoders,
     entities,
@@ -30,7 +31,7 @@ _TASKS: dict[str, type[Task]] = {
     "sentence-embeddings": embedding.SentenceEmbedding,
     "question-answering": encoders.ExtractiveAnswering,
     "token-classification": entities.TokenClassification,
-    "text-generation": generation.Continuation,
+    "text-generation": continuation.Continuation,
     "text2text-generation": generation.TextToText,
     "summarization": generation.TextToText,
     "translation": generation.TextToText,

@@ -1,5 +1,6 @@
 """The parameters of transformers' `generate`, with their bounds, for every task that generates."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,12 +21,13 @@ from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
 DEFAULT_NEW_TOKENS = 256  # This is the pipelines' own default.
+GREEDY_BELOW = 1e-5  # Dividing the logits by a lower temperature could overflow.
+SEED = integer(-(2**63), 2**64 - 1)
 
-_GREEDY_BELOW = 1e-5  # Dividing the logits by a lower temperature could overflow.
 _MAX_NGRAM = 64
 _MAX_PHRASES, _MAX_PHRASE_TOKENS = 1000, 64  # Each step compares every one of them.
 _STOP = types.text(64, shortest=1)
-_STOPS = types.either(_STOP, types.list_of(_STOP, 16))
+STOPS = types.either(_STOP, types.list_of(_STOP, 16))
 # These parameters choose searches that transformers has moved out to code on the Hub.
 _MOVED_SEARCHES = (
     "penalty_alpha",
@@ -47,14 +49,19 @@ class Decoding:
         self.positions = output_positions(pipeline.model)
         self.defaults = _defaults(pipeline)
 
+    @functools.cached_property
+    def vocabulary_size(self) -> int:
+        """How many logits the model gives for a token."""
+        config = self._pipeline.model.config.get_text_config(decoder=True)
+        return int(getattr(config, "vocab_size", 2**31))
+
     def declare_parameters(
         self, own: Mapping[str, ParameterType] | None = None
     ) -> dict[str, ParameterType]:
         """Declare the parameters of `generate`, and a model's own. Unbounded ones are refused."""
         from transformers import GenerationConfig
 
-        config = self._pipeline.model.config.get_text_config(decoder=True)
-        size = getattr(config, "vocab_size", 2**31)
+        size = self.vocabulary_size
         token = integer(0, size - 1)
         tokens = types.list_of(token, 10_000)
         phrase = types.list_of(token, _MAX_PHRASE_TOKENS, 1)
@@ -93,8 +100,8 @@ class Decoding:
             "remove_invalid_values": FLAG,
             "use_cache": types.unused(FLAG),
             "return_legacy_cache": types.unused(FLAG),
-            "stop_strings": _STOPS,
-            "stop_sequence": _STOPS,
+            "stop_strings": STOPS,
+            "stop_sequence": STOPS,
             "bad_words_ids": types.list_of(phrase, _MAX_PHRASES, 1),
             "sequence_bias": types.list_of(types.pair(biased, number(-1e9, 1e9)), _MAX_PHRASES, 1),
             "suppress_tokens": tokens,
@@ -121,14 +128,14 @@ class Decoding:
                 f"{limit}. Ask for fewer, or raise SAGESERVE_MAX_SEQUENCES."
             )
         temperature = parameters.get("temperature")
-        if isinstance(temperature, float) and temperature < _GREEDY_BELOW:
+        if isinstance(temperature, float) and temperature < GREEDY_BELOW:
             del parameters["temperature"]
             parameters["do_sample"] = False
-        stops = [_as_list(parameters.pop(name, [])) for name in ("stop_strings", "stop_sequence")]
+        stops = [as_list(parameters.pop(name, [])) for name in ("stop_strings", "stop_sequence")]
         if any(stops):
             from transformers import StoppingCriteriaList
 
-            criterion = _StopTexts(self._pipeline.tokenizer, stops[0] + stops[1])
+            criterion = StopTexts(self._pipeline.tokenizer, stops[0] + stops[1])
             parameters["stopping_criteria"] = StoppingCriteriaList([criterion])
         return parameters
 
@@ -156,23 +163,36 @@ class Decoding:
                 f"max_length is {asked}, but it counts the {prompt_tokens} tokens that come before "
                 "the new ones. Raise it, or give max_new_tokens."
             )
-        if new_tokens > room:
-            if room == self._settings.max_new_tokens:
-                limit = f"the limit is {room}. Ask for fewer, or raise SAGESERVE_MAX_NEW_TOKENS"
-            else:
-                limit = (
-                    f"the model's {self.positions} positions leave {room} after the first "
-                    f"{prompt_tokens} (SAGESERVE_MAX_NEW_TOKENS). Ask for fewer"
-                )
-            raise OverLimit(f"{name} asks for {new_tokens} new tokens, but {limit}.")
+        if refusal := self.length_refusal(name, new_tokens, prompt_tokens):
+            raise refusal
         parameters.pop("max_length", None)
         return parameters | {"max_new_tokens": new_tokens}
+
+    def length_refusal(self, name: str, new_tokens: int, prompt_tokens: int) -> OverLimit | None:
+        """Make the error for a parameter that asks for more new tokens than there is room for."""
+        if new_tokens <= (room := self.room(prompt_tokens)):
+            return None
+        if room == self._settings.max_new_tokens:
+            limit = f"the limit is {room}. Ask for fewer, or raise SAGESERVE_MAX_NEW_TOKENS"
+        else:
+            limit = (
+                f"the model's {self.positions} positions leave {room} after the first "
+                f"{prompt_tokens} (SAGESERVE_MAX_NEW_TOKENS). Ask for fewer"
+            )
+        return OverLimit(f"{name} asks for {new_tokens} new tokens, but {limit}.")
+
+    def no_room(self, prompt_tokens: object, advice: str) -> OverLimit:
+        """Make the error for a prompt after which nothing can be generated."""
+        return OverLimit(
+            f"The prompt's {prompt_tokens} tokens fill all of the model's {self.positions} "
+            f"positions (SAGESERVE_MAX_NEW_TOKENS). {advice}."
+        )
 
     def _given(self, parameters: Parameters, *names: str) -> list[int]:
         return [parameters.get(name) or self.defaults.get(name) or 1 for name in names]
 
 
-class _StopTexts:
+class StopTexts:
     """A stopping criterion that ends a sequence once its last token completes one of some texts.
 
     transformers' own first matches each text with the whole vocabulary, which can take seconds.
@@ -209,5 +229,5 @@ def _defaults(pipeline: Any) -> Mapping[str, Any]:
     return {name: value for source in sources for name, value in source.items()}
 
 
-def _as_list(value: str | list[str]) -> list[str]:
+def as_list(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else value

@@ -61,6 +61,8 @@ class Leeway(NamedTuple):
 
     may_change_calls: bool = False  # No script can reach the model, or watch its calls.
     room: float = 0  # The bytes that its weights and any copy of them may take.
+    memory: int | None = None  # The bytes for one copy of the model, if the server has said so.
+    workers: int = 1  # So many workers share that copy.
 
 
 class Answer(NamedTuple):

@@ -29,7 +29,9 @@ def read_parameters(
             near = difflib.get_close_matches(str(name)[:100], declared, n=1)
             near = [known for known in declared if known.startswith(f"{name}_")][:1] or near
             advice = f"Did you mean {near[0]}?" if near else "Leave it out."
-            raise BadRequest(f"{owner} has no parameter {name!r:.100}. {advice}")
+            raise BadRequest(
+                f"{owner} has no parameter {name!r:.100}. {advice}", param=f"{name!s:.100}"
+            )
         if value is None:
             if option.takes_null:
                 parameters[name] = None
@@ -38,7 +40,7 @@ def read_parameters(
             converted = option.convert(value)
         except ValueError:
             raise BadRequest(
-                f"{name} is {value!r:.100}, but it must be {option.allowed}."
+                f"{name} is {value!r:.100}, but it must be {option.allowed}.", param=name
             ) from None
         if converted is not None:
             parameters[name] = converted

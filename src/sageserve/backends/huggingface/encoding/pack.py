@@ -1,39 +1,14 @@
-"""Attention for several inputs that are packed into one row, in which each sees only itself.
-
-transformers lets a model's config name an attention function, and a function that makes the masks.
-Ours makes no mask of the whole row. It keeps the model's own rule for which position may see which,
-such as a causal order or a sliding window, and applies that within each input.
-"""
+"""The layout of an encoder's inputs in one row, in which each sees only itself."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-_NAME = "sageserve_packed"
-# These options of a layer leave its attention as it is, or only repeat what its mask's rule says.
-# A model with no token types hands those on too.
-_KNOWN_OPTIONS = {
-    "cache_position",
-    "deterministic",
-    "is_causal",
-    "position_ids",
-    "sliding_window",
-    "token_type_ids",
-}
-
-_current: ContextVar["Pack"] = ContextVar("pack")
-
-# A rule gets the indexes of a batch, a head, the queries and the keys, and says which may attend.
-Rule = Callable[[Any, Any, Any, Any], torch.Tensor]
-
-
-class CannotPack(Exception):
-    """The model's attention does more than ours can."""
+from sageserve.backends.huggingface import attention
+from sageserve.backends.huggingface.attention import CannotPack, Masks, Rule
 
 
 class _FirstTokensAttended(Exception):
@@ -73,15 +48,14 @@ class Pack:
     @contextlib.contextmanager
     def in_use(self, config: Any) -> Iterator[None]:
         """Have the model with this config attend within this pack's inputs."""
-        usual, config._attn_implementation = config._attn_implementation, _NAME
-        token = _current.set(self)
+        usual, config._attn_implementation = config._attn_implementation, attention.NAME
         try:
-            yield
+            with attention.using(self):
+                yield
         finally:
-            _current.reset(token)
             config._attn_implementation = usual
 
-    def masks(self, rule: Rule, dtype: torch.dtype) -> "Masks":
+    def masks(self, rule: Rule, dtype: torch.dtype) -> Masks:
         masks = Masks()
         zero = self.positions.new_zeros(1, 1)
         for span in self._spans:
@@ -89,10 +63,7 @@ class Pack:
             allowed = rule(zero, zero, positions[:, None], positions[None])
             if len(span.firsts) > 1:
                 allowed = allowed & (owners[:, None] == owners[None])
-            elif allowed.all():
-                masks.append(None)
-                continue
-            masks.append(torch.where(allowed, 0.0, -torch.inf).to(dtype))
+            masks.append(attention.as_mask(allowed, dtype))
         return masks
 
     def attend(
@@ -100,26 +71,23 @@ class Pack:
         query: Any,
         key: Any,
         value: Any,
-        masks: "Masks",
+        masks: Masks,
         scale: float | None = None,
         first_tokens_only: bool = False,
     ) -> torch.Tensor:
         """Take tensors of (1, heads, tokens, width), and give one of (1, tokens, heads, width)."""
         self.has_attended = True
-        if (sharing := query.shape[1] // key.shape[1]) > 1:  # Several heads share their keys.
-            key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
         parts = []
         for (tokens, firsts), mask in zip(self._spans, masks, strict=True):
             queries = query[:, :, tokens]
             if first_tokens_only:
                 queries, mask = queries[:, :, firsts], None if mask is None else mask[firsts]
             keys, values = key[:, :, tokens], value[:, :, tokens]
-            part = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-            parts.append(part.transpose(1, 2))
+            parts.append(attention.attend(queries, keys, values, mask, scale))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
 
     def attend_for_layer(
-        self, query: Any, key: Any, value: Any, masks: "Masks", scale: float | None
+        self, query: Any, key: Any, value: Any, masks: Masks, scale: float | None
     ) -> torch.Tensor:
         """Attend for a model's own layer, which `keep_first_tokens` may be running twice."""
         if self._attended is not None:
@@ -143,38 +111,3 @@ class Pack:
             self._attended = stop.result.transpose(0, 1)
             return torch.as_tensor(states[0, self.starts, None])
         raise CannotPack("its last layer has no attention")
-
-
-class Masks(list[torch.Tensor | None]):
-    """The mask of each span. It takes the place of a model's own mask on the way to its layers."""
-
-
-def register() -> None:
-    """Make our functions known to transformers. Versions before 4.53 raise ImportError."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _make_masks)
-
-
-def _make_masks(*, mask_function: Rule, dtype: torch.dtype, **options: Any) -> Masks:
-    if options.get("use_vmap"):  # Such a rule may look things up by their place in the whole row.
-        raise CannotPack("it has masks of its own")
-    return _current.get().masks(mask_function, dtype)
-
-
-def _attend(
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    attention_mask: Any,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    if not isinstance(attention_mask, Masks):
-        raise CannotPack("it has masks of its own")
-    for name in options.keys() - _KNOWN_OPTIONS:
-        if torch.is_tensor(options[name]) or options[name]:
-            raise CannotPack(f"its attention takes {name}")
-    return _current.get().attend_for_layer(query, key, value, attention_mask, scaling), None

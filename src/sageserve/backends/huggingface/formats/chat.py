@@ -1,0 +1,221 @@
+"""OpenAI's format for chat."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sageserve.backends.huggingface.formats import messages as reading
+from sageserve.backends.huggingface.formats.openai import (
+    ALTERNATIVES,
+    Fields,
+    OpenAIFormat,
+    Writer,
+    finish_reason,
+)
+from sageserve.backends.huggingface.generation.chat_template import Chat, ChatTemplate
+from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
+from sageserve.backends.huggingface.generation.grammar import (
+    CallRules,
+    Grammar,
+    calls_grammar,
+    json_grammar,
+)
+from sageserve.backends.huggingface.generation.sequence import Ending
+from sageserve.backends.huggingface.generation.text import Vocabulary
+from sageserve.backends.huggingface.generation.tool_calls import CallReader, CallSyntax, find_syntax
+from sageserve.backends.huggingface.runner import RawInput
+from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.generation import Generation
+from sageserve.backends.huggingface.tasks.parameters import ANYTHING, FLAG, ParameterType
+from sageserve.errors import BadRequest
+from sageserve.protocol.frames import CHAT
+
+_NOT_OFFERED = ("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options")
+
+
+class ChatFormat(OpenAIFormat):
+    """Takes `messages`, with tools and a `response_format`."""
+
+    route = CHAT
+    key = "messages"
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, task: Generation, model_name: str) -> None:
+        super().__init__(task, model_name)
+        self.has_route = not self.objection  # Without a template, the route can say what is wrong.
+        if not (self.objection or getattr(task.pipeline.tokenizer, "chat_template", None)):
+            self.objection = (
+                'This model has no chat template, so it cannot take "messages". Send a text under '
+                '"prompt" or "inputs", or save the tokenizer with a chat_template.'
+            )
+
+    def example(self) -> dict[str, Any] | None:
+        return {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 16}
+
+    def own_fields(self) -> Mapping[str, ParameterType]:
+        thinking = FLAG
+        if "enable_thinking" not in self._template.source:
+            thinking = types.where("left out, since the chat template has no such switch", _never)
+        return {
+            **dict.fromkeys(("messages", "tools", "tool_choice", "response_format"), ANYTHING),
+            **dict.fromkeys(_NOT_OFFERED, types.refused("it cannot be honoured")),
+            **dict.fromkeys(("functions", "function_call"), types.refused("tools replace it")),
+            "modalities": types.refused("the model only writes text", neutral=["text"]),
+            "max_completion_tokens": types.integer(1),
+            "logprobs": FLAG,
+            "top_logprobs": ALTERNATIVES,
+            "parallel_tool_calls": FLAG,
+            "chat_template_kwargs": types.nested(
+                "chat_template_kwargs", {"enable_thinking": thinking}
+            ),
+        }
+
+    def read_inputs(
+        self, fields: Fields, place: str
+    ) -> tuple[list[RawInput], Callable[[int], Writer]]:
+        if fields.get("top_logprobs") and not fields.get("logprobs"):
+            raise BadRequest('top_logprobs needs "logprobs": true.', param="top_logprobs")
+        alternatives = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+        offered = reading.read_tools(fields.get("tools", []))
+        tools, is_required = reading.read_tool_choice(fields.get("tool_choice", "auto"), offered)
+        syntax = self._require_syntax("tools") if tools else None
+        chat = Chat(
+            self._for_template(reading.read_messages(fields["messages"])),
+            [tool.for_template for tool in offered] if tools else None,
+            fields.get("chat_template_kwargs", {}),
+        )
+        completion = self._completion(
+            chat,
+            fields,
+            alternatives=alternatives,
+            grammar=self._grammar(fields, tools, is_required),
+            shown_tokens=self._tokens_of(syntax) if syntax else (),
+        )
+        vocabulary = None if alternatives is None else self._completer.vocabulary
+        names = [tool.name for tool in tools]
+        return [RawInput(completion, {}, place)], lambda _: _Writer(vocabulary, syntax, names).write
+
+    def whole_choice(self, parts: list[Fields]) -> Fields:
+        message = {key: value for part in parts for key, value in part["delta"].items()}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        if "tool_calls" in message and not message["content"].strip():
+            message["content"] = None
+        reason = parts[-1]["finish_reason"]
+        return {"message": message, "logprobs": parts[0]["logprobs"], "finish_reason": reason}
+
+    @property
+    def _template(self) -> ChatTemplate:
+        assert self._completer.template
+        return self._completer.template
+
+    @functools.cached_property
+    def _syntax(self) -> CallSyntax | None:
+        return find_syntax(self._template)
+
+    def _require_syntax(self, field: str) -> CallSyntax:
+        if self._syntax is None:
+            raise BadRequest(
+                f"{field} needs a chat template that shows tools and writes their calls as JSON, "
+                "and this model's does not. Leave out tools and their calls, or use another model.",
+                param=field,
+            )
+        return self._syntax
+
+    def _for_template(self, messages: list[Fields]) -> list[Fields]:
+        """Refuse what the template would leave out, and give a developer's message a known role."""
+        for index, message in enumerate(messages):
+            place = f"messages[{index}]"
+            if message["role"] == "developer" and "developer" not in self._template.source:
+                message["role"] = "system"
+            if message["role"] == "system" and self._template.drops_system:
+                reason = "The model's chat template leaves out a system message"
+                raise BadRequest(f"{reason}. Put {place} into the user's.", param=place)
+            if message["role"] == "tool" or "tool_calls" in message:
+                self._require_syntax(place)
+        return messages
+
+    def _grammar(
+        self, fields: Fields, tools: list[reading.Tool], is_required: bool
+    ) -> Grammar | None:
+        """Return what the reply must match, or None if the request leaves the model free."""
+        answer = reading.read_response_format(fields.get("response_format", {"type": "text"}))
+        if not tools:
+            return None if answer is None else json_grammar(answer)
+        allows_several = fields.get("parallel_tool_calls", True)
+        is_strict = any(tool.is_strict for tool in tools)
+        if allows_several and answer is None and not (is_required or is_strict):
+            return None
+        is_named = isinstance(fields.get("tool_choice"), dict)
+        functions = {tool.name: tool.arguments for tool in tools}
+        syntax = self._require_syntax("tools")
+        rules = CallRules(syntax, functions, is_required, allows_several and not is_named)
+        return calls_grammar(self._template, rules, answer)
+
+    def _tokens_of(self, syntax: CallSyntax) -> list[int]:
+        """List the control tokens around calls, which must show in the text to be found there."""
+        names = self._template.split(f"{syntax.opening}{syntax.separator}{syntax.closing}")[1::2]
+        return list(map(self._template.id_of, names))
+
+
+class _Writer:
+    """Turns one choice's deltas into its parts of chunks. Calls come whole, after the text."""
+
+    def __init__(
+        self, vocabulary: Vocabulary | None, syntax: CallSyntax | None, names: list[str]
+    ) -> None:
+        """With a vocabulary, the parts have logprobs."""
+        self._vocabulary = vocabulary
+        self._syntax = syntax
+        self._reader = CallReader(syntax, names) if syntax else None
+        self._head = {"role": "assistant"}
+
+    def write(self, delta: Delta) -> list[Fields]:
+        text = self._reader.add(delta.text) if self._reader else delta.text
+        rest, calls = self._reader.finish() if self._reader and delta.ending else ("", [])
+        head, self._head = self._head, {}
+        parts = [_part(head | {"content": text + rest}, logprobs=self._logprobs(delta.tokens))]
+        if calls and self._syntax:
+            entries = [
+                {
+                    "index": index,
+                    "id": self._syntax.new_id(),
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                }
+                for index, call in enumerate(calls)
+            ]
+            parts.append(_part({"tool_calls": entries}))
+        if delta.ending:
+            has_called = calls and delta.ending is not Ending.LENGTH
+            parts.append(
+                _part({}, reason="tool_calls" if has_called else finish_reason(delta.ending))
+            )
+        return parts
+
+    def _logprobs(self, placed: Sequence[PlacedToken]) -> Fields | None:
+        if not (vocabulary := self._vocabulary):
+            return None
+
+        def entry(id: int, logprob: float) -> Fields:
+            spelling = vocabulary.spelling(id)
+            name = spelling.decode(errors="backslashreplace")
+            return {"token": name, "logprob": logprob, "bytes": list(spelling)}
+
+        return {
+            "content": [
+                entry(token.id, token.logprob)
+                | {"top_logprobs": [entry(*each) for each in token.alternatives]}
+                for token, _ in placed
+            ]
+        }
+
+
+def _part(delta: Fields, logprobs: Fields | None = None, reason: str | None = None) -> Fields:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _never(value: Any) -> bool:
+    return False

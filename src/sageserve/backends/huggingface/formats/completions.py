@@ -1,0 +1,110 @@
+"""OpenAI's format for completing a prompt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sageserve.backends.huggingface.formats.openai import (
+    ALTERNATIVES,
+    Fields,
+    OpenAIFormat,
+    Writer,
+    finish_reason,
+)
+from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
+from sageserve.backends.huggingface.runner import RawInput
+from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.interface import text_of
+from sageserve.backends.huggingface.tasks.parameters import ParameterType
+from sageserve.errors import BadRequest
+from sageserve.protocol.frames import COMPLETIONS
+
+_MAX_PROMPTS = 2048
+
+
+class CompletionsFormat(OpenAIFormat):
+    """Takes `prompt`, as a text, as token ids, or as a list of either."""
+
+    route = COMPLETIONS
+    key = "prompt"
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def own_fields(self) -> Mapping[str, ParameterType]:
+        return {
+            "prompt": types.ANYTHING,
+            "logprobs": ALTERNATIVES,
+            "echo": types.FLAG,
+            "best_of": types.refused("choices are not ranked. Use n", neutral=1),
+            "suffix": types.refused("the model is only asked to continue a text"),
+        }
+
+    def read_inputs(
+        self, fields: Fields, place: str
+    ) -> tuple[list[RawInput], Callable[[int], Writer]]:
+        given, alternatives = fields["prompt"], fields.get("logprobs")
+        if fields.get("echo") and alternatives is not None:
+            reason = "A prompt's own tokens get no logprobs. Leave out echo or logprobs."
+            raise BadRequest(reason, param="echo")
+        is_list = isinstance(given, list) and not self._is_ids(given)
+        if is_list and not 0 < len(given) <= _MAX_PROMPTS:
+            raise BadRequest(f"prompt must list 1 to {_MAX_PROMPTS} prompts.", param="prompt")
+        prompts = [self._checked(prompt) for prompt in (given if is_list else [given])]
+        entries = [
+            RawInput(
+                self._completion(prompt, fields, alternatives=alternatives),
+                {},
+                f"{place}Prompt {number}: " if is_list else place,
+            )
+            for number, prompt in enumerate(prompts, 1)
+        ]
+
+        def make_writer(index: int) -> Writer:
+            echo = prompts[index // fields.get("n", 1)] if fields.get("echo") else ""
+            heads = [echo if isinstance(echo, str) else self._completer.vocabulary.decode(echo)]
+
+            def write(delta: Delta) -> list[Fields]:
+                logprobs = None if alternatives is None else self._logprobs(delta.tokens)
+                reason = delta.ending and finish_reason(delta.ending)
+                text = (heads.pop() if heads else "") + delta.text
+                return [{"text": text, "logprobs": logprobs, "finish_reason": reason}]
+
+            return write
+
+        return entries, make_writer
+
+    def whole_choice(self, parts: list[Fields]) -> Fields:
+        return parts[0]
+
+    def _is_ids(self, value: Any) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(id) is int for id in value)
+
+    def _checked(self, prompt: Any) -> str | list[int]:
+        if isinstance(prompt, str):
+            return text_of(prompt, "prompt")
+        size = self._task.counter.vocabulary_size
+        if not (self._is_ids(prompt) and min(prompt) >= 0 and max(prompt) < size):
+            raise BadRequest(
+                f"prompt holds {prompt!r:.100}, but it must be a text, or token ids from 0 to "
+                f"{size - 1}, or a list of those.",
+                param="prompt",
+            )
+        return list(prompt)
+
+    def _logprobs(self, placed: Sequence[PlacedToken]) -> Fields:
+        def name(id: int) -> str:
+            spelling = self._completer.vocabulary.spelling(id)
+            try:
+                return spelling.decode()
+            except UnicodeDecodeError:  # Different parts of characters need different names.
+                return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+        tokens = [each.token for each in placed]
+        return {
+            "tokens": [name(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {name(id): value for id, value in (*token.alternatives, (token.id, token.logprob))}
+                for token in tokens
+            ],
+            "text_offset": [each.offset for each in placed],
+        }

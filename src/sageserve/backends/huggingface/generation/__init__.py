@@ -1,0 +1,1 @@
+"""Generates text for many callers at once, with their sequences in shared steps of the model."""

@@ -1,0 +1,94 @@
+"""Shares out the memory for caches among the sequences of a worker."""
+
+import time
+from collections.abc import Iterable
+
+from sageserve.backends.failures import is_out_of_memory
+from sageserve.backends.huggingface.generation.cache import Cache, CacheBudget, CacheShape
+from sageserve.backends.huggingface.generation.sequence import Sequence
+from sageserve.config.settings import MIB
+from sageserve.errors import OutOfResources
+
+_SPARE_TOKENS = 128  # A cache grows by at least so many, since growing copies it.
+_PATIENCE_SECONDS = 10  # A sequence waits this long for memory that this worker does not hold.
+
+
+class Caches:
+    """Gives caches to sequences in the order of their age, and lets them grow.
+
+    No memory is set aside for tokens that may never come. If an older sequence needs more, the
+    youngest loses its cache. That one keeps its tokens, and later reads them again like a prompt.
+    """
+
+    def __init__(self, shape: CacheShape, budget: CacheBudget) -> None:
+        self._shape = shape
+        self._budget = budget
+        self._caches: dict[Sequence, Cache] = {}
+        self._starved_since: dict[Sequence, float] = {}
+
+    def __getitem__(self, sequence: Sequence) -> Cache:
+        return self._caches[sequence]
+
+    def keep_only(self, sequences: Iterable[Sequence]) -> None:
+        """Free the caches of all other sequences. These are given with the oldest first."""
+        self._caches = {each: self._caches[each] for each in sequences if each in self._caches}
+        self._starved_since = {k: v for k, v in self._starved_since.items() if not k.is_over}
+
+    def make_room(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Return those of the sequences, oldest first, whose caches have room for their tokens."""
+        is_short = False
+        for place, sequence in enumerate(sequences):
+            if self._has_room(sequence) or (is_short and sequence not in self._caches):
+                continue  # A new sequence must not take what an older one is waiting for.
+            may_evict = place == 0 or sequence in self._caches
+            while not self._grow(sequence):
+                is_short = True
+                if not (may_evict and self._evict_youngest(spared=sequences[: place + 1])):
+                    break
+        if self._has_room(oldest := sequences[0]):
+            self._starved_since.pop(oldest, None)
+        else:
+            self._fail_if_starved(oldest)
+        return list(filter(self._has_room, sequences))
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        return sequence in self._caches and len(sequence.tokens) <= self._caches[sequence].capacity
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make a sequence's cache, or a larger one, and return whether there was memory for it."""
+        capacity = _next_capacity(sequence)
+        others = sum(cache.size for owner, cache in self._caches.items() if owner is not sequence)
+        if not self._budget.allows(self._shape.size(capacity), others):
+            return False
+        try:
+            self._caches[sequence] = Cache(self._shape, capacity, self._caches.get(sequence))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _evict_youngest(self, spared: list[Sequence]) -> bool:
+        """Free a cache, and return whether there was one that is not spared."""
+        youngest = next((each for each in reversed(self._caches) if each not in spared), None)
+        return youngest is not None and bool(self._caches.pop(youngest))
+
+    def _fail_if_starved(self, sequence: Sequence) -> None:
+        """Fail the oldest sequence if memory has not come, although all others have given way."""
+        self._caches.pop(sequence, None)  # Without the old cache, the new one may fit.
+        now = time.monotonic()
+        if now - self._starved_since.setdefault(sequence, now) > _PATIENCE_SECONDS:
+            size = self._shape.size(_next_capacity(sequence))
+            sequence.fail(
+                OutOfResources(
+                    f"A sequence of {len(sequence.tokens)} tokens needs {size // MIB} MiB for its "
+                    f"cache, and only {max(self._budget.free(), 0) // MIB} MiB of memory are free. "
+                    "Send fewer tokens, or use more memory or fewer workers."
+                )
+            )
+
+
+def _next_capacity(sequence: Sequence) -> int:
+    length = len(sequence.tokens)
+    generated = length - len(sequence.plan.prompt)
+    return min(length + max(_SPARE_TOKENS, generated // 4), sequence.plan.max_length)

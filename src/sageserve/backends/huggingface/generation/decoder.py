@@ -1,0 +1,112 @@
+"""Calls a causal language model on the chunks of one step."""
+
+import copy
+import enum
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sageserve.backends.huggingface import attention, kernels
+from sageserve.backends.huggingface.attention import CannotPack, Layout, Masks, Rule
+from sageserve.backends.huggingface.generation.cache import CacheShape
+from sageserve.backends.huggingface.generation.step import Chunk, Step
+
+
+class Products(enum.Enum):
+    """How the linear layers multiply, from the quickest way to the most general."""
+
+    ON_COPIES = enum.auto()  # These two are in `kernels`.
+    IN_PLACE = enum.auto()
+    USUAL = enum.auto()
+
+
+class Decoder:
+    """Runs a twin of the model, which has the same weights and our attention.
+
+    The model itself stays as it is, so `generate` can use it at the same time.
+    """
+
+    def __init__(self, model: Any, products: Products) -> None:
+        attention.register()
+        self._device = model.device
+        self._twin = _twin_of(model, {})
+        self.cache_shape = self._find_cache_shape()
+        if products is not Products.USUAL:
+            _replace_products(self._twin, may_copy=products is Products.ON_COPIES)
+
+    def run(self, chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None) -> Any:
+        """Read the chunks into their caches, and return a row of logits for each last one.
+
+        After a failure, every cache is as it was before.
+        """
+        ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
+        wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        step = Step(chunks, on_layer)
+        logits = self._forward(step, tokens, step.positions, wanted)
+        for chunk in chunks:
+            chunk.cache.extend(len(chunk.tokens))
+        return logits
+
+    def _forward(self, layout: Layout, ids: list[int], places: list[int], wanted: list[int]) -> Any:
+        input_ids, position_ids = torch.tensor([[ids], [places]], device=self._device)
+        with attention.using(layout):
+            output = self._twin(
+                input_ids=input_ids,
+                position_ids=position_ids,
+                # Without a mask, transformers would take the positions for a packing of its own.
+                attention_mask=torch.ones_like(input_ids),
+                use_cache=False,
+                logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            )
+        return output.logits[0, : len(wanted)].float()
+
+    def _find_cache_shape(self) -> CacheShape:
+        survey = _Survey()
+        self._forward(survey, [0], [0], [0])
+        if not survey.seen:
+            raise CannotPack("it has an attention of its own")
+        if len(set(survey.seen)) > 1:
+            raise CannotPack("its keys and values differ in their shape or their device")
+        return CacheShape(len(survey.seen) // 2, *survey.seen[0])
+
+
+class _Survey:
+    """A layout for one token, which only records what each layer would keep."""
+
+    def __init__(self) -> None:
+        self.seen: list[tuple[int, int, torch.dtype, torch.device]] = []
+
+    def masks(self, rule: Rule, dtype: torch.dtype) -> Masks:
+        return Masks()
+
+    def attend_for_layer(
+        self, query: Any, key: Any, value: Any, masks: Masks, scale: float | None
+    ) -> torch.Tensor:
+        self.seen += [(x.shape[1], x.shape[3], x.dtype, x.device) for x in (key, value)]
+        return attention.attend(query, key, value, None, scale)
+
+
+def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
+    """Copy a tree of modules without its tensors. `configs` gets the copy of each config."""
+    twin = copy.copy(module)
+    twin._modules = {
+        name: None if child is None else _twin_of(child, configs)
+        for name, child in module._modules.items()
+    }
+    if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+        twin.config = copy.deepcopy(config, configs)
+        twin.config._attn_implementation = attention.NAME
+    return twin
+
+
+def _replace_products(model: Any, may_copy: bool) -> None:
+    from transformers.pytorch_utils import Conv1D
+
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.forward = kernels.product_for(layer.weight, layer.bias, may_copy)  # type: ignore[method-assign,assignment]
+        elif type(layer) is Conv1D and may_copy:  # GPT-2's linear layers are transposed.
+            layer.forward = kernels.product_for(layer.weight.T, layer.bias, may_copy)

@@ -1,0 +1,125 @@
+"""Uses the two halves of transformers' `generate` by themselves: its set-up, and its loop.
+
+The set-up merges the settings of a request, a pipeline and a model, and makes logits processors of
+them. Since version 4.56 it can hand these to a function of ours, in place of its own loop.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_PLAIN_SEARCHES = ("greedy_search", "sample")
+_NEED_GENERATE = ("watermarking_config", "return_dict_in_generate")
+
+
+class Plan(NamedTuple):
+    """What `generate` would do with one prompt."""
+
+    prompt: list[int]
+    max_length: int  # The prompt counts towards it.
+    count: int  # type: ignore[assignment]  # How many sequences there are to be.
+    samples: bool
+    processors: list[Any]
+    criteria: list[Any]  # Those other than the length and the end tokens.
+    end_tokens: frozenset[int]
+    padding: int  # `generate` fills up the shorter sequences with this token.
+    objection: str | None  # What it does beyond picking one token after another, if anything.
+
+
+class _Planned(Exception):
+    """Carries a plan out of `generate`, and out of any pipeline that has called it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
+def can_plan() -> bool:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
+
+
+def plan_of(generate: Callable[..., object]) -> Plan:
+    """Call something that passes its keywords on to `generate`, and stop before the model runs."""
+    try:
+        generate(custom_generate=_raise_plan, use_cache=False)
+    except _Planned as planned:
+        return planned.plan
+    raise TypeError("The model's own `generate` does not take custom_generate.")
+
+
+def generate_with(
+    model: Any, prompt: list[int], most: int, choose: Callable[[torch.Tensor], tuple[int, bool]]
+) -> None:
+    """Run `generate` for up to `most` tokens, and let `choose` pick each from the raw logits.
+
+    `choose` also says whether its token is the last.
+    """
+    from transformers import StoppingCriteriaList
+
+    is_last = False
+
+    def force_token(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        nonlocal is_last
+        token, is_last = choose(logits[0])
+        forced = torch.zeros_like(logits)
+        forced[0, token] = 1
+        return forced
+
+    def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([is_last], device=ids.device)
+
+    def run_loop(model: Any, input_ids: torch.Tensor, **options: Any) -> Any:
+        options["logits_processor"] = force_token
+        options["stopping_criteria"] = StoppingCriteriaList([has_ended])
+        return model._sample(input_ids, **options)
+
+    options = {"max_new_tokens": most, "do_sample": False, "custom_generate": run_loop}
+    model.generate(**one_sequence(model, prompt), **options)
+
+
+def one_sequence(model: Any, prompt: list[int]) -> dict[str, Any]:
+    """Return the arguments for `generate` to continue a prompt once, whatever its config says."""
+    options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_length": None}
+    options["pad_token_id"] = 0  # No padding is used, but transformers warns if there is none.
+    if prompt:  # Otherwise transformers begins with the model's first token.
+        options["input_ids"] = ids = torch.tensor([prompt], device=model.device)
+        options["attention_mask"] = torch.ones_like(ids)
+    return options
+
+
+def _raise_plan(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **_: Any,
+) -> None:
+    from transformers import EosTokenCriteria, MaxLengthCriteria
+
+    config = generation_config
+    ends, padding = config._eos_token_tensor, config._pad_token_tensor
+    counted = (EosTokenCriteria, MaxLengthCriteria)
+    raise _Planned(
+        Plan(
+            prompt=input_ids[0].tolist(),
+            max_length=config.max_length,
+            count=len(input_ids),
+            samples=bool(config.do_sample),
+            processors=list(logits_processor),
+            criteria=[each for each in stopping_criteria if not isinstance(each, counted)],
+            end_tokens=frozenset(() if ends is None else ends.tolist()),
+            padding=0 if padding is None else int(padding),
+            objection=_objection(config),
+        )
+    )
+
+
+def _objection(config: Any) -> str | None:
+    if (mode := config.get_generation_mode().value) not in _PLAIN_SEARCHES:
+        return str(mode).replace("_", " ")
+    if config.guidance_scale not in (None, 1):  # Its processor calls the model.
+        return "guidance_scale"
+    return next((name for name in _NEED_GENERATE if getattr(config, name)), None)

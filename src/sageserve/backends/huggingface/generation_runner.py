@@ -1,0 +1,70 @@
+"""Runs the requests of a task that generates, which take the pipeline only for moments."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from sageserve.backends.huggingface.generation.choice import Delta
+from sageserve.backends.huggingface.generation.jobs import Job, RunningJobs
+from sageserve.backends.huggingface.generation.meter import Meter
+from sageserve.backends.huggingface.generation.one_by_one import OneByOne
+from sageserve.backends.huggingface.runner import Pending, Runner, Work
+from sageserve.backends.huggingface.streams import stream_text
+from sageserve.backends.huggingface.tasks.generation import Generation
+from sageserve.backends.huggingface.tasks.interface import Answer, naming
+from sageserve.backends.huggingface.tasks.limits import Budget
+
+_MAX_RUNNING = 32  # A request's next input begins when fewer of its sequences are running.
+
+
+class GenerationRunner(Runner):
+    """Makes a job of each input where its task can, and else calls the pipeline."""
+
+    _task: Generation
+
+    def run(self, works: Sequence[Work]) -> None:
+        for work in works:
+            try:
+                for _ in self._generate(work, is_streamed=False):
+                    pass
+            except Exception as error:
+                work.fail(error)
+
+    def stream(self, work: Work) -> Generator[Delta, None, None]:
+        return self._generate(work, is_streamed=True)
+
+    def _generate(self, work: Work, is_streamed: bool) -> Generator[Delta, None, None]:
+        """Yield the text as it is made, and give the work its answers. Closing this stops it."""
+        task, meter = self._task, Meter(work.request)
+        with self._turn([work], is_long=False) as turn:
+            items = self._check(work.entries, Budget(task.settings), turn)
+        # Beside shared steps, only one `generate` at a time may hold memory outside of the budget.
+        is_long = not is_streamed or task.steps is not None
+        one_by_one = OneByOne(task.pipeline, functools.partial(self._turn, [work], is_long))
+        jobs = RunningJobs(task.steps or one_by_one, work.request, meter)
+        with contextlib.closing(one_by_one), contextlib.closing(jobs):
+            for number, item in enumerate(items):
+                pending = Pending(item, work, number)
+                if job := self._job_for(pending):
+                    jobs.start(job, functools.partial(self._record, pending))
+                    yield from jobs.read(leaving=_MAX_RUNNING - 1 if task.steps else 0)
+                    continue
+                yield from jobs.read()
+                metered = dataclasses.replace(item, parameters=item.parameters | {"meter": meter})
+                call = functools.partial(self._call_alone, pending._replace(item=metered), is_long)
+                if is_streamed:
+                    stops = item.parameters.get("stop", ())
+                    yield from stream_text(task.pipeline.tokenizer, stops, call)
+                else:
+                    call({})
+            yield from jobs.read()
+
+    def _job_for(self, pending: Pending) -> Job | None:
+        item, work, number = pending
+        with self._turn([work], False), naming(work.entries[number].place), self._blaming_caller():
+            return self._task.job_for(item, is_served=work.request is not None)
+
+    def _record(self, pending: Pending, value: Any) -> None:
+        pending.work.record(pending.number, Answer(value, self._task.usage(pending.item)))
