@@ -16,6 +16,7 @@ from sageserve.logs.loggers import log
 
 _TEXT = "Anna liked the new bridge in Cologne, and so she walked across it twice on that same day."
 _PROMPT_TOKENS, _NEW_TOKENS = 9, 3
+_RECURRENT = ("linear_attention", "mamba", "conv")
 # With these, a token's encoding depends on the length of its row, which no short trial shows.
 _BY_LENGTH = ("dynamic", "longrope", "llama_4_scaling")
 
@@ -53,7 +54,8 @@ def _check_kind(model: Any) -> None:
         raise CannotPack("its class is not one of transformers' own")
     if "prepare_inputs_for_generation" in vars(model):
         raise CannotPack("its adapter adds virtual tokens")
-    if getattr(model, "_is_stateful", False):
+    layers = str(getattr(config, "layer_types", None))
+    if getattr(model, "_is_stateful", False) or any(name in layers for name in _RECURRENT):
         raise CannotPack("it has recurrent layers")
     if getattr(model, "is_quantized", False):  # Some methods scale over all the rows of a call.
         raise CannotPack("it is quantized")
