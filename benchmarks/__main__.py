@@ -12,10 +12,12 @@ from benchmarks.suites import (
     adapters,
     batch_delay,
     bodies,
+    chat,
     concurrency,
     cpu,
     footprint,
     huggingface,
+    llama_tuning,
     multi_model,
     packaging,
     search,
@@ -32,6 +34,8 @@ SUITES = {
     "concurrency": concurrency,
     "huggingface": huggingface,
     "search": search,
+    "llama-tuning": llama_tuning,
+    "chat": chat,
     "multi-model": multi_model,
     "adapters": adapters,
     "packaging": packaging,
@@ -49,7 +53,7 @@ def positive(text):
 
 def parse_arguments():
     workloads = {row[0]: None for suite in SUITES.values() for row in suite.measurements(Plan())}
-    names = [*serving.CONTENDERS, *search.CONTENDERS]
+    names = dict.fromkeys([*serving.CONTENDERS, *search.CONTENDERS, *chat.LABELS])
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
@@ -57,7 +61,7 @@ def parse_arguments():
     add("--workload", action="append", choices=workloads, help="may be repeated")
     add("--seconds", type=positive, default=3, help="the length of a run (default: 3)")
     add("--repeats", type=positive, default=3, help="runs of each measurement (default: 3)")
-    add("--commit", metavar="REV", help="add this commit to `serving`, `search` and `adapters`")
+    add("--commit", metavar="REV", help="add this commit to the suites that compare with one")
     add("--no-latency", action="store_true", help="in the first two, measure only the capacity")
     add("--prepare", action="store_true", help="install and write models, but measure nothing")
     add("--results", metavar="FILE", type=Path, default=WORK / "results.json", help="the figures")

@@ -3,17 +3,19 @@
 import os
 import re
 
-from benchmarks.environments import program
+from benchmarks.environments import llama_server, program
 from benchmarks.plan import (
     BASELINE,
     DEFAULTS,
     DIRECT,
     EARLIER,
+    GENERATE,
     HERE,
     INFINITY_ONNX,
     INFINITY_TORCH,
     LIBRARY,
     LIMIT,
+    LLAMA,
     MODELS,
     OURS,
     PORT,
@@ -28,12 +30,13 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHO
 _EVERYONE = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": 1}
 _OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "DO_NOT_TRACK": 1}
 _TUNING = re.compile(
-    r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|INFINITY_|MALLOC_|GLIBC_|THP_|PYTHON|\w+_NUM_THREADS"
+    r"SAGEMAKER_|SAGESERVE_|TS_|MOSEC_|INFINITY_|LLAMA_|"
+    r"MALLOC_|GLIBC_|THP_|PYTHON|\w+_NUM_THREADS"
 )
 
 
 def environment_of(contender):
-    return "mosec" if contender == LIMIT else contender.partition("-")[0]
+    return {LIMIT: "mosec", GENERATE: LIBRARY}.get(contender, contender.partition("-")[0])
 
 
 def is_peer(contender):
@@ -45,8 +48,8 @@ def has_jvm(contender):
 
 
 def count_ports(contender, workload):
-    """Infinity and the library have no workers, so each of theirs is a server on its own port."""
-    return workload.workers if contender in (INFINITY_TORCH, INFINITY_ONNX, LIBRARY) else 1
+    """Some peers have no workers, so each of their processes is a server on its own port."""
+    return workload.workers if environment_of(contender) in ("infinity", LIBRARY, LLAMA) else 1
 
 
 def variables(contender, settings):
@@ -72,7 +75,11 @@ def _single_model(contender, workload, port):
     if contender in (INFINITY_TORCH, INFINITY_ONNX):
         return _infinity(contender, workload, port)
     if contender == LIBRARY:
-        return _library(workload, port)
+        return _library("with_library.py", workload, port)
+    if contender == GENERATE:
+        return _library("with_generate.py", workload, port)
+    if environment_of(contender) == LLAMA:
+        return _llama(contender, workload, port)
     if is_peer(contender):
         return _peer(contender, workload, port)
     if contender == TOOLKIT:
@@ -144,13 +151,23 @@ def _infinity(contender, workload, port):
     }
 
 
-def _library(workload, port):
-    return [program(LIBRARY), HERE / "servers" / "with_library.py"], _OFFLINE | {
+def _library(script, workload, port):
+    return [program(LIBRARY), HERE / "servers" / script], _OFFLINE | {
         "MODEL_DIR": MODELS / workload.model / "model",
         "BATCH_SIZE": workload.batch_size,
         "PORT": port,
         "OMP_NUM_THREADS": WORKERS // workload.workers,
     }
+
+
+def _llama(contender, workload, port):
+    """Its prompt caches are off, since the rounds repeat their prompts."""
+    file = MODELS / workload.model / f"{contender.split('-')[1]}.gguf"
+    command = [
+        *(llama_server(), "--model", file, "--host", "127.0.0.1", "--port", str(port)),
+        *("--no-cache-prompt", "--cache-ram", "0", "--offline", *workload.flags),
+    ]
+    return command, {"OMP_NUM_THREADS": WORKERS // workload.workers}  # For its BLAS library.
 
 
 def _peer(contender, workload, port):

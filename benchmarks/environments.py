@@ -1,9 +1,11 @@
 """A virtual environment for each contender, with the same torch in all of them."""
 
+import os
+import shutil
 import subprocess
 import sys
 
-from benchmarks.plan import EARLIER, HERE, WORK
+from benchmarks.plan import EARLIER, HERE, LLAMA, WORK
 
 SHARED = ["torch==2.13.0", "numpy", "transformers"]
 PACKAGES = {
@@ -32,14 +34,22 @@ PACKAGES = {
     "mosec": ["mosec==0.9.8", "orjson"],
     "litserve": ["litserve==0.2.19", "orjson"],
 }
+LLAMA_PACKAGE = "llama.cpp=9222=cpu*"
 
 
 def program(environment, name="python"):
     return WORK / "envs" / environment / "bin" / name
 
 
+def llama_server():
+    return os.environ.get("LLAMA_SERVER") or str(program(LLAMA, "llama-server"))
+
+
 def install(environment, commit):
     """Does nothing unless the list of packages has changed."""
+    if environment == LLAMA:
+        _install_llama()
+        return
     if environment == EARLIER:
         ask = ["git", "-C", HERE, "rev-parse", "--verify", f"{commit}^{{commit}}"]
         source = f"git+{HERE.parent.as_uri()}@{subprocess.check_output(ask, text=True).strip()}"
@@ -61,3 +71,23 @@ def install(environment, commit):
         subprocess.run([*pip, "uninstall", "--yes", "sageserve"], check=True)
     subprocess.run([*pip, "install", *packages], check=True)
     stamp.write_text(wanted)
+
+
+def _install_llama():
+    if given := os.environ.get("LLAMA_SERVER"):
+        if not (os.path.isabs(given) and shutil.which(given)):
+            sys.exit(f"LLAMA_SERVER must be the full path of a program, and {given!r} is not.")
+        return
+    folder = program(LLAMA).parents[1]
+    stamp = folder / "installed"
+    if stamp.exists() and stamp.read_text() == LLAMA_PACKAGE:
+        return
+    if not shutil.which("micromamba"):
+        sys.exit(
+            "llama-server is installed with micromamba, which is not on the PATH. Get it from "
+            "https://mamba.readthedocs.io, or set LLAMA_SERVER to the full path of a llama-server."
+        )
+    print(f"Installing {LLAMA} in {folder}", file=sys.stderr)
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", folder.resolve()]
+    subprocess.run([*create, "--override-channels", "-c", "conda-forge", LLAMA_PACKAGE], check=True)
+    stamp.write_text(LLAMA_PACKAGE)

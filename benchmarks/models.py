@@ -14,6 +14,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
+from benchmarks import chat_model
 from benchmarks.networks import mlp, resnet18
 from benchmarks.plan import HERE, MODELS
 from benchmarks.suites import adapters
@@ -245,6 +246,7 @@ WRITERS = {
     "large": write_large,
     "store": write_store,
     "adapters": adapters.write,
+    "chat": chat_model.write,
 }
 
 

@@ -11,6 +11,9 @@ PORT = 8080  # Always free, since the benchmark has a network namespace to itsel
 WORKERS = 2
 CONNECTIONS = 32
 BATCH_DELAY_MS = 10
+CHAT_CALLERS = 16
+NEW_TOKENS = 64
+LONG_PROMPT_TOKENS = 1000
 
 JSON = "application/json"
 NPY = "application/x-npy"
@@ -26,6 +29,10 @@ INFINITY_TORCH = "infinity-torch"
 INFINITY_ONNX = "infinity-onnx"
 LIBRARY = "library"  # sentence-transformers.
 LIMIT = "limit"
+LLAMA = "llama"  # The environment of the next two.
+LLAMA_FLOAT32 = "llama-float32"
+LLAMA_FLOAT16 = "llama-float16"
+GENERATE = "generate"  # transformers' own.
 
 
 class Failed(Exception):
@@ -44,6 +51,7 @@ class Workload:
     share_model: bool | None = None  # None leaves it to sageserve.
     tunes_malloc: bool = True  # For the others, as sageserve does for itself.
     huge_pages: bool = False  # For all. Without them, the speed of large weights differs by start.
+    flags: tuple[str, ...] = ()  # For llama-server.
 
 
 NO_SETTINGS = {"workers": None, "batch_size": None}  # For a `Workload` of sageserve's.
