@@ -233,6 +233,30 @@ def test_a_hugging_face_model(endpoint, device):
     assert [each.json() for each in at_once(model, [{"inputs": text} for text in texts])] == wanted
 
 
+def test_generations_in_shared_steps(endpoint, device):
+    pytest.importorskip("llguidance")
+    from support import language_models as lm
+
+    network, words = lm.model(), lm.tokenizer()
+    script = "import torch\ndef output_fn(reply, _): return [reply, torch.cuda.is_initialized()]"
+    files = {"model-config.yaml": "workerConcurrency: 4", "code/inference.py": script}
+    model = endpoint.load(write_files(lm.save(network, endpoint.folder()), files))
+    assert "generations in shared steps" in endpoint.server.log
+    rows = [[5], [6, 7] * 400, [8] * 30]
+    replies = at_once(model, [{"prompt": row, "max_tokens": 8} for row in rows])
+    for row, (reply, has_cuda) in zip(rows, (each.json() for each in replies), strict=True):
+        text = words.decode(lm.generate(network, row, 8), skip_special_tokens=True)
+        assert (reply["choices"][0]["text"], has_cuda) == (text.rstrip("\ufffd"), device == "cuda")
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [7]}}}
+    body = {
+        "messages": [lm.user("a")],
+        "response_format": schema,
+        "temperature": 1,
+        "logprobs": True,
+    }
+    assert model.invoke(body).json()[0]["choices"][0]["message"]["content"] == "7"
+
+
 def test_a_model_with_no_script(endpoint, device):
     model = load(endpoint, save_scripted, "cpu", None, model=Witness)
     assert facts_in(model.invoke(ROWS), ROWS, device) == [len(ROWS)]

@@ -437,12 +437,18 @@ def test_a_scripts_pipeline_takes_the_format(folder, tmp_path):
 
 
 def test_a_model_with_an_encoder_takes_stop_and_seed_but_no_messages(tmp_path):
-    folder = tiny_tasks.save("text2text-generation", tmp_path)
-    body = {"inputs": "a", "do_sample": True, "min_new_tokens": 12, "max_new_tokens": 12}
+    folder = tiny_tasks.save("summarization", tmp_path)
+    body = {
+        "inputs": "a",
+        "do_sample": True,
+        "num_beams": 1,
+        "min_new_tokens": 12,
+        "max_new_tokens": 12,
+    }
     with Endpoint(folder) as endpoint:
         assert "needs a model for text-generation" in in_process(endpoint, **HELLO)
-        texts = [in_process(endpoint, **body, seed=seed)[0]["generated_text"] for seed in (1, 1, 2)]
+        texts = [in_process(endpoint, **body, seed=seed)[0]["summary_text"] for seed in (1, 1, 2)]
         assert texts[0] == texts[1] != texts[2]
         stop = texts[0][5:8]
         (result,) = in_process(endpoint, **body, seed=1, stop=stop)
-        assert result["generated_text"] == texts[0].partition(stop)[0]
+        assert result["summary_text"] == texts[0].partition(stop)[0]

@@ -5,11 +5,9 @@ the prompts that have come, so that a long prompt holds up no stream. Between tw
 join and leave.
 """
 
-import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -74,7 +72,10 @@ class SharedSteps:
             self._sequences += self._arrivals
             self._arrivals.clear()
             self._fail_abandoned()
+            before = _requests_of(self._sequences)
             self._sequences = [each for each in self._sequences if not each.is_over]
+            for request in before - _requests_of(self._sequences):
+                request.mark_blocked(False)
             self._caches.keep_only(self._sequences)
             self._is_running = bool(self._sequences)
             return self._is_running
@@ -87,11 +88,11 @@ class SharedSteps:
     def _take_step(self) -> None:
         self._step_number += 1
         chunks = self._choose_chunks(self._caches.make_room(self._fair_share()))
-        with self._charging_one(list(chunks) or self._sequences[:1]):
-            if chunks:
-                self._advance(chunks)
-            else:
-                time.sleep(_MEMORY_POLL_SECONDS)
+        self._charge_one(list(chunks) or self._sequences[:1])
+        if chunks:
+            self._advance(chunks)
+        else:
+            time.sleep(_MEMORY_POLL_SECONDS)
 
     def _fair_share(self) -> list[Sequence]:
         """Return the sequences for this step. If there are too many, each request gets as many."""
@@ -123,22 +124,15 @@ class SharedSteps:
             chunks[sequence] = Chunk(cache, tokens, is_last=count == unread[sequence])
         return chunks
 
-    @contextlib.contextmanager
-    def _charging_one(self, served: list[Sequence]) -> Iterator[None]:
+    def _charge_one(self, served: list[Sequence]) -> None:
         """Count a step towards the timeout of only one request that it serves, each in its turn.
 
         A request thus uses up its time no faster than it would alone.
         """
         candidates = list(dict.fromkeys(each.request for each in served))
         charged = candidates[self._step_number % len(candidates)]
-        others = {each.request for each in self._sequences if each.request} - {charged}
-        for request in others:
-            request.mark_blocked(True)
-        try:
-            yield
-        finally:
-            for request in others:
-                request.mark_blocked(False)
+        for request in _requests_of(self._sequences):
+            request.mark_blocked(request is not charged)
 
     def _advance(self, chunks: dict[Sequence, Chunk]) -> None:
         """Run a step. If it fails, run its sequences singly to find those at fault."""
@@ -162,3 +156,7 @@ class SharedSteps:
                     sequence.advance(row)
             except Exception as error:
                 sequence.fail(error)
+
+
+def _requests_of(sequences: list[Sequence]) -> set[Request]:
+    return {each.request for each in sequences if each.request}
