@@ -73,11 +73,14 @@ def measurements(plan):
 
 
 def _llama_setup(name, contender):
-    setup = llama.best(CASES[name].callers)
+    """The set-up, and whether it comes from a tuning."""
+    callers = CHAT_CALLERS if name == LONG_PROMPT else CASES[name].callers
+    setup = llama.best(callers)
     if name == LONG_PROMPT:
-        setup = replace(setup, slots=2, slot_tokens=1024)
-    # llama-server's streams wait for a whole batch, so small ones are its way to short gaps.
-    return replace(setup, batch=64, micro_batch=64) if contender == SMALL_BATCHES else setup
+        setup = replace(setup, processes=1, slots=2, slot_tokens=1024)
+    if contender == SMALL_BATCHES:  # A stream waits for a whole batch, so these shorten its gaps.
+        setup = replace(setup, batch=64, micro_batch=64)
+    return setup, llama.is_tuned(callers)
 
 
 def _measure(name, entrants, plan):
@@ -85,8 +88,8 @@ def _measure(name, entrants, plan):
     with contextlib.ExitStack() as stack:
         for contender in entrants:
             if contenders.environment_of(contender) == LLAMA:
-                setup = _llama_setup(name, contender)
-                note = "" if llama.is_tuned(case.callers) else " (not tuned)"
+                setup, is_tuned = _llama_setup(name, contender)
+                note = "" if is_tuned else " (not tuned)"
                 figures[f"setup {contender}"].append(f"{setup}{note}")
                 workload = setup.workload
             else:
