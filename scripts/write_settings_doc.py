@@ -68,7 +68,8 @@ warmupRequests: [sample.json]
 With no count given, a model gets one worker if any `SAGEMAKER_TS_*` variable is set, or on a
 multi-model endpoint. Otherwise it gets one for each GPU, or for each usable core: the affinity
 mask, cut down to the cgroup's CPU quota. A language model in
-[shared steps](chat-formats.md#shared-steps) gets one for all cores. A minimum above the maximum raises the maximum, with a
+[shared steps](chat-formats.md#shared-steps) gets one for all cores.
+A minimum above the maximum raises the maximum, with a
 warning, unless a stronger source set the maximum. Workers times batch size may be up to 16,384:
 a minimum beyond that is refused, and a maximum is lowered.
 

@@ -85,7 +85,7 @@ def test_any_order_of_joins_hangups_and_timeouts(server, order, size, request):
             elif event == "time out":
                 failing.append((504, server.send(ENDLESS)))
             elif event == "fail":
-                failing.append((500, server.send(FAILING)))
+                failing.append((400, server.send(FAILING)))
             time.sleep(chance.choice([0, 0.003, 0.03]))
         assert [text_of(answer(call)) for _, call in sound] == [alone[n] for n, _ in sound]
         for call in leaving:

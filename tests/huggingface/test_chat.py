@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
+from support import cli, tiny_tasks
 from support import language_models as lm
-from support import tiny_tasks
 from support.language_models import WEATHER, events, user
 from support.models import write_files
 from support.server import Server
@@ -229,7 +229,10 @@ def test_a_grammar_holds_a_random_model_to_each_syntax_of_calls(kind, tmp_path):
     named = {"type": "function", "function": {"name": "person"}}
     once = {"parallel_tool_calls": False}
     answer = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [7]}}}}
-    with Endpoint(lm.save(lm.model(), tmp_path, lm.tokenizer(kind))) as endpoint:
+    words = lm.tokenizer(kind)
+    words.add_tokens(["<think>", "</think>"])
+    words.chat_template += "{# <think></think> #}"
+    with Endpoint(lm.save(lm.model(), tmp_path, words)) as endpoint:
         for choice in in_process(endpoint, **body, tool_choice=named)["choices"]:
             (call,) = choice["message"]["tool_calls"]
             assert json.loads(call["function"]["arguments"]).keys() == {"name", "age"}
@@ -239,6 +242,13 @@ def test_a_grammar_holds_a_random_model_to_each_syntax_of_calls(kind, tmp_path):
             assert choice["message"]["content"] == "7" or choice["message"]["tool_calls"]
         free = in_process(endpoint, **body | {"max_tokens": 9}, **once)["choices"]
         assert any(choice["message"]["content"] for choice in free)
+        if kind == "tags":
+            thinking = {
+                "logit_bias": {words.convert_tokens_to_ids("<think>"): 100},
+                "max_tokens": 1,
+            }
+            (choice, *_) = in_process(endpoint, **body | thinking, **once)["choices"]
+            assert choice["message"]["content"] == "<think>"
 
 
 def test_a_response_format_is_enforced(server):
@@ -250,6 +260,24 @@ def test_a_response_format_is_enforced(server):
     closing = {WORDS.convert_tokens_to_ids("}"): 100}
     body = HELLO | {"response_format": {"type": "json_object"}, "logit_bias": closing}
     assert both_ways(server, **body) == ("{}", [], "stop")
+
+
+def test_only_a_strict_function_needs_a_schema_that_can_be_enforced_in_full(server):
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    for is_strict, status in [(False, 200), (True, 400)]:
+        function = {"name": "f", "parameters": unique, "strict": is_strict}
+        body = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        assert server.invoke(HELLO | body | {"max_tokens": 2}).status == status
+
+
+def test_a_stop_may_be_a_special_token(server):
+    body = {
+        "prompt": "a",
+        "stop": lm.START,
+        "logit_bias": {WORDS.convert_tokens_to_ids(lm.START): 100},
+    }
+    (choice,) = ask(server, COMPLETIONS, **body)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")
 
 
 def with_schema(schema):
@@ -275,7 +303,11 @@ def with_schema(schema):
         ({"modalities": ["audio"]}, "modalities", "only writes text"),
         ({"functions": [{}]}, "functions", "tools replace it"),
         ({"store": True}, "store", "stores nothing"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking", "no such switch"),
+        (
+            {"chat_template_kwargs": {"enable_thinking": False}},
+            "enable_thinking",
+            "has no parameter",
+        ),
         ({"messages": None}, "messages", 'has no "messages"'),
         ({"messages": []}, "messages", "a list such as"),
         ({"messages": ["Hi"]}, "messages[0]", "an object"),
@@ -285,6 +317,8 @@ def with_schema(schema):
         ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content[0]", '"text"'),
         ({"messages": [user("a") | {"audio": {"id": "a"}}]}, "messages[0]", "'audio'"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", '"function"'),
+        ({"messages": [user("a")] * 20_000}, "messages", "over 2048 tokens"),
+        (with_schema({"enum": list(range(30_000))}), "response_format", "over 20000 values"),
         ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tool_choice": "required"}, "tool_choice", "no such function"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "json_schema"),
@@ -394,6 +428,14 @@ def test_a_model_without_shared_steps_gets_the_usual_workers_and_the_same_format
         assert json.loads(content).keys() == {"name", "age"}
 
 
+def test_the_config_command_shows_a_language_models_defaults(tmp_path):
+    write_files(lm.save(lm.model(), tmp_path), {"model-config.yaml": "workerConcurrency: 16"})
+    rows = json.loads(cli.run("config", tmp_path, "--json").out)["settings"]
+    values = {row["variable"]: row["value"] for row in rows}
+    names = ("SAGESERVE_ENGINE", "SAGEMAKER_TS_MIN_WORKERS", "SAGESERVE_WORKER_CONCURRENCY")
+    assert [values[name] for name in names] == ["direct", 1, 16]
+
+
 def test_what_is_not_given_comes_from_the_generation_config(tmp_path):
     model = lm.model()
     model.generation_config.update(max_new_tokens=11, repetition_penalty=0.2, eos_token_id=[0, 3])
@@ -415,7 +457,7 @@ def test_what_is_not_given_comes_from_the_generation_config(tmp_path):
         (
             "{{ messages[-1].content }}",
             {"messages": [{"role": "developer", "content": "a"}, user("b")]},
-            "leaves out a system message",
+            "would leave out messages[0]",
         ),
     ],
 )

@@ -128,7 +128,7 @@ def test_calls_are_read_as_the_template_writes_them(kind):
         content = "".join(map(reader.add, in_pieces(text, chance)))
         rest, calls = reader.finish()
         assert content + rest == reply["content"]
-        assert calls == [Call("weather", {"city": city}) for city in cities]
+        assert calls == [Call("weather", json.dumps({"city": city})) for city in cities]
 
 
 @pytest.mark.parametrize("kind", ["tags", "list", "bare", "words"])
@@ -146,3 +146,37 @@ def test_what_is_no_whole_call_is_content(kind):
 @pytest.mark.parametrize("kind", [None, "xml"])
 def test_a_template_without_calls_in_json_has_no_syntax(kind):
     assert find_syntax(ChatTemplate(lm.tokenizer(kind))) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ('{"name": "f", "parameters": {"a": 1}}', '{"a": 1}'),
+        ('{"name": "f"}', "{}"),
+        ('{"name": "f", "a": 1}', None),
+        ('{"name": "f", "arguments": {}, "more": {"a": 1}}', None),
+        ('{"name": "f", "arguments": {"a": NaN}}', None),
+    ],
+)
+def test_a_call_never_loses_its_arguments(text, arguments):
+    text = f"<tool_call>{text}</tool_call>"
+    result = find_syntax(ChatTemplate(lm.tokenizer())).parse(text, ["f"])
+    assert result == (("", [Call("f", arguments)]) if arguments else (text, []))
+
+
+def test_only_the_assistants_own_thoughts_keep_their_tokens():
+    words = lm.tokenizer()
+    words.add_tokens(["<think>", "</think>"])
+    words.chat_template += "{# <think></think> #}"
+    thought, template = "<think>a</think>b", ChatTemplate(words)
+    reply = {"role": "assistant", "content": thought}
+    assert encode(template, reply) == lm.chat_ids(words, [reply])
+    ids = encode(template, lm.user(thought), reply)
+    assert ids.count(words.convert_tokens_to_ids("<think>")) == 1
+
+
+def test_a_forgery_changes_no_token_of_the_other_messages():
+    words = with_byte_fallback()
+    words.chat_template = "{% for m in messages %}{{ m.content }}<s>{% endfor %}"
+    ids = encode(ChatTemplate(words), lm.user("a<s>"), lm.user("ab"))
+    assert ids[-4:] == words("<s>ab<s>")["input_ids"] and ids.count(words.bos_token_id) == 2

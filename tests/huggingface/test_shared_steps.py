@@ -1,23 +1,26 @@
 """Sequences in shared steps get the tokens of transformers' `generate`, in many families."""
 
+import gc
 import json
 import random
 import threading
+import weakref
 from functools import partial
 
 import peft
+import psutil
 import pytest
 import torch
 import transformers
 from support import language_models as lm
 from support import tiny_models
 from support.pretrained import IS_VERSION_4
-from support.server import together
+from support.server import together, until
 
 from sageserve.backends.executor import Executor
 from sageserve.backends.huggingface import kernels
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.generation import cache, caches, decoder
+from sageserve.backends.huggingface.generation import allocator, decoder
 from sageserve.backends.interface import ModelSetup
 from sageserve.backends.request import Headers, Request
 from sageserve.config.settings import Settings
@@ -164,6 +167,7 @@ def test_an_adapter_counts(kind, tmp_path):
     [
         {"repetition_penalty": 1.8},
         {"no_repeat_ngram_size": 1},
+        {"bad_words_ids": [[id] for id in range(100, 130)]},
         {"bad_words_ids": [[id] for id in range(100, 200)]},
         {"sequence_bias": [[[50], 30.0]], "forced_eos_token_id": 7},
         {"eos_token_id": list(range(100, 160)), "min_new_tokens": 5},
@@ -249,38 +253,64 @@ def test_a_failure_in_a_step_is_only_that_of_its_own_request(llama, monkeypatch)
     assert answers == [expected(lm.model(), text, 60, min_new_tokens=60) for text in texts]
 
 
-def test_settings_that_forbid_every_token_fail_their_request(llama):
+def test_a_failed_request_keeps_no_cache_alive(llama, monkeypatch):
+    blocks, run = [], decoder.Decoder.run
+
+    def recording(self, chunks, *rest):
+        blocks.extend(weakref.ref(chunk.cache.block) for chunk in chunks)
+        return run(self, chunks, *rest)
+
+    monkeypatch.setattr(decoder.Decoder, "run", recording)
     everything = list(range(lm.model().config.vocab_size))
-    status, error = llama.reply(inputs="a", suppress_tokens=everything)
-    assert status == 500 and "forbid every token" in error["message"]
+    gc.disable()
+    try:
+        status, error = llama.reply(inputs=["a", {"inputs": "b", "suppress_tokens": everything}])
+        assert status == 400 and "forbid every token" in error["message"]
+        until(lambda: not any(block() is not None for block in blocks), 10, "the caches to go")
+    finally:
+        gc.enable()
+
+
+def test_the_loop_outlives_a_panic(llama, monkeypatch):
+    def panic(*_):
+        raise BaseException("A library has panicked.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder.Decoder, "run", panic)
+        assert llama.reply(prompt="a")[0] == 500
+    assert llama.ask(prompt="a")["choices"]
 
 
 def test_sequences_wait_for_memory_and_give_way_to_older_ones(tmp_path, monkeypatch, steps):
     """There is room for three small caches, and for only one that has grown."""
     served = Served(lm.save(lm.model(), tmp_path))
     per_token = 2 * 2 * 2 * 8 * 4
-    sizes = []
-
-    def allows(self, size, others):
-        if fits := not others or size + others <= 420 * per_token:
-            sizes.append(size + others)
-        return fits
-
-    monkeypatch.setattr(cache.CacheBudget, "allows", allows)
+    monkeypatch.setattr(allocator.CacheBudget, "room", lambda _, others: 420 * per_token - others)
     texts, length = prompts(4, 5, 6, 7), {"max_new_tokens": 220, "min_new_tokens": 220}
     steps.clear()
     results = served.ask(inputs=texts, return_tensors=True, do_sample=False, **length)
     for text, (result,) in zip(texts, results, strict=True):
         wanted = expected(lm.model(), text, 220, min_new_tokens=220)
         assert result["generated_token_ids"][-220:] == wanted
-    assert max(map(len, steps)) == 3 and max(sizes) <= 420 * per_token
+    assert max(map(len, steps)) == 3
     assert any(length > 20 for step in steps for length in step)  # One was read again.
 
 
 def test_a_sequence_for_which_no_memory_comes_is_507(llama, monkeypatch):
-    monkeypatch.setattr(caches, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(allocator, "_PATIENCE_SECONDS", 0.2)
     with monkeypatch.context() as patch:
-        patch.setattr(cache.machine, "memory_limits", lambda: [(2**30, 2**20)])
+        patch.setattr(allocator.machine, "memory_limits", lambda: [(2**30, 2**20)])
         status, error = llama.reply(prompt="a")
-    assert status == 507 and "only 1 MiB of memory are free" in error["message"]
+    assert status == 507 and "there is memory for 0 MiB" in error["message"]
     assert llama.ask(prompt="a")["choices"]
+
+
+def test_the_budget_follows_the_memory_for_a_copy_and_what_is_free(monkeypatch):
+    free, size = [8 * 2**30], psutil.Process().memory_info().rss
+    monkeypatch.setattr(allocator.machine, "memory_limits", lambda: [(2**40, free[0])])
+    budget = allocator.CacheBudget(torch.device("cpu"), size + 1000 * 2**20, workers=2)
+    assert [budget.room(others) / 2**20 for others in (0, 2**20)] == pytest.approx(
+        [1000, 299], abs=20
+    )
+    free[0] = 600 * 2**20
+    assert [budget.room(others) / 2**20 for others in (0, 2**20)] == [536, 88]

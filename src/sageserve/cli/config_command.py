@@ -43,6 +43,7 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
     settings = Settings.read(environ, user.properties)
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
     settings, resolved = _resolve(model, settings, user, gpus)
+    resolved.check_engine(settings)
     rows = list(_rows(settings, resolved, given))
     warnings = [*resolved.warnings, *misspellings(environ)]
     warnings += [f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name)]

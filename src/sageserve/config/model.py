@@ -118,6 +118,12 @@ class ModelConfig:
         """The variable that limits threads. `torch.set_num_threads` is too late for OpenBLAS."""
         return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
 
+    def check_engine(self, settings: Settings) -> None:
+        """Raise if the engine cannot serve this config, once the model's files have chosen one."""
+        if self.is_concurrent and settings.engine != "direct":
+            source = self.sources["worker_concurrency"]
+            raise ModelError(needs_direct_engine(source, settings.stock_worker))
+
     def yaml_keys(self) -> dict[str, Any]:
         """Return the values in force, under the names that model-config.yaml uses."""
         keys = {key.name: getattr(self, name) for name, key in _KEYS.items()}
@@ -186,7 +192,7 @@ def resolve(
             f"{delay.source} is {delay.value} ms: a lone caller would wait for a full batch "
             "longer than the 60 s that SageMaker waits for an answer. Try 10 to 100 ms."
         )
-    warnings += _check_concurrency(chosen["worker_concurrency"], size, settings)
+    warnings += _check_concurrency(chosen["worker_concurrency"], size)
     requests = model_yaml.warmup_requests(own, file.name) if file else ()
     if requests and settings.stock_worker:
         warnings.append(
@@ -267,12 +273,10 @@ def _settle_workers(
     return low, high
 
 
-def _check_concurrency(concurrency: _Value, size: _Value, settings: Settings) -> Iterator[str]:
+def _check_concurrency(concurrency: _Value, size: _Value) -> Iterator[str]:
     """Raise if a concurrency cannot work, and yield a warning if it is too low for its batches."""
     if concurrency.value == 1:
         return
-    if settings.engine != "direct":
-        raise ModelError(needs_direct_engine(concurrency.source, settings.stock_worker))
     if size.value > MAX_CONCURRENCY:
         raise SettingError(
             f"With {concurrency.source}, each request of a batch takes a thread, so "

@@ -118,6 +118,7 @@ class LocalServer:
         )
         gpus = torch.cuda.device_count() if settings.number_of_gpu != 0 else 0
         config = resolve_for(settings, user, 1, gpus, MODEL_NAME, layout.config_file)
+        config.check_engine(settings)
         _warn([*misspellings(env), *layout.warnings, *config.warnings])
         self.config = replace(config, min_workers=1, max_workers=1, worker_concurrency=1)
         self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)

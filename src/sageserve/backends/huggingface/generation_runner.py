@@ -40,7 +40,8 @@ class GenerationRunner(Runner):
         task, meter = self._task, Meter(work.request)
         with self._turn([work], is_long=False) as turn:
             items = self._check(work.entries, Budget(task.settings), turn)
-        # Beside shared steps, only one `generate` at a time may hold memory outside of the budget.
+        # Calls of `generate` run one after another, except that streams take turns with each token.
+        # Beside shared steps even those wait, since their memory is outside of the budget.
         is_long = not is_streamed or task.steps is not None
         one_by_one = OneByOne(task.pipeline, functools.partial(self._turn, [work], is_long))
         jobs = RunningJobs(task.steps or one_by_one, work.request, meter)
@@ -63,7 +64,8 @@ class GenerationRunner(Runner):
 
     def _job_for(self, pending: Pending) -> Job | None:
         item, work, number = pending
-        with self._turn([work], False), naming(work.entries[number].place), self._blaming_caller():
+        place = work.entries[number].place
+        with self._turn([work], is_long=False), naming(place), self._blaming_caller():
             return self._task.job_for(item, is_served=work.request is not None)
 
     def _record(self, pending: Pending, value: Any) -> None:

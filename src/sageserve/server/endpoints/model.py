@@ -218,6 +218,7 @@ class Launcher:
         on_lost: Callable[[], None] | None = None,
     ) -> ServedModel:
         """Make a model that is ready to load, with its own temp folder and maybe its own Python."""
+        config.check_engine(self.settings)
         spec = worker_spec(self.settings, name, layout, config, python, self.gpus)
         file = scratch / "worker.pickle"
         try:

@@ -79,7 +79,8 @@ class SingleModel(BaseEndpoint):
         self._launcher.expect_language_model()
         config = await self._configure(layout, shares_steps=True, logged=usual.warnings)
         model = await self._load(layout, config)
-        if model.pool.capabilities.shares_steps or config.slots == usual.slots:
+        is_usual = (config.min_workers, config.slots) == (usual.min_workers, usual.slots)
+        if model.pool.capabilities.shares_steps or is_usual:
             return model
         log.info("The model cannot share its steps, so it is loaded again with the usual defaults.")
         await model.remove()

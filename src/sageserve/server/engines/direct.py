@@ -20,7 +20,7 @@ _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 30
 _MAX_BACKOFF_AFTER_LOAD = 4
 _WHY = {  # The start-up line says why the engine is used, by the source of that setting.
     "SAGESERVE_ENGINE": "",
-    LANGUAGE_MODEL: ", the default for a language model, since TorchServe cannot share its steps",
+    LANGUAGE_MODEL: ", the default for a language model, since only it allows shared steps",
 }
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Protocol
 
+from sageserve.config.media_types import HUGGINGFACE_WRITABLE, Format
 from sageserve.errors import (
     CallerGone,
     QueueFull,
@@ -40,7 +41,12 @@ _ID_PREFIX = str(uuid.uuid4())[:24]
 _counter = itertools.count()
 _REFUSAL_LOG_SECONDS = 60  # For each limit, since an overload refuses thousands a second.
 _refusals = Throttle(_REFUSAL_LOG_SECONDS)
-_ERROR_EVENTS = {b"text/event-stream": b"data: %s\n\n", b"json": b"%s\n"}  # By a part of the type.
+_ERROR_EVENTS = {  # How an error is framed in a stream, by the stream's header line.
+    f"content-type: {name}\r\n".encode(): framing
+    for kind, framing in [(Format.EVENT_STREAM, b"data: %s\n\n"), (Format.JSON_LINES, b"%s\n")]
+    for name in HUGGINGFACE_WRITABLE
+    if HUGGINGFACE_WRITABLE[name] is kind
+}
 
 
 class Peer(Protocol):

@@ -1,7 +1,6 @@
 """OpenAI's format for chat."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,11 +25,13 @@ from sageserve.backends.huggingface.generation.text import Vocabulary
 from sageserve.backends.huggingface.generation.tool_calls import CallReader, CallSyntax, find_syntax
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
+from sageserve.backends.huggingface.tasks.completion import TOO_LONG
 from sageserve.backends.huggingface.tasks.generation import Generation
 from sageserve.backends.huggingface.tasks.parameters import ANYTHING, FLAG, ParameterType
 from sageserve.errors import BadRequest
 from sageserve.protocol.frames import CHAT
 
+_MAX_VALUES, _VALUES_PER_TOKEN = 20_000, 4  # These bound the values in a field's JSON.
 _NOT_OFFERED = ("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options")
 
 
@@ -55,9 +56,8 @@ class ChatFormat(OpenAIFormat):
         return {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 16}
 
     def own_fields(self) -> Mapping[str, ParameterType]:
-        thinking = FLAG
-        if "enable_thinking" not in self._template.source:
-            thinking = types.where("left out, since the chat template has no such switch", _never)
+        has_switch = "enable_thinking" in self._template.source
+        switches = {"enable_thinking": FLAG} if has_switch else {}
         return {
             **dict.fromkeys(("messages", "tools", "tool_choice", "response_format"), ANYTHING),
             **dict.fromkeys(_NOT_OFFERED, types.refused("it cannot be honoured")),
@@ -67,9 +67,7 @@ class ChatFormat(OpenAIFormat):
             "logprobs": FLAG,
             "top_logprobs": ALTERNATIVES,
             "parallel_tool_calls": FLAG,
-            "chat_template_kwargs": types.nested(
-                "chat_template_kwargs", {"enable_thinking": thinking}
-            ),
+            "chat_template_kwargs": types.nested("This model's chat_template_kwargs", switches),
         }
 
     def read_inputs(
@@ -78,6 +76,7 @@ class ChatFormat(OpenAIFormat):
         if fields.get("top_logprobs") and not fields.get("logprobs"):
             raise BadRequest('top_logprobs needs "logprobs": true.', param="top_logprobs")
         alternatives = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+        self._check_size(fields)
         offered = reading.read_tools(fields.get("tools", []))
         tools, is_required = reading.read_tool_choice(fields.get("tool_choice", "auto"), offered)
         syntax = self._require_syntax("tools") if tools else None
@@ -94,7 +93,7 @@ class ChatFormat(OpenAIFormat):
             shown_tokens=self._tokens_of(syntax) if syntax else (),
         )
         vocabulary = None if alternatives is None else self._completer.vocabulary
-        names = [tool.name for tool in tools]
+        names = [tool.function.name for tool in tools]
         return [RawInput(completion, {}, place)], lambda _: _Writer(vocabulary, syntax, names).write
 
     def whole_choice(self, parts: list[Fields]) -> Fields:
@@ -124,35 +123,45 @@ class ChatFormat(OpenAIFormat):
             )
         return self._syntax
 
+    def _check_size(self, fields: Fields) -> None:
+        """Refuse what is far too large before it is read, which would slow down other callers."""
+        limit = self._task.counter.limit
+        most = max(_VALUES_PER_TOKEN * limit.tokens, _MAX_VALUES)
+        if reading.has_more_values(fields["messages"], most):
+            refusal = limit.refusal(f"over {limit.tokens}", "Send fewer messages")
+            raise BadRequest(str(refusal), param="messages", code=TOO_LONG)
+        for name in ("tools", "response_format"):
+            if reading.has_more_values(fields.get(name), _MAX_VALUES):
+                raise BadRequest(f"{name} has over {_MAX_VALUES} values. Shorten it.", param=name)
+
     def _for_template(self, messages: list[Fields]) -> list[Fields]:
-        """Refuse what the template would leave out, and give a developer's message a known role."""
+        """Give a developer's message a known role, and refuse calls that would be left out."""
         for index, message in enumerate(messages):
-            place = f"messages[{index}]"
-            if message["role"] == "developer" and "developer" not in self._template.source:
+            if message["role"] == "developer" and not self._template.names("developer"):
                 message["role"] = "system"
-            if message["role"] == "system" and self._template.drops_system:
-                reason = "The model's chat template leaves out a system message"
-                raise BadRequest(f"{reason}. Put {place} into the user's.", param=place)
             if message["role"] == "tool" or "tool_calls" in message:
-                self._require_syntax(place)
+                self._require_syntax(f"messages[{index}]")
         return messages
 
     def _grammar(
         self, fields: Fields, tools: list[reading.Tool], is_required: bool
     ) -> Grammar | None:
         """Return what the reply must match, or None if the request leaves the model free."""
-        answer = reading.read_response_format(fields.get("response_format", {"type": "text"}))
+        schema = reading.read_response_format(fields.get("response_format", {"type": "text"}))
+        is_fixed = is_required or schema is not None
+        if is_fixed and fields.get("chat_template_kwargs", {}).get("enable_thinking"):
+            reason = "A reply that must be JSON or a call has no room for thoughts"
+            raise BadRequest(f"{reason}. Leave out enable_thinking.", param="enable_thinking")
         if not tools:
-            return None if answer is None else json_grammar(answer)
+            return None if schema is None else json_grammar(schema)
+        functions = [tool.function for tool in tools]
         allows_several = fields.get("parallel_tool_calls", True)
-        is_strict = any(tool.is_strict for tool in tools)
-        if allows_several and answer is None and not (is_required or is_strict):
+        if allows_several and not (is_fixed or any(each.is_strict for each in functions)):
             return None
         is_named = isinstance(fields.get("tool_choice"), dict)
-        functions = {tool.name: tool.arguments for tool in tools}
         syntax = self._require_syntax("tools")
         rules = CallRules(syntax, functions, is_required, allows_several and not is_named)
-        return calls_grammar(self._template, rules, answer)
+        return calls_grammar(self._template, rules, schema)
 
     def _tokens_of(self, syntax: CallSyntax) -> list[int]:
         """List the control tokens around calls, which must show in the text to be found there."""
@@ -183,7 +192,7 @@ class _Writer:
                     "index": index,
                     "id": self._syntax.new_id(),
                     "type": "function",
-                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                    "function": {"name": call.name, "arguments": call.arguments},
                 }
                 for index, call in enumerate(calls)
             ]
@@ -215,7 +224,3 @@ class _Writer:
 
 def _part(delta: Fields, logprobs: Fields | None = None, reason: str | None = None) -> Fields:
     return {"delta": delta, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _never(value: Any) -> bool:
-    return False

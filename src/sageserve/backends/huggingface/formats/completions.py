@@ -13,7 +13,8 @@ from sageserve.backends.huggingface.formats.openai import (
 from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.interface import text_of
+from sageserve.backends.huggingface.tasks.interface import naming, text_of
+from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import ParameterType
 from sageserve.errors import BadRequest
 from sageserve.protocol.frames import COMPLETIONS
@@ -58,14 +59,19 @@ class CompletionsFormat(OpenAIFormat):
             for number, prompt in enumerate(prompts, 1)
         ]
 
+        count = fields.get("n", 1)
+        echoes = [self._text_of(prompt) if fields.get("echo") else "" for prompt in prompts]
+        with naming("echo repeats each prompt n times. "):
+            Budget(self._task.settings).add_reply(count * sum(map(len, echoes)))
+
         def make_writer(index: int) -> Writer:
-            echo = prompts[index // fields.get("n", 1)] if fields.get("echo") else ""
-            heads = [echo if isinstance(echo, str) else self._completer.vocabulary.decode(echo)]
+            unsent = echoes[index // count]
 
             def write(delta: Delta) -> list[Fields]:
+                nonlocal unsent
                 logprobs = None if alternatives is None else self._logprobs(delta.tokens)
                 reason = delta.ending and finish_reason(delta.ending)
-                text = (heads.pop() if heads else "") + delta.text
+                text, unsent = unsent + delta.text, ""
                 return [{"text": text, "logprobs": logprobs, "finish_reason": reason}]
 
             return write
@@ -74,6 +80,9 @@ class CompletionsFormat(OpenAIFormat):
 
     def whole_choice(self, parts: list[Fields]) -> Fields:
         return parts[0]
+
+    def _text_of(self, prompt: str | list[int]) -> str:
+        return prompt if isinstance(prompt, str) else self._completer.vocabulary.decode(prompt)
 
     def _is_ids(self, value: Any) -> bool:
         return isinstance(value, list) and bool(value) and all(type(id) is int for id in value)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.formats.interface import given_keys
-from sageserve.backends.huggingface.generation.grammar import Schema
+from sageserve.backends.huggingface.generation.grammar import Function, Schema
 from sageserve.errors import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -18,12 +18,25 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tool(NamedTuple):
-    """A function that the model may call."""
+    """A function that the model may call, and how a template is told of it."""
 
-    name: str
-    arguments: Schema
-    is_strict: bool
+    function: Function
     for_template: dict[str, Any]
+
+
+def has_more_values(given: Any, most: int) -> bool:
+    """Whether JSON has over so many values. It looks at no more, so that a refusal is quick."""
+    values, left = [given], most
+    for value in values:  # The list grows, so depth costs no recursion.
+        if isinstance(value, dict | list):
+            left -= len(value)
+        if isinstance(value, dict) and isinstance(arguments := value.get("arguments"), str):
+            left -= arguments.count(",")  # This text is JSON too.
+        if left < 0:
+            return True
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def read_messages(given: Any) -> list[dict[str, Any]]:
@@ -37,7 +50,7 @@ def read_tools(given: Any) -> list[Tool]:
     if not (isinstance(given, list) and len(given) <= _MAX_TOOLS):
         raise _wrong("tools", given, f"a list of up to {_MAX_TOOLS} tools")
     tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(given)]
-    if len({tool.name for tool in tools}) < len(tools):
+    if len({tool.function.name for tool in tools}) < len(tools):
         raise BadRequest("Two of the tools have the same name. Rename one.", param="tools")
     return tools
 
@@ -49,8 +62,9 @@ def read_tool_choice(given: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
     if given != "required":
         if not (isinstance(given, dict) and given.get("type") == "function"):
             raise _wrong("tool_choice", given, '"auto", "none", "required" or a function')
-        name = _object(given.get("function"), "tool_choice.function", "name").get("name")
-        tools = [tool for tool in tools if tool.name == name]
+        function = _object(given, "tool_choice", "type", "function").get("function")
+        name = _object(function, "tool_choice.function", "name").get("name")
+        tools = [tool for tool in tools if tool.function.name == name]
     if not tools:
         reason = f"tool_choice is {given!r:.100}, but tools has no such function."
         raise BadRequest(reason, param="tool_choice")
@@ -99,6 +113,7 @@ def _content(given: Any, place: str) -> str:
             raise _wrong(
                 f"{place}[{index}]", part, 'of the type "text", as the model reads no other'
             )
+        _object(part, f"{place}[{index}]", "type", "text", "cache_control")
         texts.append(_text(part.get("text"), f"{place}[{index}].text"))
     return "\n".join(texts)
 
@@ -135,7 +150,7 @@ def _tool(given: Any, place: str) -> Tool:
     arguments = _schema(function.get("parameters", _NO_ARGUMENTS), f"{place}.parameters")
     is_strict = bool(function.pop("strict", False))
     for_template = {"type": "function", "function": function}
-    return Tool(name, {"type": "object", **arguments}, is_strict, for_template)
+    return Tool(Function(name, {"type": "object", **arguments}, is_strict), for_template)
 
 
 def _object(given: Any, place: str, *keys: str) -> dict[str, Any]:

@@ -79,17 +79,17 @@ class OpenAIFormat(BodyFormat):
         def reply(answers: list[list[Choice]], tokens: int) -> Fields:
             choices = [choice for answer in answers for choice in answer]
             generated = sum(len(choice.tokens) for choice in choices)
+            usage = {"prompt_tokens": tokens, "completion_tokens": generated}
+            usage["total_tokens"] = tokens + generated
+            if fields.get("stream"):  # The choices have been sent.
+                return {"choices": [], "usage": usage}
             return head | {
                 "object": self.whole_object,
                 "choices": [
                     {"index": index} | self.whole_choice(make_writer(index)(choice.whole))
                     for index, choice in enumerate(choices)
                 ],
-                "usage": {
-                    "prompt_tokens": tokens,
-                    "completion_tokens": generated,
-                    "total_tokens": tokens + generated,
-                },
+                "usage": usage,
             }
 
         def chunks(deltas: Iterator[Delta], whole: Callable[[], Fields]) -> Iterator[Fields]:
@@ -101,7 +101,7 @@ class OpenAIFormat(BodyFormat):
                 for part in writers[delta.number](delta):
                     yield frame | {"choices": [{"index": delta.number} | part]}
             if fields.get("stream_options", {}).get("include_usage"):
-                yield frame | {"choices": [], "usage": whole()["usage"]}
+                yield frame | whole()
 
         return Record(entries, reply, chunks if fields.get("stream") else None, ServerSentEvents)
 

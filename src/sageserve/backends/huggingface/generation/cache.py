@@ -1,18 +1,9 @@
-"""The keys and values that a sequence keeps between steps, and the memory for them."""
+"""The keys and values that a sequence keeps between steps."""
 
-import math
 import mmap
 from typing import NamedTuple
 
-import psutil
 import torch
-
-from sageserve.config.settings import MIB
-from sageserve.system import machine
-
-_SHARE = 0.6  # Caches get this much of the spare memory. The rest is for the steps and requests.
-_RESERVE = 512 * MIB  # This stays free for a step's own tensors.
-_LAST_RESERVE = 32 * MIB  # A sequence that runs alone may leave only this much.
 
 
 class CacheShape(NamedTuple):
@@ -51,31 +42,6 @@ class Cache:
         """Count the tokens whose keys and values a step has written."""
         self.length += tokens
 
-
-class CacheBudget:
-    """Holds a worker's caches to its share of the memory, and to what is free at the moment."""
-
-    def __init__(self, device: torch.device, memory: int | None, workers: int) -> None:
-        """`memory` is the bytes for one copy of the model, which so many `workers` share."""
-        self._device = device
-        spare = self.free()
-        if device.type == "cpu" and memory is not None:
-            spare = min(spare, memory - psutil.Process().memory_info().rss)
-        self.limit = max(0, math.floor(_SHARE * spare / workers))
-
-    def free(self) -> int:
-        """Return the bytes that could be allocated now."""
-        device = self._device
-        if device.type != "cuda":
-            return min(free for _, free in machine.memory_limits())
-        kept_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + kept_by_torch
-
-    def allows(self, size: int, others: int) -> bool:
-        """Whether a cache of this size may be made, beside the bytes of other sequences' caches.
-
-        A lone sequence may exceed the share, so that a request that fits in memory always runs.
-        """
-        if not others:
-            return size + _LAST_RESERVE <= self.free()
-        return size + others <= self.limit and size + _RESERVE <= self.free()
+    def free(self) -> None:
+        """Give up the memory now. The traceback of a request's failure may hold this object."""
+        del self.block

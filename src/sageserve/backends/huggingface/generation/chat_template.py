@@ -1,15 +1,16 @@
 """Writes a chat as a model's tokens, in which only the template's own text can mark a turn."""
 
-import functools
 import itertools
 import re
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sageserve.errors import BadRequest
 
 _PRIVATE_USE = range(0xF0000, 0x110000)  # These characters stand in for others.
-_OUR_KEYS = ("role",)  # Their values come from a fixed list.
+# A reply holds these marks, which begin no turn. So they stay tokens when a caller sends it back.
+_THOUGHT_MARKS = ("<think>", "</think>")
 
 
 class Chat(NamedTuple):
@@ -29,11 +30,11 @@ class ChatTemplate:
         special = set(tokenizer.all_special_ids)
         # Some models mark their turns with added tokens that are not declared special.
         self._tokens = {
-            token.content: (id, token)
+            token.content: id
             for id, token in tokenizer.added_tokens_decoder.items()
             if token.special or id in special or self._is_marker(token.content)
         }
-        self._names = {id: name for name, (id, _) in self._tokens.items()}
+        self._names = {id: name for name, id in self._tokens.items()}
         names = sorted(self._tokens, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
@@ -60,10 +61,7 @@ class ChatTemplate:
         so that every such token that is left is the template's own.
         """
         stand_ins = self._stand_ins(text)
-        messages = [
-            {k: v if k in _OUR_KEYS else _translated(v, stand_ins) for k, v in message.items()}
-            for message in chat.messages
-        ]
+        messages = [_masked(message, stand_ins) for message in chat.messages]
         masked = chat._replace(messages=messages, tools=_translated(chat.tools, stand_ins))
         parts = self.split(self.render(masked))
         ids = self._ids(text)
@@ -78,14 +76,35 @@ class ChatTemplate:
 
     def id_of(self, name: str) -> int:
         """Return the id of a control token."""
-        return int(self._tokens[name][0])
+        return int(self._tokens[name])
 
-    @functools.cached_property
-    def drops_system(self) -> bool:
-        """Whether the template leaves out a system message without a word."""
-        text = "A probe of the system role"
-        messages = [{"role": "system", "content": text}, {"role": "user", "content": "Hi"}]
-        return text not in self.render(Chat(messages))
+    @property
+    def thought_tokens(self) -> list[int]:
+        """The ids of the control tokens around a model's thoughts, if it has such."""
+        return [self.id_of(name) for name in _THOUGHT_MARKS if name in self._tokens]
+
+    def names(self, word: str) -> bool:
+        """Whether the template's code has this word as a whole string, such as a role."""
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
+
+    def left_out(self, chat: Chat) -> int | None:
+        """Return the index of an instruction that the template would leave out without a word.
+
+        Some take only the first system message, or only one in a chat that ends with the user.
+        """
+        probes = {
+            index: f"(probe {secrets.token_hex(4)})"
+            for index, message in enumerate(chat.messages)
+            if message["role"] in ("system", "developer") and message["content"].strip()
+        }
+        if not probes:
+            return None
+        messages = [
+            message | {"content": probes[index]} if index in probes else message
+            for index, message in enumerate(chat.messages)
+        ]
+        shown = set(re.findall(r"\(probe \w+\)", self.render(chat._replace(messages=messages))))
+        return next((index for index, probe in probes.items() if probe not in shown), None)
 
     def _is_marker(self, name: str) -> bool:
         return name in self.source and re.fullmatch(r"<.+>|\[.+\]", name) is not None
@@ -100,17 +119,17 @@ class ChatTemplate:
         return dict(zip(map(ord, signs), codes, strict=True))
 
     def _encode_parts(self, parts: list[str]) -> list[int]:
-        """Tokenise what `split` has given, with the spaces that its control tokens swallow."""
+        """Tokenise what `split` has given.
+
+        A text's tokens may depend on the control tokens beside it, so it is read between those.
+        """
         ids = []
-        for index, part in enumerate(parts):
-            if index % 2:
-                ids.append(self.id_of(part))
-                continue
-            if index > 0 and self._tokens[parts[index - 1]][1].rstrip:
-                part = part.lstrip()
-            if index + 1 < len(parts) and self._tokens[parts[index + 1]][1].lstrip:
-                part = part.rstrip()
-            ids += self._as_text(part)
+        for index in range(0, len(parts), 2):
+            before, after = parts[index - 1 : index] if index else [], parts[index + 1 : index + 2]
+            read = self._ids("".join([*before, parts[index], *after]))
+            own = read[len(before) : len(read) - len(after)]
+            ids += own if self._names.keys().isdisjoint(own) else self._as_text(parts[index])
+            ids += map(self.id_of, after)
         return ids
 
     def _as_text(self, text: str) -> list[int]:
@@ -127,6 +146,15 @@ class ChatTemplate:
     def _ids(self, text: str, **options: Any) -> list[int]:
         encoding = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
         return list(encoding["input_ids"])
+
+
+def _masked(message: dict[str, Any], table: dict[int, int]) -> dict[str, Any]:
+    """Replace characters in all that a caller has written freely in a message."""
+    masked: dict[str, Any] = {key: _translated(value, table) for key, value in message.items()}
+    masked["role"] = message["role"]
+    for mark in _THOUGHT_MARKS if message["role"] == "assistant" else ():
+        masked["content"] = masked["content"].replace(mark.translate(table), mark)
+    return masked
 
 
 def _translated(value: Any, table: dict[int, int]) -> Any:

@@ -14,12 +14,12 @@ from sageserve.backends.huggingface.generation.cache import CacheShape
 from sageserve.backends.huggingface.generation.step import Chunk, Step
 
 
-class Products(enum.Enum):
+class LinearKernel(enum.Enum):
     """How the linear layers multiply, from the quickest way to the most general."""
 
-    ON_COPIES = enum.auto()  # These two are in `kernels`.
-    IN_PLACE = enum.auto()
-    USUAL = enum.auto()
+    PREPACKED = enum.auto()  # It reads a copy of the weights. This and the next are in `kernels`.
+    ONEDNN = enum.auto()
+    DEFAULT = enum.auto()
 
 
 class Decoder:
@@ -28,13 +28,13 @@ class Decoder:
     The model itself stays as it is, so `generate` can use it at the same time.
     """
 
-    def __init__(self, model: Any, products: Products) -> None:
+    def __init__(self, model: Any, kernel: LinearKernel) -> None:
         attention.register()
         self._device = model.device
         self._twin = _twin_of(model, {})
         self.cache_shape = self._find_cache_shape()
-        if products is not Products.USUAL:
-            _replace_products(self._twin, may_copy=products is Products.ON_COPIES)
+        if kernel is not LinearKernel.DEFAULT:
+            _replace_kernels(self._twin, may_copy=kernel is LinearKernel.PREPACKED)
 
     def run(self, chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None) -> Any:
         """Read the chunks into their caches, and return a row of logits for each last one.
@@ -102,7 +102,7 @@ def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
     return twin
 
 
-def _replace_products(model: Any, may_copy: bool) -> None:
+def _replace_kernels(model: Any, may_copy: bool) -> None:
     from transformers.pytorch_utils import Conv1D
 
     for layer in model.modules():

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +28,19 @@ class Grammar(NamedTuple):
     field: str  # The request's field that has asked for it.
 
 
+class Function(NamedTuple):
+    """A function that a reply may call."""
+
+    name: str
+    arguments: Schema
+    is_strict: bool  # Otherwise a rule of its schema that cannot be enforced is passed over.
+
+
 class CallRules(NamedTuple):
     """The calls that a reply may make."""
 
     syntax: CallSyntax
-    functions: Mapping[str, Schema]  # The schema of each function's arguments, by its name.
+    functions: Sequence[Function]
     is_required: bool
     allows_several: bool
 
@@ -41,41 +49,52 @@ def json_grammar(schema: Schema) -> Grammar:
     return Grammar(f"start: {_json_rule(schema)}", "response_format")
 
 
-def calls_grammar(template: ChatTemplate, rules: CallRules, answer: Schema | None) -> Grammar:
+def calls_grammar(template: ChatTemplate, rules: CallRules, schema: Schema | None) -> Grammar:
     """Allow calls, and unless they are required an answer, which may have a schema."""
-    syntax, marker = rules.syntax, rules.syntax.marker
-
-    def literal(text: str) -> str:
-        parts = enumerate(template.split(text))
-        return " ".join(f"<[{template.id_of(p)}]>" if i % 2 else _quote(p) for i, p in parts if p)
-
-    lines, options = [], []
-    for number, (name, schema) in enumerate(rules.functions.items()):
-        head = f'{{"name": {json.dumps(name)}, "{syntax.arguments_key}": '
-        options.append(f'{_quote(head)} arguments_{number} "}}"')
-        lines.append(f"arguments_{number}: {_json_rule(schema)}")
-    may_repeat = rules.allows_several and syntax.separator is not None
-    more = f"({literal(syntax.separator or '')} call)*" if may_repeat else ""
-    lines += [f"call: {' | '.join(options)}", f"calls: call {more} {literal(syntax.closing)}"]
-
-    start = f"{literal(syntax.opening)} calls"
+    opening = _literal(template, rules.syntax.opening)
     if rules.is_required:
-        pass
-    elif answer is not None:
-        start += " | answer"
-        lines.append(f"answer: {_json_rule(answer)}")
-    elif not marker:
-        start += " | TEXT"
-        lines.append(r"TEXT: /\s*[^\s{\[](?s:.*)/")
+        lines = [f"start: {opening} calls"]
+    elif schema is not None:
+        lines = [f"start: {opening} calls | answer", f"answer: {_json_rule(schema)}"]
     else:
-        lines.append(f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {_quote(marker)} {_ANY_TEXT})")
-        if template.split(marker)[0]:  # The marker is plain text, so the text ends where it does.
-            start = f"TEXT | until_marker {literal(syntax.opening.removeprefix(marker))} calls"
-            lines.append(f"until_marker[lazy]: {_ANY_TEXT} {_quote(marker)}")
-        else:
-            start = f"TEXT? ({start})?"
-    field = "tools" if answer is None else "tools or response_format"
-    return Grammar("\n".join([f"start: {start}", *lines]), field)
+        lines = _text_or_calls(template, rules.syntax)
+    field = "tools" if schema is None else "tools or response_format"
+    return Grammar("\n".join([*lines, *_calls(template, rules)]), field)
+
+
+def _calls(template: ChatTemplate, rules: CallRules) -> list[str]:
+    """Write the rule `calls`, for all that follows the opening."""
+    syntax, lines, options = rules.syntax, [], []
+    for number, (name, schema, is_strict) in enumerate(rules.functions):
+        head = f'{{"name": {_quote(name)}, "{syntax.arguments_key}": '
+        options.append(f'{_quote(head)} arguments_{number} "}}"')
+        lines.append(f"arguments_{number}: {_json_rule(schema, is_strict)}")
+    more = ""
+    if rules.allows_several and syntax.separator is not None:
+        more = f"({_literal(template, syntax.separator)} call)*"
+    closing = _literal(template, syntax.closing)
+    return [*lines, f"call: {' | '.join(options)}", f"calls: call {more} {closing}"]
+
+
+def _text_or_calls(template: ChatTemplate, syntax: CallSyntax) -> list[str]:
+    """Allow any text in which no call begins, and calls."""
+    opening, marker = _literal(template, syntax.opening), syntax.marker
+    if not marker:
+        first = re.escape(syntax.opening.strip() or "{")
+        return [f"start: {opening} calls | TEXT", rf"TEXT: /\s*[^\s{first}](?s:.*)/"]
+    text = f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {_quote(marker)} {_ANY_TEXT})"
+    if template.split(marker)[0]:  # The marker is no control token, so a text runs into it.
+        rest = _literal(template, syntax.opening.removeprefix(marker))
+        until_marker = f"until_marker[lazy]: {_ANY_TEXT} {_quote(marker)}"
+        return [f"start: TEXT | until_marker {rest} calls", until_marker, text]
+    thought = "".join(f"<[{id}]> TEXT? " for id in template.thought_tokens)
+    return [f"start: TEXT? {f'({thought})?' if thought else ''} ({opening} calls)?", text]
+
+
+def _literal(template: ChatTemplate, text: str) -> str:
+    """Write a fixed text, with its control tokens by their ids."""
+    parts = enumerate(template.split(text))
+    return " ".join(f"<[{template.id_of(p)}]>" if i % 2 else _quote(p) for i, p in parts if p)
 
 
 class GrammarCompiler:
@@ -101,7 +120,7 @@ class GrammarCompiler:
             raise _refusal(
                 grammar.field, f"llguidance cannot read the tokenizer: {error}"
             ) from None
-        if complaint := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+        if complaint := matcher.get_error():
             raise _refusal(grammar.field, complaint)
         return GrammarConstraint(matcher, grammar.field)
 
@@ -140,8 +159,9 @@ class GrammarConstraint:
             raise _refusal(self._field, self._matcher.get_error())
 
 
-def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+def _json_rule(schema: Schema, is_strict: bool = True) -> str:
+    options = _JSON_OPTIONS | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def _quote(text: str) -> str:
@@ -150,4 +170,5 @@ def _quote(text: str) -> str:
 
 def _refusal(field: str, reason: str) -> BadRequest:
     reason = re.sub(r"^at \d+\(\d+\): ", "", reason.strip().partition("\n")[0])
+    reason = re.sub("Enable 'coerce_one_of'.*", "Use anyOf.", reason)
     return BadRequest(f"{field} cannot be enforced: {reason:.500}", param=field.split()[0])

@@ -1,4 +1,4 @@
-"""One request's inputs on their way through a generator."""
+"""One request's inputs on their way to their answers."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sageserve.backends.huggingface.generation.choice import Choice, Delta
 from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.plan import Plan
 from sageserve.backends.huggingface.generation.sampling import Constraint, Sampler
-from sageserve.backends.huggingface.generation.sequence import Generator, Sequence, Token
+from sageserve.backends.huggingface.generation.sequence import Sequence, SequenceRunner, Token
 from sageserve.backends.huggingface.generation.text import Detokenizer
 from sageserve.backends.request import Request
 from sageserve.protocol.messages import Usage
@@ -31,11 +31,11 @@ class Job:
 class RunningJobs:
     """Starts a request's jobs, and reads their tokens on the request's own thread.
 
-    The generator never waits for that thread, so a slow reader holds up nobody and keeps no cache.
+    The runner never waits for that thread, so a slow reader holds up nobody and keeps no cache.
     """
 
-    def __init__(self, generator: Generator, request: Request | None, meter: Meter) -> None:
-        self._generator = generator
+    def __init__(self, runner: SequenceRunner, request: Request | None, meter: Meter) -> None:
+        self._runner = runner
         self._request = request
         self._meter = meter
         self._inbox: SimpleQueue[tuple[Sequence, Token | Exception]] = SimpleQueue()
@@ -50,13 +50,13 @@ class RunningJobs:
             if all(choice.ending for choice in choices):
                 on_answer(job.answer(choices))
 
-        for index in range(job.plan.count):
+        for index in range(job.plan.sequences):
             sampler = Sampler(job.plan, job.seed + index, job.make_constraints())
             sequence = Sequence(job.plan, sampler, job.alternatives, self._request, self._deliver)
             choices.append(Choice(self._started, job.make_detokenizer(), job.stops))
             self._running[sequence] = choices[-1], on_end
             self._started += 1
-            self._generator.submit(sequence)
+            self._runner.submit(sequence)
 
     def read(self, leaving: int = 0) -> Iterator[Delta]:
         """Yield what each token adds, until no more than so many sequences are running."""

@@ -1,4 +1,4 @@
-"""Uses the two halves of transformers' `generate` by themselves: its set-up, and its loop.
+"""Has transformers' `generate` do its set-up for a prompt, and stops it before its loop.
 
 The set-up merges the settings of a request, a pipeline and a model, and makes logits processors of
 them. Since version 4.56 it can hand these to a function of ours, in place of its own loop.
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 _PLAIN_SEARCHES = ("greedy_search", "sample")
+_MAX_PHRASES = 32  # transformers 4 compares each in Python, which would slow every step.
 _NEED_GENERATE = ("watermarking_config", "return_dict_in_generate")
 
 
@@ -18,7 +19,7 @@ class Plan(NamedTuple):
 
     prompt: list[int]
     max_length: int  # The prompt counts towards it.
-    count: int  # type: ignore[assignment]  # How many sequences there are to be.
+    sequences: int  # How many sequences there are to be.
     samples: bool
     processors: list[Any]
     criteria: list[Any]  # Those other than the length and the end tokens.
@@ -49,36 +50,6 @@ def plan_of(generate: Callable[..., object]) -> Plan:
     raise TypeError("The model's own `generate` does not take custom_generate.")
 
 
-def generate_with(
-    model: Any, prompt: list[int], most: int, choose: Callable[[torch.Tensor], tuple[int, bool]]
-) -> None:
-    """Run `generate` for up to `most` tokens, and let `choose` pick each from the raw logits.
-
-    `choose` also says whether its token is the last.
-    """
-    from transformers import StoppingCriteriaList
-
-    is_last = False
-
-    def force_token(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        nonlocal is_last
-        token, is_last = choose(logits[0])
-        forced = torch.zeros_like(logits)
-        forced[0, token] = 1
-        return forced
-
-    def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([is_last], device=ids.device)
-
-    def run_loop(model: Any, input_ids: torch.Tensor, **options: Any) -> Any:
-        options["logits_processor"] = force_token
-        options["stopping_criteria"] = StoppingCriteriaList([has_ended])
-        return model._sample(input_ids, **options)
-
-    options = {"max_new_tokens": most, "do_sample": False, "custom_generate": run_loop}
-    model.generate(**one_sequence(model, prompt), **options)
-
-
 def one_sequence(model: Any, prompt: list[int]) -> dict[str, Any]:
     """Return the arguments for `generate` to continue a prompt once, whatever its config says."""
     options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_length": None}
@@ -106,7 +77,7 @@ def _raise_plan(
         Plan(
             prompt=input_ids[0].tolist(),
             max_length=config.max_length,
-            count=len(input_ids),
+            sequences=len(input_ids),
             samples=bool(config.do_sample),
             processors=list(logits_processor),
             criteria=[each for each in stopping_criteria if not isinstance(each, counted)],
@@ -122,4 +93,6 @@ def _objection(config: Any) -> str | None:
         return str(mode).replace("_", " ")
     if config.guidance_scale not in (None, 1):  # Its processor calls the model.
         return "guidance_scale"
+    if len(config.bad_words_ids or ()) + len(config.sequence_bias or ()) > _MAX_PHRASES:
+        return f"over {_MAX_PHRASES} bad_words_ids or sequence_bias"
     return next((name for name in _NEED_GENERATE if getattr(config, name)), None)

@@ -9,8 +9,8 @@ from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface import kernels
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.cache import Cache
-from sageserve.backends.huggingface.generation.decoder import Decoder, Products
-from sageserve.backends.huggingface.generation.plan import generate_with
+from sageserve.backends.huggingface.generation.decoder import Decoder, LinearKernel
+from sageserve.backends.huggingface.generation.one_by_one import generate_with
 from sageserve.backends.huggingface.generation.step import Chunk
 from sageserve.logs.loggers import log
 
@@ -29,10 +29,10 @@ def proven_decoder(model: Any, tokenizer: Any, room: float) -> Decoder:
     _check_kind(model)
     ids = (tokenizer(_TEXT)["input_ids"] * _PROMPT_TOKENS)[: _PROMPT_TOKENS + _NEW_TOKENS]
     wanted = None
-    for products in _candidates(model, room):
+    for kernel in _candidates(model, room):
         try:
             with torch.no_grad():
-                decoder = Decoder(model, products)
+                decoder = Decoder(model, kernel)
                 wanted = _logits_of_generate(model, ids) if wanted is None else wanted
                 if _is_close(_logits_in_shared_steps(decoder, ids), wanted, model.dtype):
                     return decoder
@@ -43,7 +43,7 @@ def proven_decoder(model: Any, tokenizer: Any, room: float) -> Decoder:
             if is_out_of_memory(error):
                 raise
             reason = f"a trial has failed with {type(error).__name__}: {error!s:.200}"
-        log.debug("The products %s are not used, because %s.", products.name, reason)
+        log.debug("The kernel %s is not used, because %s.", kernel.name, reason)
     raise CannotPack(reason)
 
 
@@ -52,6 +52,8 @@ def _check_kind(model: Any) -> None:
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     if not type(model).__module__.startswith("transformers.models."):
         raise CannotPack("its class is not one of transformers' own")
+    if (model.generation_config.num_beams or 1) > 1:
+        raise CannotPack("its config asks for a beam search")
     if "prepare_inputs_for_generation" in vars(model):
         raise CannotPack("its adapter adds virtual tokens")
     layers = str(getattr(config, "layer_types", None))
@@ -63,12 +65,12 @@ def _check_kind(model: Any) -> None:
         raise CannotPack("its positions are scaled by the length of a call")
 
 
-def _candidates(model: Any, room: float) -> Iterator[Products]:
+def _candidates(model: Any, room: float) -> Iterator[LinearKernel]:
     if kernels.has_onednn(model):
         if 2 * sum(4 * each.numel() for each in model.parameters()) <= room:
-            yield Products.ON_COPIES
-        yield Products.IN_PLACE
-    yield Products.USUAL
+            yield LinearKernel.PREPACKED
+        yield LinearKernel.ONEDNN
+    yield LinearKernel.DEFAULT
 
 
 def _logits_of_generate(model: Any, ids: list[int]) -> torch.Tensor:
@@ -79,7 +81,7 @@ def _logits_of_generate(model: Any, ids: list[int]) -> torch.Tensor:
         rows.append(logits)
         return ids[_PROMPT_TOKENS + len(rows) - 1], len(rows) == _NEW_TOKENS
 
-    generate_with(model, ids[:_PROMPT_TOKENS], _NEW_TOKENS, choose)
+    generate_with(model, ids[:_PROMPT_TOKENS], _NEW_TOKENS, choose, disable_compile=True)
     return torch.stack(rows)
 
 

@@ -1,5 +1,6 @@
 """Picks one sequence's tokens from the model's logits."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
@@ -7,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from sageserve.backends.huggingface.generation.plan import Plan
-from sageserve.errors import SageserveError
+from sageserve.errors import BadRequest, SageserveError
 
 # These processors of transformers look only at the scores that are left, and not at whose they are.
 _TAIL_CUTTERS = {
@@ -81,14 +82,21 @@ class Sampler:
 
     def _draw(self, scores: torch.Tensor) -> int:
         best = int(scores.numpy().argmax())  # A NaN counts as the largest.
-        if not scores[best].isfinite():
+        if (score := float(scores[best])) == -math.inf:
+            raise BadRequest("The settings forbid every token that could come next. Allow more.")
+        if not math.isfinite(score):
             raise SageserveError(
-                f"The best score for the next token is {float(scores[best])}. Either the settings "
-                "forbid every token, or the model has overflowed: try SAGESERVE_DTYPE=float32."
+                f"The best score for the next token is {score}. If the model has overflowed, try "
+                "SAGESERVE_DTYPE=float32."
             )
         if not self._samples:
             return best
         return int(torch.multinomial(scores.softmax(0), 1, generator=self._generator))
+
+
+def draw_seed() -> int:
+    """Draw a seed from torch's generator, so that a script's `manual_seed` still counts."""
+    return int(torch.randint(2**32, ()))
 
 
 def _split_at_top_k(processors: list[Any]) -> tuple[list[Any], int, list[Any]]:

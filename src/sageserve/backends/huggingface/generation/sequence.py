@@ -2,6 +2,7 @@
 
 import enum
 import time
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -33,7 +34,7 @@ class Token(NamedTuple):
 
 
 class Sequence:
-    """A prompt and the tokens after it. A generator's thread extends it, and a request's reads."""
+    """A prompt and the tokens after it. A runner's thread extends it, and a request's reads."""
 
     def __init__(
         self,
@@ -70,10 +71,13 @@ class Sequence:
             self.is_over = True
         self._deliver(self, token)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         if not self.is_over:
             self.is_over = True
-            self._deliver(self, error)
+            traceback.clear_frames(error.__traceback__)  # They hold the tensors of a whole step.
+            self._deliver(
+                self, error if isinstance(error, Exception) else RuntimeError(repr(error))
+            )
 
     def fail_if_abandoned(self) -> None:
         if self.request and self.request.is_abandoned:
@@ -93,7 +97,7 @@ class Sequence:
         return Ending.LENGTH if len(self.tokens) >= plan.max_length else None
 
 
-class Generator(Protocol):
+class SequenceRunner(Protocol):
     """Extends sequences on a thread of its own, until each is over."""
 
     def submit(self, sequence: Sequence) -> None: ...

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 
 from sageserve.backends import cuda
-from sageserve.backends.huggingface.generation.cache import CacheBudget
-from sageserve.backends.huggingface.generation.caches import Caches
+from sageserve.backends.huggingface.generation.allocator import CacheAllocator, CacheBudget
 from sageserve.backends.huggingface.generation.decoder import Decoder
 from sageserve.backends.huggingface.generation.sequence import Sequence
 from sageserve.backends.huggingface.generation.step import Chunk
@@ -40,7 +39,7 @@ class SharedSteps:
 
     def __init__(self, decoder: Decoder, budget: CacheBudget) -> None:
         self._decoder = decoder
-        self._caches = Caches(decoder.cache_shape, budget)
+        self._caches = CacheAllocator(decoder.cache_shape, budget)
         self._prompt_tokens = _ON_CPU if decoder.cache_shape.device.type == "cpu" else _ON_GPU
         # The thread starts with the first sequence, which is after any fork.
         self._thread = ThreadPoolExecutor(1, "steps")
@@ -58,13 +57,15 @@ class SharedSteps:
             self._arrivals.append(sequence)
 
     def _run(self) -> None:
-        with torch.inference_mode():
-            while self._update_sequences():
-                try:
+        while True:
+            try:
+                if not self._update_sequences():
+                    return
+                with torch.inference_mode():
                     self._take_step()
-                except Exception as error:  # No caller must be left waiting.
-                    for sequence in self._sequences:
-                        sequence.fail(error)
+            except BaseException as error:  # No caller must be left waiting.
+                for sequence in self._sequences:
+                    sequence.fail(error)
 
     def _update_sequences(self) -> bool:
         """Drop the sequences that are over and add the new ones. Return whether there are any."""
@@ -154,7 +155,7 @@ class SharedSteps:
             try:
                 if not sequence.is_over:
                     sequence.advance(row)
-            except Exception as error:
+            except BaseException as error:  # A panic in a library in Rust is no `Exception`.
                 sequence.fail(error)
 
 

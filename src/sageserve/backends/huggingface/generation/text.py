@@ -7,6 +7,7 @@ from typing import Any
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # Tokenizers write this for the first bytes of one.
 _MAX_CONTEXT = 8
+_MAX_PENDING = 128  # After so many tokens that complete no character, their bytes are invalid.
 
 
 class Vocabulary:
@@ -15,13 +16,15 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._size = len(tokenizer)  # A model may have more logits than there are tokens.
-        added = tokenizer.added_tokens_decoder
-        self.special = frozenset(
-            {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
-        )
-        self._anchor = [
-            tokenizer.convert_tokens_to_ids("a") or 0
-        ]  # A text's first token loses its space.
+        declared = set(tokenizer.all_special_ids)
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {id: each.content for id, each in added if each.special or id in declared}
+        # A token is spelt after this one, since a text's first token loses its space.
+        self._anchor = [tokenizer.convert_tokens_to_ids("a") or 0]
+
+    def special_in(self, texts: Collection[str]) -> list[int]:
+        """Return the special tokens that any of these texts spell."""
+        return [id for text in texts for id, name in self.special.items() if name in text]
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [id for id in ids if id < self._size]
@@ -54,7 +57,7 @@ class Detokenizer:
     ) -> None:
         """Begin a text that continues a prompt. Special tokens are left out unless `shown`."""
         self._vocabulary = vocabulary
-        self._hidden = vocabulary.special.difference(shown)
+        self._hidden = vocabulary.special.keys() - set(shown)
         ids = [id for id in prompt[-_MAX_CONTEXT:] if id not in self._hidden]
         endings = (ids[start:] for start in range(len(ids) + 1))
         self._window = next(each for each in endings if _INCOMPLETE not in vocabulary.decode(each))
@@ -66,9 +69,10 @@ class Detokenizer:
             return ""
         self._window.append(id)
         text = self._vocabulary.decode(self._window)
-        piece = text.rstrip(_INCOMPLETE)[self._given :]
+        is_whole = not text.endswith(_INCOMPLETE) or len(self._window) - self._known > _MAX_PENDING
+        piece = (text if is_whole else text.rstrip(_INCOMPLETE))[self._given :]
         self._given += len(piece)
-        if piece and not text.endswith(_INCOMPLETE):
+        if piece and is_whole:
             self._window = self._window[self._known :]
             self._known, self._given = len(self._window), len(self._vocabulary.decode(self._window))
         return piece

@@ -27,7 +27,7 @@ _json = json.JSONDecoder()
 
 class Call(NamedTuple):
     name: str
-    arguments: dict[str, Any]
+    arguments: str  # This is JSON.
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,11 @@ class CallSyntax:
         glue: str | None = self.opening
         while glue is not None and (match := _loosely(glue).match(text, position)):
             value, end = _object_at(text, match.end())
-            name, arguments = value.get("name"), value.get(self.arguments_key, {})
-            if not (isinstance(name, str) and isinstance(arguments, dict)):
+            call = _as_call(value)
+            # With no marker, an object with another name is an answer in JSON.
+            if not (call and (self.marker or call.name in names)):
                 break
-            if not self.marker and name not in names:  # This is an answer in JSON.
-                break
-            calls.append(Call(name, arguments))
+            calls.append(call)
             position, glue = end, self.separator
         if calls and (match := _loosely(self.closing).match(text, position)):
             position = match.end()
@@ -87,7 +86,7 @@ class CallReader:
     def __init__(self, syntax: CallSyntax, names: Collection[str]) -> None:
         self._syntax = syntax
         self._names = names
-        self._filter = StopFilter([syntax.marker or f"{syntax.opening.strip() or '{'}"])
+        self._filter = StopFilter([syntax.marker or syntax.opening.strip() or "{"])
         self._has_answered = False
 
     def add(self, piece: str) -> str:
@@ -143,6 +142,15 @@ def _probe_calls_in(text: str) -> Iterator[tuple[int, int, str]]:
         value, end = _object_at(text, brace.start())
         if value.get("name") == _NAME:
             yield from ((brace.start(), end, key) for key in value if value[key] == _ARGUMENTS)
+
+
+def _as_call(value: dict[str, Any]) -> Call | None:
+    """Read a call. Small models mix up the usual keys for its arguments, so any one will do."""
+    others = [each for key, each in value.items() if key not in ("name", "id", "type")] or [{}]
+    if isinstance(value.get("name"), str) and len(others) == 1 and isinstance(others[0], dict):
+        with contextlib.suppress(ValueError):  # Python reads NaN, which is no JSON.
+            return Call(value["name"], json.dumps(others[0], allow_nan=False))
+    return None
 
 
 def _object_at(text: str, position: int) -> tuple[dict[str, Any], int]:

@@ -1,7 +1,6 @@
 """Checks a prompt or a chat that has come in one of OpenAI's formats, and makes its job."""
 
 import functools
-import secrets
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,15 @@ from sageserve.backends.huggingface.generation.chat_template import Chat, ChatTe
 from sageserve.backends.huggingface.generation.grammar import Grammar, GrammarCompiler
 from sageserve.backends.huggingface.generation.jobs import Job
 from sageserve.backends.huggingface.generation.plan import Plan, one_sequence, plan_of
-from sageserve.backends.huggingface.generation.sampling import Constraint, Penalties
+from sageserve.backends.huggingface.generation.sampling import Constraint, Penalties, draw_seed
 from sageserve.backends.huggingface.generation.text import Detokenizer, Vocabulary
 from sageserve.backends.huggingface.tasks.decoding import Decoding
+from sageserve.backends.huggingface.tasks.interface import naming
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
 from sageserve.backends.huggingface.tasks.tokens import TokenCounter
+from sageserve.errors import BadRequest
 
-_TOO_LONG = "context_length_exceeded"  # Agents shorten their history when they get this code.
+TOO_LONG = "context_length_exceeded"  # Agents shorten their history when they get this code.
 _COMPLETION_TOKENS = 16  # This is OpenAI's default for a prompt. A chat has none.
 _BYTES_PER_LOGPROB = 30  # No format of replies has fewer.
 
@@ -68,8 +69,9 @@ class Completer:
         """Raise `BadRequest` if the model cannot take the input. The answer is the choices."""
         plan = self._plan(completion, self._prompt_ids(completion.prompt))
         if (alternatives := completion.alternatives) is not None:
-            tokens = plan.count * (plan.max_length - len(plan.prompt))
-            budget.add_reply(tokens * (alternatives + 1) * _BYTES_PER_LOGPROB)
+            tokens = plan.sequences * (plan.max_length - len(plan.prompt))
+            with naming(f"logprobs are asked for up to {tokens} tokens, by n and max_tokens. "):
+                budget.add_reply(tokens * (alternatives + 1) * _BYTES_PER_LOGPROB)
         grammar = completion.grammar and self._compiler.compile(completion.grammar)
 
         def make_constraints() -> list[Constraint]:
@@ -79,11 +81,12 @@ class Completer:
 
         # A reply in a chat is a text of its own, which has no space before its first word.
         continued = [] if isinstance(completion.prompt, Chat) else plan.prompt
+        shown = [*completion.shown_tokens, *self.vocabulary.special_in(completion.stops)]
         return Job(
             plan,
-            secrets.randbits(32) if completion.seed is None else completion.seed,
+            draw_seed() if completion.seed is None else completion.seed,
             completion.stops,
-            functools.partial(Detokenizer, self.vocabulary, continued, completion.shown_tokens),
+            functools.partial(Detokenizer, self.vocabulary, continued, shown),
             answer=list,
             make_constraints=make_constraints,
             alternatives=alternatives,
@@ -96,9 +99,15 @@ class Completer:
         if not isinstance(prompt, Chat):
             return self._checked_ids(prompt, prompt, self._tokenize)
         assert self.template
-        self._check_length(len(prompt.messages), f"over {len(prompt.messages)}", prompt)
         encode = functools.partial(self.template.encode, prompt)
-        return self._checked_ids(prompt, self.template.render(prompt), encode)
+        ids = self._checked_ids(prompt, self.template.render(prompt), encode)
+        if (index := self.template.left_out(prompt)) is not None:
+            raise BadRequest(
+                f"The model's chat template would leave out messages[{index}]. Put its text into "
+                "a message of the user.",
+                param=f"messages[{index}]",
+            )
+        return ids
 
     def _checked_ids(
         self, prompt: str | Chat, text: str, encode: Callable[[str], list[int]]
@@ -122,16 +131,18 @@ class Completer:
             message = str(self._decoding.no_room(count, advice))
         else:
             return
-        raise OverLimit(message, param="messages" if is_chat else "prompt", code=_TOO_LONG)
+        raise OverLimit(message, param="messages" if is_chat else "prompt", code=TOO_LONG)
 
     def _plan(self, completion: Completion, ids: list[int]) -> Plan:
         options = one_sequence(self._model, ids) | dict(completion.sampling)
         options["max_new_tokens"] = self._new_tokens(completion, max(len(ids), 1))
         options["guidance_scale"] = None  # It would call the model from within a step.
+        if completion.grammar:  # At its end, it allows nothing but an end token.
+            options |= {"min_new_tokens": None, "min_length": 0}
         if self._end_tokens:
             options["eos_token_id"] = sorted(self._end_tokens)
         plan = plan_of(functools.partial(self._model.generate, **options))
-        return plan._replace(count=completion.count)
+        return plan._replace(sequences=completion.count)
 
     def _new_tokens(self, completion: Completion, prompt_tokens: int) -> int:
         """Return the length that is asked for, or else the model's default as far as it fits."""
@@ -139,10 +150,10 @@ class Completer:
         if asked := completion.max_tokens:
             field = completion.max_tokens_field
             if refusal := decoding.length_refusal(field, asked, prompt_tokens):
-                code = _TOO_LONG if prompt_tokens + asked > decoding.positions else None
+                code = TOO_LONG if prompt_tokens + asked > decoding.positions else None
                 raise OverLimit(str(refusal), param=field, code=code)
             return asked
         room = decoding.room(prompt_tokens)
-        left = config.to_diff_dict().get("max_length", 0) - prompt_tokens
+        left = (config.to_diff_dict().get("max_length") or 0) - prompt_tokens
         usual = room if isinstance(completion.prompt, Chat) else _COMPLETION_TOKENS
         return int(min(config.max_new_tokens or max(left, 0) or usual, room))

@@ -3,18 +3,18 @@
 import functools
 import inspect
 import math
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from sageserve.backends.huggingface.attention import CannotPack
-from sageserve.backends.huggingface.generation.cache import CacheBudget
+from sageserve.backends.huggingface.generation.allocator import CacheBudget
 from sageserve.backends.huggingface.generation.choice import Choice
 from sageserve.backends.huggingface.generation.jobs import Job
 from sageserve.backends.huggingface.generation.plan import Plan, can_plan, plan_of
 from sageserve.backends.huggingface.generation.proof import proven_decoder
+from sageserve.backends.huggingface.generation.sampling import draw_seed
 from sageserve.backends.huggingface.generation.shared_steps import SharedSteps
 from sageserve.backends.huggingface.generation.text import Detokenizer
 from sageserve.backends.huggingface.tasks import parameters as types
@@ -140,7 +140,7 @@ class Continuation(Generation):
             self._explain(plan.objection, given)
             return None
         plan = plan._replace(max_length=min(plan.max_length, len(plan.prompt) + self._room(item)))
-        seed = given.get("seed", secrets.randbits(32))
+        seed = given["seed"] if "seed" in given else draw_seed()
 
         def answer(choices: list[Choice]) -> Any:
             ids = inputs["input_ids"] if inputs["input_ids"].numel() else None
@@ -148,13 +148,15 @@ class Continuation(Generation):
             outputs["generated_sequence"] = _as_generated(plan, choices)
             options = self.pipeline._postprocess_params | last_options
             results = self.finish(item, self.pipeline.postprocess(outputs, **options))
-            for index, choice in enumerate(choices) if given.get("details") else ():
-                results[index]["details"] = self._details(choice, seed + index, plan)
+            if given.get("details"):
+                for index, choice in enumerate(choices):
+                    results[index]["details"] = self._details(choice, seed + index, plan)
             return results
 
-        detokenizer = functools.partial(Detokenizer, self.completer.vocabulary, (), ())
+        stops, vocabulary = given.get("stop", ()), self.completer.vocabulary
+        detokenizer = functools.partial(Detokenizer, vocabulary, (), vocabulary.special_in(stops))
         alternatives = 0 if given.get("details") else None
-        return Job(plan, seed, given.get("stop", ()), detokenizer, answer, list, alternatives)
+        return Job(plan, seed, stops, detokenizer, answer, alternatives=alternatives)
 
     def finish(self, item: CheckedInput, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Cut each new text before its stop string, and echo the whole of a shortened prompt."""
