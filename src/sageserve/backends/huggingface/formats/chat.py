@@ -103,7 +103,7 @@ class ChatFormat(OpenAIFormat):
         if "tool_calls" in message and not message["content"].strip():
             message["content"] = None
         reason = parts[-1]["finish_reason"]
-        return {"message": message, "logprobs": parts[0]["logprobs"], "finish_reason": reason}
+        return {"message": message, "logprobs": parts[1]["logprobs"], "finish_reason": reason}
 
     @property
     def _template(self) -> ChatTemplate:
@@ -179,13 +179,14 @@ class _Writer:
         self._vocabulary = vocabulary
         self._syntax = syntax
         self._reader = CallReader(syntax, names) if syntax else None
-        self._head = {"role": "assistant"}
+        # OpenAI's SDK would count twice any logprobs in the first part of a later choice.
+        self._head = [_part({"role": "assistant", "content": ""})]
 
     def write(self, delta: Delta) -> list[Fields]:
         text = self._reader.add(delta.text) if self._reader else delta.text
         rest, calls = self._reader.finish() if self._reader and delta.ending else ("", [])
-        head, self._head = self._head, {}
-        parts = [_part(head | {"content": text + rest}, logprobs=self._logprobs(delta.tokens))]
+        head, self._head = self._head, []
+        parts = [*head, _part({"content": text + rest}, logprobs=self._logprobs(delta.tokens))]
         if calls and self._syntax:
             entries = [
                 {

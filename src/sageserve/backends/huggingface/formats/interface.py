@@ -16,6 +16,8 @@ CLIENT_KEYS: Mapping[str, ParameterType] = {
     "model": TEXT,
     **dict.fromkeys(("user", "id"), unused(ANYTHING._replace(takes_null=False))),
 }
+# LiteLLM leaves this option of its own, which points it at a server, among a model's parameters.
+LITELLM_ADDRESS = "sagemaker_base_url"
 
 
 class Record(NamedTuple):

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from sageserve.backends.huggingface.formats.interface import BodyFormat, Record
+from sageserve.backends.huggingface.formats.interface import LITELLM_ADDRESS, BodyFormat, Record
 from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.interface import Parameters, Task, naming
@@ -61,7 +61,7 @@ class ToolkitFormat(BodyFormat):
         task, rest = self._task, dict(body)
         if not isinstance(given := rest.pop("parameters", None), dict | None):
             raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')
-        given = dict(given or {})
+        given = {name: value for name, value in (given or {}).items() if name != LITELLM_ADDRESS}
         for key in rest.keys() - task.parameter_types.keys():
             if _is_misspelt(str(key)[:20].lower()):
                 raise BadRequest(f'The request has "{key}". Did you mean "parameters"?')
