@@ -1,4 +1,4 @@
-"""Two servers for all of these tests, and clients that can reach nothing else."""
+"""Two servers for the tests of search, and clients that can reach nothing else."""
 
 import os
 import socket
@@ -14,6 +14,7 @@ os.environ.update(
     LANGSMITH_TRACING="false",
     LANGCHAIN_TRACING_V2="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OTEL_SDK_DISABLED="true",
     no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
 )
 
@@ -46,7 +47,7 @@ def _as_aws(server, monkeypatch):
     return server
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def library(servers):
     """sentence-transformers' answers. It loads while the servers do."""
     from support.search import Library

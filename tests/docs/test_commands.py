@@ -10,10 +10,11 @@ from support.pages import PAGES, ROOT, Reader, blocks, can_run
 from support.pretrained import SENTIMENT, downloaded
 
 ROW = [1, 2, 3, 4]
+GUIDES = ("docs/chat.md", "docs/search.md")  # tests/clients follows these, with their clients.
 TYPED = [
     page
     for page in PAGES
-    if page != "docs/search.md"  # tests/clients follows this page, with the clients that it needs.
+    if page not in GUIDES
     and any(can_run(command) for block in blocks(page) for command, _ in block.commands)
 ]
 

@@ -257,7 +257,7 @@ def test_the_new_backend_serves_its_model(code, monkeypatch):
 
 def test_no_snippet_is_left_out():
     """Those for the SageMaker SDK need AWS or Docker, and tests/containers has their like."""
-    run_whole = blocks("docs/search.md", "docs/testing.md", "docs/tutorial.md")
+    run_whole = blocks("docs/chat.md", "docs/search.md", "docs/testing.md", "docs/tutorial.md")
     left = [each for each in ALL if each not in tested and each not in run_whole]
     assert [each for each in left if "from sagemaker." not in each.text] == []
 
