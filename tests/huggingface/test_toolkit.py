@@ -73,7 +73,7 @@ def test_bad_requests_name_their_cause(serve):
     assert model.invoke({"inputs": "a"}, accept="image/png").status == 406
 
 
-def test_requests_of_like_length_and_equal_parameters_share_a_call(serve):
+def test_requests_of_like_length_share_a_call_whatever_their_parameters(serve):
     script = """
         shapes = []
         def model_warmup_fn(model_dir, pipeline):
@@ -86,7 +86,7 @@ def test_requests_of_like_length_and_equal_parameters_share_a_call(serve):
     calls = [(text, {}) for text in ("good", "bad", "not bad", "so " * 99, "no " * 98)]
     calls.append(("fine", {"top_k": 2}))
     answers = together(*(partial(model.invoke, {"inputs": t, "parameters": p}) for t, p in calls))
-    assert sorted(answers[0].json()["shapes"]) == [[1, 3], [2, 101], [3, 4]]
+    assert sorted(answers[0].json()["shapes"]) == [[2, 101], [4, 4]]
     for (text, parameters), answer in zip(calls, answers, strict=True):
         assert_same(answer.json()["prediction"], classify(text, **parameters))
 

@@ -79,14 +79,14 @@ def test_a_pydantic_model_as_the_response_format(server, stream):
 def test_a_chat_that_does_not_fit_is_a_typed_error(server, stream):
     messages = [lm.user("x" * 3000)]
     with pytest.raises(
-        litellm.BadRequestError, match=f"{len(lm.chat_ids(WORDS, messages))} tokens"
+        litellm.ContextWindowExceededError, match=f"{len(lm.chat_ids(WORDS, messages))} tokens"
     ):
         chat(server, messages, stream)
 
 
 @both_ways
 def test_the_toolkits_format_with_tgis_parameters(server, stream):
-    options = {"temperature": 0, "top_p": 0.9, "details": True, "return_full_text": False}
+    options = {"temperature": 0, "top_p": 0.9, "n": 1, "details": True, "return_full_text": False}
     wanted = Reply(HELLO).text
     assert complete(server, stream, **options) == wanted
     assert complete(server, stream, **options, stop=[" aus"]) == wanted.partition(" aus")[0]

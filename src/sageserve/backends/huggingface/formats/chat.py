@@ -25,7 +25,7 @@ from sageserve.backends.huggingface.generation.text import Vocabulary
 from sageserve.backends.huggingface.generation.tool_calls import CallReader, CallSyntax, find_syntax
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.completion import TOO_LONG
+from sageserve.backends.huggingface.tasks.completion import too_long
 from sageserve.backends.huggingface.tasks.generation import Generation
 from sageserve.backends.huggingface.tasks.parameters import ANYTHING, FLAG, ParameterType
 from sageserve.errors import BadRequest
@@ -129,7 +129,7 @@ class ChatFormat(OpenAIFormat):
         most = max(_VALUES_PER_TOKEN * limit.tokens, _MAX_VALUES)
         if reading.has_more_values(fields["messages"], most):
             refusal = limit.refusal(f"over {limit.tokens}", "Send fewer messages")
-            raise BadRequest(str(refusal), param="messages", code=TOO_LONG)
+            raise too_long(refusal, "messages")
         for name in ("tools", "response_format"):
             if reading.has_more_values(fields.get(name), _MAX_VALUES):
                 raise BadRequest(f"{name} has over {_MAX_VALUES} values. Shorten it.", param=name)

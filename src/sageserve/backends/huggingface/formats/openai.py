@@ -35,8 +35,14 @@ ALTERNATIVES = integer(0, 20)
 _MAX_BIASED = 1000
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 # These fields are for a hosted service's own records and caches, and change no answer.
-_UNUSED = ("metadata", "service_tier", "safety_identifier")
-_UNUSED_HINTS = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+_UNUSED = (
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
 
 
 class OpenAIFormat(BodyFormat):
@@ -129,7 +135,7 @@ class OpenAIFormat(BodyFormat):
     def _common_fields(self) -> dict[str, ParameterType]:
         return {
             **CLIENT_KEYS,
-            **dict.fromkeys((*_UNUSED, *_UNUSED_HINTS, LITELLM_ADDRESS), CLIENT_KEYS["user"]),
+            **dict.fromkeys((*_UNUSED, LITELLM_ADDRESS), CLIENT_KEYS["user"]),
             "store": types.refused("this server stores nothing"),
             "max_tokens": integer(1),
             "n": integer(1),

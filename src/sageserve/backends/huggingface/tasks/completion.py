@@ -17,7 +17,6 @@ from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
 from sageserve.backends.huggingface.tasks.tokens import TokenCounter
 from sageserve.errors import BadRequest
 
-TOO_LONG = "context_length_exceeded"  # Agents shorten their history when they get this code.
 _COMPLETION_TOKENS = 16  # This is OpenAI's default for a prompt. A chat has none.
 _BYTES_PER_LOGPROB = 30  # No format of replies has fewer.
 
@@ -126,12 +125,12 @@ class Completer:
         is_chat = isinstance(prompt, Chat)
         advice = "Send fewer or shorter messages" if is_chat else "Shorten it"
         if at_least > self._counter.limit.tokens:
-            message = str(self._counter.limit.refusal(count, advice))
+            refusal = self._counter.limit.refusal(count, advice)
         elif self._decoding.room(at_least) < 1:
-            message = str(self._decoding.no_room(count, advice))
+            refusal = self._decoding.no_room(count, advice)
         else:
             return
-        raise OverLimit(message, param="messages" if is_chat else "prompt", code=TOO_LONG)
+        raise too_long(refusal, "messages" if is_chat else "prompt")
 
     def _plan(self, completion: Completion, ids: list[int]) -> Plan:
         options = one_sequence(self._model, ids) | dict(completion.sampling)
@@ -150,10 +149,17 @@ class Completer:
         if asked := completion.max_tokens:
             field = completion.max_tokens_field
             if refusal := decoding.length_refusal(field, asked, prompt_tokens):
-                code = TOO_LONG if prompt_tokens + asked > decoding.positions else None
-                raise OverLimit(str(refusal), param=field, code=code)
+                if asked <= decoding.positions < prompt_tokens + asked:
+                    raise too_long(refusal, field)
+                raise OverLimit(str(refusal), param=field)
             return asked
         room = decoding.room(prompt_tokens)
         left = (config.to_diff_dict().get("max_length") or 0) - prompt_tokens
         usual = room if isinstance(completion.prompt, Chat) else _COMPLETION_TOKENS
         return int(min(config.max_new_tokens or max(left, 0) or usual, room))
+
+
+def too_long(refusal: OverLimit, field: str) -> OverLimit:
+    """Add the words and the code by which agents know that they must shorten their history."""
+    message = f"The prompt is too long. {refusal}"
+    return OverLimit(message, param=field, code="context_length_exceeded")

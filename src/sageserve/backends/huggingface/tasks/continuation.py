@@ -72,6 +72,7 @@ class Continuation(Generation):
         declared = {
             **super().declare_parameters(),
             "details": FLAG if can_plan() else types.refused(_TOO_OLD),
+            "best_of": types.refused("sequences are not ranked", neutral=1),
             "return_full_text": FLAG,
             "prefix": types.text(100_000),
             "handle_long_generation": types.word("hole"),
