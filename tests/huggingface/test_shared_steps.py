@@ -2,6 +2,7 @@
 
 import gc
 import json
+import platform
 import random
 import threading
 import weakref
@@ -93,6 +94,8 @@ def test_greedy_tokens_are_those_of_generate(family, tmp_path):
     assert served.capabilities.shares_steps == (family not in CANNOT_SHARE)
     if family in CANNOT_SHARE:
         assert f"no shared steps, because {CANNOT_SHARE[family]}" in served.capabilities.grouping
+    is_fused = family in ("llama", "mistral", "qwen2", "qwen3") and platform.machine() == "x86_64"
+    assert ("fused layers" in served.capabilities.grouping) == is_fused
     words = served.backend.model.tokenizer
     rows = [words(text)["input_ids"] for text in prompts(1, 330, 9, 40, 90)]
     wanted = [lm.generate(model, row, 12) for row in rows]
@@ -130,7 +133,7 @@ def test_no_product_rounds_a_weight(dtype, scale):
     torch.manual_seed(0)
     weight, rows = (torch.randn(64, 96) * scale).to(dtype).float(), torch.randn(1, 3, 96)
     exact = rows.double() @ weight.double().T
-    error = kernels.product_for(weight, None, may_copy=True)(rows) - exact
+    error = kernels.product_for([weight], None, may_copy=True)(rows) - exact
     assert error.abs().max() < 1e-6 * exact.abs().max()
 
 

@@ -113,7 +113,11 @@ def model(family="llama", **changes):
     }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    made = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for each in made.parameters():
+        if each.ndim == 1:  # Biases begin as zeros, and norms as ones, which would hide their loss.
+            each.data += 0.1 * torch.randn_like(each)
+    return made
 
 
 def save(made, folder, words=None):

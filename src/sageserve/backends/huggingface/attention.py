@@ -72,6 +72,10 @@ def using(layout: Layout) -> Iterator[None]:
         _current.reset(token)
 
 
+def current_layout() -> Layout:
+    return _current.get()
+
+
 def as_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
     """Turn a table of which query may see which key into what is added to their scores."""
     return None if allowed.all() else torch.where(allowed, 0.0, -torch.inf).to(dtype)

@@ -10,7 +10,7 @@ import torch
 Product = Callable[[torch.Tensor], torch.Tensor]  # It is a linear layer's `forward`.
 
 _USUAL_TOKENS = 256  # oneDNN chooses a layout for calls of about this size. Any size can use it.
-_FEW_ROWS = 24  # Up to so many rows, reading the weights takes longer than multiplying by them.
+_FEW_ROWS = 80  # Above so many rows, oneDNN's quicker arithmetic outweighs its longer reading.
 # Each new count of tokens makes four kernels of 300 kB, and by default two caches keep 1024 each.
 # The second is torch's own for each thread, and need only last through the layers of one call.
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "8"}
@@ -34,23 +34,31 @@ def in_onednn_layout(weight: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def product_for(weight: torch.Tensor, bias: torch.Tensor | None, may_copy: bool) -> Product:
-    """Return the quickest product with a weight of (outputs, inputs), for any number of rows.
+def product_for(weights: list[torch.Tensor], bias: torch.Tensor | None, may_copy: bool) -> Product:
+    """Return the quickest product with some weights of (outputs, inputs), as if they were one.
 
     All of them compute in float32. Most models are saved in 16 bits, and FBGEMM can read such
     weights in that size, which halves the time for a few rows.
     """
-    onednn = torch.ops.mkldnn._linear_pointwise.default
-    if not (may_copy and weight.is_contiguous() and _fits_in_16_bits(weight)):
-        weight = in_onednn_layout(weight.contiguous()) if may_copy else weight
-        return lambda rows: onednn(rows, weight, bias, "none", [], "")
+    if not may_copy:
+        return _with_onednn(weights, bias)
+    joined = torch.cat(weights).contiguous()
+    if not (weights[0].is_contiguous() and _fits_in_16_bits(joined)):
+        return _with_onednn([in_onednn_layout(joined)], bias)
+    for_many = _with_onednn(weights, bias)
     fbgemm = torch.ops.quantized.linear_dynamic_fp16.default
-    narrow = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    narrow = torch.ops.quantized.linear_prepack_fp16(joined, bias)
+    return lambda rows: fbgemm(rows, narrow) if rows.shape[-2] <= _FEW_ROWS else for_many(rows)
 
-    def product(rows: torch.Tensor) -> Any:
-        if rows.shape[-2] <= _FEW_ROWS:
-            return fbgemm(rows, narrow)
-        return onednn(rows, weight, bias, "none", [], "")
+
+def _with_onednn(weights: list[torch.Tensor], bias: torch.Tensor | None) -> Product:
+    onednn = torch.ops.mkldnn._linear_pointwise.default
+    if len(weights) == 1:
+        return lambda rows: onednn(rows, weights[0], bias, "none", [], "")
+
+    def product(rows: torch.Tensor) -> torch.Tensor:
+        outputs = torch.cat([onednn(rows, each, None, "none", [], "") for each in weights], -1)
+        return outputs if bias is None else outputs.add_(bias)
 
     return product
 

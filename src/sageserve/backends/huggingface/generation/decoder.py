@@ -1,25 +1,16 @@
 """Calls a causal language model on the chunks of one step."""
 
 import copy
-import enum
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface import attention, kernels
+from sageserve.backends.huggingface import attention
 from sageserve.backends.huggingface.attention import CannotPack, Layout, Masks, Rule
 from sageserve.backends.huggingface.generation.cache import CacheShape
 from sageserve.backends.huggingface.generation.step import Chunk, Step
-
-
-class LinearKernel(enum.Enum):
-    """How the linear layers multiply, from the quickest way to the most general."""
-
-    PREPACKED = enum.auto()  # It reads a copy of the weights. This and the next are in `kernels`.
-    ONEDNN = enum.auto()
-    DEFAULT = enum.auto()
 
 
 class Decoder:
@@ -28,13 +19,13 @@ class Decoder:
     The model itself stays as it is, so `generate` can use it at the same time.
     """
 
-    def __init__(self, model: Any, kernel: LinearKernel) -> None:
+    def __init__(self, model: Any, adapt: Callable[[Any], None]) -> None:
+        """`adapt` may change the twin's modules, for speed."""
         attention.register()
         self._device = model.device
         self._twin = _twin_of(model, {})
         self.cache_shape = self._find_cache_shape()
-        if kernel is not LinearKernel.DEFAULT:
-            _replace_kernels(self._twin, may_copy=kernel is LinearKernel.PREPACKED)
+        adapt(self._twin)
 
     def run(self, chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None) -> Any:
         """Read the chunks into their caches, and return a row of logits for each last one.
@@ -100,13 +91,3 @@ def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
         twin.config = copy.deepcopy(config, configs)
         twin.config._attn_implementation = attention.NAME
     return twin
-
-
-def _replace_kernels(model: Any, may_copy: bool) -> None:
-    from transformers.pytorch_utils import Conv1D
-
-    for layer in model.modules():
-        if type(layer) is torch.nn.Linear:
-            layer.forward = kernels.product_for(layer.weight, layer.bias, may_copy)  # type: ignore[method-assign,assignment]
-        elif type(layer) is Conv1D and may_copy:  # GPT-2's linear layers are transposed.
-            layer.forward = kernels.product_for(layer.weight.T, layer.bias, may_copy)

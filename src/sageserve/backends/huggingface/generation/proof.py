@@ -1,6 +1,7 @@
 """Finds out at the load whether a model can generate in shared steps, by trying it."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface import kernels
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.cache import Cache
-from sageserve.backends.huggingface.generation.decoder import Decoder, LinearKernel
+from sageserve.backends.huggingface.generation.decoder import Decoder
+from sageserve.backends.huggingface.generation.fused import can_fuse, speed_up
 from sageserve.backends.huggingface.generation.one_by_one import generate_with
 from sageserve.backends.huggingface.generation.step import Chunk
 from sageserve.logs.loggers import log
@@ -21,21 +23,21 @@ _RECURRENT = ("linear_attention", "mamba", "conv")
 _BY_LENGTH = ("dynamic", "longrope", "llama_4_scaling")
 
 
-def proven_decoder(model: Any, tokenizer: Any, room: float) -> Decoder:
-    """Return the quickest decoder that agrees with `generate`, or raise `CannotPack`.
+def proven_decoder(model: Any, tokenizer: Any, room: float) -> tuple[Decoder, str]:
+    """Return the quickest decoder that agrees with `generate`, and what it uses, for the log.
 
-    `room` is the bytes that the weights and a copy of them may take.
+    Raises `CannotPack` if none does. `room` is the bytes that the weights and a copy may take.
     """
     _check_kind(model)
     ids = (tokenizer(_TEXT)["input_ids"] * _PROMPT_TOKENS)[: _PROMPT_TOKENS + _NEW_TOKENS]
     wanted = None
-    for kernel in _candidates(model, room):
+    for name, adapt in _candidates(model, room):
         try:
             with torch.no_grad():
-                decoder = Decoder(model, kernel)
+                decoder = Decoder(model, adapt)
                 wanted = _logits_of_generate(model, ids) if wanted is None else wanted
                 if _is_close(_logits_in_shared_steps(decoder, ids), wanted, model.dtype):
-                    return decoder
+                    return decoder, name
             reason = "its answers would change"
         except CannotPack:
             raise
@@ -43,7 +45,7 @@ def proven_decoder(model: Any, tokenizer: Any, room: float) -> Decoder:
             if is_out_of_memory(error):
                 raise
             reason = f"a trial has failed with {type(error).__name__}: {error!s:.200}"
-        log.debug("The kernel %s is not used, because %s.", kernel.name, reason)
+        log.debug("Shared steps cannot use %s, because %s.", name, reason)
     raise CannotPack(reason)
 
 
@@ -65,12 +67,14 @@ def _check_kind(model: Any) -> None:
         raise CannotPack("its positions are scaled by the length of a call")
 
 
-def _candidates(model: Any, room: float) -> Iterator[LinearKernel]:
+def _candidates(model: Any, room: float) -> Iterator[tuple[str, Callable[[Any], None]]]:
+    """Yield the ways to adapt the model's twin, the quickest first, each with its name."""
     if kernels.has_onednn(model):
-        if 2 * sum(4 * each.numel() for each in model.parameters()) <= room:
-            yield LinearKernel.PREPACKED
-        yield LinearKernel.ONEDNN
-    yield LinearKernel.DEFAULT
+        may_copy = 2 * sum(4 * each.numel() for each in model.parameters()) <= room
+        if can_fuse(model):
+            yield "fused layers", functools.partial(speed_up, may_copy=may_copy, fuses=True)
+        yield "oneDNN's products", functools.partial(speed_up, may_copy=may_copy, fuses=False)
+    yield "the model's own layers", lambda _: None
 
 
 def _logits_of_generate(model: Any, ids: list[int]) -> torch.Tensor:

@@ -36,7 +36,7 @@ class Step:
         self._keys = [block[:, 0].unbind() for block in blocks]
         self._values = [block[:, 1].unbind() for block in blocks]
         self._new_entries = [
-            block[..., start:, :].unbind()
+            block[:, :, 0, :, start:].permute(0, 3, 1, 2, 4).unbind()
             for block, (start, _) in zip(blocks, self._spans, strict=True)
         ]
 
@@ -56,23 +56,27 @@ class Step:
     def attend_for_layer(
         self, query: Any, key: Any, value: Any, masks: Masks, scale: float | None
     ) -> torch.Tensor:
+        _, heads, tokens, width = query.shape
+        queries = query.transpose(1, 2).reshape(tokens, key.shape[1], -1, width)
+        entries = torch.cat((key, value)).permute(2, 0, 1, 3)
+        return self.attend(queries, entries, masks, scale).reshape(1, tokens, heads, width)
+
+    def attend(self, queries: Any, entries: Any, masks: Masks, scale: float | None) -> torch.Tensor:
+        """Do the next layer's attention, and return a result in the shape of the queries.
+
+        That is (tokens, heads of keys, heads that share each, width). The new keys and values are
+        the `entries`, of (tokens, 2, heads of keys, width).
+        """
         self._on_layer()
         layer, self._layer = self._layer, self._layer + 1
-        entries = torch.stack((key, value)).split_with_sizes(self._lengths, 3)
-        torch._foreach_copy_([each[layer] for each in self._new_entries], entries)
-
-        _, heads, tokens, width = query.shape
-        # For a single token, the heads that share their keys can stand in for a row of queries.
-        folded = query.transpose(1, 2).reshape(tokens, key.shape[1], -1, width)
-        results, start = [], 0
-        for number, rows in enumerate(folded.split_with_sizes(self._lengths)):
+        targets = [each[layer] for each in self._new_entries]
+        torch._foreach_copy_(targets, entries.split_with_sizes(self._lengths))
+        results = []
+        for number, rows in enumerate(queries.split_with_sizes(self._lengths)):
             inputs = self._keys[number][layer], self._values[number][layer], masks[number]
-            end = start + self._lengths[number]
-            if end - start == 1:
+            if self._lengths[number] == 1:  # The heads that share keys act as a row of queries.
                 results.append(scaled_dot_product_attention(rows, *inputs, scale=scale))
             else:
-                result = attention.attend(query[:, :, start:end], *inputs, scale)
-                results.append(result.reshape(rows.shape))
-            start = end
-        joined = torch.cat(results) if len(results) > 1 else results[0]
-        return joined.reshape(1, tokens, heads, width)
+                by_head = rows.flatten(1, 2).transpose(0, 1)[None]
+                results.append(attention.attend(by_head, *inputs, scale).reshape(rows.shape))
+        return torch.cat(results) if len(results) > 1 else results[0]

@@ -59,14 +59,15 @@ class Continuation(Generation):
                 raise CannotPack(_TOO_OLD)
             if not leeway.may_change_calls:
                 raise CannotPack("its script can see its calls")
-            decoder = proven_decoder(model, self.pipeline.tokenizer, leeway.room)
+            decoder, layers = proven_decoder(model, self.pipeline.tokenizer, leeway.room)
         except CannotPack as reason:
             self.ungroupable_reason = f"the model cannot share its steps: {reason}"
             self._grouping = f"no shared steps, because {reason}"
             return
         budget = CacheBudget(model.device, leeway.memory, leeway.workers)
+        caches = f"{budget.limit // MIB} MiB for caches"
         self.steps = SharedSteps(decoder, budget)
-        self._grouping = f"generations in shared steps, with {budget.limit // MIB} MiB for caches"
+        self._grouping = f"generations in shared steps, with {layers} and {caches}"
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         declared = {
