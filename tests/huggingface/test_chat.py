@@ -1,6 +1,7 @@
 """OpenAI's formats for chat and completions, and the toolkit's beside them, on real servers."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -358,6 +359,49 @@ def test_a_prompt_that_does_not_fit_is_refused_with_both_counts(server, characte
     assert f"has {count} tokens, but the model takes at most 2048" in error["message"]
     assert error["code"] == "context_length_exceeded"
     assert server.metric("sageserve_input_tokens_total") == before
+
+
+def test_any_value_in_any_place_gets_an_answer_or_400(server, size):
+    calls = lm.calling("Bonn")
+    calls["tool_calls"][0]["function"]["arguments"] = '{"city": "Bonn"}'
+    result = {"role": "tool", "content": [{"type": "text", "text": "a"}], "tool_call_id": "a"}
+    common = {"n": 1, "seed": 1, "stop": ["a"], "top_k": 3, "top_p": 0.5, "min_p": 0.1, "model": ""}
+    common |= {"temperature": 1, "logit_bias": {"5": 1}, "repetition_penalty": 1.1, "stream": False}
+    common |= {"stream_options": {"include_usage": True}, "presence_penalty": 1}
+    chat = {"messages": [user("a"), calls, result], "tools": [WEATHER], "logprobs": True}
+    chat |= {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    bodies = [common | chat, common | HELLO | with_schema(PERSON), common | {"prompt": ["a", [4]]}]
+    values = [
+        None,
+        True,
+        0,
+        -1,
+        2,
+        1e-30,
+        1e30,
+        2**64,
+        "",
+        "a",
+        "\ud800",
+        "\0",
+        [],
+        [[]],
+        [None],
+        {},
+    ]
+    values += [{"a": {}}, {"\ud800": 1}, {"type": []}, ["a", 1], "null", "[" * 5000, lm.END]
+    chance = random.Random(0)
+    for _ in range(size(300, 4000)):
+        body = holder = json.loads(json.dumps(chance.choice(bodies)))
+        while True:
+            key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+            if not isinstance(holder[key], dict | list) or chance.random() < 0.2:
+                break
+            holder = holder[key]
+        holder[key] = chance.choice(values)
+        reply = server.invoke(body | {"max_tokens": 2})
+        assert reply.status in (200, 400), (body, reply.body)
+        assert b"pipeline refused" not in reply.body, (body, reply.body)
 
 
 def test_the_toolkits_format_takes_stop_seed_and_details(server):

@@ -133,6 +133,9 @@ class Completer:
         raise too_long(refusal, "messages" if is_chat else "prompt")
 
     def _plan(self, completion: Completion, ids: list[int]) -> Plan:
+        if not ids and self._model.generation_config.bos_token_id is None:
+            reason = "The prompt is empty, and this model has no token to begin with. Send a text."
+            raise BadRequest(reason, param="prompt")
         options = one_sequence(self._model, ids) | dict(completion.sampling)
         options["max_new_tokens"] = self._new_tokens(completion, max(len(ids), 1))
         options["guidance_scale"] = None  # It would call the model from within a step.
