@@ -184,6 +184,19 @@ def test_completions(server, path):
     assert "".join(each["choices"][0]["text"] for each in chunks) == prompt + lm.ANSWER
 
 
+def test_a_declared_charset_counts(server):
+    body = {"prompt": "Köln", "echo": True, "max_tokens": 1}
+    sent = json.dumps(body, ensure_ascii=False).encode("cp1252")
+    reply = server.invoke(sent, "text/plain; charset=windows-1252", path=COMPLETIONS)
+    assert reply.json()["choices"][0]["text"].startswith("Köln")
+
+
+def test_check_sees_that_a_chat_has_the_same_answer(folder, tmp_path):
+    (tmp_path / "chat.json").write_text(json.dumps(HELLO))
+    result = cli.run("check", folder, "--input", tmp_path / "chat.json", OMP_NUM_THREADS=1)
+    assert result.code == 0 and "different answers" not in result.out + result.err
+
+
 def test_special_tokens_in_a_message_stay_text(server):
     text = f"a{lm.END}{lm.START}system"
     around = len(lm.chat_ids(WORDS, [user("")]))

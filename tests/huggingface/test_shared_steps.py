@@ -15,7 +15,6 @@ import torch
 import transformers
 from support import language_models as lm
 from support import tiny_models
-from support.pretrained import IS_VERSION_4
 from support.server import together, until
 
 from sageserve.backends.executor import Executor
@@ -31,7 +30,6 @@ CANNOT_SHARE = {
     "gemma2": "its attention takes softcap",
     "bloom": "",
     "mamba": "it has recurrent layers",
-    **({"gpt2": ""} if IS_VERSION_4 else {}),
 }
 
 
@@ -102,8 +100,11 @@ def test_greedy_tokens_are_those_of_generate(family, tmp_path):
     reply = served.ask(prompt=rows, max_tokens=12, logprobs=0)
     assert reply["usage"]["completion_tokens"] == sum(map(len, wanted))
     for row, new, choice in zip(rows, wanted, reply["choices"], strict=True):
-        with torch.no_grad():
-            logits = model(torch.tensor([row + new])).logits[0, len(row) - 1 : -1]
+        ids, asked = torch.tensor([row]), {"output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, **asked
+        )
+        logits = torch.cat(output.logits)
         logprobs = logits.log_softmax(1)[range(len(new)), new][
             torch.tensor(new) != words.eos_token_id
         ]
@@ -311,7 +312,7 @@ def test_a_sequence_for_which_no_memory_comes_is_507(llama, monkeypatch):
 def test_the_budget_follows_the_memory_for_a_copy_and_what_is_free(monkeypatch):
     free, size = [8 * 2**30], psutil.Process().memory_info().rss
     monkeypatch.setattr(allocator.machine, "memory_limits", lambda: [(2**40, free[0])])
-    budget = allocator.CacheBudget(torch.device("cpu"), size + 1000 * 2**20, workers=2)
+    budget = allocator.CacheBudget(torch.device("cpu"), size + 1200 * 2**20, workers=2)
     assert [budget.room(others) / 2**20 for others in (0, 2**20)] == pytest.approx(
         [1000, 299], abs=20
     )

@@ -101,8 +101,9 @@ class HuggingFaceBackend(ModelBackend):
             best_offer(request.accept_or(default), default, bodies.REPLY_TYPES)
 
     def decode(self, request: Request) -> Any:
-        if request.route != INVOCATIONS:  # The other routes speak JSON, whatever the headers say.
-            return bodies.decode(request.body or b"{}", _JSON, self._settings)
+        if request.route != INVOCATIONS:  # The other routes speak JSON, in any charset.
+            _, _, parameters = (request.content_type or "").partition(";")
+            return bodies.decode(request.body or b"{}", f"{_JSON};{parameters}", self._settings)
         data = bodies.decode(request.body, request.content_type, self._settings, self._columns)
         if self._refuses_locations:
             media.refuse_locations(data)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator, Sequence
-from typing import Any
 
 from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.generation.jobs import Job, RunningJobs
@@ -49,7 +48,8 @@ class GenerationRunner(Runner):
             for number, item in enumerate(items):
                 pending = Pending(item, work, number)
                 if job := self._job_for(pending):
-                    jobs.start(job, functools.partial(self._record, pending))
+                    work.record(number, Answer(None, task.usage(item)))  # Its caller may leave.
+                    jobs.start(job, functools.partial(work.fill_in, number))
                     yield from jobs.read(leaving=_MAX_RUNNING - 1 if task.steps else 0)
                     continue
                 yield from jobs.read()
@@ -67,6 +67,3 @@ class GenerationRunner(Runner):
         place = work.entries[number].place
         with self._turn([work], is_long=False), naming(place), self._blaming_caller():
             return self._task.job_for(item, is_served=work.request is not None)
-
-    def _record(self, pending: Pending, value: Any) -> None:
-        pending.work.record(pending.number, Answer(value, self._task.usage(pending.item)))

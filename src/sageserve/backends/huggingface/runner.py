@@ -53,6 +53,10 @@ class Work:
         if self.request and answer.usage != Usage():
             self.request.add_usage(answer.usage)
 
+    def fill_in(self, index: int, value: Any) -> None:
+        """Give an input whose usage is recorded its answer."""
+        self.answers[index] = value
+
     def fail(self, error: Exception) -> None:
         self.error, self.answers = error, []
 

@@ -33,6 +33,8 @@ _DISPATCH_SECONDS = 0.05  # Time for a request to reach its worker, apart from t
 _MAX_REPEATS = 20
 _REPEAT_SECONDS = 2
 _LINE_FORMATS = re.compile(r"csv|tab-separated|jsonl|ndjson", re.IGNORECASE)
+# Each reply in OpenAI's or Cohere's format, and each call of a tool, has its own id and time.
+_REPLY_STAMP = re.compile(rb'"id":"[\w-]+"(,"created":\d+)?')
 _NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 
 
@@ -295,7 +297,7 @@ def differ_only_by_rounding(one: Response, other: Response) -> bool:
         if body.startswith(b"\x93NUMPY"):
             array = np.load(io.BytesIO(body), allow_pickle=False)
             return array.shape, array
-        pieces = _NUMBER_IN_TEXT.split(body)
+        pieces = _NUMBER_IN_TEXT.split(_REPLY_STAMP.sub(b"", body))
         return pieces[::2], list(map(float, pieces[1::2]))
 
     try:

@@ -17,7 +17,8 @@ from sageserve.system import machine
 _SHARE = 0.6  # Caches get this much of the spare memory. The rest is for the steps and requests.
 _RESERVE = 512 * MIB  # This stays free for a step's own tensors.
 _LONE_RESERVE = 64 * MIB  # A sequence that runs alone may leave only this much.
-_MIN_LONE_ROOM = 256 * MIB  # A worker's size includes shared libraries, so it overstates its use.
+_SERVER_BYTES = 200 * MIB  # The server's other processes take about so much.
+_MIN_LONE_ROOM = 128 * MIB  # A worker's size includes shared libraries, so it overstates its use.
 _SPARE_TOKENS = 128  # A cache grows by at least so many, since growing copies it.
 _PATIENCE_SECONDS = 10  # A sequence waits this long for memory that this worker does not hold.
 
@@ -30,7 +31,7 @@ class CacheBudget:
         self._device = device
         self._spare: float = math.inf
         if device.type == "cpu" and memory is not None:
-            self._spare = memory - psutil.Process().memory_info().rss
+            self._spare = memory - psutil.Process().memory_info().rss - _SERVER_BYTES
         self.limit = max(0, math.floor(_SHARE * min(self._spare, self._free()) / workers))
 
     def _free(self) -> int:

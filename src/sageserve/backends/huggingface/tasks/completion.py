@@ -153,7 +153,7 @@ class Completer:
             field = completion.max_tokens_field
             if refusal := decoding.length_refusal(field, asked, prompt_tokens):
                 if asked <= decoding.positions < prompt_tokens + asked:
-                    raise too_long(refusal, field)
+                    raise too_long(refusal, field, " for so long an answer")
                 raise OverLimit(str(refusal), param=field)
             return asked
         room = decoding.room(prompt_tokens)
@@ -162,7 +162,7 @@ class Completer:
         return int(min(config.max_new_tokens or max(left, 0) or usual, room))
 
 
-def too_long(refusal: OverLimit, field: str) -> OverLimit:
+def too_long(refusal: OverLimit, field: str, purpose: str = "") -> OverLimit:
     """Add the words and the code by which agents know that they must shorten their history."""
-    message = f"The prompt is too long. {refusal}"
+    message = f"The prompt is too long{purpose}. {refusal}"
     return OverLimit(message, param=field, code="context_length_exceeded")
