@@ -34,7 +34,7 @@ _MAX_REPEATS = 20
 _REPEAT_SECONDS = 2
 _LINE_FORMATS = re.compile(r"csv|tab-separated|jsonl|ndjson", re.IGNORECASE)
 # Each reply in OpenAI's or Cohere's format, and each call of a tool, has its own id and time.
-_REPLY_STAMP = re.compile(rb'"id":"[\w-]+"(,"created":\d+)?')
+_REPLY_STAMP = re.compile(rb'"id":"(chatcmpl-|cmpl-|rerank-|call_)\w+"(,"created":\d+)?')
 _NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 
 
