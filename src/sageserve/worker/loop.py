@@ -27,6 +27,7 @@ from sageserve.errors import CallerGone, SageserveError, TimedOut
 from sageserve.protocol import frames, messages
 from sageserve.protocol.frames import Control
 from sageserve.protocol.spec import WorkerSpec
+from sageserve.worker import setup
 from sageserve.worker.batcher import Batcher
 from sageserve.worker.channel import LocalEnd, WorkerEnd
 from sageserve.worker.diagnostics.profiler import Profiler
@@ -99,6 +100,7 @@ class WorkerLoop:
         if self._batcher:
             self._until_cuda_fails(self._batcher.call_the_model)
         elif self._is_concurrent:  # An idle main thread still runs a script's signal handlers.
+            setup.release_openmp_threads()
             self._until_cuda_fails(threading.Event().wait)
         else:
             self._until_cuda_fails(self._read_inbox)

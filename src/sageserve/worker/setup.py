@@ -18,6 +18,7 @@ from sageserve.worker.diagnostics import prints, script_log
 OOM_SCORE_LOADING, OOM_SCORE_SERVING, OOM_SCORE_TEMPLATE = 1000, 500, 0
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OMP_PAUSE_SOFT = 1
 _MAX_KEPT_BLOCK = 32 * 2**20
 _MALLOC_VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
@@ -61,3 +62,12 @@ def keep_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, _MAX_KEPT_BLOCK)
             mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_KEPT_BLOCK)
+
+
+def release_openmp_threads() -> None:
+    """End the threads that OpenMP keeps for this thread, which will compute no more.
+
+    With more threads than cores, GNU's OpenMP has all of them sleep between two operations.
+    """
+    with contextlib.suppress(AttributeError):  # Not every build of torch shows this function.
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
