@@ -71,6 +71,10 @@ class Invocation(Request):
     def report(self, progress: Generating) -> None:
         self._channel.report(replace(progress, number=self.number))
 
+    def release(self) -> None:
+        super().release()
+        del self._channel  # In a test's own process, it leads to the model.
+
     def read_body(self, fd: int, and_empty: bool) -> None:
         """Take a large body from its memory file."""
         self.body = read_file(fd, and_empty)

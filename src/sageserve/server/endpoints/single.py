@@ -9,6 +9,7 @@ from sageserve.errors import ModelError, Unavailable
 from sageserve.logs import events
 from sageserve.models.huggingface.hub import with_download
 from sageserve.models.huggingface.language_model import is_language_model
+from sageserve.models.huggingface.pretrained import holds_pretrained
 from sageserve.models.layout.contents import Layout
 from sageserve.models.layout.find import find_layout
 from sageserve.server.endpoints.base import BaseEndpoint
@@ -33,6 +34,9 @@ class SingleModel(BaseEndpoint):
             scratch=scratch,
             may_be_empty=bool(settings.hf_model_id),
         )
+        is_pretrained = await in_thread(holds_pretrained, layout.root)
+        if layout.script or not (is_pretrained or settings.hf_model_id):
+            _ = launcher.engine  # This is no language model, so a lack of Java can show at once.
         for note in layout.notes:
             log.info("%s", note)
         for warning in layout.warnings:

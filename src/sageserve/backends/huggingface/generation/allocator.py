@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterable
 
-import psutil
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
@@ -31,6 +30,8 @@ class CacheBudget:
         self._device = device
         self._spare: float = math.inf
         if device.type == "cpu" and memory is not None:
+            import psutil
+
             self._spare = memory - psutil.Process().memory_info().rss - _SERVER_BYTES
         self.limit = max(0, math.floor(_SHARE * min(self._spare, self._free()) / workers))
 
