@@ -42,7 +42,7 @@ class Invocation(Request):
         self.began = began
         self.error_policy = error_policy
         self.session = session
-        self._channel = channel
+        self._channel: WorkerEnd | LocalEnd | None = channel
         self.body, self.has_file = body or b"", body is None
         self.seconds = [0.0, 0.0, 0.0, 0.0]
         self.content_type = self.accept = None
@@ -69,11 +69,12 @@ class Invocation(Request):
         return self._is_blocked or (self._step == WAIT and not self.is_streaming)
 
     def report(self, progress: Generating) -> None:
-        self._channel.report(replace(progress, number=self.number))
+        if self._channel:
+            self._channel.report(replace(progress, number=self.number))
 
     def release(self) -> None:
         super().release()
-        del self._channel  # In a test's own process, it leads to the model.
+        self._channel = None  # In a test's own process, it leads to the model.
 
     def read_body(self, fd: int, and_empty: bool) -> None:
         """Take a large body from its memory file."""
