@@ -50,13 +50,15 @@ class RunningJobs:
             if all(choice.ending for choice in choices):
                 on_answer(job.answer(choices))
 
+        sequences = []
         for index in range(job.plan.sequences):
             sampler = Sampler(job.plan, job.seed + index, job.make_constraints())
             sequence = Sequence(job.plan, sampler, job.alternatives, self._request, self._deliver)
             choices.append(Choice(self._started, job.make_detokenizer(), job.stops))
             self._running[sequence] = choices[-1], on_end
             self._started += 1
-            self._runner.submit(sequence)
+            sequences.append(sequence)
+        self._runner.submit(sequences)
 
     def read(self, leaving: int = 0) -> Iterator[Delta]:
         """Yield what each token adds, until no more than so many sequences are running."""

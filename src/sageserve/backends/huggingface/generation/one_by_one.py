@@ -22,8 +22,9 @@ class OneByOne:
         self._take_turn = take_turn
         self._thread = ThreadPoolExecutor(1, "generate")  # It starts with the first sequence.
 
-    def submit(self, sequence: Sequence) -> None:
-        self._thread.submit(self._run, sequence)
+    def submit(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._thread.submit(self._run, sequence)
 
     def close(self) -> None:
         """Wait until the model is free again. All sequences must be over."""

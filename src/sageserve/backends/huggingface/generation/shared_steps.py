@@ -49,12 +49,12 @@ class SharedSteps:
         self._sequences: list[Sequence] = []  # The oldest is first.
         self._step_number = 0
 
-    def submit(self, sequence: Sequence) -> None:
+    def submit(self, sequences: list[Sequence]) -> None:
         with self._lock:
             if not self._is_running:
                 self._thread.submit(self._run)
                 self._is_running = True
-            self._arrivals.append(sequence)
+            self._arrivals += sequences
 
     def _run(self) -> None:
         while True:
