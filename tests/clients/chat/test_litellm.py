@@ -79,9 +79,13 @@ def test_a_pydantic_model_as_the_response_format(server, stream):
 def test_a_chat_that_does_not_fit_is_a_typed_error(server, stream):
     messages = [lm.user("x" * 3000)]
     with pytest.raises(
-        litellm.ContextWindowExceededError, match=f"{len(lm.chat_ids(WORDS, messages))} tokens"
+        litellm.BadRequestError, match=f"{len(lm.chat_ids(WORDS, messages))} tokens"
     ):
         chat(server, messages, stream)
+    # Only its provider for OpenAI knows our words for this.
+    route = {"api_base": f"http://127.0.0.1:{server.port}/v1", "api_key": "unused"}
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.completion("openai/any", messages, stream=stream, **route)
 
 
 @both_ways
