@@ -39,7 +39,7 @@ class Masks(list[torch.Tensor | None]):
     """A layout's masks. They take the place of a model's own mask on the way to its layers."""
 
 
-class Layout(Protocol):
+class RowLayout(Protocol):
     """The inputs of one call of the model."""
 
     def masks(self, rule: Rule, dtype: torch.dtype) -> Masks:
@@ -51,7 +51,7 @@ class Layout(Protocol):
         """Take tensors of (1, heads, tokens, width), and give one of (1, tokens, heads, width)."""
 
 
-_current: ContextVar[Layout] = ContextVar("layout")
+_current: ContextVar[RowLayout] = ContextVar("layout")
 
 
 def register() -> None:
@@ -63,7 +63,7 @@ def register() -> None:
 
 
 @contextlib.contextmanager
-def using(layout: Layout) -> Iterator[None]:
+def using(layout: RowLayout) -> Iterator[None]:
     """Have this thread's calls of our functions go to a layout."""
     token = _current.set(layout)
     try:
@@ -72,7 +72,7 @@ def using(layout: Layout) -> Iterator[None]:
         _current.reset(token)
 
 
-def current_layout() -> Layout:
+def current_layout() -> RowLayout:
     return _current.get()
 
 
@@ -82,7 +82,7 @@ def as_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
 
 
 def attend(query: Any, key: Any, value: Any, mask: Any, scale: float | None) -> torch.Tensor:
-    """Attend within one input, with the shapes of `Layout.attend_for_layer`."""
+    """Attend within one input, with the shapes of `RowLayout.attend_for_layer`."""
     if (sharing := query.shape[1] // key.shape[1]) == 1:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(1, 2)
     # The heads that share their keys become one entry of a batch, so that no key is copied.

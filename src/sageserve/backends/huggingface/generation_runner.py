@@ -6,7 +6,7 @@ import functools
 from collections.abc import Generator, Sequence
 
 from sageserve.backends.huggingface.generation.choice import Delta
-from sageserve.backends.huggingface.generation.jobs import Job, RunningJobs
+from sageserve.backends.huggingface.generation.jobs import GenerationJob, RunningJobs
 from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.one_by_one import OneByOne
 from sageserve.backends.huggingface.runner import Pending, Runner, Work
@@ -62,7 +62,7 @@ class GenerationRunner(Runner):
                     call({})
             yield from jobs.read()
 
-    def _job_for(self, pending: Pending) -> Job | None:
+    def _job_for(self, pending: Pending) -> GenerationJob | None:
         item, work, number = pending
         place = work.entries[number].place
         with self._turn([work], is_long=False), naming(place), self._blaming_caller():

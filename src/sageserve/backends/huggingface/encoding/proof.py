@@ -7,7 +7,7 @@ import torch
 
 from sageserve.backends.failures import is_out_of_memory
 from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
-from sageserve.backends.huggingface.tasks.limits import embedding_rows
+from sageserve.backends.huggingface.tasks.limits import embedding_rows, rope_settings
 from sageserve.logs.loggers import log
 
 PADDING_MATTERS = "padding would change this model's answers"
@@ -45,8 +45,7 @@ def padding_objection(pipeline: Any) -> str | None:
 
 def _changes_with_length(config: Any) -> bool:
     """Whether a long neighbour would change how a model reads, which no short trial shows."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-    return config.model_type in _BIG_BIRDS or "longrope" in str(rope)
+    return config.model_type in _BIG_BIRDS or "longrope" in rope_settings(config)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from sageserve.backends.huggingface.formats.interface import is_token_ids
 from sageserve.backends.huggingface.formats.openai import (
     ALTERNATIVES,
     Fields,
@@ -46,7 +47,7 @@ class CompletionsFormat(OpenAIFormat):
         if fields.get("echo") and alternatives is not None:
             reason = "A prompt's own tokens get no logprobs. Leave out echo or logprobs."
             raise BadRequest(reason, param="echo")
-        is_list = isinstance(given, list) and not self._is_ids(given)
+        is_list = isinstance(given, list) and not is_token_ids(given)
         if is_list and not 0 < len(given) <= _MAX_PROMPTS:
             raise BadRequest(f"prompt must list 1 to {_MAX_PROMPTS} prompts.", param="prompt")
         prompts = [self._checked(prompt) for prompt in (given if is_list else [given])]
@@ -84,14 +85,11 @@ class CompletionsFormat(OpenAIFormat):
     def _text_of(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self._completer.vocabulary.decode(prompt)
 
-    def _is_ids(self, value: Any) -> bool:
-        return isinstance(value, list) and bool(value) and all(type(id) is int for id in value)
-
     def _checked(self, prompt: Any) -> str | list[int]:
         if isinstance(prompt, str):
             return text_of(prompt, "prompt")
         size = self._task.counter.vocabulary_size
-        if not (self._is_ids(prompt) and min(prompt) >= 0 and max(prompt) < size):
+        if not (is_token_ids(prompt) and min(prompt) >= 0 and max(prompt) < size):
             raise BadRequest(
                 f"prompt holds {prompt!r:.100}, but it must be a text, or token ids from 0 to "
                 f"{size - 1}, or a list of those.",

@@ -12,6 +12,7 @@ from sageserve.backends.huggingface.formats.interface import (
     filled_list,
     given_keys,
     has_toolkits_input,
+    is_token_ids,
 )
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.embedding import SentenceEmbedding, TokenIds
@@ -63,7 +64,7 @@ class EmbeddingsFormat(BodyFormat):
                 "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
             }
 
-        if isinstance(given, str) or _is_ids(given):
+        if isinstance(given, str) or is_token_ids(given):
             return Record([RawInput(_input(given), parameters, place)], reply)
         entries = [
             RawInput(_input(value), parameters, f"{place}Input {number}: ")
@@ -73,15 +74,11 @@ class EmbeddingsFormat(BodyFormat):
 
 
 def _input(value: Any) -> Any:
-    if _is_ids(value):
+    if is_token_ids(value):
         return TokenIds(value)
     if not isinstance(value, str):
         raise BadRequest(f"input holds {value!r:.100}, which is not a text. Send only texts.")
     return value
-
-
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
 def _in_base64(vector: list[float]) -> str:

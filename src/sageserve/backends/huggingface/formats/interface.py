@@ -27,7 +27,8 @@ class Record(NamedTuple):
     reply: Callable[[list[Any], int], Any]  # It gets their answers, and the tokens that were read.
     # For a stream, this turns the text into events. It can ask for the whole reply at the end.
     stream: Callable[[Iterator[Delta], Callable[[], Any]], Iterator[Any]] | None = None
-    framing: Callable[[Iterator[Any]], Iterator[Any]] = iter  # It may fix the stream's media type.
+    # The framing wraps the events, and may fix the stream's media type.
+    framing: Callable[[Iterator[Any]], Iterator[Any]] = iter
 
 
 class BodyFormat(ABC):
@@ -64,3 +65,7 @@ def filled_list(value: Any, name: str, example: str) -> list[Any]:
     if not (isinstance(value, list) and value):
         raise BadRequest(f"{name} is {value!r:.100}, but it must be a list such as {example}.")
     return value
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.formats.interface import given_keys
 from sageserve.backends.huggingface.generation.grammar import Function, Schema
+from sageserve.backends.huggingface.tasks.interface import SURROGATE
 from sageserve.errors import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -14,7 +15,6 @@ _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")  # A template may use
 _MAX_TOOLS = 128
 _MAX_DEPTH = 50
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tool(NamedTuple):
@@ -181,7 +181,7 @@ def _schema(given: Any, place: str) -> Mapping[str, Any]:
 def _text(given: Any, place: str) -> str:
     if not isinstance(given, str):
         raise _wrong(place, given, "a text")
-    if not given.isascii() and (half := _SURROGATE.search(given)):
+    if not given.isascii() and (half := SURROGATE.search(given)):
         raise BadRequest(
             f"{place} has half of a character, {half[0]!a}. Do not cut a text between the two "
             "halves of a surrogate pair.",

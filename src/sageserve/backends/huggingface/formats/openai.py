@@ -28,7 +28,8 @@ from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType,
 from sageserve.errors import BadRequest
 
 Fields = dict[str, Any]
-Writer = Callable[[Delta], list[Fields]]  # It turns one choice's deltas into its parts of chunks.
+# A writer turns one choice's deltas into that choice's parts of chunks.
+Writer = Callable[[Delta], list[Fields]]
 
 ALTERNATIVES = integer(0, 20)
 

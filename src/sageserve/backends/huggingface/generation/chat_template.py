@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from sageserve.backends.huggingface.generation.text import special_tokens
 from sageserve.errors import BadRequest
 
 _PRIVATE_USE = range(0xF0000, 0x110000)  # These characters stand in for others.
@@ -27,12 +28,12 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template)
-        special = set(tokenizer.all_special_ids)
+        special = special_tokens(tokenizer)
         # Some models mark their turns with added tokens that are not declared special.
         self._tokens = {
             token.content: id
             for id, token in tokenizer.added_tokens_decoder.items()
-            if token.special or id in special or self._is_marker(token.content)
+            if id in special or self._is_marker(token.content)
         }
         self._names = {id: name for name, id in self._tokens.items()}
         names = sorted(self._tokens, key=len, reverse=True)
@@ -137,7 +138,8 @@ class ChatTemplate:
         ids = []
         for id in self._ids(text, split_special_tokens=True):
             name = self._names.get(id, "")
-            if len(name) > 1 and id != self._tokenizer.unk_token_id:  # It is not declared special.
+            # The tokenizer still matches a control token that is not declared special.
+            if len(name) > 1 and id != self._tokenizer.unk_token_id:
                 ids += self._as_text(name[0]) + self._as_text(name[1:])
             else:
                 ids.append(id)

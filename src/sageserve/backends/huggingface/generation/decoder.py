@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sageserve.backends.huggingface import attention
-from sageserve.backends.huggingface.attention import CannotPack, Layout, Masks, Rule
+from sageserve.backends.huggingface.attention import CannotPack, Masks, RowLayout, Rule
 from sageserve.backends.huggingface.generation.cache import CacheShape
 from sageserve.backends.huggingface.generation.step import Chunk, Step
 
@@ -41,7 +41,9 @@ class Decoder:
             chunk.cache.extend(len(chunk.tokens))
         return logits
 
-    def _forward(self, layout: Layout, ids: list[int], places: list[int], wanted: list[int]) -> Any:
+    def _forward(
+        self, layout: RowLayout, ids: list[int], places: list[int], wanted: list[int]
+    ) -> Any:
         input_ids, position_ids = torch.tensor([[ids], [places]], device=self._device)
         with attention.using(layout):
             output = self._twin(

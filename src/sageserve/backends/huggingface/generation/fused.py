@@ -46,7 +46,8 @@ def speed_up(twin: Any, may_copy: bool, fuses: bool) -> None:
             layer._modules, layer._forward_pre_hooks = (
                 {},
                 OrderedDict(),
-            )  # It needs these no longer.
+                # A fused layer calls neither its modules nor the lock's hook.
+            )
     for module in twin.modules():
         if type(module) is torch.nn.Linear or (type(module) is Conv1D and may_copy):
             # GPT-2's linear layers are transposed.

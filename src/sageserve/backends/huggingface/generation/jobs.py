@@ -16,7 +16,7 @@ from sageserve.protocol.messages import Usage
 
 
 @dataclass(frozen=True)
-class Job:
+class GenerationJob:
     """All that is needed to generate for one input, and to answer it."""
 
     plan: Plan
@@ -42,7 +42,7 @@ class RunningJobs:
         self._running: dict[Sequence, tuple[Choice, Callable[[], None]]] = {}
         self._started = 0
 
-    def start(self, job: Job, on_answer: Callable[[Any], None]) -> None:
+    def start(self, job: GenerationJob, on_answer: Callable[[Any], None]) -> None:
         """Submit a job's sequences. `read` calls `on_answer` once they have all ended."""
         choices: list[Choice] = []
 
@@ -64,7 +64,8 @@ class RunningJobs:
         """Yield what each token adds, until no more than so many sequences are running."""
         while len(self._running) > leaving:
             sequence, token = self._inbox.get()
-            if sequence not in self._running:  # It has gone on past its stop string.
+            # A sequence may make another token after its stop string has ended it.
+            if sequence not in self._running:
                 continue
             if isinstance(token, Exception):
                 raise token

@@ -20,7 +20,8 @@ class OneByOne:
     ) -> None:
         self._pipeline = pipeline
         self._take_turn = take_turn
-        self._thread = ThreadPoolExecutor(1, "generate")  # It starts with the first sequence.
+        # The thread starts only with the first sequence.
+        self._thread = ThreadPoolExecutor(1, "generate")
 
     def submit(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     sequences: int  # How many sequences there are to be.
     samples: bool
     processors: list[Any]
-    criteria: list[Any]  # Those other than the length and the end tokens.
+    criteria: list[Any]  # The stopping criteria, apart from the length and the end tokens.
     end_tokens: frozenset[int]
     padding: int  # `generate` fills up the shorter sequences with this token.
     objection: str | None  # What it does beyond picking one token after another, if anything.

@@ -14,6 +14,7 @@ from sageserve.backends.huggingface.generation.decoder import Decoder
 from sageserve.backends.huggingface.generation.fused import can_fuse, speed_up
 from sageserve.backends.huggingface.generation.one_by_one import generate_with
 from sageserve.backends.huggingface.generation.step import Chunk
+from sageserve.backends.huggingface.tasks.limits import is_stock, rope_settings
 from sageserve.logs.loggers import log
 
 _TEXT = "Anna liked the new bridge in Cologne, and so she walked across it twice on that same day."
@@ -51,8 +52,7 @@ def proven_decoder(model: Any, tokenizer: Any, room: float) -> tuple[Decoder, st
 
 def _check_kind(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-    if not type(model).__module__.startswith("transformers.models."):
+    if not is_stock(model):
         raise CannotPack("its class is not one of transformers' own")
     if (model.generation_config.num_beams or 1) > 1:
         raise CannotPack("its config asks for a beam search")
@@ -63,7 +63,9 @@ def _check_kind(model: Any) -> None:
         raise CannotPack("it has recurrent layers")
     if getattr(model, "is_quantized", False):  # Some methods scale over all the rows of a call.
         raise CannotPack("it is quantized")
-    if any(name in str(rope) for name in _BY_LENGTH) or getattr(config, "floor_scale", None):
+    if any(name in rope_settings(config) for name in _BY_LENGTH) or getattr(
+        config, "floor_scale", None
+    ):
         raise CannotPack("its positions are scaled by the length of a call")
 
 

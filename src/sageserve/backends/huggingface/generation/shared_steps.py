@@ -43,7 +43,7 @@ class SharedSteps:
         self._prompt_tokens = _ON_CPU if decoder.cache_shape.device.type == "cpu" else _ON_GPU
         # The thread starts with the first sequence, which is after any fork.
         self._thread = ThreadPoolExecutor(1, "steps")
-        self._lock = threading.Lock()  # It guards the next two fields.
+        self._lock = threading.Lock()  # The lock guards the next two fields.
         self._arrivals: list[Sequence] = []
         self._is_running = False
         self._sequences: list[Sequence] = []  # The oldest is first.

@@ -16,9 +16,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._size = len(tokenizer)  # A model may have more logits than there are tokens.
-        declared = set(tokenizer.all_special_ids)
-        added = tokenizer.added_tokens_decoder.items()
-        self.special = {id: each.content for id, each in added if each.special or id in declared}
+        self.special = special_tokens(tokenizer)
         # A token is spelt after this one, since a text's first token loses its space.
         self._anchor = [tokenizer.convert_tokens_to_ids("a") or 0]
 
@@ -91,8 +89,8 @@ class StopFilter:
         text = self._held + piece
         if self.has_stopped:
             end = 0
-        elif found := [text.index(stop) for stop in self._stops if stop in text]:
-            end, self.has_stopped = min(found), True
+        elif (end := len(before_stop(text, self._stops))) < len(text):
+            self.has_stopped = True
         else:
             first = max(len(text) - max(map(len, self._stops), default=0) + 1, 0)
             starts = (at for at in range(first, len(text)) if self._may_begin_stop(text[at:]))
@@ -106,6 +104,17 @@ class StopFilter:
 
     def _may_begin_stop(self, ending: str) -> bool:
         return any(stop.startswith(ending) for stop in self._stops)
+
+
+def before_stop(text: str, stops: Collection[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    """Return the text of each of a tokenizer's special tokens, by its id."""
+    declared = set(tokenizer.all_special_ids)
+    added = tokenizer.added_tokens_decoder.items()
+    return {id: each.content for id, each in added if each.special or id in declared}
 
 
 @functools.cache

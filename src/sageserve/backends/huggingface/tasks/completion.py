@@ -7,7 +7,7 @@ from typing import Any
 
 from sageserve.backends.huggingface.generation.chat_template import Chat, ChatTemplate
 from sageserve.backends.huggingface.generation.grammar import Grammar, GrammarCompiler
-from sageserve.backends.huggingface.generation.jobs import Job
+from sageserve.backends.huggingface.generation.jobs import GenerationJob
 from sageserve.backends.huggingface.generation.plan import Plan, one_sequence, plan_of
 from sageserve.backends.huggingface.generation.sampling import Constraint, Penalties, draw_seed
 from sageserve.backends.huggingface.generation.text import Detokenizer, Vocabulary
@@ -64,7 +64,7 @@ class Completer:
         self._end_tokens.discard(None)
         self._compiler = GrammarCompiler(tokenizer, decoding.vocabulary_size, self._end_tokens)
 
-    def job_for(self, completion: Completion, budget: Budget) -> Job:
+    def job_for(self, completion: Completion, budget: Budget) -> GenerationJob:
         """Raise `BadRequest` if the model cannot take the input. The answer is the choices."""
         plan = self._plan(completion, self._prompt_ids(completion.prompt))
         if (alternatives := completion.alternatives) is not None:
@@ -81,7 +81,7 @@ class Completer:
         # A reply in a chat is a text of its own, which has no space before its first word.
         continued = [] if isinstance(completion.prompt, Chat) else plan.prompt
         shown = [*completion.shown_tokens, *self.vocabulary.special_in(completion.stops)]
-        return Job(
+        return GenerationJob(
             plan,
             draw_seed() if completion.seed is None else completion.seed,
             completion.stops,

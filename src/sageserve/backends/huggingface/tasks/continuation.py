@@ -11,16 +11,16 @@ import torch
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.allocator import CacheBudget
 from sageserve.backends.huggingface.generation.choice import Choice
-from sageserve.backends.huggingface.generation.jobs import Job
+from sageserve.backends.huggingface.generation.jobs import GenerationJob
 from sageserve.backends.huggingface.generation.plan import Plan, can_plan, plan_of
 from sageserve.backends.huggingface.generation.proof import proven_decoder
 from sageserve.backends.huggingface.generation.sampling import draw_seed
 from sageserve.backends.huggingface.generation.shared_steps import SharedSteps
-from sageserve.backends.huggingface.generation.text import Detokenizer
+from sageserve.backends.huggingface.generation.text import Detokenizer, before_stop
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.completion import Completer, Completion
 from sageserve.backends.huggingface.tasks.decoding import DEFAULT_NEW_TOKENS
-from sageserve.backends.huggingface.tasks.generation import Generation, before_stop, for_pipeline
+from sageserve.backends.huggingface.tasks.generation import Generation, for_pipeline
 from sageserve.backends.huggingface.tasks.interface import CheckedInput, Leeway, Parameters, text_of
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType
@@ -127,8 +127,8 @@ class Continuation(Generation):
         is_cut = len(ids) < len(uncut)
         return CheckedInput(prompt, parameters, len(ids), is_cut=is_cut, original=value)
 
-    def job_for(self, item: CheckedInput, is_served: bool) -> Job | None:
-        if isinstance(item.value, Job):
+    def job_for(self, item: CheckedInput, is_served: bool) -> GenerationJob | None:
+        if isinstance(item.value, GenerationJob):
             return item.value
         given = item.parameters
         is_wanted = (self.steps and is_served) or "seed" in given or given.get("details")
@@ -158,7 +158,7 @@ class Continuation(Generation):
         stops, vocabulary = given.get("stop", ()), self.completer.vocabulary
         detokenizer = functools.partial(Detokenizer, vocabulary, (), vocabulary.special_in(stops))
         alternatives = 0 if given.get("details") else None
-        return Job(plan, seed, stops, detokenizer, answer, alternatives=alternatives)
+        return GenerationJob(plan, seed, stops, detokenizer, answer, alternatives=alternatives)
 
     def finish(self, item: CheckedInput, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Cut each new text before its stop string, and echo the whole of a shortened prompt."""

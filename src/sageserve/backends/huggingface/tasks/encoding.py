@@ -21,7 +21,7 @@ from sageserve.backends.huggingface.tasks.interface import (
     Parameters,
     Task,
 )
-from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.huggingface.tasks.limits import Budget, is_stock
 from sageserve.backends.huggingface.tasks.tokens import Counted
 from sageserve.config.settings import Settings
 
@@ -45,13 +45,13 @@ class EncodingTask(Task):
     def batch_tokens(self) -> int:
         """Only transformers' own classes are known to keep their inputs apart."""
         model = self.pipeline.model
-        if not _is_stock(model) or getattr(model, "is_quantized", False) or self.ungroupable_reason:
+        if not is_stock(model) or getattr(model, "is_quantized", False) or self.ungroupable_reason:
             return 0
         return call_budget(self.pipeline.device).tokens
 
     def prove_grouping(self, leeway: Leeway) -> None:
         kinds: list[type[Encoder]] = [PaddedEncoder]
-        if leeway.may_change_calls and _is_stock(model := self.pipeline.model):
+        if leeway.may_change_calls and is_stock(model := self.pipeline.model):
             kinds.insert(0, PackedEncoder)
             if can_fuse(model, leeway.room):
                 kinds.insert(0, FusedEncoder)
@@ -101,7 +101,3 @@ class EncodingTask(Task):
         """Return what the pipeline would pass to its `postprocess` for these parameters."""
         own = self.pipeline._sanitize_parameters(**parameters)[2]
         return dict(self.pipeline._postprocess_params | own)
-
-
-def _is_stock(model: Any) -> bool:
-    return type(model).__module__.startswith("transformers.models.")

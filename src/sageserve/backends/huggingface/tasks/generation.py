@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.generation.jobs import Job
+from sageserve.backends.huggingface.generation.jobs import GenerationJob
 from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.shared_steps import SharedSteps
+from sageserve.backends.huggingface.generation.text import before_stop
 from sageserve.backends.huggingface.lock import checkpoint
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.decoding import SEED, STOPS, Decoding, StopTexts, as_list
@@ -64,7 +65,7 @@ class Generation(Task):
             parameters["stop"] = as_list(parameters["stop"])
         return self.decoding.resolve(parameters)
 
-    def job_for(self, item: CheckedInput, is_served: bool) -> Job | None:
+    def job_for(self, item: CheckedInput, is_served: bool) -> GenerationJob | None:
         """Return the job for an input, or None if `run` is to call the pipeline for it.
 
         An input that is not served is a trial, or comes from a script's own call.
@@ -193,10 +194,6 @@ class _Seeding:
 
 def for_pipeline(parameters: Parameters) -> Parameters:
     return {name: value for name, value in parameters.items() if name not in _OWN_PARAMETERS}
-
-
-def before_stop(text: str, stops: Collection[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
 def keeps_cache_on_model(pipeline: Any, defaults: Mapping[str, Any]) -> bool:

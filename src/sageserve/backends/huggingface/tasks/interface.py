@@ -30,7 +30,7 @@ Parameters = dict[str, Any]
 
 _SHORT_TEXT = 100  # The unit of work is a text of this many characters.
 CHARACTERS_PER_TOKEN = 4
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
 
@@ -214,7 +214,7 @@ def text_of(value: Any, name: str = "An input") -> str:
     if not isinstance(value, str):
         advice = 'Send such as {"inputs": "Some text"}.'
         raise BadRequest(f"{name} is {value!r:.100}, which is not a text. {advice}")
-    if not value.isascii() and (half := _SURROGATE.search(value)):
+    if not value.isascii() and (half := SURROGATE.search(value)):
         raise BadRequest(
             f"{name} has half of a character, {half[0]!a}, at position {half.start()}. Do not cut "
             "a text between the two halves of a surrogate pair."

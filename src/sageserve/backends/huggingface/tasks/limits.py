@@ -62,6 +62,16 @@ def position_padding_id(model: Any) -> int | None:
     return getattr(table, "padding_idx", None)
 
 
+def is_stock(model: Any) -> bool:
+    """Whether a model is of one of transformers' own classes."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
+def rope_settings(config: Any) -> str:
+    """Return how a config scales its rotary positions, as a text in which to look for a name."""
+    return str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None))
+
+
 def embedding_rows(model: Any) -> int | None:
     """Return how many different tokens a model can read, if that is known."""
     try:
