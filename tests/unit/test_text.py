@@ -2,8 +2,9 @@ import csv
 
 import pytest
 
+from sageserve.backends.codecs.csv_dialect import csv_rows
 from sageserve.cli.data_files import open_body
-from sageserve.text import csv_rows, to_text
+from sageserve.text import to_text
 
 TEXT = "größe,b\r\n1,2\r"
 

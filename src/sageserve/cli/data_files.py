@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
+from sageserve.backends.codecs.csv_dialect import csv_rows
 from sageserve.cli.terminal import printable
 from sageserve.config.media_types import bare_type
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import SageserveError
 from sageserve.models.files import is_litter, walk
-from sageserve.text import csv_rows, encoding_of
+from sageserve.text import encoding_of
 
 # What reading a damaged file can raise.
 CORRUPTION_ERRORS = (gzip.BadGzipFile, zlib.error, EOFError, UnicodeError)

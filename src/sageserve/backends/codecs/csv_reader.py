@@ -15,12 +15,12 @@ import numpy as np
 
 from sageserve.backends.codecs import columns
 from sageserve.backends.codecs.csv_cells import CellError, is_missing, is_value, parse_cells
+from sageserve.backends.codecs.csv_dialect import csv_rows
 from sageserve.backends.codecs.parsing import not_a_record, to_lines
 from sageserve.backends.codecs.values import Array
 from sageserve.config.settings import Settings
 from sageserve.config.validators import column_key
 from sageserve.errors import BadRequest
-from sageserve.text import csv_rows
 
 Rows = Iterator[tuple[int, list[str]]]  # The number of each record's first line, and its cells.
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from sageserve.backends.codecs.bodies import write_body
+from sageserve.backends.codecs.csv_dialect import csv_rows
 from sageserve.backends.codecs.json_text import parse_json, parse_json_lines, simplify, to_json
 from sageserve.backends.codecs.numpy_files import read_npy
 from sageserve.backends.codecs.parsing import Body, body_text, not_a_record
@@ -21,7 +22,6 @@ from sageserve.config import media_types
 from sageserve.config.media_types import HUGGINGFACE_WRITABLE, WRITABLE, Format, MediaType
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
-from sageserve.text import csv_rows
 
 REPLY_TYPES = tuple(HUGGINGFACE_WRITABLE)
 
