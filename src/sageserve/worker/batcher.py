@@ -7,7 +7,6 @@ A model may write each output into the same buffer. So a request's thread gets a
 prediction, and where no complete copy can be made, the next call waits until it has been encoded.
 """
 
-import contextlib
 import functools
 import math
 import threading
@@ -19,6 +18,7 @@ from typing import Any, NoReturn
 from sageserve.backends.executor import Answers, Executor
 from sageserve.backends.failures import error_reply
 from sageserve.backends.request import Reply, Request
+from sageserve.backends.snapshot import Snapshot
 from sageserve.config.model import automatic_delay
 
 _CANCELLED = object()  # A cancelled request gets this in place of an outcome.
@@ -159,18 +159,24 @@ class Batcher:
 
     def _hand_over(self, request: Request, outcome: Any) -> None:
         """Give a request its outcome, and return when the model may be called again."""
-        is_safe = type(outcome) is Reply
-        if not is_safe:
-            # If the copy fails, as for want of memory, the original is encoded while we wait.
-            with contextlib.suppress(Exception):
-                snapshot = self._executor.backend.snapshot(request, outcome)
-                outcome, is_safe = snapshot.value, snapshot.is_complete
+        outcome, is_safe = self._detach(request, outcome)
         with self._changed:
             if not is_safe and request in self._mailboxes:
                 self._blocking = request
             self._post(request, outcome)
             while self._blocking:
                 self._changed.wait()
+
+    def _detach(self, request: Request, outcome: Any) -> tuple[Any, bool]:
+        """Return a request's own copy of its outcome, and whether the next call leaves it alone."""
+        if type(outcome) is Reply:
+            return outcome, True
+        if type(outcome) is not Snapshot:  # Otherwise the executor has made the copy already.
+            try:
+                outcome = self._executor.backend.snapshot(request, outcome)
+            except Exception:  # Memory may be short. The original is then encoded while we wait.
+                return outcome, False
+        return outcome.value, outcome.is_complete
 
     def _on_cancel(self, request: Request) -> None:
         """Let a cancelled request leave.
