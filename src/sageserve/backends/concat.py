@@ -101,8 +101,8 @@ class ConcatBackend(Backend):
     def snapshot(self, request: Request, value: Any) -> Snapshot:
         return self._inner.snapshot(request, value)
 
-    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
-        return self._inner.converse(request, messages)
+    def run_websocket(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
+        return self._inner.run_websocket(request, messages)
 
     def close(self) -> None:
         self._inner.close()
@@ -165,7 +165,7 @@ class ConcatBackend(Backend):
             log.warning("Some requests run one by one instead of joined, because %s.", reason)
 
 
-class _Layout(NamedTuple):
+class _OutputShape(NamedTuple):
     """What must be the same in a model's outputs, however many rows it is given."""
 
     structure: object  # The containers, and each array's shape after its first axis.
@@ -182,8 +182,9 @@ class RowAxisCheck:
     """
 
     def __init__(self) -> None:
-        # The fewest rows that have run alone, and their layout. The key is the shape's hash.
-        self._alone: dict[int, tuple[int, _Layout]] = {}
+        # For each shape of input, the fewest rows that have run alone and the shape of that output.
+        # Only a shape's hash is kept, since the shape may hold a caller's long keys.
+        self._alone: dict[int, tuple[int, _OutputShape]] = {}
 
     def covers(self, shape: Hashable, rows: int) -> bool:
         """Whether a request of this shape, and of at most this many rows, has run alone.
@@ -195,18 +196,18 @@ class RowAxisCheck:
 
     def record_alone(self, shape: Hashable, rows: int, output: Any) -> None:
         """Note the output for one request. Raises NotJoinable if it is not made of rows."""
-        layout = _layout_of(output, rows)
-        fewest_rows, earlier = self._alone.pop(hash(shape), (rows, layout))
-        _check_same_structure(layout, earlier)
-        self._alone[hash(shape)] = (rows, layout) if rows <= fewest_rows else (fewest_rows, earlier)
+        latest = _output_shape(output, rows)
+        fewest_rows, earlier = self._alone.pop(hash(shape), (rows, latest))
+        _check_same_structure(latest, earlier)
+        self._alone[hash(shape)] = (rows, latest) if rows <= fewest_rows else (fewest_rows, earlier)
         if len(self._alone) > _MAX_INPUT_SHAPES:
             del self._alone[next(iter(self._alone))]
 
     def check_joined(self, shape: Hashable, rows: int, output: Any) -> None:
         """Raise unless the output for several requests, each of them covered, can be split."""
-        layout, alone = _layout_of(output, rows), self._alone[hash(shape)][1]
-        _check_same_structure(layout, alone)
-        if layout != alone and None not in (layout.item_shape, alone.item_shape):
+        joined, alone = _output_shape(output, rows), self._alone[hash(shape)][1]
+        _check_same_structure(joined, alone)
+        if joined != alone and None not in (joined.item_shape, alone.item_shape):
             raise Ambiguous("the length of a list's items may depend on the number of rows")
 
 
@@ -263,22 +264,22 @@ def _describe_input(value: Any, rows: set[int]) -> tuple[Any, ...]:
     raise NotJoinable(f"the input holds a {type(value).__name__}, not a tensor or array")
 
 
-def _layout_of(output: Any, rows: int) -> _Layout:
+def _output_shape(output: Any, rows: int) -> _OutputShape:
     """Describe an output, or raise NotJoinable unless each part of it has so many rows."""
     if is_dense(output):
         if (shape := tuple(output.shape))[:1] == (rows,):
-            return _Layout(shape[1:])
+            return _OutputShape(shape[1:])
     elif _is_plain_list(output):
         if len(output) == rows:
             shapes = set(map(_item_shape, output))
-            return _Layout(list, shapes.pop() if len(shapes) == 1 else None)
+            return _OutputShape(list, shapes.pop() if len(shapes) == 1 else None)
     elif output is None:
-        return _Layout(None)
+        return _OutputShape(None)
     elif isinstance(output, Mapping | tuple | list):
         if any(_is_plain_list(output[key]) for key in _keys(output)):
             # Beside other outputs, a list is as likely to be class names as to be rows.
             raise NotJoinable("the output holds a plain list, which may or may not be rows")
-        return _Layout({key: _layout_of(output[key], rows) for key in _keys(output)})
+        return _OutputShape({key: _output_shape(output[key], rows) for key in _keys(output)})
     else:
         raise NotJoinable(f"the output holds a {type(output).__name__}, which has no rows")
     raise NotJoinable("the output does not have one row for each input row")
@@ -291,7 +292,7 @@ def _item_shape(item: Any) -> tuple[Any, ...]:
     return tuple(map(_item_shape, item.values())) if isinstance(item, dict) else ()
 
 
-def _check_same_structure(one: _Layout, other: _Layout) -> None:
+def _check_same_structure(one: _OutputShape, other: _OutputShape) -> None:
     if one.structure != other.structure:
         raise NotJoinable("the output's shape changes in more than its first axis")
 

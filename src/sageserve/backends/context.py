@@ -95,7 +95,7 @@ def add_session_names(context: Any, script: ModuleType | None) -> None:
             setattr(context, name, None)
 
 
-def focus(context: Any) -> None:
+def bind_requests(context: Any) -> None:
     """Point the context at this thread's current requests, as TorchServe's worker does."""
     requests = current_requests.get()
     ids = {0: requests[0].id} if len(requests) == 1 else dict(enumerate([r.id for r in requests]))

@@ -10,8 +10,8 @@ import torch
 
 from sageserve.errors import SageserveError, text_of
 
-# CUDA's manual says that the process must be relaunched after these. Out of memory is not one.
-_LASTING = re.compile(
+# After a sticky error, CUDA is unusable until the process ends. Out of memory is not one.
+_STICKY_ERROR = re.compile(
     r"(?:CUDA (?:\w+ )?(?:error|failure)|cudaError)[^\n]{0,40}?(?:device-side assert"
     r"|illegal (?:memory access|instruction)|misaligned address|unspecified launch failure"
     r"|hardware stack error|invalid program counter|not supported on global/shared address space"
@@ -22,8 +22,8 @@ _LASTING = re.compile(
 class CudaUnusable(SageserveError):
     """No further request can be served in this process."""
 
-    def __init__(self, damage: str) -> None:
-        super().__init__(f"CUDA is unusable in its process: {damage}")
+    def __init__(self, sticky_error: str) -> None:
+        super().__init__(f"CUDA is unusable in its process: {sticky_error}")
 
 
 def gpus_in_use() -> list[int]:
@@ -54,21 +54,21 @@ def warning_if_unusable() -> str | None:
     )
 
 
-def damage_in(text: str) -> str | None:
-    """Find the words with which CUDA reports a lasting error, if the text has them."""
-    return found[0] if (found := _LASTING.search(text)) else None
+def sticky_error_in(text: str) -> str | None:
+    """Find the words with which CUDA reports a sticky error, if the text has them."""
+    return found[0] if (found := _STICKY_ERROR.search(text)) else None
 
 
-def damage_from(error: BaseException | None) -> str | None:
-    """Say what has broken CUDA, if this error or its causes tell of that, or else a trial does."""
+def find_sticky_error(error: BaseException | None) -> str | None:
+    """Look for a sticky error in an exception and its causes, and then by synchronizing."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         # Other kinds of error often quote the request.
-        if isinstance(error, RuntimeError) and (damage := damage_in(text_of(error))):
-            return damage
+        if isinstance(error, RuntimeError) and (found := sticky_error_in(text_of(error))):
+            return found
         error = error.__context__ if error.__cause__ is None else error.__cause__
-    # cuBLAS and cuDNN have their own words for it, and a script may have caught the error.
+    # cuBLAS and cuDNN have their own words for such errors, and a script may have caught the error.
     try:
         for gpu in gpus_in_use():
             torch.cuda.synchronize(gpu)

@@ -125,8 +125,8 @@ class Executor:
             if len(predictions) != len(requests):
                 raise _wrong_count(len(predictions), len(requests))
             # A GPU reports a fault late, where it would be blamed on the first reply to be encoded.
-            if len(requests) > 1 and (damage := cuda.damage_from(None)):
-                raise RuntimeError(damage)
+            if len(requests) > 1 and (sticky_error := cuda.find_sticky_error(None)):
+                raise RuntimeError(sticky_error)
         except Exception as error:
             return self._recover(requests, error)
         finally:
@@ -151,8 +151,8 @@ class Executor:
         """
         if len(requests) == 1:
             return [(requests[0], error_reply(requests[0], error))]
-        if damage := cuda.damage_from(error):
-            raise cuda.CudaUnusable(damage) from error
+        if sticky_error := cuda.find_sticky_error(error):
+            raise cuda.CudaUnusable(sticky_error) from error
         given_up = {each: error_reply(each, error) for each in requests if each.cancellation}
         requests = [request for request in requests if request not in given_up]
         if not requests:

@@ -31,7 +31,7 @@ _KNOWN_PACKAGES = sys.stdlib_module_names | {
     "sageserve", "torch", "torchaudio", "torchvision", "numpy", "pandas", "PIL", "transformers",
     "tokenizers", "sentencepiece", "jinja2", "huggingface_hub", "timm", "peft",
 }  # fmt: skip
-_PLUMBING = (
+_INTERNAL_PATHS = (
     os.path.dirname(sageserve.__file__) + os.sep,
     os.path.join(os.path.dirname(ts.__file__), "model_loader.py"),
     "<frozen importlib",
@@ -107,12 +107,12 @@ def describe(error: BaseException) -> tuple[int, str]:
         return valid_status(status), text_of(getattr(cause, "message", cause))
     if isinstance(cause, UnsupportedFormatError):
         return 500, " ".join(text_of(cause).split())
-    text = complaint_in(cause)
+    text = text_without_source(cause)
     message = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
     return 507 if is_out_of_memory(error) else 500, message
 
 
-def complaint_in(error: BaseException) -> str:
+def text_without_source(error: BaseException) -> str:
     """Return an exception's text, without the source code that TorchScript puts before it."""
     text = text_of(error).strip()
     if "Traceback of TorchScript" in text:
@@ -126,9 +126,9 @@ def valid_status(status: object) -> int:
     return code if 200 <= code <= 599 else 500
 
 
-def is_plumbing(frame: FrameType) -> bool:
+def is_internal_frame(frame: FrameType) -> bool:
     """Whether a frame is of the code that only calls a user's, and is left out of tracebacks."""
-    return frame.f_code.co_filename.startswith(_PLUMBING)
+    return frame.f_code.co_filename.startswith(_INTERNAL_PATHS)
 
 
 def is_from_libraries(error: BaseException) -> bool:
@@ -145,7 +145,7 @@ def users_traceback(error: BaseException) -> str:
     frame = error.__traceback__
     if frame is None and error.__cause__ is None:  # A hook has returned it, and not raised it.
         return ""
-    while frame and is_plumbing(frame.tb_frame):
+    while frame and is_internal_frame(frame.tb_frame):
         frame = frame.tb_next
     frame = frame or error.__traceback__
     try:
@@ -158,7 +158,7 @@ def users_traceback(error: BaseException) -> str:
 def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     """Log a request's failure in full, and return the status and the message for its caller."""
     step = request.begin(WAIT)
-    request.note_cuda_damage(cuda.damage_from(error))
+    request.note_sticky_error(cuda.find_sticky_error(error))
     status, message = describe(error)
     message = message[:_MAX_MESSAGE]
     is_fault = status >= 500 or not all(isinstance(e, _FOR_CALLERS) for e in _leaf_errors(error))

@@ -101,7 +101,7 @@ class Backend(ABC):
         """Copy an input or a prediction that is used only after the model has run again."""
         return Snapshot(value)
 
-    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
+    def run_websocket(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
         """Yield the messages to send on a WebSocket. The capabilities must list that route."""
         raise NotImplementedError
 

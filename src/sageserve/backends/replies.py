@@ -43,14 +43,14 @@ def _is_part_of_a_buffer(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
 
 
-def to_chunks(pieces: Iterator[Any]) -> Generator[bytes, None, None]:
-    """Yield each piece as bytes, and at the end close the pieces if they can be closed."""
+def to_chunks(values: Iterator[Any]) -> Generator[bytes, None, None]:
+    """Yield each value as bytes, and at the end close the iterator if it can be closed."""
     try:
-        for piece in pieces:
-            yield to_bytes(piece)
+        for value in values:
+            yield to_bytes(value)
     finally:
-        if hasattr(pieces, "close"):
-            pieces.close()
+        if hasattr(values, "close"):
+            values.close()
 
 
 class _StartedStream(Iterator[bytes]):

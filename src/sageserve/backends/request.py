@@ -73,7 +73,7 @@ class Request(RequestProcessor):  # type: ignore[misc]
     session_id: str | None = None
     session: dict[Any, Any] | None = None
     is_one_record = False  # A batch transform job expects just one line back.
-    cuda_damage: str | None = None  # Set if CUDA is unusable after this request's failure.
+    sticky_error: str | None = None  # The error that has left CUDA unusable, if there is one.
     is_abandoned = False  # Nothing more can reach its caller, so a backend may stop its work.
     usage: Usage | None = None  # Only a backend that counts tokens reports this.
     cancellation: SageserveError | None = None  # What its async hooks end with, once it is set.
@@ -122,9 +122,9 @@ class Request(RequestProcessor):  # type: ignore[misc]
     def mark_as_one_record(self) -> None:
         self.is_one_record = True
 
-    def note_cuda_damage(self, damage: str | None) -> None:
+    def note_sticky_error(self, text: str | None) -> None:
         """Remember what has broken CUDA, if anything has. The first cause is kept."""
-        self.cuda_damage = self.cuda_damage or damage
+        self.sticky_error = self.sticky_error or text
 
     def add_usage(self, usage: Usage) -> None:
         self.usage = self.usage + usage if self.usage else usage

@@ -19,7 +19,7 @@ from ts.model_loader import TsModelLoader
 from ts.utils.util import get_yaml_config
 
 from sageserve.backends import cuda
-from sageserve.backends.context import focus
+from sageserve.backends.context import bind_requests
 from sageserve.backends.failures import describe
 from sageserve.backends.interface import Backend, Failure
 from sageserve.backends.replies import to_bytes
@@ -66,7 +66,7 @@ class TorchServeBackend(Backend):
         return fields
 
     def predict(self, inputs: list[list[_Field]]) -> Sequence[bytes | Failure]:
-        focus(self._context)
+        bind_requests(self._context)
         data = list(map(_parse, inputs))
         try:
             results = self._handle([dict(fields) for fields in data], self._context)
@@ -84,7 +84,7 @@ class TorchServeBackend(Backend):
     def encode(self, request: Request, prediction: bytes) -> Reply:
         reply = request.reply(prediction)
         if self._is_service and reply.status >= 500:  # A service may answer errors by itself.
-            request.note_cuda_damage(cuda.damage_in(prediction.decode(errors="replace")))
+            request.note_sticky_error(cuda.sticky_error_in(prediction.decode(errors="replace")))
         return reply
 
     def _warn_of_parsing(self, fields: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ UnpackProgress = Callable[[int], None]  # Gets the size of each file written.
 
 DATE = (2000, 1, 1, 0, 0, 0)  # Every entry's date. Zip has none before 1980, and tar warns of 1970.
 _ZIP_UTF8_NAME = 0x800
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+_CORRUPTION_ERRORS = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 _CHUNK = 1 << 20
 _LEVEL = 1
 _SAMPLES, _SAMPLE_SIZE = 5, 2048
@@ -46,7 +46,7 @@ def unpack(archive: Path, target: Path, progress: UnpackProgress | None = None) 
             # The first bytes decide: a name proves nothing, and a tar may end with a zip (a .pt).
             extract = _unzip if file.read(2) == b"PK" else _untar
         extract(archive, target, progress or (lambda _: None))
-    except (*_DAMAGE, UnicodeDecodeError) as error:
+    except (*_CORRUPTION_ERRORS, UnicodeDecodeError) as error:
         reason = str(error).partition("\n")[0].rstrip(":") or "it ends too early"
         raise ModelError(
             f"{archive} is truncated or corrupt, or is not a zip or tar archive ({reason}). "
@@ -91,10 +91,12 @@ def _untar(archive: Path, target: Path, progress: UnpackProgress) -> None:
         _check(archive, target, [(info.name, info.size) for info in members], links)
         for info in members:
             if info.isdev() or (info.islnk() and PurePosixPath(info.linkname) not in files):
-                raise _refusal(archive, info.name, "is a device, a pipe or a link to no file in it")
+                raise _unsafe_entry(
+                    archive, info.name, "is a device, a pipe or a link to no file in it"
+                )
             linked = posixpath.normpath(PurePosixPath(info.name).parent / info.linkname)
             if info.issym() and linked.partition("/")[0] in ("", ".."):
-                raise _refusal(archive, info.name)
+                raise _unsafe_entry(archive, info.name)
         # Debian 12's Python has no filters, so the checks are ours, and tarfile makes no link.
         tar.extraction_filter = lambda info, _: info
         for info in members:
@@ -118,7 +120,7 @@ def _link(archive: Path, target: Path, links: list[tarfile.TarInfo]) -> None:
     for info in links:
         if not Path(os.path.realpath(target / info.name)).is_relative_to(target.resolve()):
             (target / info.name).unlink()
-            raise _refusal(archive, info.name)
+            raise _unsafe_entry(archive, info.name)
 
 
 def _check(
@@ -128,7 +130,7 @@ def _check(
     for name, _ in sizes:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or not links.isdisjoint(path.parents):
-            raise _refusal(archive, name)
+            raise _unsafe_entry(archive, name)
     needed, free = sum(size for _, size in sizes), shutil.disk_usage(target).free
     if needed > free:
         raise OutOfResources(
@@ -142,14 +144,14 @@ def _mode(stored: int, is_folder: bool) -> int:
     return 0o755 if is_folder or stored & 0o100 else 0o644
 
 
-def _refusal(archive: Path, name: str, fault: str = "leads outside its folder") -> ModelError:
+def _unsafe_entry(archive: Path, name: str, fault: str = "leads outside its folder") -> ModelError:
     return ModelError(
         f"{archive} is refused: its entry {name!r} {fault}. Build it again from ordinary files, "
         "with relative paths and no links."
     )
 
 
-class _Item:
+class _Entry:
     """One entry of an archive that is being written."""
 
     def __init__(self, name: str, source: Path | bytes) -> None:
@@ -183,16 +185,16 @@ class _Item:
         return self.size * compressed / max(read, 1)
 
 
-class _Meter:
+class _ProgressReader:
     """Reads from one file after another, and reports the progress over all of them."""
 
-    def __init__(self, items: list[_Item], progress: Progress | None) -> None:
-        self._total = sum(item.size for item in items)
+    def __init__(self, entries: list[_Entry], progress: Progress | None) -> None:
+        self._total = sum(entry.size for entry in entries)
         self._done = 0
         self._progress = progress
         self._file: IO[bytes] = io.BytesIO()
 
-    def over(self, file: IO[bytes]) -> "_Meter":
+    def switch_to(self, file: IO[bytes]) -> "_ProgressReader":
         """Go on to the next file."""
         self._file = file
         return self
@@ -206,39 +208,39 @@ class _Meter:
 
 
 def write_tarball(contents: Contents, file: IO[bytes], progress: Progress | None) -> None:
-    items = [_Item(*pair) for pair in sorted(contents.items())]
-    meter = _Meter(items, progress)
-    level = _LEVEL if _shrinks(*items) else 0
+    entries = [_Entry(*pair) for pair in sorted(contents.items())]
+    reader = _ProgressReader(entries, progress)
+    level = _LEVEL if _shrinks(*entries) else 0
     with (
         gzip.GzipFile("", "wb", level, file, mtime=0) as gzipped,
         tarfile.TarFile(fileobj=gzipped, mode="w", copybufsize=_CHUNK) as tar,
     ):
-        for item in items:
-            info = tarfile.TarInfo(item.name)
-            info.type = tarfile.DIRTYPE if stat.S_ISDIR(item.mode) else tarfile.REGTYPE
-            info.mode, info.size = stat.S_IMODE(item.mode), item.size
+        for entry in entries:
+            info = tarfile.TarInfo(entry.name)
+            info.type = tarfile.DIRTYPE if stat.S_ISDIR(entry.mode) else tarfile.REGTYPE
+            info.mode, info.size = stat.S_IMODE(entry.mode), entry.size
             info.mtime = calendar.timegm(DATE)
-            with item.open() as source:
-                tar.addfile(info, meter.over(source))
+            with entry.open() as source:
+                tar.addfile(info, reader.switch_to(source))
 
 
 def write_zip(contents: Contents, file: IO[bytes], progress: Progress | None) -> None:
-    items = [_Item(*pair) for pair in sorted(contents.items())]
-    meter = _Meter(items, progress)
+    entries = [_Entry(*pair) for pair in sorted(contents.items())]
+    reader = _ProgressReader(entries, progress)
     with zipfile.ZipFile(file, "w") as zipped:
-        for item in items:
-            info = zipfile.ZipInfo(item.name + ("/" if stat.S_ISDIR(item.mode) else ""), DATE)
-            info.external_attr = item.mode << 16
-            info.file_size = item.size  # From this, zipfile knows when to use Zip64.
-            if _shrinks(item):
+        for entry in entries:
+            info = zipfile.ZipInfo(entry.name + ("/" if stat.S_ISDIR(entry.mode) else ""), DATE)
+            info.external_attr = entry.mode << 16
+            info.file_size = entry.size  # From this, zipfile knows when to use Zip64.
+            if _shrinks(entry):
                 info.compress_type = zipfile.ZIP_DEFLATED
                 # This field is public only from Python 3.13, where this name works too.
                 info._compresslevel = _LEVEL  # type: ignore[attr-defined]
-            with item.open() as source, zipped.open(info, "w") as target:
-                shutil.copyfileobj(meter.over(source), target, _CHUNK)
+            with entry.open() as source, zipped.open(info, "w") as target:
+                shutil.copyfileobj(reader.switch_to(source), target, _CHUNK)
 
 
-def _shrinks(*items: _Item) -> bool:
+def _shrinks(*entries: _Entry) -> bool:
     """Return whether these entries together are worth compressing."""
-    compressed = sum(item.estimate_compressed() for item in items)
-    return compressed < _MAX_RATIO * sum(item.size for item in items)
+    compressed = sum(entry.estimate_compressed() for entry in entries)
+    return compressed < _MAX_RATIO * sum(entry.size for entry in entries)

@@ -42,7 +42,7 @@ def present(folder: Path | None, *names: str) -> list[Path]:
     return [folder / name for name in names if os.path.lexists(folder / name)] if folder else []
 
 
-def last_name(path: object) -> str:
+def final_component(path: object) -> str:
     """Return the last part of a Hub id, or of a path on any machine, even one that runs Windows."""
     return PureWindowsPath(str(path or "")).name
 

@@ -20,7 +20,7 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors itself reads no longer header.
 _ZIP, _GZIP, _PICKLE = b"PK\x03\x04", b"\x1f\x8b", b"\x80"
 _PACK_AGAIN = "and pack the model again."
 # Each of these stands in for a file, and is known by how it starts.
-_STAND_INS = {
+_PLACEHOLDERS = {
     rb"version https://(git-lfs|hawser)": f"a Git LFS pointer. Run 'git lfs pull' {_PACK_AGAIN}",
     rb"# xet version": f"a Xet pointer. Fetch the file itself with 'hf download', {_PACK_AGAIN}",
     rb"(/|(\.\./)*\.git/)annex/objects/": f"a git-annex pointer. Run 'git annex get' {_PACK_AGAIN}",
@@ -52,7 +52,7 @@ def describe_damage(path: Path) -> str | None:
             start = file.read(_START_BYTES)
             if not start:
                 return f"{path} is empty. {COPY_AGAIN}"
-            for pattern, what in _STAND_INS.items():
+            for pattern, what in _PLACEHOLDERS.items():
                 if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf")):
                     return f"{path} is {what}"
             check = _CHECKS.get(path.suffix.lower())
@@ -185,25 +185,25 @@ def _check_sentencepiece(file: BinaryIO, start: bytes, size: int) -> str | None:
         return None
     if not start.startswith(b"\n"):
         return _wrong_content(start, "a SentencePiece model")
-    content, place, tag = file.read(), 0, 0
-    while place < size:
-        tag = content[place]
-        length, place = _read_varint(content, place + 1)
-        place += length
-    if place > size or tag == ord("\n"):
+    content, offset, tag = file.read(), 0, 0
+    while offset < size:
+        tag = content[offset]
+        length, offset = _read_varint(content, offset + 1)
+        offset += length
+    if offset > size or tag == ord("\n"):
         return f"is cut short or corrupt. {COPY_AGAIN}"
     return None
 
 
-def _read_varint(content: bytes, place: int) -> tuple[int, int]:
-    """Return the number at a place and the place after it, which is past the end if it is cut."""
+def _read_varint(content: bytes, offset: int) -> tuple[int, int]:
+    """Return the number at an offset, and the next offset: past the end if the number is cut."""
     number = shift = 0
-    while place < len(content) and shift < 64:
-        byte = content[place]
-        place += 1
+    while offset < len(content) and shift < 64:
+        byte = content[offset]
+        offset += 1
         number |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return number, place
+            return number, offset
         shift += 7
     return 0, len(content) + 1
 

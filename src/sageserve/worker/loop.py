@@ -146,10 +146,10 @@ class WorkerLoop:
         request: Invocation
         for request, reply in (self._batcher or self._executor).run(requests):
             self._deliver(request, reply)
-            if reply.status != 200 and not request.cuda_damage:
-                request.note_cuda_damage(cuda.damage_from(None))
-            if request.cuda_damage:
-                raise cuda.CudaUnusable(request.cuda_damage)
+            if reply.status != 200 and not request.sticky_error:
+                request.note_sticky_error(cuda.find_sticky_error(None))
+            if request.sticky_error:
+                raise cuda.CudaUnusable(request.sticky_error)
 
     def forget_running(self) -> None:
         """Drop the unanswered requests, after `run` has been left by an exception."""
@@ -182,7 +182,7 @@ class WorkerLoop:
         self._channel.send(frames.CHUNK, request.number, request.began, 101)
         try:
             Request.begin_all([request], WAIT)
-            outgoing: Any = self._backend.converse(request, incoming)
+            outgoing: Any = self._backend.run_websocket(request, incoming)
             with contextlib.closing(outgoing):
                 for message in outgoing:
                     if not self._send_message(request, message):
@@ -194,8 +194,8 @@ class WorkerLoop:
             self._finish(request, frames.END)
         finally:
             incoming.end()  # The hook may have left a task or a thread that reads them.
-        if request.cuda_damage:
-            raise cuda.CudaUnusable(request.cuda_damage)
+        if request.sticky_error:
+            raise cuda.CudaUnusable(request.sticky_error)
 
     # Replies.
 

@@ -73,7 +73,7 @@ class Startup:
             os.environ["OMP_NUM_THREADS"] = str(spec.threads)
             if spec.threads != torch.get_num_threads():
                 torch.set_num_threads(spec.threads)
-        if importer.own_modules(importer.leading(spec.import_paths)) & {"numpy", "torch"}:
+        if importer.own_modules(importer.leading_paths(spec.import_paths)) & {"numpy", "torch"}:
             setup.export_import_paths(spec)
             self._exec_fresh_python()
         if spec.python:

@@ -42,7 +42,7 @@ def prepare_for_script(spec: WorkerSpec) -> None:
 
 def export_import_paths(spec: WorkerSpec) -> None:
     """Let a Python that the script starts find the script's modules."""
-    paths = [*importer.leading(spec.import_paths), os.environ.get("PYTHONPATH")]
+    paths = [*importer.leading_paths(spec.import_paths), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 

@@ -56,19 +56,19 @@ def parse_cells(cells: Collection[str], delimiter: str) -> dict[str, float | Non
     values = {cell: parse_cell(cell, usual) for cell in cells}
     if not any(other in cell for cell in cells) and None not in values.values():
         return values
-    rivals = {cell: parse_cell(cell, other) for cell in cells}
-    fitting = [reading for reading in (values, rivals) if None not in reading.values()]
+    alternatives = {cell: parse_cell(cell, other) for cell in cells}
+    fitting = [reading for reading in (values, alternatives) if None not in reading.values()]
     if len(fitting) == 1:
         return fitting[0]
     if fitting:
         cell = next(cell for cell in cells if other in cell)
         raise CellError(
             cell,
-            f"could mean {values[cell]:.15g} or {rivals[cell]:.15g}. Send comma-separated "
+            f"could mean {values[cell]:.15g} or {alternatives[cell]:.15g}. Send comma-separated "
             "numbers with a decimal point and no thousands separator",
         )
     for cell in cells:
-        if values[cell] is None and rivals[cell] is None:
+        if values[cell] is None and alternatives[cell] is None:
             raise CellError(cell, "is not a number. Send numbers only, or define input_fn")
     cell = next(cell for cell in cells if values[cell] is None)
     raise CellError(cell, "has another decimal mark than other cells. Use the same one in all")

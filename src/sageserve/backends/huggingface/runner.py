@@ -151,7 +151,7 @@ class Runner:
             return
         except Exception as error:
             turn.stop_if_abandoned()
-            if cuda.damage_from(error):
+            if cuda.find_sticky_error(error):
                 raise
             if len(group) == batch_size == 1:
                 group[0].work.fail(error)

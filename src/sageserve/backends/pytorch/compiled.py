@@ -22,7 +22,7 @@ _CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _AxisSizes:
     """The sizes that one axis of an input may have."""
 
     min_size: int
@@ -36,11 +36,11 @@ class _Axis:
 
 
 @dataclass(frozen=True)
-class _Expected:
+class _ExpectedInput:
     """The tensor that the library expects as one of its inputs."""
 
     dtype: torch.dtype
-    axes: list[_Axis]
+    axes: list[_AxisSizes]
     layout: torch.memory_format
 
     def fit(self, tensor: torch.Tensor, symbols: dict[str, int]) -> torch.Tensor:
@@ -121,7 +121,7 @@ def load_compiled(path: Path, device: torch.device) -> CheckedModel:
     return CheckedModel(aoti_load_package(str(path)), source)
 
 
-def _read_checks(source: str, name: str, dtype: str) -> _Expected:
+def _read_checks(source: str, name: str, dtype: str) -> _ExpectedInput:
     """Read the shape and the layout that the C++ source demands of the input `name`."""
 
     def by_axis(pattern: str) -> dict[int, int]:
@@ -137,9 +137,9 @@ def _read_checks(source: str, name: str, dtype: str) -> _Expected:
     sizes = shape[1].replace(" ", "").split(",") if shape else []
     symbols = {axis: text for axis, text in enumerate(sizes) if text.isidentifier()}
     axes = [
-        _Axis(lowest.get(axis, 1), highest.get(axis, math.inf), symbols.get(axis))
+        _AxisSizes(lowest.get(axis, 1), highest.get(axis, math.inf), symbols.get(axis))
         for axis in range(max([*lowest, *highest, *symbols], default=-1) + 1)
     ]
     channels_last = len(axes) == 4 and f"if (1 != {name}_stride[1])" in source
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return _Expected(getattr(torch, dtype), axes, layout)
+    return _ExpectedInput(getattr(torch, dtype), axes, layout)

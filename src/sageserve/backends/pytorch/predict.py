@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sageserve.backends.failures import complaint_in, is_out_of_memory
+from sageserve.backends.failures import is_out_of_memory, text_without_source
 from sageserve.backends.pytorch.inputs import cast
 from sageserve.backends.pytorch.signature import Input, Signature
 from sageserve.errors import BadRequest, ModelError
@@ -16,7 +16,7 @@ from sageserve.logs.loggers import log
 _Arguments = tuple[list[Any], dict[str, Any]]
 
 # torch has no error type for a wrong shape, so the text of these errors has to tell.
-_COMPLAINTS = (RuntimeError, ValueError, AssertionError, IndexError, torch.jit.Error)
+_SHAPE_ERROR_TYPES = (RuntimeError, ValueError, AssertionError, IndexError, torch.jit.Error)
 _ABOUT_SHAPES = re.compile(
     r"(?i)\b(shapes?|sizes?|dim(ension)?s?|channels|\dD input)\b|should contain \d+ elements"
     r"|normalized_shape|input_size|should be a \dD"
@@ -169,19 +169,19 @@ def _is_integer(value: Any) -> bool:
 
 def wrong_shape(data: Any, error: Exception) -> BadRequest | None:
     """Turn a model's error into a 400 if it is about the input's shape, or else return None."""
-    if not isinstance(error, _COMPLAINTS) or is_out_of_memory(error):
+    if not isinstance(error, _SHAPE_ERROR_TYPES) or is_out_of_memory(error):
         return None
-    complaint = complaint_in(error)
+    text = text_without_source(error)
     if isinstance(data, dict):
         data = tuple(data.values())
     inputs = data if type(data) is tuple else [data]
     shapes = " and ".join(str(list(each.shape)) for each in inputs if torch.is_tensor(each))
-    if not shapes or not _ABOUT_SHAPES.search(complaint):
+    if not shapes or not _ABOUT_SHAPES.search(text):
         return None
-    if phrase := _IN_TORCHS_WORDS.search(complaint):
+    if phrase := _IN_TORCHS_WORDS.search(text):
         reason = f": {phrase[0]:.500}"
     else:
-        log.warning("The model raised %s: %.2000s", type(error).__name__, complaint)
+        log.warning("The model raised %s: %.2000s", type(error).__name__, text)
         reason = ", and the log has its reason"
     return BadRequest(
         f"The model does not take an input of shape {shapes}{reason}. "

@@ -86,7 +86,7 @@ class CallSignature:
     bounds: list[list[float]]
 
     def takes_shapes(self, shapes: Shapes) -> bool:
-        return self._remembered(shapes)
+        return self._cached_check(shapes)
 
     def takes_values(self, tensors: Tensors) -> bool:
         for tensor, (low, high) in zip(tensors, self.bounds, strict=True):
@@ -96,7 +96,7 @@ class CallSignature:
         return True
 
     @functools.cached_property
-    def _remembered(self) -> "functools._lru_cache_wrapper[bool]":
+    def _cached_check(self) -> "functools._lru_cache_wrapper[bool]":
         return functools.lru_cache(_MAX_KNOWN_SHAPES)(self._check_shapes)
 
     def _check_shapes(self, shapes: Shapes) -> bool:

@@ -33,8 +33,10 @@ _SETTINGS = (type(None), bool, int, float, str, np.number, torch.dtype)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
-class _Field(NamedTuple):
-    label: str  # What a message calls it.
+class _Variable(NamedTuple):
+    """One value that `forward` may read."""
+
+    label: str  # What a message calls the value.
     read: Callable[[], Any]
 
 
@@ -44,8 +46,8 @@ class ModuleState:
     def __init__(self, module: torch.nn.Module, names: Collection[str] | None = None) -> None:
         """With `names`, attributes of other names are left out."""
         self._module = module
-        self._fields = list(_Walk(module, names).fields())
-        self._reads = [field.read for field in self._fields]
+        self._variables = list(_StateWalker(module, names).variables())
+        self._reads = [variable.read for variable in self._variables]
         self._values = [read() for read in self._reads]
 
     def change(self) -> str | None:
@@ -55,13 +57,13 @@ class ModuleState:
                 return None
         except (RuntimeError, ValueError):  # Two different arrays cannot be compared in this way.
             pass
-        pairs = zip(self._fields, self._values, strict=True)
-        return next((field.label for field, old in pairs if not _is_same(field.read(), old)), None)
+        pairs = zip(self._variables, self._values, strict=True)
+        return next((label for (label, read), old in pairs if not _is_same(read(), old)), None)
 
     def digests(self) -> dict[str, str]:
         """Sum up the state in a way that holds on another machine, by the labels of its parts."""
         hashes: dict[str, Any] = defaultdict(hashlib.sha256)
-        for label, read in self._fields:
+        for label, read in self._variables:
             value = read()
             if isinstance(value, torch.Tensor):
                 hashes[WEIGHTS].update(f"{value.dtype}{list(value.shape)}".encode())
@@ -111,7 +113,7 @@ def _differs_by_place(label: str, value: Any) -> bool:
     return is_place or label.endswith(".training")
 
 
-class _Walk:
+class _StateWalker:
     """Finds every place from which a module's `forward` could read a value."""
 
     def __init__(self, module: torch.nn.Module, names: Collection[str] | None) -> None:
@@ -120,40 +122,40 @@ class _Walk:
         # The visited objects are kept alive, so that Python gives none of their ids to another.
         self._seen: dict[int, Any] = {}
 
-    def fields(self) -> Iterator[_Field]:
+    def variables(self) -> Iterator[_Variable]:
         return self._inside("the model", self._module)
 
-    def _entries(self, owner: str, mapping: Any, names: Collection[str]) -> Iterator[_Field]:
+    def _entries(self, owner: str, mapping: Any, names: Collection[str]) -> Iterator[_Variable]:
         for name in sorted(names):
-            yield from self._field(f"{owner}{name}", functools.partial(mapping.get, name))
+            yield from self._variable(f"{owner}{name}", functools.partial(mapping.get, name))
 
-    def _field(self, label: str, read: Callable[[], Any]) -> Iterator[_Field]:
-        yield _Field(label, read)
+    def _variable(self, label: str, read: Callable[[], Any]) -> Iterator[_Variable]:
+        yield _Variable(label, read)
         yield from self._inside(label, read())
 
-    def _inside(self, label: str, value: Any) -> Iterator[_Field]:
+    def _inside(self, label: str, value: Any) -> Iterator[_Variable]:
         if isinstance(value, _SETTINGS) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor):
-            yield _Field(label, functools.partial(_stamp, value))
+            yield _Variable(label, functools.partial(_stamp, value))
             if value.is_cpu and value.is_contiguous():  # An edit through `.data` leaves no stamp.
                 yield from self._inside(label, _bytes_of(value))
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _MAX_COMPARED_BYTES:
-                yield _Field(label, value.tobytes)
+                yield _Variable(label, value.tobytes)
         elif isinstance(value, torch.nn.Module):
             yield from self._inside_module(value)
         elif isinstance(value, dict):
-            yield _Field(label, functools.partial(_keys, value))
+            yield _Variable(label, functools.partial(_keys, value))
             for key in value:
-                yield from self._field(label, functools.partial(value.get, key))
+                yield from self._variable(label, functools.partial(value.get, key))
         elif isinstance(value, list | tuple):
-            yield _Field(label, functools.partial(_length, value))
+            yield _Variable(label, functools.partial(_length, value))
             for index in range(len(value)):
-                yield from self._field(label, functools.partial(_item, value, index))
+                yield from self._variable(label, functools.partial(_item, value, index))
         elif isinstance(value, set):
-            yield _Field(label, functools.partial(frozenset, value))
+            yield _Variable(label, functools.partial(frozenset, value))
         elif isinstance(value, types.MethodType | staticmethod | classmethod):
             yield from self._inside(label, value.__func__)
         elif isinstance(value, property):
@@ -164,7 +166,7 @@ class _Walk:
             names = [name for name in vars(value) if not name.startswith("__")]
             yield from self._entries(f"{label}.", vars(value), names)
 
-    def _inside_module(self, module: torch.nn.Module) -> Iterator[_Field]:
+    def _inside_module(self, module: torch.nn.Module) -> Iterator[_Variable]:
         own: dict[str, Any] = vars(module)
         if isinstance(module, torch.jit.ScriptModule):
             yield from self._inside_script(module)
@@ -173,11 +175,11 @@ class _Walk:
         classes = [each for each in type(module).__mro__ if _is_users(each)]
         names = own.keys() - _BOOKKEEPING
         if self._names is None:
-            yield _Field(f"the set of {type(module).__name__}'s attributes", lambda: {*own})
+            yield _Variable(f"the set of {type(module).__name__}'s attributes", lambda: {*own})
         else:  # A user's class may have a default, which the instance could later hide.
             names = self._names - _BOOKKEEPING if classes else names & self._names
         for name in _CONTENTS:
-            yield _Field(
+            yield _Variable(
                 f"a layer or weight of {type(module).__name__}", functools.partial(_keys, own[name])
             )
             yield from self._entries(owner, own[name], own[name])
@@ -188,17 +190,17 @@ class _Walk:
             names = {name for name in vars(kind) if not name.startswith("__")}
             yield from self._entries(owner, vars(kind), names & (self._names or names))
 
-    def _inside_script(self, module: Any) -> Iterator[_Field]:
+    def _inside_script(self, module: Any) -> Iterator[_Variable]:
         """Walk a TorchScript module, whose attributes lie in C++."""
         owner = f"the attribute {module.original_name}."
         yield from self._entries(owner, vars(module), _HOOKS)
         for name, value in torch._C._jit_debug_module_iterators(module._c)["named_attributes"]:  # type: ignore[attr-defined]
             if not isinstance(value, torch._C.ScriptModule | torch._C.ScriptObject):
-                yield from self._field(owner + name, functools.partial(module._c.getattr, name))
+                yield from self._variable(owner + name, functools.partial(module._c.getattr, name))
         for child in module.children():
             yield from self._inside(owner, child)
 
-    def _inside_function(self, function: types.FunctionType) -> Iterator[_Field]:
+    def _inside_function(self, function: types.FunctionType) -> Iterator[_Variable]:
         """Walk the globals that a user's function names, and the variables that it has captured."""
         yield from self._inside("", getattr(function, "__wrapped__", None))
         if not _is_users(function):
@@ -215,7 +217,7 @@ class _Walk:
         for name, cell in cells:
             if name != "__class__":
                 read = functools.partial(getattr, cell, "cell_contents")
-                yield from self._field(f"the variable {name}", read)
+                yield from self._variable(f"the variable {name}", read)
 
 
 def _stamp(tensor: torch.Tensor) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sageserve.backends.concat import Ambiguous
-from sageserve.backends.context import focus
+from sageserve.backends.context import bind_requests
 from sageserve.backends.interface import Backend, Failure, Lines, ModelBackend, Tables, by_record
 from sageserve.backends.replies import make_reply, to_bytes
 from sageserve.backends.request import Reply, Request
@@ -52,7 +52,7 @@ class ScriptBackend(Backend):
             self._inner.check_accept(request)
 
     def decode(self, request: Request) -> Any:
-        focus(self._context)
+        bind_requests(self._context)
         if input_fn := self._hooks.get("input_fn"):
             return input_fn(_body(request), request.content_type)
         if "transform_fn" in self._hooks:
@@ -60,7 +60,7 @@ class ScriptBackend(Backend):
         return self._inner.decode(request)
 
     def predict(self, inputs: list[Any]) -> Sequence[Any]:
-        focus(self._context)
+        bind_requests(self._context)
         if "batch_predict_fn" in self._hooks:
             results = by_record(inputs, lambda records: self._predict_batch(records, len(inputs)))
             return [Failure(each) if isinstance(each, Exception) else each for each in results]
@@ -74,7 +74,7 @@ class ScriptBackend(Backend):
         return self._inner.predict(inputs)
 
     def encode(self, request: Request, prediction: Any) -> Reply:
-        focus(self._context)
+        bind_requests(self._context)
         accept = request.accept_or(self._default_accept)
         if output_fn := self._hooks.get("output_fn"):
             if type(prediction) is Lines:
@@ -107,9 +107,9 @@ class ScriptBackend(Backend):
             keep += [session, *(each for each in session.values() if not is_dense(each))]
         return Snapshot(value, keep, [self._model, *_members(self._model)])
 
-    def converse(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
+    def run_websocket(self, request: Request, messages: Iterator[str | bytes]) -> Iterator[Any]:
         """Yield what `stream_fn` has to send. Closing this generator closes the hook's."""
-        focus(self._context)
+        bind_requests(self._context)
         outgoing = self._as_iterator(self._hooks["stream_fn"](messages, self._model))
         if not isinstance(outgoing, Iterator | list | None):
             kind = type(outgoing).__name__

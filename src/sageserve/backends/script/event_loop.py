@@ -52,15 +52,15 @@ class EventLoop:
                 loop.run_until_complete(asyncio.wait(tasks, timeout=_CLOSING_SECONDS))
             loop.close()
 
-    def settle(self, result: Any) -> Any:
+    def resolve(self, result: Any) -> Any:
         """Await a hook's coroutine, and make its async generator readable by plain code."""
         if type(result) is CoroutineType:
             result = self._run(result)
         return self.iterate(result) if type(result) is AsyncGeneratorType else result
 
-    def iterate(self, source: AsyncIterable[Any]) -> "AsyncPieces":
+    def iterate(self, source: AsyncIterable[Any]) -> "SyncIterator":
         """Wrap an async iterable so that plain code can read it."""
-        return AsyncPieces(source, self._running_loop(), self._context.request_processor or ())
+        return SyncIterator(source, self._running_loop(), self._context.request_processor or ())
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run a coroutine on the loop, and wait for its result."""
@@ -69,7 +69,7 @@ class EventLoop:
             # `create_task` would isolate the modes that the load sets, which must stay in force.
             return self._loop.run_until_complete(asyncio.Task(coroutine, loop=self._loop))
         requests = self._context.request_processor
-        task = _Task(coroutine, self._running_loop(), requests, SimpleQueue())
+        task = _TaskHandle(coroutine, self._running_loop(), requests, SimpleQueue())
         task.outbox.get()
         return task.result()
 
@@ -94,7 +94,7 @@ def _run_forever(loop: asyncio.AbstractEventLoop, state: ThreadState) -> None:
             return
 
 
-class _Task:
+class _TaskHandle:
     """A task, seen from another thread. It puts itself into `outbox` when it has really ended."""
 
     def __init__(
@@ -147,7 +147,7 @@ class _Task:
             self.cancel()
 
 
-class AsyncPieces(Iterator[Any]):
+class SyncIterator(Iterator[Any]):
     """An async iterable that plain code can read as well.
 
     One task reads all of it, as `asyncio.timeout` and task groups in a generator require.
@@ -163,7 +163,7 @@ class AsyncPieces(Iterator[Any]):
         self._loop = loop
         self._requests = requests
         self._wanted = asyncio.Semaphore(0)
-        self._task: _Task | None = None
+        self._task: _TaskHandle | None = None
         self._has_ended = False
 
     def __aiter__(self) -> Any:
@@ -183,11 +183,11 @@ class AsyncPieces(Iterator[Any]):
         if self._task is None:
             outbox: SimpleQueue[Any] = SimpleQueue()
             reading = _read(self._source, outbox, self._wanted)
-            self._task = _Task(reading, self._loop, self._requests, outbox)
+            self._task = _TaskHandle(reading, self._loop, self._requests, outbox)
         else:
             self._loop.call_soon_threadsafe(self._wanted.release)
-        if (piece := self._task.outbox.get()) is not self._task:
-            return piece
+        if (item := self._task.outbox.get()) is not self._task:
+            return item
         self._has_ended = True
         self._task.result()
         raise StopIteration
@@ -205,10 +205,10 @@ class AsyncPieces(Iterator[Any]):
 
 
 async def _read(source: Any, outbox: "SimpleQueue[Any]", wanted: asyncio.Semaphore) -> None:
-    """Pass on each piece of the source, and read the next one only when it is wanted."""
+    """Pass on each item of the source, and read the next one only when it is wanted."""
     try:
-        async for piece in source:
-            outbox.put(piece)
+        async for item in source:
+            outbox.put(item)
             await wanted.acquire()
     finally:
         if hasattr(source, "aclose"):

@@ -126,7 +126,7 @@ def _hook(name: str, function: Any, context: Any, loop: EventLoop) -> Hook:
 
     def run(*args: Any) -> Any:
         try:
-            return loop.settle(call(*args))
+            return loop.resolve(call(*args))
         except asyncio.CancelledError as error:  # As a BaseException, it would end the worker.
             raise SageserveError(f"{name} awaited a task that was cancelled.") from error
 

@@ -28,7 +28,7 @@ def own_modules(folders: Sequence[str]) -> set[str]:
     return names
 
 
-def leading(folders: Sequence[str]) -> list[str]:
+def leading_paths(folders: Sequence[str]) -> list[str]:
     """Return those of a model's import paths that come before the installed packages.
 
     A `lib` that is a package is the project's own code, so `lib/yaml` is not meant to be `yaml`.
@@ -39,7 +39,7 @@ def leading(folders: Sequence[str]) -> list[str]:
 
 def put_first(folders: Sequence[str]) -> None:
     """Put folders on the import path, and forget imported modules that they shadow."""
-    first = leading(folders)
+    first = leading_paths(folders)
     installed = [entry for entry in sys.path if entry not in folders]
     sys.path[:] = [*first, *installed, *(folder for folder in folders if folder not in first)]
     sys.path.append(_ALIASES)

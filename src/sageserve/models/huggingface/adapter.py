@@ -9,7 +9,7 @@ from typing import Any
 from sageserve.config.model_yaml import BASE_KEY, BASE_REVISION_KEY
 from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
-from sageserve.models.files import entries, last_name, name_some, present, read_json
+from sageserve.models.files import entries, final_component, name_some, present, read_json
 from sageserve.models.huggingface.checkpoints import is_checkpoint
 from sageserve.models.huggingface.download import Source
 from sageserve.models.huggingface.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
@@ -102,7 +102,7 @@ def find_adapter(found: Pretrained) -> Adapter | None:
             f"{folder / ADAPTER_CONFIG} has no peft_type, so peft has not written it. Load another "
             "library's adapter with a model_fn in code/inference.py."
         )
-    name = last_name(config.get("base_model_name_or_path"))
+    name = final_component(config.get("base_model_name_or_path"))
     places = [place for place in (found.model, found.base, folder / name) if place]
     own_base = next(filter(_is_whole_model, places), None)
     return Adapter(folder, config, own_base, config.get("revision") or found.base_revision)

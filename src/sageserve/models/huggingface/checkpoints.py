@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from sageserve.models.files import last_name, read_json
+from sageserve.models.files import final_component, read_json
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"
@@ -47,7 +47,7 @@ def _best_checkpoint(checkpoints: list[Path]) -> Path | None:
     histories = [each for state in states if isinstance(each := state.get("log_history"), list)]
     if any(history != histories[-1][: len(history)] for history in histories):
         return None
-    name = last_name(states[-1].get("best_model_checkpoint"))
+    name = final_component(states[-1].get("best_model_checkpoint"))
     return next((folder for folder in checkpoints if folder.name == name), None)
 
 

@@ -49,7 +49,7 @@ class Downloads:
     def __init__(self) -> None:
         self._folders: dict[Hashable, Path] = {}
         self._failures: dict[Hashable, ModelError] = {}
-        self._turns = defaultdict[Hashable, asyncio.Lock](asyncio.Lock)
+        self._locks = defaultdict[Hashable, asyncio.Lock](asyncio.Lock)
 
     async def once(self, key: Hashable, fetch: Callable[[], Awaitable[Path]]) -> Path:
         """Return the folder that `fetch` has given for this key, and call it only if there is none.
@@ -57,7 +57,7 @@ class Downloads:
         Loads that wait for a download share its failure. If it is cancelled, the next one resumes.
         """
         earlier_failure = self._failures.get(key)
-        async with self._turns[key]:
+        async with self._locks[key]:
             if key in self._folders and await in_thread(_has_weights, self._folders[key]):
                 return self._folders[key]
             if (failure := self._failures.get(key)) is not earlier_failure:

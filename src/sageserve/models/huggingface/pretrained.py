@@ -9,7 +9,14 @@ from typing import Any
 
 from sageserve.errors import ModelError
 from sageserve.models import optimized
-from sageserve.models.files import entries, file_error, last_name, name_some, present, read_json
+from sageserve.models.files import (
+    entries,
+    file_error,
+    final_component,
+    name_some,
+    present,
+    read_json,
+)
 from sageserve.models.formats import SUFFIXES, describe_foreign_weights, is_pretrained
 from sageserve.models.huggingface.checkpoints import choose_version, is_checkpoint
 from sageserve.models.huggingface.file_names import (
@@ -222,7 +229,7 @@ def _base_among(models: list[Path], adapter: Path) -> Path | None:
     """Find an adapter's base by its name, since a model of another name may be the merged one."""
     if present(adapter, CONFIG):
         return None
-    name = last_name(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"))
+    name = final_component(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"))
     named = [path for path in models if path.name == name and not present(path, ADAPTER_CONFIG)]
     return named[0] if len(named) == 1 else None
 

@@ -137,7 +137,7 @@ class Installer:
         except OSError as error:
             raise file_error(f"read {path}", error) from error
         except ModelError as error:
-            raise _skippable(error) from error
+            raise _with_skip_advice(error) from error
 
     async def _build(self, wanted: "RequirementsFile", base: Path | None) -> Path | None:
         """Install into a new environment, and return its Python, or None if nothing was missing."""
@@ -148,7 +148,7 @@ class Installer:
         try:
             index = await in_thread(sign_in, arn) if arn else None
         except ModelError as error:
-            raise _skippable(error) from error
+            raise _with_skip_advice(error) from error
         home: Path | None = None
         installed: dict[str, str] = {}
         try:
@@ -162,7 +162,7 @@ class Installer:
             installed = await protect_worker(pip, _site_folder(python), wanted.path)
             await to_the_end(_remove, work)
         except OSError as error:
-            raise _skippable(file_error(f"install {wanted.path}", error)) from error
+            raise _with_skip_advice(file_error(f"install {wanted.path}", error)) from error
         finally:
             if home is not None and not installed:
                 await to_the_end(_remove, home)
@@ -194,6 +194,6 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _skippable(error: ModelError) -> ModelError:
+def _with_skip_advice(error: ModelError) -> ModelError:
     """Add to an error how the installation can be skipped."""
     return type(error)(f"{error} SAGESERVE_INSTALL_REQUIREMENTS=false skips this step.")

@@ -260,12 +260,12 @@ async def protect_worker(pip: Pip, site: Path, requirements: Path) -> dict[str, 
     Pins that are known not to work are undone. The rest are tested by importing the worker.
     """
     installed = await in_thread(_versions_in, site)
-    if unfit := await in_thread(_unfit, installed):
+    if incompatible := await in_thread(_incompatible, installed):
         log.warning(
-            f"{requirements} asks for {list_versions(unfit)}, which our worker cannot run with. "
-            "The image's own is used instead. Remove the pin."
+            f"{requirements} asks for {list_versions(incompatible)}, which our worker cannot run "
+            "with. The image's own is used instead. Remove the pin."
         )
-        await pip.uninstall(unfit)
+        await pip.uninstall(incompatible)
         installed = await in_thread(_versions_in, site)
     replacing = await in_thread(_versions_in, site, _hides_a_module)
     if "torch" in replacing:
@@ -289,7 +289,7 @@ def list_versions(packages: Mapping[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in sorted(packages.items()))
 
 
-def _unfit(installed: Mapping[str, str]) -> dict[str, str]:
+def _incompatible(installed: Mapping[str, str]) -> dict[str, str]:
     """Select the packages that the worker is known not to run with."""
     ours = map(Requirement, metadata.requires("sageserve") or ())
     limits = {canonicalize_name(need.name): need.specifier for need in ours}

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-from sageserve.backends.failures import is_plumbing
+from sageserve.backends.failures import is_internal_frame
 from sageserve.logs.loggers import Throttle, log
 from sageserve.worker.invocation import Invocation
 
@@ -70,7 +70,7 @@ def _trace(request: Invocation, now: float) -> str:
     stacks = sys._current_frames()
     # An async hook's thread only waits for the event loop, so the task's stack is shown instead.
     frames = _task_stack(task, stacks.values()) if task else _thread_stack(stacks.get(thread))
-    shown = list(itertools.dropwhile(is_plumbing, frames))[-_MAX_USER_FRAMES:]
+    shown = list(itertools.dropwhile(is_internal_frame, frames))[-_MAX_USER_FRAMES:]
     shown = shown or frames[-_MAX_OWN_FRAMES:]  # The default hooks have only our own frames.
     stack = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in shown)
     # A call that holds the GIL delays this thread, so the moment may be well past the limit.
@@ -81,7 +81,7 @@ def _trace(request: Invocation, now: float) -> str:
 def _thread_stack(frame: FrameType | None) -> list[FrameType]:
     """List a thread's frames down to this one, without the `-c` line that started Python."""
     frames = [each for each, _ in traceback.walk_stack(frame)][::-1] if frame else []
-    return list(itertools.dropwhile(lambda each: not is_plumbing(each), frames))
+    return list(itertools.dropwhile(lambda each: not is_internal_frame(each), frames))
 
 
 def _task_stack(task: Any, running: Iterable[FrameType]) -> list[FrameType]:

@@ -141,7 +141,7 @@ class SharedSteps:
         try:
             logits = self._decoder.run(list(chunks.values()), self._fail_abandoned)
         except Exception as error:
-            if cuda.damage_from(error):
+            if cuda.find_sticky_error(error):
                 raise
             if len(chunks) == 1:
                 next(iter(chunks)).fail(error)

@@ -27,7 +27,7 @@ from sageserve.config.model_yaml import BASE_KEY
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS, ModelError, SageserveError
 from sageserve.logs.loggers import log
-from sageserve.models.files import last_name, name_some, present, read_json
+from sageserve.models.files import final_component, name_some, present, read_json
 from sageserve.models.huggingface import download
 from sageserve.models.huggingface.adapter import Adapter, find_adapter, is_hub_id
 from sageserve.models.huggingface.damage import naming_damage
@@ -348,7 +348,7 @@ def _warn_of_other_base(adapter: Adapter, settings: Settings) -> None:
     trained_on = adapter.base_name
     if given.named_by == BASE_KEY and not (is_hub_id(trained_on) and is_hub_id(given.name)):
         return  # The key is set for this very adapter, and a folder's name says little.
-    if trained_on and last_name(trained_on) != last_name(given.name):
+    if trained_on and final_component(trained_on) != final_component(given.name):
         text = "The adapter was trained on %s, but its base here is %s, %s."
         log.warning(text, trained_on, given.named_by, given.name)
 
