@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from sageserve.cli import terminal
-from sageserve.cli.child import Child
+from sageserve.cli.child import Child, Echo
 from sageserve.cli.model_folder import open_model
 from sageserve.cli.sample import Response, Sample
 
@@ -62,10 +62,8 @@ class _ServerGone(ConnectionError):
 
 
 @contextlib.contextmanager
-def start_feeder(model: Path, environ: Mapping[str, str], verbose: bool) -> Iterator[Feeder]:
+def start_feeder(model: Path, environ: Mapping[str, str], echo: Echo) -> Iterator[Feeder]:
     """Serve the model for as long as the block runs, and yield its feeder."""
-    environ = {**environ, "SAGEMAKER_MULTI_MODEL": "false"}
-    echo = terminal.show_log_line if verbose else None
     with open_model(model) as source, Child(source, environ, echo) as child:
         with terminal.spinner("Starting the server and loading the model"):
             child.wait_until_ready()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import httptools
+import psutil
 import uvloop
 
 from sageserve.cli.child import HOST
@@ -28,6 +29,11 @@ class Point:
     p50_ms: float
     p99_ms: float
     generator_cpu: float  # The share of one core that the generator itself took.
+
+
+def busy_share() -> float:
+    """Return the share of the machine that other programs take, before any load is made."""
+    return psutil.cpu_percent(interval=0.25) / 100
 
 
 def encode(sample: Sample) -> bytes:

@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from sageserve.cli import terminal
+from sageserve.cli.child import Echo
 from sageserve.cli.hub_model import ModelArgument
 from sageserve.config.settings import Settings, variables
 from sageserve.config.user import UserConfig
@@ -21,15 +23,26 @@ WRITABLE_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 # The flags that set a variable, by the variable's field in `Settings`, with their help.
 _FLAGS = {
-    "engine": ("--engine torchserve|direct", "direct needs no Java."),
-    "program": ("--program FILE", "The inference script, if not inference.py."),
-    "min_workers": ("--workers N", "Worker processes."),
-    "worker_concurrency": ("--concurrency N", "Requests that each worker runs at once."),
+    "engine": ("--engine torchserve|direct", "What forms the batches. direct needs no Java."),
+    "program": ("--program FILE", "The name of the inference script."),
+    "min_workers": ("--workers N", "How many worker processes to start."),
+    "worker_concurrency": (
+        "--concurrency N",
+        "How many requests each worker runs at once. Above 1, hooks must be thread-safe or async.",
+    ),
     "batch_size": ("--batch-size N", "The most requests in one batch."),
     "max_batch_delay": ("--batch-delay MS", "How long to wait for a batch to fill."),
-    "batch_mode": ("--batch-mode loop|concat", "concat needs rows that are independent."),
+    "batch_mode": (
+        "--batch-mode loop|concat",
+        "loop calls the model for each request of a batch. concat joins them into one call, which "
+        "is right only if the model's rows are independent.",
+    ),
     "response_timeout": ("--timeout SECONDS", "How long a request may run."),
 }
+_DEFAULT_WORKERS = (
+    "one for each core or GPU; 1 for a language model on a CPU, or with any other SAGEMAKER_TS_ "
+    "variable or its flag"
+)
 
 
 class FiniteRange(click.FloatRange):
@@ -41,12 +54,17 @@ class FiniteRange(click.FloatRange):
         return number
 
 
-def option(usage: str, help: str, name: str | None = None, **attributes: Any) -> Decorator:
+def option(
+    usage: str, help: str, name: str | None = None, unset: str = "", **attributes: Any
+) -> Decorator:
     """Declare an option from its flags and any placeholder, as in "-o --output DIR".
 
-    `name` is the command's parameter, where that is not the option's own name.
+    `name` is the command's parameter, where that is not the option's own name. `unset` says in
+    words what applies without the option, where no single value does.
     """
     words = usage.split()
+    if unset:
+        help += f"  [default: {unset}]"
     if not words[-1].startswith("-"):
         attributes["metavar"] = words.pop()
     if name:
@@ -58,7 +76,24 @@ def option(usage: str, help: str, name: str | None = None, **attributes: Any) ->
 flag = functools.partial(option, is_flag=True)
 model = click.argument("model", type=ModelArgument())
 as_json = flag("--json", "Print the result as JSON.", "as_json")
-verbose = flag("-v --verbose", "Show the server's log as it runs.")
+content_type = option(
+    "--content-type TYPE", "The media type of the input.", unset="by each file's extension"
+)
+ignore = option(
+    "--ignore FIELD",
+    "Leave a field of the replies out of the comparison: a key at any depth, a CSV column's "
+    "header, or a JSONPath such as '$.meta.took'. May be repeated.",
+    multiple=True,
+)
+
+
+def verbose(help: str = "Show the server's log as it runs.") -> Decorator:
+    """Add --verbose, received as `echo`: a function that shows a line of the log, or None."""
+
+    def to_echo(_: click.Context, __: click.Parameter, is_on: bool) -> Echo:
+        return terminal.show_log_line if is_on else None
+
+    return flag("-v --verbose", help, "echo", callback=to_echo)
 
 
 def settings(*fields: str) -> Decorator:
@@ -78,11 +113,13 @@ def settings(*fields: str) -> Decorator:
                     given[variable.name] = str(variable.kind.parse(value, flag))
             command(given=given, **arguments)
 
-        help = "Set any variable, as the SDK's env would. May be repeated."
+        help = "Set any environment variable, as the SDK's env would. May be repeated."
         result = option("-e --env NAME=VALUE", help, multiple=True)(with_variables)
         for name, variable in reversed(chosen.items()):
             usage, help = _FLAGS[name]
-            result = option(usage, f"{help} [{variable.name}]", name)(result)
+            default = _DEFAULT_WORKERS if name == "min_workers" else variable.shown_default
+            unset = f"{variable.name}, or {default}".replace("`", "")
+            result = option(usage, help, name, unset)(result)
         return result
 
     return decorate
@@ -91,11 +128,13 @@ def settings(*fields: str) -> Decorator:
 def sample(*, required: bool) -> Decorator:
     """Add the options of a sample request, received as `file`, `content_type` and `accept`."""
     path = click.Path(exists=True, dir_okay=False, path_type=Path)
-    help = "The body of a sample request."
-    file = option("-i --input", help, "file", type=path, required=required)
-    sent = option("--content-type TYPE", "Its media type. [default: by the file's extension]")
-    accept = option("--accept TYPE", "The media type to ask for.")
-    return lambda command: file(sent(accept(command)))
+    help, unset = "A file with the body of a sample request.", "" if required else "no request"
+    file = option("-i --input", help, "file", unset, type=path, required=required)
+    return lambda command: file(content_type(accept("the model's choice")(command)))
+
+
+def accept(unset: str) -> Decorator:
+    return option("--accept TYPE", "The media type to ask the model for.", unset=unset)
 
 
 def inputs(help: str) -> Decorator:
@@ -116,6 +155,11 @@ def require_folder_of(file: Path, usage: str) -> None:
 def environment(given: Mapping[str, str]) -> dict[str, str]:
     """Return the server's environment: this process's, with the command line's on top."""
     return {**os.environ, **given}
+
+
+def single_model_environment(given: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment for a command that serves one model, whatever the variables say."""
+    return environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:

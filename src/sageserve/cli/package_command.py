@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sageserve.cli.hub_model import HubId
 from sageserve.cli.model_folder import open_model
 from sageserve.cli.options import option
 from sageserve.errors import SageserveError
-from sageserve.models.packaging import package_mar, package_tarball
+from sageserve.models.packaging import Package, package_mar, package_tarball
 
 _MAX_LISTED = 20
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -27,13 +28,18 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
     required=True,
     type=_FILE,
 )
-@option("--code", "A script folder to add as code/.", type=_FOLDER)
+@option("--code", "A folder of scripts to add to the archive as code/.", type=_FOLDER)
 @option(
     "--program FILE",
-    "The inference script, if not inference.py. [SAGEMAKER_PROGRAM]",
+    "The name of the inference script.",
+    unset="SAGEMAKER_PROGRAM, or inference.py",
     envvar="SAGEMAKER_PROGRAM",
 )
-@option("--name", "A .mar's model name on TorchServe. [default: the output's name]")
+@option(
+    "--name",
+    "The name under which TorchServe registers a .mar.",
+    unset="the output's name, without .mar",
+)
 @options.as_json
 def package(
     model: Path | HubId,
@@ -58,6 +64,7 @@ def package(
             f"the Hub, deploy with HF_MODEL_ID={model} and no archive, or package the folder that "
             f"`hf download {model} --local-dir FOLDER` writes."
         )
+    write: Callable[..., Package]
     if output.suffix.lower() == ".mar":
         write = functools.partial(package_mar, name=name or output.stem)
     elif not output.name.lower().endswith((".tar.gz", ".tgz")):
@@ -65,7 +72,7 @@ def package(
     elif name:
         raise click.UsageError("Only a .mar has a name. Leave out --name.")
     else:
-        write = functools.partial(package_tarball)
+        write = package_tarball
     if output.resolve() == model.resolve():
         raise click.UsageError(f"{output} is the model itself. Choose another --output.")
 

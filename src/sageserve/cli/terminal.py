@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -111,9 +112,27 @@ def spinner(label: str) -> ProgressLine:
     return _progress_line(label, None, progress.TimeElapsedColumn())
 
 
-def progress_bar(label: str, total: float | None, refresh_per_second: float = 10) -> ProgressLine:
+def progress_bar(label: str, total: float | None, refreshes: float = 10) -> ProgressLine:
     columns = progress.BarColumn(20), progress.TimeElapsedColumn()
-    return _progress_line(label, total, *columns, refreshes=refresh_per_second)
+    return _progress_line(label, total, *columns, refreshes=refreshes)
+
+
+@contextlib.contextmanager
+def steps(seconds: float | None = None) -> Iterator[Callable[[str], None]]:
+    """Yield a function that announces each step of a long measurement, within so many seconds.
+
+    A terminal shows only the present step, and a pipe gets a line for each.
+    """
+    began = time.monotonic()
+    # The bar is redrawn rarely, because drawing takes time from the load generator.
+    with progress_bar("", seconds, refreshes=2) as update:
+
+        def announce(step: str) -> None:
+            update(description=step, completed=time.monotonic() - began)
+            if not err.is_terminal:
+                err.print(step)
+
+        yield announce
 
 
 def byte_bar(label: str, total: int | None = None) -> ProgressLine:

@@ -12,14 +12,15 @@ from rich.text import Text
 
 from sageserve.cli import options, terminal
 from sageserve.cli.check.rehearsal import STEPS, Facts, Rehearsal
+from sageserve.cli.child import Echo
 from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.options import option
 from sageserve.cli.sample import Sample
 from sageserve.cli.terminal import counted, duration, size
 
 _MAX_SHOWN_CHARACTERS = 300
-_USUAL_HOOKS = ("model_fn", "input_fn", "predict_fn", "output_fn")
-_REPLACED_BY = {"transform_fn": _USUAL_HOOKS[1:], "batch_predict_fn": ("predict_fn",)}
+_BASIC_HOOKS = ("model_fn", "input_fn", "predict_fn", "output_fn")
+_REPLACED_BY = {"transform_fn": _BASIC_HOOKS[1:], "batch_predict_fn": ("predict_fn",)}
 
 
 def _package_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -36,17 +37,19 @@ def _package_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]
 @options.settings()
 @option(
     "--in-image NAMES",
-    "Packages or modules that your image holds, between commas. May be repeated.",
+    "Packages or modules that your image holds, between commas. Importing them then gets no "
+    "warning. May be repeated.",
     multiple=True,
     callback=_package_names,
 )
 @option(
     "--profile",
-    "Write a profile of the sample request, for snakeviz or python -m pstats.",
+    "Start the model once more, and write a cProfile record of the sample request to this file, "
+    "for snakeviz or python -m pstats.",
     type=options.WRITABLE_FILE,
 )
 @options.flag("--strict", "Exit with 1 if there are warnings.")
-@options.verbose
+@options.verbose()
 @options.as_json
 def check(
     model: Path | HubId,
@@ -57,27 +60,28 @@ def check(
     in_image: list[str],
     profile: Path | None,
     strict: bool,
-    verbose: bool,
+    echo: Echo,
     as_json: bool,
 ) -> None:
     """Take MODEL through what SageMaker would: layout, requirements, load, ping, request, stop.
 
-    Also points out misspelt hooks, undeclared imports, and sizes or times beyond SageMaker's
-    limits.
+    It also warns of undeclared imports, answers that vary, files that the model writes in its own
+    folder, and sizes or times beyond SageMaker's limits. The sample is sent many times, to time
+    a warm worker.
 
     \b
       sageserve check my-model --input sample.json
     """
     sample = Sample.read(file, content_type, accept) if file else None
     model, given = resolve_model(model, given)
-    environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
+    environ = options.single_model_environment(given)
     settings = options.read_settings(environ)
     if profile:
         _check_profile(profile, sample, settings.stock_worker)
     if settings.log_level > logging.WARNING:
         environ["SAGEMAKER_CONTAINER_LOG_LEVEL"] = "WARNING"  # The report needs the warnings.
     report = Rehearsal(environ, settings, sample)
-    report.run(model, in_image, profile, verbose)
+    report.run(model, in_image, profile, echo)
     code = 1 if strict and report.warnings else 0
     if report.error:
         code = report.error.exit_code
@@ -164,7 +168,7 @@ def _describe_load(facts: Facts) -> Iterator[str]:
         hooks = facts["hooks"]
         replaced = [name for hook in hooks for name in _REPLACED_BY.get(hook, ())]
         yield f"your hooks: {', '.join(hooks) or 'none'}"
-        if defaults := [name for name in _USUAL_HOOKS if name not in [*hooks, *replaced]]:
+        if defaults := [name for name in _BASIC_HOOKS if name not in [*hooks, *replaced]]:
             yield f"defaults: {', '.join(defaults)}"
     if "memory_bytes" in facts:
         workers = size(facts["worker_memory_bytes"])
@@ -182,8 +186,8 @@ def _describe_load(facts: Facts) -> Iterator[str]:
 
 
 def _describe_request(facts: Facts) -> Iterator[str]:
-    later = f", then {duration(facts['median_seconds'])}" if facts["median_seconds"] else ""
-    yield f"{facts['status']} in {duration(facts['first_seconds'])}{later}"
+    first, warm = duration(facts["first_seconds"]), duration(facts["median_seconds"])
+    yield f"{facts['status']} in {first}, then {warm}"
     if hooks := facts["hook_seconds"]:
         parts = hooks | {"the rest": max(facts["mean_seconds"] - sum(hooks.values()), 0)}
         yield ", ".join(f"{name} {each / sum(parts.values()):.0%}" for name, each in parts.items())

@@ -14,7 +14,7 @@ from typing import Any
 
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import dependencies
-from sageserve.cli.child import Child
+from sageserve.cli.child import Child, Echo
 from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.sample import Response, Sample
 from sageserve.cli.terminal import counted
@@ -60,9 +60,8 @@ class Rehearsal:
         planned = [step for step in STEPS if self._sample or step != "request"]
         return next((step for step in planned if step not in self.steps), "stop")
 
-    def run(self, model: Path, in_image: list[str], profile: Path | None, verbose: bool) -> None:
+    def run(self, model: Path, in_image: list[str], profile: Path | None, echo: Echo) -> None:
         """Take the model through the steps. The first failure ends them, and is kept in `error`."""
-        echo = terminal.show_log_line if verbose else None
         try:
             with open_model(model) as source:
                 before = file_states(source.folder)

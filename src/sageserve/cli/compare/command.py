@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from sageserve.cli import limits, options, terminal
+from sageserve.cli.child import Echo
 from sageserve.cli.compare.cases import Case, OtherServer, Skipped, open_capture, read_inputs
 from sageserve.cli.compare.differences import AllIgnored, Comparer, IgnoredFields, status_of
 from sageserve.cli.compare.hints import hint_for
@@ -25,24 +26,31 @@ _tolerance = functools.partial(option, type=options.FiniteRange(0))
 
 @click.command(short_help="Compare a model's replies with recorded ones, or another server's.")
 @options.model
-@option("--capture PATH", "Data capture: a file, a folder or an s3:// prefix.")
-@option("--against URL", "A running container, such as the old image.")
-@options.inputs("For --against: requests' bodies, or folders of them.")
-@option("--content-type TYPE", "Their type. [default: by the extension]")
-@option("--accept TYPE", "The type to ask for. [default: the recorded one]")
-@_tolerance("--rtol FLOAT", "How far a number may move, as a share of the old one.", default=1e-5)
-@_tolerance(
-    "--atol FLOAT", "How far it may move beyond that. Whole numbers get only this.", default=1e-6
+@option(
+    "--capture PATH",
+    "Take the requests and the old replies from a data capture: a file, a folder or an s3:// "
+    "prefix.",
 )
 @option(
-    "--ignore FIELD", "A field's name or a JSONPath to leave out. May be repeated.", multiple=True
+    "--against URL",
+    "Take the old replies from this running container. A URL with no path means /invocations.",
 )
-@option("--limit N", "Stop after N requests.", type=click.IntRange(1))
+@options.inputs("For --against, the requests' bodies: files, or folders of them.")
+@options.content_type
+@options.accept("that of the captured reply; with --against, the model's choice")
+@_tolerance(
+    "--rtol FLOAT",
+    "The relative tolerance. Two numbers match if |new - old| <= atol + rtol * |old|.",
+    default=1e-5,
+)
+@_tolerance("--atol FLOAT", "The absolute tolerance. Whole numbers get only this.", default=1e-6)
+@options.ignore
+@option("--limit N", "Stop after N requests.", unset="all", type=click.IntRange(1))
 @option(
     "--examples N", "How many differences of each kind to show.", default=3, type=click.IntRange(0)
 )
 @options.settings()
-@options.verbose
+@options.verbose()
 @options.as_json
 def compare(
     model: Path | HubId,
@@ -58,13 +66,13 @@ def compare(
     limit: int | None,
     examples: int,
     given: dict[str, str],
-    verbose: bool,
+    echo: Echo,
     as_json: bool,
 ) -> None:
     """Send MODEL the requests that an endpoint got, and compare the replies by value.
 
-    The old replies come from SageMaker's data capture, or from a running container. Differences
-    exit with 6, and it is no pass if over 1% of the requests could not be compared.
+    The old replies come from SageMaker's data capture, or from a running container. The exit code
+    is 6 if any reply differs, and 4 if over 1% of the requests could not be compared.
 
     \b
       sageserve compare my-model --capture s3://bucket/capture/my-endpoint --limit 1000
@@ -91,8 +99,8 @@ def compare(
     with terminal.spinner("Looking for the first request"):
         first = next(cases, None)  # With no request to send, the model need not be loaded.
     if first:
-        environ = options.environment(given)
-        with start_feeder(model, environ, verbose) as feeder, tally.catching_input_errors():
+        environ = options.single_model_environment(given)
+        with start_feeder(model, environ, echo) as feeder, tally.catching_input_errors():
             _Replay(feeder, other, comparer, tally).run(itertools.chain([first], cases), limit)
     if tally.compared:
         for text in comparer.ignored.unused:

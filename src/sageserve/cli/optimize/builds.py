@@ -1,4 +1,4 @@
-"""Runs the builder in a process of its own, since exporters and compilers may crash or hang."""
+"""Run the builder in a process of its own, since exporters and compilers may crash or hang."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
-from sageserve.cli.child import POLL_SECONDS
+from sageserve.cli.child import Echo
 from sageserve.cli.optimize.job import BuildJob, Candidate
 from sageserve.errors import ModelError
 from sageserve.system import processes
@@ -16,16 +16,17 @@ from sageserve.system import processes
 OUT_OF_TIME = "out of time: raise --budget"
 
 _MODULE = "sageserve.cli.optimize.builder.main"
+_POLL_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
-class Builder:
+class BuilderProcess:
     """Starts the builder in a model's environment."""
 
     python: str | None  # The interpreter that has the model's requirements, if it has any.
     environ: Mapping[str, str]
     deadline: float
-    verbose: bool
+    echo: Echo  # With one, the process writes to this one's stderr.
     announce: Callable[[str], None]
 
     def build(self, job: BuildJob) -> None:
@@ -46,7 +47,7 @@ class Builder:
         file, temp = job.work / "job.pickle", job.work / "temp"
         file.write_bytes(pickle.dumps(job))
         temp.mkdir(exist_ok=True)
-        output = sys.stderr if self.verbose else subprocess.DEVNULL
+        output = sys.stderr if self.echo else subprocess.DEVNULL
         environ = {**self.environ, "TMPDIR": str(temp), "PYTHONDONTWRITEBYTECODE": "1"}
         process = subprocess.Popen(
             processes.python_command(self.python or sys.executable, _MODULE, os.fspath(file)),
@@ -57,14 +58,17 @@ class Builder:
             start_new_session=True,  # The compilers that it starts are then killed with it.
             preexec_fn=processes.die_with_parent,
         )
+        announced = None
         try:
             while (current := _first_unfinished(job)) and not job.refusal.exists():
-                self.announce(f"Building {current.value}")
+                if current is not announced:
+                    self.announce(f"Building {current.value}")
+                    announced = current
                 if process.poll() is not None:
                     return f"its build {processes.describe_exit(process.returncode)}: see --verbose"
                 if time.monotonic() > self.deadline:
                     break
-                time.sleep(10 * POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
             return OUT_OF_TIME
         finally:
             processes.kill_group(process.pid)

@@ -1,20 +1,19 @@
 """`sageserve optimize`: its options, and finding the model's files."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from sageserve.cli import options, terminal
-from sageserve.cli.child import Child
+from sageserve.cli.child import Child, Echo
 from sageserve.cli.compare.cases import Case, Skipped, open_capture, read_inputs
 from sageserve.cli.compare.differences import IgnoredFields
 from sageserve.cli.hub_model import HubId, resolve_model
 from sageserve.cli.model_folder import ModelFolder, open_model, temp_folder
-from sageserve.cli.optimize.drift import Bounds
+from sageserve.cli.optimize.drift import DEFAULT_AGREEMENT, DEFAULT_ERROR_SHARE, MAX_CLASSES, Bounds
 from sageserve.cli.optimize.folders import Folders, check_output
 from sageserve.cli.optimize.job import Candidate
 from sageserve.cli.optimize.samples import first_records
@@ -30,30 +29,68 @@ _EXIT_NOTHING_FASTER = 5
 
 @click.command(short_help="Make a model faster, and prove that its answers are the same.")
 @options.model
-@options.inputs("Requests' bodies, or folders of them. Each line of JSON Lines is one.")
-@option("--capture PATH", "Or data capture: a file, a folder or an s3:// prefix.")
-@option("--content-type TYPE", "The type of --input. [default: by the extension]")
-@option("--accept TYPE", "The type to ask for.")
-@option("-o --output DIR", "The folder to write.", required=True, type=click.Path(path_type=Path))
+@options.inputs(
+    "The records: files with a request's body, or folders of them. Each line of a JSON Lines file "
+    "is one record."
+)
+@option(
+    "--capture PATH",
+    "Take the records from a data capture instead: a file, a folder or an s3:// prefix.",
+)
+@options.content_type
+@options.accept("that of the captured reply; with --input, the model's choice")
+@option(
+    "-o --output DIR",
+    "The new folder that gets a copy of the model with its optimized form.",
+    required=True,
+    type=click.Path(path_type=Path),
+)
 @option(
     "--tolerance SHARE",
-    "How far a number may move, as a share of the largest in its field.",
+    "How far a float may move, as a share of the largest in its field. All else must be equal. A "
+    "model in half precision needs about 0.01.",
     default=1e-4,
     type=FiniteRange(0, 1),
 )
-@option("--ignore FIELD", "A field of the replies to leave out. May be repeated.", multiple=True)
-@options.flag("--int8", "Also try candidates rounded to 8 bits, whose answers do change.")
-@option("--min-cosine N", "For --int8, of any vector.", default=0.97, type=FiniteRange(-1, 1))
+@options.ignore
+@options.flag(
+    "--int8",
+    "Also try candidates that are rounded to 8 bits, whose answers do change. This needs a CPU "
+    f"and at least {MIN_INT8_RECORDS} different records. The next three options bound the change.",
+)
+@option(
+    "--min-cosine N",
+    "The lowest cosine that a list of floats may have with the original's.",
+    default=0.97,
+    type=FiniteRange(-1, 1),
+)
 @option(
     "--min-agreement SHARE",
-    "For --int8, the share of top labels that must stay. [default: 0.95]",
+    "The share of each field's labels that must stay the same. A label is a text, a whole number, "
+    "the best of a ranking, or the place of a list's largest float.",
+    unset=f"{DEFAULT_AGREEMENT}; none for a list of over {MAX_CLASSES} floats",
     type=FiniteRange(0, 1),
 )
-@option("--max-error N", "For --int8, how far any number may move.", type=FiniteRange(0))
-@option("--limit N", "Use at most N records.", default=200, type=click.IntRange(1))
-@option("--budget SECONDS", "The most time to spend.", default=900, type=FiniteRange(1, 86400))
+@option(
+    "--max-error N",
+    "How far any float may move.",
+    unset=f"{DEFAULT_ERROR_SHARE:.0%} of the largest in its field, as a mean for lists and scores",
+    type=FiniteRange(0),
+)
+@option(
+    "--limit N",
+    "The most records to use. Fewer are used if they are large or slow to answer.",
+    default=200,
+    type=click.IntRange(1),
+)
+@option(
+    "--budget SECONDS",
+    "The most time to spend, apart from a download.",
+    default=900,
+    type=FiniteRange(1, 86400),
+)
 @options.settings()
-@options.verbose
+@options.verbose("Show the servers' logs and the exporters' output.")
 @options.as_json
 def optimize(
     model: Path | HubId,
@@ -72,14 +109,14 @@ def optimize(
     limit: int,
     budget: float,
     given: dict[str, str],
-    verbose: bool,
+    echo: Echo,
     as_json: bool,
 ) -> None:
     """Convert MODEL for ONNX Runtime and AOTInductor, and write the fastest that answers alike.
 
-    Each candidate is served beside the original, and gets the same requests. If none is clearly
-    faster, nothing is written and the exit code is 5. Run it on the kind of machine that you will
-    deploy to, with your endpoint's settings and nothing else running.
+    Each candidate is served beside the original, and gets the same requests. If none is at least
+    1.1 times as fast, nothing is written and the exit code is 5. Run it on the kind of machine
+    that you will deploy to, with your endpoint's settings and nothing else running.
 
     \b
       sageserve optimize my-model --input samples/ --output my-model-fast
@@ -93,15 +130,13 @@ def optimize(
     candidates = [each for each in Candidate if int8 or each.is_exact]
     model, given = resolve_model(model, given)
     check_output(output, model)
-    environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
+    environ = options.single_model_environment(given)
     with open_model(model) as source, temp_folder() as work:
         folders = Folders(_own_files(source, environ, work), work)
         environ.pop("HF_MODEL_ID", None)  # The output holds the model's files.
         deadline = time.monotonic() + budget
-        with _progress() as announce:
-            search = Search(
-                folders, environ, cases, candidates, criteria, deadline, verbose, announce
-            )
+        with terminal.steps() as announce:
+            search = Search(folders, environ, cases, candidates, criteria, deadline, echo, announce)
             report = search.run(work, output)
     if as_json:
         terminal.show_json(report.as_json(output))
@@ -157,19 +192,3 @@ def _download(source: ModelFolder, environ: dict[str, str], work: Path) -> Model
         downloaded = Path(child.facts()["load"]["pretrained"])
         mirror(by_name(downloaded), work / "downloaded", copies=lambda _: True)
     return ModelFolder(work / "downloaded", Path(environ["HF_MODEL_ID"]))
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Yield a function that names the present step. In a pipe, each step gets a line."""
-    shown: list[str] = []
-    # The line is redrawn rarely, because drawing takes time from the load generator.
-    with terminal.progress_bar("", None, refresh_per_second=2) as update:
-
-        def announce(step: str) -> None:
-            if step not in shown and not terminal.err.is_terminal:
-                terminal.err.print(step)
-            shown[:] = [step]
-            update(description=step)
-
-        yield announce

@@ -10,9 +10,9 @@ from typing import Any
 from sageserve.cli.compare.differences import IgnoredFields, pairs, parse
 from sageserve.cli.sample import Response
 
-_MAX_CLASSES = 100  # A longer vector may be an embedding, whose largest entry means nothing.
-_DEFAULT_AGREEMENT = 0.95
-_DEFAULT_ERROR_SHARE = 0.05
+MAX_CLASSES = 100  # A longer vector may be an embedding, whose largest entry means nothing.
+DEFAULT_AGREEMENT = 0.95
+DEFAULT_ERROR_SHARE = 0.05
 
 Keys = tuple[str, ...]  # These lead to a field of the replies. A list's items are all one field.
 Replies = tuple[str, Response, Response]  # A record's name, and its old and its new reply.
@@ -100,15 +100,15 @@ class Drift:
         if self.cosine is not None and self.cosine < bounds.cosine:
             return f"a cosine below {bounds.cosine:g} (--min-cosine)"
         for keys, labels in self._labels.items():
-            usual = 0 if keys in self._long_vectors else _DEFAULT_AGREEMENT
+            usual = 0 if keys in self._long_vectors else DEFAULT_AGREEMENT
             least = usual if bounds.agreement is None else bounds.agreement
             if statistics.fmean(labels) < least:
                 return f"under {100 * least:g}% the same top label (--min-agreement)"
         if bounds.error is not None:
             is_over = self.largest_error > bounds.error
             return f"an error over {bounds.error:g} (--max-error)" if is_over else None
-        if any(each.drift_share > _DEFAULT_ERROR_SHARE for each in self._numbers.values()):
-            return f"errors over {_DEFAULT_ERROR_SHARE:.0%} of the largest number (--max-error)"
+        if any(each.drift_share > DEFAULT_ERROR_SHARE for each in self._numbers.values()):
+            return f"errors over {DEFAULT_ERROR_SHARE:.0%} of the largest number (--max-error)"
         return None
 
     def _add_bodies(
@@ -160,7 +160,7 @@ class Drift:
         self.cosine = min(cosine, 1 if self.cosine is None else self.cosine)
         if not self._are_embeddings:
             self._labels[keys].append(old.index(max(old)) == new.index(max(new)))
-        if len(old) > _MAX_CLASSES:
+        if len(old) > MAX_CLASSES:
             self._long_vectors.add(keys)
 
     def _add_ranking(self, old: list[Any], new: list[Any], keys: Keys) -> None:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
-from sageserve.cli import terminal
-from sageserve.cli.child import Child
+from sageserve.cli.child import Child, Echo
 from sageserve.cli.compare.cases import Case
 from sageserve.cli.compare.differences import status_of
 from sageserve.cli.data_files import InputError
-from sageserve.cli.optimize.builds import OUT_OF_TIME, Builder
+from sageserve.cli.load_generator import busy_share
+from sageserve.cli.optimize.builds import OUT_OF_TIME, BuilderProcess
 from sageserve.cli.optimize.folders import Folders
 from sageserve.cli.optimize.job import BuildJob, Candidate
 from sageserve.cli.optimize.report import Report
@@ -27,7 +25,7 @@ MIN_INT8_RECORDS = 32
 _ANSWERS_SHARE = 0.02  # Of the budget, one pass over the records may take this share.
 _BUILDS_SHARE = 0.6  # Of the time that is then left, the builds may take this share.
 _MAX_BUILD_RECORDS = 48
-_BUSY_PERCENT = 25
+_BUSY_SHARE = 0.25  # Above this share of the machine in other use, the speeds get a warning.
 _BATCHES = {"SAGEMAKER_TS_BATCH_SIZE": "8", "SAGEMAKER_TS_MAX_BATCH_DELAY": "20"}
 
 
@@ -41,15 +39,15 @@ class Search:
     candidates: list[Candidate]
     criteria: Criteria
     deadline: float
-    verbose: bool
+    echo: Echo
     announce: Callable[[str], None]
 
     def run(self, work: Path, output: Path) -> Report:
         """Try every candidate, and write the best to `output` if one is clearly faster."""
-        busy = psutil.cpu_percent(interval=0.25)
+        busy = busy_share()
         source = self.folders.stage("original")
         self.announce("Starting the original")
-        with Child(source, self.environ, self._echo) as child:
+        with Child(source, self.environ, self.echo) as child:
             original = self._start(child)
             answered = original.answered
             seen = calibration_half(answered) if self._needs_int8 else answered
@@ -59,7 +57,7 @@ class Search:
             job = BuildJob(model, samples, self.candidates, self.criteria.tolerance, work)
             python, now = child.facts()["requirements"]["python"], time.monotonic()
             deadline = now + _BUILDS_SHARE * (self.deadline - now)
-            Builder(python, self.environ, deadline, self.verbose, self.announce).build(job)
+            BuilderProcess(python, self.environ, deadline, self.echo, self.announce).build(job)
             results = [self._try(original, job, each) for each in self.candidates]
             warnings = list(_warnings(original, busy))
             report = Report([original.result(), *results], len(answered), warnings)
@@ -67,10 +65,6 @@ class Search:
             self.announce(f"Writing {output}")
             self.folders.write(job.artifact(best.candidate), output)
         return report
-
-    @property
-    def _echo(self) -> Callable[[str], None] | None:
-        return terminal.show_log_line if self.verbose else None
 
     @property
     def _needs_int8(self) -> bool:
@@ -102,12 +96,12 @@ class Search:
         self.announce(f"Starting {candidate.value}")
         source = self.folders.stage(f"{candidate.name}.served", job.artifact(candidate))
         try:
-            with Child(source, self.environ, self._echo) as child:
+            with Child(source, self.environ, self.echo) as child:
                 child.wait_until_ready(self.deadline)
                 result = original.try_candidate(candidate, child)
             if not (candidate.is_exact or result.problem) and original.has_unused_batch_hook:
                 # The script may pad its batches, and rounding magnifies what little that changes.
-                with Child(source, {**self.environ, **_BATCHES}, self._echo) as child:
+                with Child(source, {**self.environ, **_BATCHES}, self.echo) as child:
                     child.wait_until_ready(self.deadline)
                     result = replace(result, problem=original.compare(candidate, child)[1])
             record = ArtifactRecord.read(job.artifact(candidate))
@@ -134,5 +128,5 @@ def _warnings(original: Original, busy: float) -> Iterator[str]:
             f"The original refuses {counted(len(refused), 'record')}, which each candidate must "
             f"then do too. The first is {case.source}, with {status_of(reply)}"
         )
-    if busy > _BUSY_PERCENT:
-        yield f"The machine was {busy:.0f}% busy before the run, so the speeds may be off."
+    if busy > _BUSY_SHARE:
+        yield f"The machine was {busy:.0%} busy before the run, so the speeds may be off."

@@ -14,12 +14,18 @@ from sageserve.cli.options import flag, option
 @options.model
 @option(
     "-p --port",
-    "The loopback port, or 0 for any. [SAGEMAKER_BIND_TO_PORT, or 8080]",
+    "The port to listen on. 0 takes any free one.",
+    unset="SAGEMAKER_BIND_TO_PORT, or 8080",
     type=click.IntRange(0, 65535),
 )
-@flag("--reload", "Restart when any of the model's files changes.")
 @flag(
-    "--multi-model", "MODEL is a folder of models, each loaded when boto3 names it as TargetModel."
+    "--reload",
+    "Restart the server when a file in MODEL changes, apart from .log files and editors' backups. "
+    "Requests wait for the new server.",
+)
+@flag(
+    "--multi-model",
+    "Take MODEL for a folder of models, and load each when a call first names it as TargetModel.",
 )
 @options.settings()
 def serve(
@@ -28,7 +34,8 @@ def serve(
     """Serve MODEL on 127.0.0.1 until Ctrl-C.
 
     Beside the container's routes, it answers boto3's sagemaker-runtime client: pass its address
-    as endpoint_url, with any endpoint name.
+    as endpoint_url, with any endpoint name and any credentials. Requests pass through a proxy, so
+    measure speed with `sageserve tune`.
 
     \b
       sageserve serve my-model --reload

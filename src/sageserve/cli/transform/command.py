@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from sageserve.cli import options, terminal
+from sageserve.cli.child import Echo
 from sageserve.cli.data_files import InputError
 from sageserve.cli.feeder import Feeder, start_feeder
 from sageserve.cli.hub_model import HubId, resolve_model
@@ -32,7 +33,7 @@ _SLOW_RUN_SECONDS = 5  # A shorter run is not worth advice on its speed.
 _STRATEGIES = {"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}
 
 
-class _Job:
+class _TransformJob:
     """The progress of a run, which is reported however the run ends."""
 
     def __init__(self, plans: list[FilePlan], warnings: list[str]) -> None:
@@ -98,45 +99,63 @@ def _check_payload(_: click.Context, __: click.Parameter, value: float | None) -
 
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
-_filter = functools.partial(option, default="$", show_default=False, callback=_parse_filter)
+_filter = functools.partial(option, default="$", callback=_parse_filter)
 
 
 @click.command(short_help="Score a file or a folder as a batch transform job would.")
 @options.model
 @click.argument("data", metavar="INPUT", type=options.EXISTING)
-@option("-o --output DIR", "The folder that gets each NAME.out.", required=True, type=_FOLDER)
-@option("--content-type TYPE", "[default: by each file's extension]")
-@option("--accept TYPE", "[default: the same, for CSV and JSON Lines]")
+@option(
+    "-o --output DIR",
+    "The folder that gets NAME.out for each input NAME.",
+    required=True,
+    type=_FOLDER,
+)
+@options.content_type
+@options.accept(
+    "the input's own for CSV and JSON Lines, and CSV for TSV; otherwise JSON with a join or an "
+    "output filter, or the model's choice"
+)
 @option(
     "--split-type",
-    "What a record is. [default: Line for CSV and JSON Lines, else the whole file]",
+    "What one record is. With None, it is the whole file.",
+    unset="Line for CSV, TSV and JSON Lines; otherwise None",
     type=_ApiChoice(["None", "Line", "RecordIO", "TFRecord"]),
 )
 @option(
     "--strategy",
-    "As many records in a request as fit, or one. [default: MultiRecord]",
+    "MultiRecord fills each request with records, and SingleRecord sends one in each.",
+    unset="MultiRecord",
     type=_ApiChoice(_STRATEGIES),
 )
 @option(
     "--max-payload-mb N",
-    "The most MiB of records in a request. 0 means no limit. [default: 6]",
+    f"The most MiB of records in a request, up to {JOB_PAYLOAD_MB}. A fraction such as 0.1 shares "
+    "a small input among the workers, and 0 means no limit.",
+    unset="6",
     type=float,
     callback=_check_payload,
 )
 @option(
     "--assemble-with",
-    "Line ends each reply with a line break. [default: Line for text from a split file]",
+    "Line ends each reply with a line break, and None adds nothing.",
+    unset="Line for text from a split file; otherwise None",
     type=_ApiChoice(["None", "Line"]),
 )
-@_filter("--input-filter JSONPATH", "The part of each record that the model gets.")
+@_filter(
+    "--input-filter JSONPATH",
+    "The part of each record that the model gets, such as '$[1:]' or '$.features'. A range leaves "
+    "out its end.",
+)
 @option(
     "--join-source",
     "Input puts each whole record beside its result.",
+    unset="None",
     type=_ApiChoice(["None", "Input"]),
 )
-@_filter("--output-filter JSONPATH", "The part of each result, after the join, that is written.")
+@_filter("--output-filter JSONPATH", "The part of each result to write, chosen after the join.")
 @options.settings()
-@options.verbose
+@options.verbose()
 @options.as_json
 def transform(
     model: Path | HubId,
@@ -152,7 +171,7 @@ def transform(
     join_source: str | None,
     output_filter: RecordFilter | None,
     given: dict[str, str],
-    verbose: bool,
+    echo: Echo,
     as_json: bool,
 ) -> None:
     """Score INPUT, a file or a folder, with MODEL, and write NAME.out for each file.
@@ -171,7 +190,7 @@ def transform(
     with job_files.explaining_write_errors(output):
         output.mkdir(parents=True, exist_ok=True)
     # As on SageMaker, the container is told the job's settings, and asked for any that are not set.
-    environ = options.environment(given) | {"SAGEMAKER_BATCH": "true"}
+    environ = options.single_model_environment(given) | {"SAGEMAKER_BATCH": "true"}
     if max_payload_mb is not None:
         environ["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = str(math.ceil(max_payload_mb))
     if strategy:
@@ -184,10 +203,10 @@ def transform(
             f"{_name_files(others)}: not written by this run, since {printable(str(data))} "
             "has no such input."
         )
-    job = _Job(plans, warnings)
+    job = _TransformJob(plans, warnings)
     job_files.hide_previous(targets)
     try:
-        with start_feeder(model, environ, verbose) as feeder:
+        with start_feeder(model, environ, echo) as feeder:
             batching = _batching(feeder, max_payload_mb, assemble_with)
             job.run(Scorer(feeder, batching, processing), feeder.workers)
     finally:  # Even after Ctrl-C or a crash, the user must learn which outputs exist.
@@ -206,7 +225,7 @@ def _batching(feeder: Feeder, payload_mb: float | None, assemble_with: str | Non
     return Batching(math.ceil(payload_mb * MIB) or MAX_INT, single, assemble_with)
 
 
-def _as_json(job: _Job) -> dict[str, Any]:
+def _as_json(job: _TransformJob) -> dict[str, Any]:
     files = [_file_as_json(file) for file in job.files]
     return {"ok": job.ok, "seconds": job.seconds, "files": files, "warnings": list(job.warnings())}
 
@@ -232,7 +251,7 @@ def _file_as_json(file: FileOutcome) -> dict[str, Any]:
     }
 
 
-def _show(job: _Job) -> None:
+def _show(job: _TransformJob) -> None:
     written, failed, unfinished = map(job.with_status, ("written", "failed", "unfinished"))
     for file in written[:_MAX_LISTED]:
         counts = f"{counted(file.records, 'record')} in {counted(file.requests, 'request')}"

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 from rich.table import Column
 
 from sageserve.cli import options, terminal
 from sageserve.cli.child import Child
 from sageserve.cli.hub_model import HubId, resolve_model
+from sageserve.cli.load_generator import busy_share
 from sageserve.cli.model_folder import ModelFolder, open_model
-from sageserve.cli.options import WRITABLE_FILE, flag, option
+from sageserve.cli.options import WRITABLE_FILE, FiniteRange, flag, option
 from sageserve.cli.sample import Sample
 from sageserve.cli.tune.search import Permissions, Verdict, search
-from sageserve.cli.tune.trials import TUNED, Bench, Choice, Trial
+from sageserve.cli.tune.trials import TUNED, Bench, Trial
 from sageserve.config.settings import variables
 from sageserve.config.validators import SECRET
 from sageserve.errors import SageserveError
@@ -28,6 +28,8 @@ from sageserve.system import machine
 
 _EXIT_TARGET_MISSED = 5
 _CLOSING_SECONDS = 1  # Time kept for the last server's stop and the report.
+_WINDOW_SHARE = 1 / 120  # Each number of callers is measured for this share of the budget.
+_MIN_WINDOW_SECONDS = 0.25
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
@@ -36,20 +38,30 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
 @options.sample(required=True)
 @option(
     "--max-p99-ms N",
-    "The latency that 99% of requests must keep to.",
+    "The latency in milliseconds that 99% of requests must keep to.",
     required=True,
-    type=click.FloatRange(0, min_open=True),
+    type=FiniteRange(0, min_open=True),
 )
-@option("--budget SECONDS", "The most time to spend.", default=300, type=click.FloatRange(1, 86400))
+@option(
+    "--budget SECONDS",
+    "The most time to spend, apart from a download.",
+    default=300,
+    type=FiniteRange(1, 86400),
+)
 @flag(
     "--allow-concat",
-    "Also try joining a batch into one call. Only if the model's rows are independent.",
+    "Also try joining a batch into one call. Allow it only if the model's rows are independent.",
 )
 @flag(
     "--allow-concurrency",
-    "Also try many requests in each worker. Only if the hooks are thread-safe or async.",
+    "Also try many requests in each worker, on the direct engine. Allow it only if the hooks are "
+    "thread-safe or async.",
 )
-@option("--plot", "Draw throughput against p99 in this .png, .svg or .pdf.", type=WRITABLE_FILE)
+@option(
+    "--plot",
+    "Draw throughput against p99 in this .png, .svg or .pdf file. This needs matplotlib.",
+    type=WRITABLE_FILE,
+)
 @options.settings("engine", "program")
 @options.as_json
 def tune(
@@ -68,7 +80,10 @@ def tune(
     """Find the settings that give MODEL the most throughput within a p99 latency.
 
     It starts real servers, one after another, and sends each the sample from more and more
-    callers. Run it on the kind of machine that you will deploy to, with nothing else running.
+    callers. Your own variables for workers, threads, concurrency and batching are set aside. It
+    tries both engines unless you name one. If nothing meets the target, the exit code is 5.
+
+    Run it on the kind of machine that you will deploy to, with nothing else running.
 
     \b
       sageserve tune my-model --input sample.json --max-p99-ms 50
@@ -79,7 +94,7 @@ def tune(
         _check_plot(plot)
     is_on_hub = isinstance(model, HubId)
     model, given = resolve_model(model, given)
-    environ = options.environment(given) | {"SAGEMAKER_MULTI_MODEL": "false"}
+    environ = options.single_model_environment(given)
     if allow_concurrency:  # Like the variable, this selects the direct engine or refuses another.
         environ["SAGESERVE_WORKER_CONCURRENCY"] = "2"
     settings = options.read_settings(environ)
@@ -92,13 +107,14 @@ def tune(
     engine = {"SAGESERVE_ENGINE": settings.engine} if "engine" in settings.sources else {}
     environ = {name: value for name, value in environ.items() if name not in TUNED} | engine
     cores = machine.usable_cores()
-    busy = psutil.cpu_percent(interval=0.25) / 100
+    busy = busy_share()
     with open_model(model) as source:
         if is_on_hub:
             deadline += _download(source, environ)
-        window = max(budget / 120, 0.25)
+        window = max(_WINDOW_SHARE * budget, _MIN_WINDOW_SECONDS)
         bench = Bench(source, environ, sample, max_p99_ms, window, deadline)
-        trials = _search_with_progress(bench, cores, allowed)
+        with terminal.steps(deadline - time.monotonic()) as announce:
+            trials = search(bench, cores, allowed, announce)
 
     verdict = Verdict.of(trials)
     secrets = [each.name for each in variables().values() if each.kind is SECRET]
@@ -137,20 +153,6 @@ def _download(source: ModelFolder, environ: dict[str, str]) -> float:
     with Child(source, environ) as child, terminal.spinner("Downloading the model"):
         child.wait_until_ready()
     return time.monotonic() - child.started_at
-
-
-def _search_with_progress(bench: Bench, cores: int, allowed: Permissions) -> list[Trial]:
-    began = time.monotonic()
-    # The bar is redrawn rarely, because drawing takes time from the load generator.
-    with terminal.progress_bar("", bench.deadline - began, refresh_per_second=2) as update:
-
-        def on_start(choice: Choice | None) -> None:
-            label = f"Measuring {choice or 'the defaults'}"
-            update(description=label, completed=time.monotonic() - began)
-            if not terminal.err.is_terminal:
-                terminal.err.print(label)
-
-        return search(bench, cores, allowed, on_start)
 
 
 def _as_json(

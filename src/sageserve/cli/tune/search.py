@@ -53,50 +53,50 @@ class SearchSpace:
         takes_batches = default.mode_in_force in ("native", "list")
         self._modes = ["concat", "loop"] if allows_concat and not takes_batches else ["loop"]
 
-    def neighbours(self, of: Choice) -> Iterator[Choice]:
+    def neighbours(self, base: Choice) -> Iterator[Choice]:
         """Yield the choices that are one step away, the likeliest gains first."""
         if self._default.waiting_share:  # Overlapping a model's waits gains more than all else.
-            yield from self._with_concurrency(of)
-            yield self._with_workers(of, min(of.workers * 4, self._max_workers))
-        if self._allows_other_engine and of.engine != "direct":  # TorchServe is the default.
-            delay_ms = of.delay_ms if self._default.has_given_delay else None
-            yield replace(of, engine="direct", delay_ms=delay_ms)
+            yield from self._with_concurrency(base)
+            yield self._with_workers(base, min(base.workers * 4, self._max_workers))
+        if self._allows_other_engine and base.engine != "direct":  # TorchServe is the default.
+            delay_ms = base.delay_ms if self._default.has_given_delay else None
+            yield replace(base, engine="direct", delay_ms=delay_ms)
 
         delays = [ms for ms in _DELAYS_MS if ms <= self._max_delay_ms] or [1]
         if self._default.choice.batch_size is None:
-            yield replace(of, batch_size=None)
-        if of.batch_size and of.batch_size > 1:
-            batched, first_size, second_size = of, of.batch_size * 2, of.batch_size // 2
+            yield replace(base, batch_size=None)
+        if base.batch_size and base.batch_size > 1:
+            batched, first_size, second_size = base, base.batch_size * 2, base.batch_size // 2
         else:
-            is_automatic = of.engine == "direct" and not self._default.has_given_delay
+            is_automatic = base.engine == "direct" and not self._default.has_given_delay
             delay_ms = None if is_automatic else max(delays[:2])
-            batched = replace(of, delay_ms=delay_ms, mode=self._modes[0])
+            batched = replace(base, delay_ms=delay_ms, mode=self._modes[0])
             first_size, second_size = 8, 32
-        if of.batch_size:  # A model that batches already has more to gain from its workers.
+        if base.batch_size:  # A model that batches already has more to gain from its workers.
             yield replace(batched, batch_size=min(first_size, _MAX_BATCH))
-        yield self._with_workers(of, max(of.workers // 2, 1))
-        yield self._with_workers(of, min(of.workers * 2, self._max_workers))
+        yield self._with_workers(base, max(base.workers // 2, 1))
+        yield self._with_workers(base, min(base.workers * 2, self._max_workers))
         yield replace(batched, batch_size=second_size)
-        yield from (replace(of, mode=mode) for mode in self._modes)
-        delay = 1 if of.delay_ms is None else of.delay_ms
-        yield from (replace(of, delay_ms=ms) for ms in delays if ms / 5 <= delay <= ms * 5)
-        yield replace(of, threads=max(of.threads // 2, 1))
-        yield replace(of, threads=min(of.threads * 2, self._cores_per_worker(of.workers)))
-        yield replace(of, workers=1, threads=self._cores)
-        if of.batch_size == 1:
+        yield from (replace(base, mode=mode) for mode in self._modes)
+        delay = 1 if base.delay_ms is None else base.delay_ms
+        yield from (replace(base, delay_ms=ms) for ms in delays if ms / 5 <= delay <= ms * 5)
+        yield replace(base, threads=max(base.threads // 2, 1))
+        yield replace(base, threads=min(base.threads * 2, self._cores_per_worker(base.workers)))
+        yield replace(base, workers=1, threads=self._cores)
+        if base.batch_size == 1:
             yield replace(batched, batch_size=2)
-        elif of.batch_size is None:
+        elif base.batch_size is None:
             yield from (replace(batched, batch_size=size) for size in (first_size, 1))
-        yield from self._with_concurrency(of)
+        yield from self._with_concurrency(base)
 
-    def _with_workers(self, of: Choice, workers: int) -> Choice:
-        return replace(of, workers=workers, threads=self._cores_per_worker(workers))
+    def _with_workers(self, base: Choice, workers: int) -> Choice:
+        return replace(base, workers=workers, threads=self._cores_per_worker(workers))
 
-    def _with_concurrency(self, of: Choice) -> Iterator[Choice]:
+    def _with_concurrency(self, base: Choice) -> Iterator[Choice]:
         if self._allows_concurrency:
-            yield replace(of, concurrency=min(max(of.concurrency * 4, 16), _MAX_CONCURRENCY))
-            if of.concurrency > 2:
-                yield replace(of, concurrency=max(of.concurrency // 2, 2))
+            yield replace(base, concurrency=min(max(base.concurrency * 4, 16), _MAX_CONCURRENCY))
+            if base.concurrency > 2:
+                yield replace(base, concurrency=max(base.concurrency // 2, 2))
 
     def _cores_per_worker(self, workers: int) -> int:
         return max(self._cores // workers, 1)
@@ -114,10 +114,10 @@ def _normalized(choice: Choice) -> Choice:
 
 
 def search(
-    bench: Bench, cores: int, allowed: Permissions, on_start: Callable[[Choice | None], None]
+    bench: Bench, cores: int, allowed: Permissions, announce: Callable[[str], None]
 ) -> list[Trial]:
     """Run trials until the budget is spent, and return them in order, the defaults first."""
-    on_start(None)
+    announce("Measuring the defaults")
     began = time.monotonic()
     try:
         default = bench.run(None)
@@ -134,7 +134,7 @@ def search(
         return (bench.deadline - now) / (now - began) * len(trials)
 
     def attempt(choice: Choice, is_repeat: bool = False) -> None:
-        on_start(choice)
+        announce(f"Measuring {choice}")
         is_default = choice == default.choice
         try:
             trial = bench.run(None if is_default else choice)
@@ -161,10 +161,8 @@ def _next_choice(trials: list[Trial], space: SearchSpace) -> Choice | None:
     for leader in leaders:
         for choice in map(_normalized, space.neighbours(leader.choice)):
             # If even a lone caller waits too long, a larger batch cannot help.
-            may_help = leader.meets_target or (choice.batch_size or 1) <= (
-                leader.choice.batch_size or 1
-            )
-            if may_help and choice not in tried:
+            is_larger = (choice.batch_size or 1) > (leader.choice.batch_size or 1)
+            if (leader.meets_target or not is_larger) and choice not in tried:
                 return choice
     return None
 
