@@ -69,6 +69,7 @@ class WorkerLoop:
         self._batcher: Batcher | None = None
         self._slow_requests: SlowRequests | None = None
         self._profiler: Profiler | None = None
+        self._metrics.call_when_full(self._report_samples)
         model.context.cl_socket = self  # See `sendall`.
 
     # Threads.
@@ -240,7 +241,8 @@ class WorkerLoop:
                     return False
                 request.begin(step)
             request.begin(WAIT)
-        return True
+        # The head travels with the first chunk, so a stream with none needs an empty one.
+        return request.is_streaming or self._send_chunk(request, reply, b"")
 
     def _send_chunk(
         self,

@@ -109,6 +109,7 @@ class Startup:
             if spec.adapter_base:  # The cache would outweigh the adapter.
                 trimmer.limit_kernel_cache()
         metrics = Metrics(spec.name, spec.settings.metrics_config)
+        metrics.call_when_full(lambda: self._report_samples(metrics))
         warmup = Warmup(spec)
         profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
         if len(self._fds) == 2:
@@ -121,7 +122,7 @@ class Startup:
         warmup.run(model, lambda file: self._channel.report(messages.WarmupStarted(file)))
         if trims:
             trimmer.start()
-        metrics.take_pending()
+        metrics.take_pending()  # What the warm-up has recorded does not count.
         loop = WorkerLoop(self._channel, model, model.error_policy)
         return model, loop, loop.start_threads(spec, profiler)
 
@@ -186,8 +187,11 @@ class Startup:
         self._script_warnings = warnings
         self._channel.report(messages.Warnings(warnings))
 
-    def _report_load_metrics(self, model: loader.LoadedModel, metrics: Metrics) -> None:
+    def _report_samples(self, metrics: Metrics) -> None:
         self._channel.report(messages.Samples(metrics.take_pending()))
+
+    def _report_load_metrics(self, model: loader.LoadedModel, metrics: Metrics) -> None:
+        self._report_samples(metrics)
         self._channel.report(messages.LoadTimes(model.load_seconds))
 
     def _report_loaded(

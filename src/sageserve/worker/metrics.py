@@ -13,7 +13,7 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from sageserve.protocol.messages import Sample
 
 _STOCK_DECLARATIONS = os.path.join(os.path.dirname(ts.__file__), "configs", "metrics.yaml")
-_MAX_PENDING = 10_000
+_MAX_PENDING = 10_000  # So many samples do not wait for their request's end.
 _recording = threading.RLock()
 
 
@@ -24,7 +24,12 @@ class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
         super().__init__(declarations or _STOCK_DECLARATIONS)
         self.model_name = model_name
         self.pending: list[Sample] = []
+        self.call_when_full(self.pending.clear)
         self.initialize_cache()
+
+    def call_when_full(self, report: Callable[[], None]) -> None:
+        """Name the function that takes the pending samples when there are too many to keep."""
+        self._on_full, self._pid = report, os.getpid()
 
     def take_pending(self) -> list[Sample]:
         """Remove and return the samples so far. Other threads may add more meanwhile."""
@@ -41,8 +46,12 @@ class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
         return metric
 
     def _record(self, sample: Sample) -> None:
-        if len(self.pending) < _MAX_PENDING:
-            self.pending.append(sample)
+        self.pending.append(sample)
+        if len(self.pending) >= _MAX_PENDING:
+            if os.getpid() == self._pid:
+                self._on_full()
+            else:  # A script's own fork has no channel to report them on.
+                self.pending.clear()
 
     def _parse_yaml_file(self, path: str) -> None:
         """Read the declarations. The inherited method logs a line, and takes ten times as long."""
