@@ -48,12 +48,16 @@ class Reservation:
     def __init__(self, reservations: Collection["Reservation"]) -> None:
         self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
         self.gone = asyncio.Event()
-        self.is_leaving = False
         self.has_overlapped = False  # Another load has run at the same time as this one.
         self.taken = 0  # The memory that an attempt had taken when it was given up.
         self._attempt_began: float | None = None  # Set while it loads, or clears up a failure.
         self._reservations = reservations
+        self._cancel_reason = ""
         self._step: asyncio.Task[Any] | None = None
+
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._cancel_reason)
 
     @property
     def _other_attempts(self) -> list["Reservation"]:
@@ -89,16 +93,16 @@ class Reservation:
         self._step = None
         if self.is_leaving:
             cause = None if task.cancelled() else task.exception()
-            raise errors.Unavailable("It was unloaded before its load had ended.") from cause
+            raise errors.Unavailable(self._cancel_reason) from cause
         if (error := task.exception()) and (lack := errors.shortage(error)):
             raise lack from error
         return task.result()
 
-    def leave(self) -> None:
+    def leave(self, reason: str = "It was unloaded before its load had ended.") -> None:
         """Mark the model as being unloaded, and cancel its load if that still runs."""
         if self._step and not self.is_leaving:
             self._step.cancel()
-        self.is_leaving = True
+        self._cancel_reason = self._cancel_reason or reason
 
 
 def fingerprint(folder: Path, config: ModelConfig) -> Hashable:
@@ -240,6 +244,13 @@ class MultiModel(BaseEndpoint):
         self._history.note_unload(model.url)
         text = "Unloaded %r in %.2f s, freeing %d MiB."
         log.info(text, name, time.monotonic() - began, size // MIB, extra={"model": name})
+
+    def stop_admitting(self) -> None:
+        """Refuse new requests, and cancel the loads, which would only hold up the stop."""
+        super().stop_admitting()
+        for name, reservation in self._reservations.items():
+            if name not in self.models:
+                reservation.leave("The server is stopping.")
 
     async def stop_workers(self) -> None:
         """Stop all workers, and wait also for the models that an unload has taken off `models`."""
