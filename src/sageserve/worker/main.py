@@ -55,6 +55,7 @@ class Startup:
         self._gpu = gpu
         self._is_isolated = is_isolated  # The other GPUs are hidden from this process.
         self._fds = fds
+        self._pid = os.getpid()
         self._channel = WorkerEnd(*fds[:2])
         self._first_folder = os.getcwd()
         self._first_python_path = os.environ.get("PYTHONPATH", "")
@@ -84,17 +85,27 @@ class Startup:
         """Load the model and serve it, or report why it cannot be loaded."""
         with shutdown.on_request():
             try:
-                model, loop, capabilities = self._get_ready(is_fresh)
+                self._load_and_serve(is_fresh)
             except shutdown.StopRequested:
                 raise
-            except BaseException as error:
-                sys.stdout.flush()
-                status, message = describe(_shortage_behind(error) or error)
-                message = " ".join([message, *self._script_warnings])
-                self._channel.report(messages.Failed(message, users_traceback(error), status))
-                return
-            self._report_loaded(model, capabilities)
-            loop.serve()
+            except SystemExit:  # The load has failed, or a hook has called `sys.exit`.
+                if os.getpid() == self._pid:  # A script's own fork must not run the exit hooks.
+                    shutdown.prepare_own_exit()
+                raise
+
+    def _load_and_serve(self, is_fresh: bool) -> NoReturn:
+        try:
+            model, loop, capabilities = self._get_ready(is_fresh)
+        except shutdown.StopRequested:
+            raise
+        except BaseException as error:
+            sys.stdout.flush()
+            status, message = describe(_shortage_behind(error) or error)
+            message = " ".join([message, *self._script_warnings])
+            self._channel.report(messages.Failed(message, users_traceback(error), status))
+            raise SystemExit(1) from None
+        self._report_loaded(model, capabilities)
+        loop.serve()
 
     def _get_ready(
         self, is_fresh: bool
@@ -178,8 +189,8 @@ class Startup:
             shutdown.wait_for_request()
         self._report_load_metrics(model, metrics)
         setup.set_oom_score(setup.OOM_SCORE_TEMPLATE)
-        self._template_pid = os.getpid()
         self._channel = template.fork_workers()
+        self._template_pid, self._pid = self._pid, os.getpid()
         self._begin_loading()
         return model
 

@@ -79,6 +79,7 @@ class Worker:
         self.has_successor = False  # Its replacement was started while it drained.
         self.is_dismissed = False  # Its end is no failure, and it is not replaced.
         self.failure: SageserveError | None = None  # Why it ends, if more is known than its exit.
+        self._has_reported_failure = False
         self._config = config
         self._is_concurrent = config.is_concurrent
         self._clock = clock
@@ -97,6 +98,11 @@ class Worker:
     @property
     def is_idle(self) -> bool:
         return self.state is State.READY and not self.held
+
+    @property
+    def can_exit_cleanly(self) -> bool:
+        """Whether it is past its load, good or failed, and so gets time for its exit hooks."""
+        return self.has_loaded or self._has_reported_failure
 
     @property
     def can_keep_sessions(self) -> bool:
@@ -141,6 +147,7 @@ class Worker:
         """Take the worker's own account of its failure, in place of any earlier one."""
         kind = OutOfResources if report.status == 507 else ModelError
         self.failure = kind(report.message[:4000], report.details)
+        self._has_reported_failure = True
 
     def begin_stop(self, failure: SageserveError | None) -> None:
         self.failure = self.failure or failure

@@ -10,6 +10,7 @@ import _io
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import inspect
 import logging
@@ -46,11 +47,19 @@ def on_request() -> Iterator[None]:
     try:
         yield
     except StopRequested:
-        _flush_buffers()  # Any later step may hang, and then this process is killed.
-        _wait_for_threads()
-        atexit._run_exitfuncs()
-        _finalize_objects()
+        _run_exit_steps()
         os._exit(0)
+
+
+def prepare_own_exit() -> None:
+    """Take the same steps for an exit that the pool has not asked for, and so may not time."""
+    signal.signal(frames.STOP, signal.SIG_IGN)
+    try:
+        # This timer needs no GIL, so it also ends a process that hangs in native code.
+        faulthandler.dump_traceback_later(frames.EXIT_SECONDS, exit=True, file=2)
+    except RuntimeError:  # The timer's thread cannot start, and nothing else would end a hang.
+        return
+    _run_exit_steps()
 
 
 def wait_for_request() -> NoReturn:
@@ -82,6 +91,13 @@ def disown_exit_hooks() -> None:
     atexit.register(logging.shutdown)
     atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
     atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+
+
+def _run_exit_steps() -> None:
+    _flush_buffers()  # Any later step may hang, and then this process is killed.
+    _wait_for_threads()
+    atexit._run_exitfuncs()
+    _finalize_objects()
 
 
 def _wait_for_threads() -> None:
