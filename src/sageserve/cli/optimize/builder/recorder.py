@@ -10,6 +10,7 @@ from sageserve.backends.interface import Runtime
 from sageserve.backends.runtimes.calls import ForwardCall, Unsupported
 from sageserve.backends.runtimes.optimized import OutputStructure, find_module, set_forward
 from sageserve.backends.runtimes.state import ModuleState, refuse_hooks
+from sageserve.cli.optimize.builder.side_effects import noting_side_effects
 
 _MAX_CALLS = 64
 _THOROUGH_CALLS = 3  # For so many calls, attributes that `forward` only writes are watched too.
@@ -90,13 +91,18 @@ class Recorder:
         copy = call._replace(tensors=[each.clone() for each in call.tensors])
         whole = ModuleState(self.module) if len(self.calls) < _THOROUGH_CALLS else None
         changed_before = self._state and self._state.change()
-        with self.noting_attributes():
+        with self.noting_attributes(), noting_side_effects() as effects:
             output = self._original(*args, **kwargs)
         try:
             if changed := changed_before or (whole and whole.change()):
                 raise _changing_state(changed)
             if not _is_unchanged(copy, args, kwargs):
                 raise Unsupported("its forward edits its arguments, which an artifact would not do")
+            if effects and self.calls:  # Only the first call may have something to set up.
+                raise Unsupported(
+                    f"its forward {effects[0]}, which an artifact would not do again. Do that in "
+                    "a hook and pass forward a tensor, or time it with time.perf_counter"
+                )
             OutputStructure(output)
         except Unsupported as refusal:
             self._refusal = refusal
