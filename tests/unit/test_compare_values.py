@@ -10,7 +10,7 @@ import pytest
 import torch
 from support.capture import CSV, JSON, NPY, event, npy
 
-from sageserve.cli.check.rehearsal import differ_only_by_rounding
+from sageserve.cli.check.rounding import differ_only_by_rounding
 from sageserve.cli.compare.cases import REASONS, Case, Skipped, read_lines
 from sageserve.cli.compare.differences import AllIgnored, Comparer, IgnoredFields
 from sageserve.cli.compare.hints import hint_for

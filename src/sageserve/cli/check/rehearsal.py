@@ -1,6 +1,5 @@
 """Take a model through what SageMaker would do with it, and record what happens."""
 
-import io
 import os
 import re
 import shutil
@@ -10,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sageserve.cli import limits, terminal
 from sageserve.cli.check import dependencies
+from sageserve.cli.check.rounding import differ_only_by_rounding
 from sageserve.cli.child import Child, Echo
 from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
 from sageserve.cli.sample import Response, Sample
@@ -33,9 +33,17 @@ _DISPATCH_SECONDS = 0.05  # Time for a request to reach its worker, apart from t
 _MAX_REPEATS = 20
 _REPEAT_SECONDS = 2
 _LINE_FORMATS = re.compile(r"csv|tab-separated|jsonl|ndjson", re.IGNORECASE)
-# Each reply in OpenAI's or Cohere's format, and each call of a tool, has its own id and time.
-_REPLY_STAMP = re.compile(rb'"id":"(chatcmpl-|cmpl-|rerank-|call_)\w+"(,"created":\d+)?')
-_NUMBER_IN_TEXT = re.compile(rb"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
+
+
+class _Repeat(NamedTuple):
+    """What is kept of a later reply to the sample, since its body may be large."""
+
+    seconds: float
+    is_same: bool
+
+    @classmethod
+    def of(cls, first: Response, reply: Response) -> "_Repeat":
+        return cls(reply.seconds, differ_only_by_rounding(first, reply))
 
 
 class Rehearsal:
@@ -138,7 +146,7 @@ class Rehearsal:
         layout, python = facts["layout"], facts["requirements"]["python"]
         root, requirements = Path(layout["root"]), layout["requirements"]
         handler = (layout["native_handler"] or "").partition(":")[0].removesuffix(".py")
-        usual = "the archive's requirements file" if handler else "code/requirements.txt"
+        default_file = "the archive's requirements file" if handler else "code/requirements.txt"
         for file, module, package in dependencies.undeclared(
             Path((layout["script"] or {}).get("file") or root / f"{handler}.py"),
             [Path(folder) for folder in layout["import_paths"]],
@@ -149,7 +157,8 @@ class Rehearsal:
             self.warnings.append(
                 f"{_within(str(file), root)} imports {module}, which neither sageserve nor the "
                 f"model's requirements install. Add {package or 'its package'} to "
-                f"{_within(requirements, root) or usual}, or say --in-image {package or module}."
+                f"{_within(requirements, root) or default_file}, or say "
+                f"--in-image {package or module}."
             )
 
     def _ping(self, child: Child) -> None:
@@ -162,19 +171,11 @@ class Rehearsal:
     def _request(self, child: Child, sample: Sample) -> None:
         """Send the sample many times, to time it and to see whether its reply varies."""
         self.warnings += limits.size_warning("request", len(sample.body))
-        is_steady = True
-
-        def times_of(replies: Iterator[Response]) -> Iterator[float]:
-            nonlocal is_steady
-            for reply in replies:
-                is_steady = is_steady and differ_only_by_rounding(first, reply)
-                yield reply.seconds
-
         with terminal.spinner("Sending the sample request"):
             first = _send(child, sample)
-            cold = [first.seconds, *times_of(_warm_up(child, sample))]
+            cold = [_Repeat.of(first, reply) for reply in _warm_up(child, sample)]
             before = _hook_seconds(child)
-            warm = list(times_of(_repeat(child, sample)))
+            warm = [_Repeat.of(first, reply) for reply in _repeat(child, sample)]
             after = _hook_seconds(child)
         spent = {hook: after[hook] - before.get(hook, 0) for hook in after}
         self.steps["request"] = {
@@ -182,15 +183,15 @@ class Rehearsal:
             "bytes": len(sample.body),
             "status": first.status,
             "first_seconds": first.seconds,
-            "median_seconds": statistics.median(warm),
-            "mean_seconds": statistics.mean(warm),
+            "median_seconds": statistics.median(each.seconds for each in warm),
+            "mean_seconds": statistics.mean(each.seconds for each in warm),
             "hook_seconds": {hook: spent[hook] / len(warm) for hook in spent if spent[hook]},
             "reply_content_type": first.content_type,
             "reply_bytes": len(first.body),
             "reply": first.text,
         }
         self.warnings += limits.size_warning("reply", len(first.body))
-        if is_steady:
+        if all(each.is_same for each in (*cold, *warm)):
             self._steady_reply = first
         else:
             self.warnings.append(
@@ -200,7 +201,8 @@ class Rehearsal:
             )
         if self._settings.batch_transform:
             self._check_line_counts(sample, first)
-        self.warnings += limits.time_warning("The request", max(cold + warm))
+        slowest = max(first.seconds, *(each.seconds for each in (*cold, *warm)))
+        self.warnings += limits.time_warning("The request", slowest)
 
     def _check_line_counts(self, sample: Sample, reply: Response) -> None:
         records, lines = (len(each.body.rstrip(b"\r\n").splitlines()) for each in (sample, reply))
@@ -255,8 +257,8 @@ class Rehearsal:
         self.steps["request"]["profile"] = str(file)
 
     def _try_sharing(self, source: ModelFolder) -> Facts:
-        """Start the server again with shared weights. Return the memory saved, or the obstacle."""
-        load, usual = self.steps["load"], self._steady_reply
+        """Start the server again with shared weights. Return the memory saved, or why it fails."""
+        load, expected = self.steps["load"], self._steady_reply
         workers = max(load["workers"], 2)  # A model that starts with one worker may get more.
         overrides = {"SAGESERVE_SHARE_MODEL": "true"}
         if workers > load["workers"]:
@@ -273,37 +275,13 @@ class Rehearsal:
                 if sample := self._sample:  # The first run's requests, so that memory compares.
                     first = _send(child, sample)
                     for reply in chain([first], _warm_up(child, sample), _repeat(child, sample)):
-                        if usual and not differ_only_by_rounding(usual, reply):
+                        if expected and not differ_only_by_rounding(expected, reply):
                             return {"obstacle": "the sample request then gets another answer"}
                 shared = child.memory()["worker_memory_bytes"]
         except SageserveError as error:
             return {"obstacle": f"the trial failed: {str(error).rstrip('.')}"}
         unshared = load["worker_memory_bytes"] * workers // load["workers"]
         return {"workers": workers, "saved_bytes": unshared - shared}
-
-
-def differ_only_by_rounding(one: Response, other: Response) -> bool:
-    """Whether two bodies of any media type are the same but for small moves of their numbers.
-
-    Rounding changes as TorchScript optimises a model over its first calls.
-    """
-    if one.body == other.body:
-        return True
-    import numpy as np
-
-    def split(body: bytes) -> tuple[object, Any]:
-        """Return what surrounds a body's numbers, and the numbers."""
-        if body.startswith(b"\x93NUMPY"):
-            array = np.load(io.BytesIO(body), allow_pickle=False)
-            return array.shape, array
-        pieces = _NUMBER_IN_TEXT.split(_REPLY_STAMP.sub(b"", body))
-        return pieces[::2], list(map(float, pieces[1::2]))
-
-    try:
-        (rest, numbers), (other_rest, others) = split(one.body), split(other.body)
-        return rest == other_rest and np.allclose(numbers, others, 1e-4, 1e-5, equal_nan=True)
-    except (TypeError, ValueError):
-        return False
 
 
 def _could_share_weights(config: Facts) -> bool:
