@@ -69,8 +69,10 @@ def test_any_table_comes_back_row_by_row_in_full_batches(seed):
     ids=range(7),
 )
 def test_only_the_empty_rows_at_the_end_are_dropped(delimiter, kept, padding):
-    rows = records.without_padding(lines(kept + padding, delimiter), delimiter)
+    dropped = []
+    rows = records.without_padding(lines(kept + padding, delimiter), delimiter, dropped.append)
     assert list(rows) == list(enumerate(kept.splitlines(keepends=True), 1))
+    assert dropped == [len(list(filter(None, padding.splitlines())))]
 
 
 def test_a_reply_of_empty_cells_is_still_an_answer():
@@ -87,7 +89,8 @@ def test_any_text_is_filtered_and_joined_or_refused_by_its_line(seed):
     for _ in range(300):
         body = bytes(draw.choices(b'1a,,;\t""\n\r \0\xe9', k=draw.randrange(1, 14)))
         try:
-            rows = records.refusing_blanks(records.without_padding(lines(b"1" + body), ","))
+            rows = records.without_padding(lines(b"1" + body), ",", lambda _: None)
+            rows = records.refusing_blanks(rows)
             for batch in records.batches(rows, 1000, single=False):
                 processing.request(batch, "text/csv")
                 reply = Response(200, "text/csv", b"ok\n" * len(batch.records))

@@ -10,7 +10,8 @@ import click
 from rich.table import Column
 
 from sageserve.cli import options, terminal
-from sageserve.cli.hub_model import HubId, ModelArgument, resolve_model
+from sageserve.cli.data_files import is_s3
+from sageserve.cli.hub_model import HubId, ModelArgument, fetch_configs, resolve_model
 from sageserve.cli.model_folder import open_model, temp_folder
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.config.settings import IGNORED, Settings, misspellings, variables
@@ -33,19 +34,23 @@ _WORKSPACE = Paths(Path("$TMPDIR/sageserve-run-XXXXXXXX"))  # A placeholder: eac
 def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> None:
     """Print each setting's variable, value and source, then TorchServe's config.properties.
 
-    Nothing is started. With a MODEL, its model-config.yaml counts too. The direct engine has no
+    Nothing is started. With a MODEL, its model-config.yaml counts too, and so do a language model's
+    own defaults. Of a model on the Hub, only the config files are fetched. The direct engine has no
     config.properties.
     """
+    folder, warnings = None, []
     if model is not None:
-        model, given = resolve_model(model, given)
+        folder, given = resolve_model(model, given)
+        if isinstance(model, HubId) and (problem := fetch_configs(model, given, folder)):
+            warnings.append(f"A language model's own defaults are not shown, since {problem}")
     environ = options.environment(given)
     user = UserConfig.read(environ)
     settings = Settings.read(environ, user.properties)
     gpus = len(machine.visible_gpus(environ)[: settings.number_of_gpu])
-    settings, resolved = _resolve(model, settings, user, gpus)
+    settings, resolved = _resolve(folder, settings, user, gpus)
     resolved.check_engine(settings)
     rows = list(_rows(settings, resolved, given))
-    warnings = [*resolved.warnings, *misspellings(environ)]
+    warnings += [*resolved.warnings, *misspellings(environ)]
     warnings += [f"{name} is ignored: {why}." for name, why in IGNORED.items() if environ.get(name)]
     if settings.engine == "direct":
         properties = None
@@ -80,11 +85,14 @@ def _resolve(
     cores = machine.usable_cores()
     if model is None:
         return settings, resolve_for(settings, user, cores, gpus, MODEL_NAME, None)
+    submitted = settings.submit_directory
+    if submitted and is_s3(submitted):  # A script is not worth a download here.
+        submitted = None
     with open_model(model) as source, temp_folder() as scratch:
         layout = find_layout(
             source.folder,
             program=settings.program,
-            submit_directory=None,
+            submit_directory=submitted,
             scratch=scratch,
             may_be_empty=bool(settings.hf_model_id),
         )

@@ -35,6 +35,10 @@ def unreadable(name: object, error: Exception) -> InputError:
     return InputError(f"Cannot read {printable(str(name))}: {cause}.")
 
 
+def is_s3(location: str) -> bool:
+    return location.lower().startswith("s3://")
+
+
 def files_in(path: Path) -> list[Path]:
     """List the data files below a folder, in order, or just the file that is given."""
     if not path.is_dir():

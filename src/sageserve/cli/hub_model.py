@@ -2,11 +2,13 @@
 
 The server downloads such a model, exactly as it does for HF_MODEL_ID on SageMaker. But the argument
 may be a mistyped path, so a child process (`main`) first asks the Hub whether the model exists. A
-child sees the variables given with --env, and can be stopped if the Hub never answers.
+child sees the variables given with --env, and can be stopped if the Hub never answers. `config`
+starts no server, so for that the same child fetches the small files that tell a model's kind.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -20,6 +22,7 @@ from sageserve.cli import terminal
 from sageserve.cli.model_folder import temp_folder
 from sageserve.config.settings import Settings
 from sageserve.errors import NEEDS_TRANSFORMERS
+from sageserve.models.huggingface.file_names import ADAPTER_CONFIG, CONFIG, MODULES
 from sageserve.system import processes
 
 _LOOKUP_SECONDS = 15
@@ -69,8 +72,7 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
     if given.get("HF_MODEL_ID", model.name) != model.name:
         raise _neither(model, "--env names another model in HF_MODEL_ID. Leave out one of them.")
     given = given | {"HF_MODEL_ID": model.name}
-    environ = {**os.environ, **given}
-    settings = Settings.read(environ)
+    settings = Settings.read({**os.environ, **given})
     if settings.toolkit == "pytorch":
         raise _neither(model, "SAGESERVE_TOOLKIT=pytorch rules that out. Unset it.")
     if settings.submit_directory:  # Without this, a script with a model_fn would get no download.
@@ -81,14 +83,17 @@ def resolve_model(model: Path | HubId, given: dict[str, str]) -> tuple[Path, dic
             f"such a model has no folder in which to find --program {program}. Name the script's "
             "folder with -e SAGEMAKER_SUBMIT_DIRECTORY=/full/path.",
         )
-    if token := settings.hf_token or settings.hf_api_token:
-        environ["HF_TOKEN"] = token
-    if problem := _look_up(model, settings.hf_revision or "", environ):
+    if problem := _ask_hub(model, given):
         raise _neither(model, problem)
     terminal.err.print(f"There is no path {model}, so this is the Hub's model of that name.")
     folder = click.get_current_context().with_resource(temp_folder()) / model.name
     folder.mkdir(parents=True)
     return folder, given
+
+
+def fetch_configs(model: HubId, given: Mapping[str, str], folder: Path) -> str:
+    """Put a Hub model's config files, and no weights, in a folder. Return why that fails, if so."""
+    return _ask_hub(model, given, str(folder))
 
 
 def _neither(model: HubId, problem: str) -> click.UsageError:
@@ -99,9 +104,14 @@ def _neither(model: HubId, problem: str) -> click.UsageError:
     )
 
 
-def _look_up(model: HubId, revision: str, environ: Mapping[str, str]) -> str:
-    """Return why the Hub cannot give this model, or nothing if it can."""
-    command = processes.python_command(sys.executable, __name__, model.name, revision)
+def _ask_hub(model: HubId, given: Mapping[str, str], folder: str = "") -> str:
+    """Run `main` in a child, and return the problem that it prints, or nothing."""
+    environ = {**os.environ, **given}
+    settings = Settings.read(environ)
+    if token := settings.hf_token or settings.hf_api_token:
+        environ["HF_TOKEN"] = token
+    revision = settings.hf_revision or ""
+    command = processes.python_command(sys.executable, __name__, model.name, revision, folder)
     try:
         with terminal.spinner(f"Looking for {model} on the Hub"):
             done = subprocess.run(
@@ -115,14 +125,15 @@ def _look_up(model: HubId, revision: str, environ: Mapping[str, str]) -> str:
 
 
 def main() -> None:
-    """Print why the Hub cannot give a model, if it cannot and the model is not in the cache."""
-    name, revision = sys.argv[1:]
+    """Look a model up, or with a folder fetch its config files. Print why that fails, if so."""
+    name, revision, folder = sys.argv[1:]
     try:
         from huggingface_hub import constants, get_token, model_info
     except ImportError:
         print(f"it cannot be fetched. {NEEDS_TRANSFORMERS}")
         return
-    if any(Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*")):
+    cached = Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*")
+    if not folder and any(cached):
         return
     try:
         has_token = bool(get_token())
@@ -130,9 +141,30 @@ def main() -> None:
         print(f"the saved token cannot be read ({error}). Mend that, or point HF_HOME elsewhere.")
         return
     try:
-        model_info(name, revision=revision or None)
+        if folder:
+            _copy_configs(name, revision or None, folder)
+        else:
+            model_info(name, revision=revision or None)
     except Exception as error:
         print(_explain(error, has_token))
+
+
+def _copy_configs(name: str, revision: str | None, folder: str) -> None:
+    """Copy a model's config files from the cache if it has the model, or else from the Hub.
+
+    Nothing is added to the cache, where a model without its weights could pass for a whole one.
+    """
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+
+    names = (CONFIG, ADAPTER_CONFIG, MODULES)
+    found = (try_to_load_from_cache(name, each, revision=revision) for each in names)
+    if cached := [file for file in found if isinstance(file, str)]:
+        for file in cached:
+            shutil.copy(file, folder)
+        return
+    for file_info in model_info(name, revision=revision).siblings or ():
+        if file_info.rfilename in names:
+            hf_hub_download(name, file_info.rfilename, revision=revision, local_dir=folder)
 
 
 def _explain(error: Exception, has_token: bool) -> str:

@@ -13,6 +13,11 @@ from sageserve.cli.terminal import printable
 from sageserve.config.media_types import content_type_of
 from sageserve.errors import SageserveError, message_in
 
+MEDIA_TYPE_ADVICE = {
+    406: "Choose another type with --accept.",
+    415: "Choose another type with --content-type.",
+}
+
 
 class SampleFailed(SageserveError):
     """The user's sample request was refused, or its reply broke off."""
@@ -100,8 +105,7 @@ class Response:
             return
         advice = {
             400: "Check the file and --content-type.",
-            406: "Choose another type with --accept.",
-            415: "Choose another type with --content-type.",
+            **MEDIA_TYPE_ADVICE,
             500: "Mend the script, or send what the model expects.",
         }.get(self.status, "")
         message = f"{self.message.rstrip('.')}. {advice}".strip()
@@ -121,5 +125,6 @@ def send_request(
         response = connection.getresponse()
         content = response.read()
     content_type = response.getheader("Content-Type", "")
-    may_retry = response.status == 503 and "Retry-After" in response.headers
+    # A language model answers a full queue with 429.
+    may_retry = response.status in (429, 503) and "Retry-After" in response.headers
     return Response(response.status, content_type, content, time.monotonic() - began, may_retry)

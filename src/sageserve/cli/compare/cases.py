@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 import click
 
 from sageserve.cli import data_files, limits
-from sageserve.cli.data_files import CORRUPTION_ERRORS, InputError, encode_text, unreadable
+from sageserve.cli.data_files import CORRUPTION_ERRORS, InputError, encode_text, is_s3, unreadable
 from sageserve.cli.sample import (
     Response,
     Sample,
@@ -79,10 +79,6 @@ class Skipped:
     source: str
     reason: str  # A key of REASONS.
     detail: str
-
-
-def is_s3(location: str) -> bool:
-    return location.lower().startswith("s3://")
 
 
 def open_capture(location: str, accept: str | None) -> Iterator[Case | Skipped]:

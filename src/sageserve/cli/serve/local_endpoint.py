@@ -2,35 +2,28 @@
 
 import asyncio
 import contextlib
-import math
 import os
-import re
 import shlex
 import signal
-import time
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import click
 from aiohttp import web
 
 from sageserve.cli import terminal
 from sageserve.cli.child import HOST, POLL_SECONDS, Child
-from sageserve.cli.model_folder import FileStates, ModelFolder, file_states, open_model, temp_folder
+from sageserve.cli.model_folder import ModelFolder, open_model, temp_folder
 from sageserve.cli.serve.example import ANY_REQUEST, example_request
 from sageserve.cli.serve.proxy import make_app
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
+from sageserve.cli.serve.watcher import FileWatcher
 from sageserve.config.settings import Settings
 from sageserve.errors import SageserveError
-from sageserve.models.files import is_weights
 from sageserve.system.tasks import in_thread
 
-_WATCH_SECONDS = 0.25  # How often the server's process and the model's files are polled.
-_MAX_POLLS_PER_WRITE = 40  # A file that never stops changing causes a restart after so many.
-_STARTUP_GRACE_SECONDS = 1  # Writes until this long after a start may be the model's own.
-_SOURCE_FILE = re.compile(r".*\.(py|ya?ml|mar|tar\.gz|tgz)|requirements.*\.txt")
+_LIVENESS_SECONDS = 0.25  # How often a ready server's process is polled.
 
 
 class LocalEndpoint:
@@ -46,8 +39,8 @@ class LocalEndpoint:
         self._reload = reload
         self._watcher = FileWatcher(model if reload else None)
         self._address = ""
-        self._has_greeted = False
-        self._has_advised = False
+        self._has_banner = False
+        self._has_path_advice = False
         self._child: Child | None = None
 
     async def run(self, port: int) -> None:
@@ -111,9 +104,9 @@ class LocalEndpoint:
                 if not change.done():
                     upstream.connect(child.port)
                     self._watcher.on_start_ended()
-                    self._greet(child)
+                    self._show_banner(child)
                 while not change.done():
-                    await asyncio.wait([change], timeout=_WATCH_SECONDS)
+                    await asyncio.wait([change], timeout=_LIVENESS_SECONDS)
                     if child.has_ended and not change.done():
                         raise child.failure()
                 upstream.hold()
@@ -143,16 +136,16 @@ class LocalEndpoint:
             line = line.replace(f"{HOST}:{self._child.port}", self._address)
         click.echo(line, nl=False)
         # A failed load's error has the path advice. For a failed request, it follows the log line.
-        is_due = self._has_greeted and not (self._has_advised or self._settings.multi_model)
+        is_due = self._has_banner and not (self._has_path_advice or self._settings.multi_model)
         if is_due and self._child and (advice := self._child.path_advice(line)):
-            self._has_advised = True
+            self._has_path_advice = True
             terminal.show_warning(advice)
 
-    def _greet(self, child: Child) -> None:
+    def _show_banner(self, child: Child) -> None:
         """Print how to call the endpoint, after the first start only."""
-        if self._has_greeted:
+        if self._has_banner:
             return
-        self._has_greeted = True
+        self._has_banner = True
         url = f"http://{self._address}"
         if self._settings.multi_model:
             names = sorted(path.name for path in self._model.glob("[!.]*"))
@@ -168,59 +161,3 @@ class LocalEndpoint:
             f"  {command}\n"
             f'  boto3.client("sagemaker-runtime", endpoint_url="{url}")\n'
         )
-
-
-class FileWatcher:
-    """Notices changes to a model's files, by polling, which works on every kind of mount.
-
-    With no model, it never reports a change.
-    """
-
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
-        self._started_at = math.inf
-        self._changed_in_start: set[Path] = set()  # Data files changed during the last start.
-
-    def on_start_ended(self) -> None:
-        """Note that the server's start has ended, whether it succeeded or failed."""
-        self._started_at = time.monotonic()
-
-    def next_change(self) -> Coroutine[Any, Any, Path]:
-        """Poll the files now, and return a coroutine that gives the first one to change."""
-        self._started_at = math.inf
-        return self._wait_for_change(self._poll())
-
-    async def _wait_for_change(self, before: FileStates) -> Path:
-        """Wait until a file has changed and its writing has stopped.
-
-        A model that writes files as it loads must not restart the server for ever. A data file
-        that changes during a start is therefore ignored if it is new, or if it also changed during
-        the start before.
-        """
-        self_written, self._changed_in_start = self._changed_in_start, set()
-        last, polls = before, 0
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            now = await asyncio.to_thread(self._poll)
-            changed = {path for path, _ in now.items() ^ before.items()}
-            if time.monotonic() < self._started_at + _STARTUP_GRACE_SECONDS:
-                data = {p for p in changed if not (is_weights(p) or _SOURCE_FILE.fullmatch(p.name))}
-                self._changed_in_start |= data
-                ignored = {path for path in data if path in self_written or path not in before}
-                self_written |= ignored
-                changed -= ignored
-                before = {path: state for path, state in before.items() if path not in ignored}
-                before |= {path: now[path] for path in ignored & now.keys()}
-            polls = polls + 1 if changed else 0
-            is_settled = all(now.get(path) == last.get(path) for path in changed)
-            if changed and (is_settled or polls > _MAX_POLLS_PER_WRITE):
-                return min(changed)
-            last = now
-
-    def _poll(self) -> FileStates:
-        """Read the files' states, leaving out logs and editors' swap and backup files."""
-        files: FileStates = {}
-        with contextlib.suppress(SageserveError):  # A folder may vanish as it is read.
-            files = file_states(self._model) if self._model else {}
-        endings = (".log", ".swp", ".swx", "~")
-        return {path: state for path, state in files.items() if not path.name.endswith(endings)}

@@ -19,6 +19,8 @@ from sageserve.protocol.frames import WEBSOCKET
 
 # Hop-by-hop headers describe one connection, so a proxy does not forward them.
 _HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade", "te"}
+# The proxy makes a WebSocket handshake of its own with each side.
+_HANDSHAKE_HEADERS = [f"sec-websocket-{name}" for name in ("key", "version", "extensions")]
 # SageMaker offers a container's /v1 routes to OpenAI's clients below this path.
 _OPENAI_PREFIX = re.compile(r"^(/endpoints/[^/?]+)?/openai(?=/v1/)")
 
@@ -93,8 +95,9 @@ def _end_to_end(headers: Mapping[str, str], *dropped: str) -> list[tuple[str, st
 
 
 async def _relay_websocket(upstream: Upstream, request: web.Request) -> web.StreamResponse:
+    headers = _end_to_end(request.headers, *_HANDSHAKE_HEADERS)
     try:
-        server = await upstream.open_websocket(request.rel_url.raw_path_qs)
+        server = await upstream.open_websocket(request.rel_url.raw_path_qs, headers)
     except aiohttp.WSServerHandshakeError as refusal:
         return web.Response(status=refusal.status)
     # The proxy sets no limit on a message's size, since the server enforces one.

@@ -56,9 +56,12 @@ class Upstream:
         except aiohttp.ClientError as error:
             raise _no_answer(error) from None
 
-    async def open_websocket(self, path: str) -> aiohttp.ClientWebSocketResponse:
+    async def open_websocket(
+        self, path: str, headers: list[tuple[str, str]]
+    ) -> aiohttp.ClientWebSocketResponse:
+        url = await self._url(path)
         try:
-            return await self._client.ws_connect(await self._url(path), max_msg_size=0)
+            return await self._client.ws_connect(url, headers=headers, max_msg_size=0)
         except aiohttp.ClientConnectionError as error:
             raise _no_answer(error) from None
 

@@ -247,6 +247,7 @@ def _file_as_json(file: FileOutcome) -> dict[str, Any]:
         "split_type": plan.split,
         "records": file.records if is_written else None,
         "requests": file.requests if is_written else None,
+        "dropped_rows": file.dropped_rows if is_written else None,
         "error": error,
     }
 
@@ -255,10 +256,13 @@ def _show(job: _TransformJob) -> None:
     written, failed, unfinished = map(job.with_status, ("written", "failed", "unfinished"))
     for file in written[:_MAX_LISTED]:
         counts = f"{counted(file.records, 'record')} in {counted(file.requests, 'request')}"
+        if file.dropped_rows:
+            counts += f", without {counted(file.dropped_rows, 'row')} of empty cells at the end"
         terminal.out.print(f"  {printable(str(file.plan.target))}: {counts}")
     _show_remainder(written)
     for file in unfinished[:_MAX_LISTED]:
-        terminal.out.print(f"  {printable(str(file.plan.source))}: not finished.{_kept(file)}")
+        note = _previous_output_note(file)
+        terminal.out.print(f"  {printable(str(file.plan.source))}: not finished.{note}")
     _show_remainder(unfinished)
     for warning in job.warnings():
         terminal.show_warning(warning)
@@ -266,7 +270,7 @@ def _show(job: _TransformJob) -> None:
         assert file.error
         cause, newline, advice = str(file.error).partition("\n")
         details = "\n".join(map(printable, file.error.details.split("\n")))
-        terminal.show_error(f"{cause}{_kept(file)}{newline}{advice}", details)
+        terminal.show_error(f"{cause}{_previous_output_note(file)}{newline}{advice}", details)
 
     records = counted(sum(file.records for file in written), "record")
     took = terminal.duration(job.seconds)
@@ -286,7 +290,7 @@ def _name_files(files: list[Path]) -> str:
     return f"{printable(str(files[0]))}{others}"
 
 
-def _kept(file: FileOutcome) -> str:
+def _previous_output_note(file: FileOutcome) -> str:
     """Say where an earlier run's output is kept, if there is one."""
     previous = job_files.previous_of(file.plan.target)
     return f" An earlier run's output is now {printable(str(previous))}." if previous else ""

@@ -40,6 +40,9 @@ class RecordFilter:
     """An InputFilter or OutputFilter, in the subset of JSONPath that SageMaker takes.
 
     A wrong path, or a record that lacks what it names, raises ValueError with a user's message.
+
+    A range leaves out its end. SageMaker's guide says that the end is included, but AWS's own
+    examples rely on its being left out.
     """
 
     def __init__(self, text: str, flag: str) -> None:

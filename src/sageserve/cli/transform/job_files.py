@@ -122,9 +122,10 @@ def writing(target: Path) -> Iterator[Callable[[bytes], None]]:
 def hide_previous(targets: Collection[Path]) -> None:
     """Hide an earlier run's outputs, each of which is kept until its replacement is whole.
 
-    Doing this first is what makes a run safe to end in any way, SIGKILL included.
+    This comes before the model's load, so that however the run ends, even by SIGKILL or a failed
+    load, no earlier output can pass for this run's.
     """
-    # Signals are held back, or the outputs that are not yet hidden would pass for this run's.
+    # Signals are held back, so that all of the outputs are hidden or none.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         for target in filter(os.path.isfile, targets):

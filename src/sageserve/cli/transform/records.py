@@ -7,7 +7,7 @@ import itertools
 import re
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sageserve.cli.data_files import InputError, encode_text, split_rows
@@ -101,8 +101,13 @@ def text_lines(text: io.TextIOWrapper, delimiter: str | None, limit: int) -> Ite
         yield first, record
 
 
-def without_padding(rows: Iterable[Record], delimiter: str) -> Iterator[Record]:
-    """Drop the rows of empty cells with which a spreadsheet ends a table. Earlier ones stay."""
+def without_padding(
+    rows: Iterable[Record], delimiter: str, on_dropped: Callable[[int], None]
+) -> Iterator[Record]:
+    """Drop the rows of empty cells with which a spreadsheet ends a table. Earlier ones stay.
+
+    `on_dropped` gets their number, since they could also be records with every value missing.
+    """
     # In many languages, a spreadsheet's CSV is separated by semicolons.
     cell, separator = rb' *(?:"" *)?', rb"\t" if delimiter == "\t" else rb"[,;\t]"
     is_empty = re.compile(rb"\n|(?:%s%s)+%s\n" % (cell, separator, cell)).fullmatch
@@ -119,6 +124,7 @@ def without_padding(rows: Iterable[Record], delimiter: str) -> Iterator[Record]:
             held[-1] = first, row, count + 1
         else:
             held.append((number, row, 1))
+    on_dropped(sum(count for _, row, count in held if row != BLANK))
 
 
 def refusing_blanks(lines: Iterable[Record]) -> Iterator[Record]:

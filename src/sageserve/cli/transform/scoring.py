@@ -4,13 +4,14 @@ import contextlib
 import enum
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sageserve.cli.data_files import CORRUPTION_ERRORS, InputError, open_lines, unpacked, unreadable
 from sageserve.cli.feeder import Feeder, in_order
-from sageserve.cli.sample import Response, Sample
+from sageserve.cli.sample import MEDIA_TYPE_ADVICE, Response, Sample
 from sageserve.cli.terminal import printable
 from sageserve.cli.transform import job_files, records
 from sageserve.cli.transform.data_processing import DataProcessing, answers_in
@@ -19,13 +20,10 @@ from sageserve.cli.transform.records import MiniBatch, Record, RecordError
 from sageserve.config.media_types import Format, delimiter_of, structure_of
 
 _PAYLOADS_AHEAD = 3  # Each worker has one running, one waiting and one being written.
-_SMALLER = "Lower --max-payload-mb, or use --strategy SingleRecord."
-_ADVICE = {
-    406: "Choose another type with --accept.",
-    415: "Choose another type with --content-type.",
-}
+_SIZE_ADVICE = "Lower --max-payload-mb, or use --strategy SingleRecord."
 # After these statuses, a search for the bad record would find none, or time out at each step.
-_NOT_THE_RECORD = (*_ADVICE, 503, 504)
+_REQUEST_FAULTS = (*MEDIA_TYPE_ADVICE, 503, 504)
+_NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,7 @@ class FileOutcome:
     plan: FilePlan
     records: int = 0
     requests: int = 0
+    dropped_rows: int = 0  # The rows of empty cells at the file's end, which are not sent.
     flaws: set[Flaw] = field(default_factory=set)
     error: InputError | None = None
 
@@ -74,6 +73,9 @@ class FileOutcome:
         self.records += records
         self.requests += 1
         self.flaws |= flaws
+
+    def count_dropped(self, rows: int) -> None:
+        self.dropped_rows += rows
 
     def has(self, flaw: Flaw) -> bool:
         return flaw in self.flaws and (flaw is not Flaw.UNSEPARATED or self.requests > 1)
@@ -146,7 +148,7 @@ class Scorer:
         for file in files:
             read, end = 0, None
             try:
-                with file.plan.source.open("rb") as raw, self._records(file.plan, raw) as split:
+                with file.plan.source.open("rb") as raw, self._records(file, raw) as split:
                     for batch in records.batches(split, limit, single):
                         if file.error:
                             break
@@ -160,8 +162,9 @@ class Scorer:
             yield _WorkItem(file, end, before)
 
     @contextlib.contextmanager
-    def _records(self, plan: FilePlan, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
+    def _records(self, file: FileOutcome, raw: io.BufferedReader) -> Iterator[Iterator[Record]]:
         """Yield an iterator over a file's records, split as its plan says."""
+        plan = file.plan
         limit, stream = self._batching.limit, unpacked(raw, plan.content_type)
         if plan.split == "None":
             yield records.whole_file(stream, limit)
@@ -170,7 +173,7 @@ class Scorer:
                 delimiter = delimiter_of(plan.content_type)
                 lines = records.text_lines(text, delimiter, limit)
                 if delimiter:
-                    lines = records.without_padding(lines, delimiter)
+                    lines = records.without_padding(lines, delimiter, file.count_dropped)
                 yield records.refusing_blanks(lines) if structure_of(plan.content_type) else lines
         else:
             framed = records.tfrecords if plan.split == "TFRecord" else records.recordio
@@ -224,7 +227,7 @@ class Scorer:
     def _find_bad_record(self, plan: FilePlan, batch: MiniBatch, reply: Response) -> RecordError:
         """Halve a failed request until one record is left, or until both halves pass."""
         sent = batch
-        while len(batch.records) > 1 and reply.status not in _NOT_THE_RECORD:
+        while len(batch.records) > 1 and reply.status not in _REQUEST_FAULTS:
             for half in batch.halves():
                 if not (answer := self._send(plan, half)).ok:
                     batch, reply = half, answer
@@ -233,18 +236,27 @@ class Scorer:
                 break
         got = f"status {reply.status}" if reply.status else "no answer"
         cause = f"{got}: {printable(reply.message).rstrip('.')}."
-        if reply.status in _ADVICE:
-            message = f"The request got {cause} {_ADVICE[reply.status]}"
+        if reply.status in MEDIA_TYPE_ADVICE:
+            message = f"The request got {cause} {MEDIA_TYPE_ADVICE[reply.status]}"
         elif len(batch.records) == 1:
             message = f"{'It' if batch is sent else 'Sent alone, it'} got {cause}"
-            if plan.split == "Line" and delimiter_of(plan.content_type) and batch.numbers[0] == 1:
+            if batch.numbers[0] == 1 and _may_be_header(batch.records[0], plan):
                 message += " If it is a header, remove it: a job takes every line for a record."
-        elif reply.status in _NOT_THE_RECORD:
-            message = f"They got {cause} {_SMALLER}"
+        elif reply.status in _REQUEST_FAULTS:
+            message = f"They got {cause} {_SIZE_ADVICE}"
         else:
-            message = f"Each half of them passes, but together they got {cause} {_SMALLER}"
+            message = f"Each half of them passes, but together they got {cause} {_SIZE_ADVICE}"
         details = self._feeder.child.traceback(reply)
         return batch.error(self._feeder.child.with_path_advice(message, details), details)
+
+
+def _may_be_header(record: bytes, plan: FilePlan) -> bool:
+    """Whether a record is a table's row with no number in it."""
+    delimiter = delimiter_of(plan.content_type)
+    if plan.split != "Line" or not delimiter:
+        return False
+    cells = record.split(delimiter.encode())
+    return not any(_NUMBER.fullmatch(cell.strip()) for cell in cells)
 
 
 def _is_paired(reply: Response, batch: MiniBatch) -> bool:
