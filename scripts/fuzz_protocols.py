@@ -18,7 +18,7 @@ from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError, SettingError
 from sageserve.server.engines.torchserve import connection
 from sageserve.server.gateway.body import BodyLimits
-from sageserve.server.gateway.connection import Connection, Site
+from sageserve.server.gateway.connection import Connection, GatewayState
 from sageserve.system.descriptors import Descriptors
 from sageserve.worker.intermediate import read_chunks
 
@@ -69,7 +69,7 @@ def http(chance, data):
 
 async def converse(chance, data):
     echo, limits = Echo(), BodyLimits(10_000, 20_000, Descriptors())
-    connection = Connection(Site(echo, limits, 1, False))
+    connection = Connection(GatewayState(echo, limits, 1, False))
     connection.connection_made(echo)
     step = chance.choice([1, 7, 10_000])
     for at in range(0, len(data), step):

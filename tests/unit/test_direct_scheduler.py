@@ -44,7 +44,7 @@ def test_requests_that_crash_every_worker_do_not_make_the_model_unhealthy():
         rig.live[0].begin()
         rig.live[0].die()
         seconds_until(rig, lambda: rig.live)
-        assert rig.pool.health.trouble is None
+        assert rig.pool.health.unhealthy_reason is None
         rig.live[0].load()
 
 

@@ -233,13 +233,13 @@ def test_with_no_worker_for_twice_the_first_load_and_ten_seconds_a_model_is_unhe
     rig.live[0].die()
     (waiting,) = rig.submit()
     rig.clock.run(69.9)
-    assert (waiting.ends, rig.pool.health.trouble) == ([], None)
+    assert (waiting.ends, rig.pool.health.unhealthy_reason) == ([], None)
     rig.clock.run(0.2)
     assert waiting.ends == [503] and "no loaded worker for over 70 s" in waiting.message
     with pytest.raises(Unavailable):
         rig.submit()
     rig.live[0].load()
-    assert rig.pool.health.trouble is None
+    assert rig.pool.health.unhealthy_reason is None
     assert rig.submit() == rig.live[0].serve()
 
 
@@ -259,7 +259,7 @@ def test_a_retired_worker_finishes_its_request_however_long_and_takes_no_other()
     old.begin()
     rig.pool.retire(rig.pool.workers[0], SageserveError("It leaks."))
     rig.clock.run(100)
-    assert not (old.inbox or old.is_killed or rig.pool.health.trouble)
+    assert not (old.inbox or old.is_killed or rig.pool.health.unhealthy_reason)
     old.answer()
     rig.clock.run()
     assert old.is_killed
@@ -368,5 +368,5 @@ def test_a_model_shrinks_only_as_far_as_its_minimum(least, is_healthy):
     for _ in range(4):
         rig.live[1].die()
         rig.clock.run(5)
-    assert (rig.pool.health.trouble is None) is is_healthy
+    assert (rig.pool.health.unhealthy_reason is None) is is_healthy
     assert len(rig.live) == rig.pool.health.size == least

@@ -20,7 +20,7 @@ _MAX_WAITING = 2**20  # Bytes of lines that await the reader.
 _FINISH_SECONDS = 1
 
 
-class Output(logging.Handler):
+class OutputHandler(logging.Handler):
     """Writes lines to a descriptor, and drops and counts them while its reader is far behind."""
 
     def __init__(self, fd: int, formatter: logging.Formatter | None) -> None:
@@ -94,11 +94,11 @@ class Output(logging.Handler):
             self.dropped += 1
 
 
-def start() -> Output:
+def start() -> OutputHandler:
     """Take over this process's logging, that of libraries included."""
     # This is read before the settings are, since their own errors must have this format too.
     is_json = os.environ.get("SAGESERVE_LOG_FORMAT", "").strip().lower() == "json"
-    output = Output(1, JsonFormatter() if is_json else TextFormatter())
+    output = OutputHandler(1, JsonFormatter() if is_json else TextFormatter())
     ours = logging.getLogger("sageserve")
     ours.handlers, ours.propagate = [output], False
     if events.VARIABLE in os.environ:
@@ -116,10 +116,10 @@ def set_level(level: int) -> None:
 
 def dropped_lines() -> int:
     handlers = logging.getLogger("sageserve").handlers
-    return sum(handler.dropped for handler in handlers if isinstance(handler, Output))
+    return sum(handler.dropped for handler in handlers if isinstance(handler, OutputHandler))
 
 
-def finish_with_failure(output: Output, details: str, cause: str) -> None:
+def finish_with_failure(output: OutputHandler, details: str, cause: str) -> None:
     """Log why the server has failed, as its last line.
 
     People read that line first, so it goes to standard error if standard output does not take it.
@@ -131,7 +131,7 @@ def finish_with_failure(output: Output, details: str, cause: str) -> None:
     events.write("log", level=logging.ERROR, message=cause, exception=None, text=line, request=None)
     events.write("failure", message=cause)
     if not output.finish(f"{details}\n{line}" if details else line):
-        Output(2, output.formatter).finish(line)
+        OutputHandler(2, output.formatter).finish(line)
 
 
 def _record(level: int, message: str) -> logging.LogRecord:

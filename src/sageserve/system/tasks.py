@@ -68,7 +68,7 @@ async def in_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     return await asyncio.wrap_future(result)
 
 
-async def to_the_end(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+async def in_thread_shielded(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Run a function in a thread, and wait for it even if cancelled, so no clean-up races it."""
     task = asyncio.ensure_future(in_thread(function, *args, **kwargs))
     try:

@@ -13,7 +13,7 @@ BUSY_SECONDS = 300  # The limit for a child that is at work, or waits for a core
 Probe = Callable[[], Awaitable[object]]  # Pings a child, and returns once it has answered.
 
 
-class Silence:
+class LivenessCheck:
     """Judges a process that owes an answer, or with `start_seconds` one that is still starting.
 
     It counts polls and not time, so that a pause of the whole container counts for nothing.
@@ -46,16 +46,16 @@ async def watch(
 ) -> NoReturn:
     """Wait for a child to start, and then ping it. Raises when it is frozen, or silent too long."""
     who = f"{name} (process {pid})"
-    await _wait_for(started.wait(), pid, Silence(who, _FROZEN_SECONDS, start_seconds))
+    await _wait_for(started.wait(), pid, LivenessCheck(who, _FROZEN_SECONDS, start_seconds))
     while True:
-        await _wait_for(ping(), pid, Silence(who, _FROZEN_SECONDS))
+        await _wait_for(ping(), pid, LivenessCheck(who, _FROZEN_SECONDS))
         await asyncio.sleep(_PING_SECONDS)
 
 
-async def _wait_for(answer: Awaitable[object], pid: int, silence: Silence) -> None:
+async def _wait_for(answer: Awaitable[object], pid: int, check: LivenessCheck) -> None:
     task = asyncio.ensure_future(answer)
     while not (await asyncio.wait([task], timeout=1))[0]:
-        silence.count_second(thread_states(pid))
+        check.count_second(thread_states(pid))
 
 
 def thread_states(pid: int) -> set[str]:

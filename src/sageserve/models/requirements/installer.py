@@ -16,7 +16,7 @@ from sageserve.config.settings import Settings
 from sageserve.errors import ModelError
 from sageserve.models.files import file_error
 from sageserve.models.layout.contents import Layout
-from sageserve.system.tasks import in_thread, to_the_end
+from sageserve.system.tasks import in_thread, in_thread_shielded
 
 if TYPE_CHECKING:  # Most models have no requirements, so `packaging` is imported on demand.
     from sageserve.models.requirements.reader import RequirementsFile
@@ -155,17 +155,17 @@ class Installer:
             self._folder.mkdir(parents=True, exist_ok=True)
             home = Path(tempfile.mkdtemp(prefix="env-", dir=self._folder))
             python, work = home / "bin" / "python", home / "work"
-            await to_the_end(_create, python, work, base)
-            copy = await to_the_end(wanted.write_copy, work / "requirements")
+            await in_thread_shielded(_create, python, work, base)
+            copy = await in_thread_shielded(wanted.write_copy, work / "requirements")
             pip = Pip(python, copy, wanted.path, work, self._environ, index)
             await pip.install()
             installed = await protect_worker(pip, _site_folder(python), wanted.path)
-            await to_the_end(_remove, work)
+            await in_thread_shielded(_remove, work)
         except OSError as error:
             raise _with_skip_advice(file_error(f"install {wanted.path}", error)) from error
         finally:
             if home is not None and not installed:
-                await to_the_end(_remove, home)
+                await in_thread_shielded(_remove, home)
         names = list_versions(installed) or "nothing"
         log.info("Installed %s in %.1f s.", names, time.monotonic() - started)
         return python if installed else None

@@ -28,11 +28,11 @@ class Claim:
         self.need = need
         self.model = model  # None if the load only adds a worker to a model.
         self.pids = pids  # Lists the processes of the load.
-        self.given_up: asyncio.Future[int] = asyncio.Future()  # Gets what the load had taken.
+        self.aborted: asyncio.Future[int] = asyncio.Future()  # Gets what the load had taken.
 
-    def give_up(self, taken: int) -> None:
-        if not self.given_up.done():
-            self.given_up.set_result(taken)
+    def abort(self, taken: int) -> None:
+        if not self.aborted.done():
+            self.aborted.set_result(taken)
 
 
 class Memory:
@@ -87,17 +87,17 @@ class Memory:
         task = asyncio.ensure_future(load)
         pause = 0.0
         try:
-            while not claim.given_up.done():
-                either: list[asyncio.Future[object]] = [task, claim.given_up]  # type: ignore[list-item]
+            while not claim.aborted.done():
+                either: list[asyncio.Future[object]] = [task, claim.aborted]  # type: ignore[list-item]
                 await asyncio.wait(either, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
-                if claim.given_up.done():
+                if claim.aborted.done():
                     break
                 if is_done := task.done():
                     task.result()
                     self.footprint.forget(claim.pids())
                 if (spare := await in_thread(self.headroom) - self.reserve) < 0:
-                    await self._give_way()
-                if is_done and not claim.given_up.done():
+                    await self._abort_until_fit()
+                if is_done and not claim.aborted.done():
                     return
                 # Poll again before the load could have used up what is spare.
                 pause = min(max(spare, 0) / _MAX_FILL_RATE, _POLL_SECONDS)
@@ -111,14 +111,14 @@ class Memory:
         pids = {claim: claim.pids() for claim in self.claims}
         return await in_thread(lambda: {c: self.footprint.of_model(c.model, pids[c]) for c in pids})
 
-    async def _give_way(self) -> None:
+    async def _abort_until_fit(self) -> None:
         """Give up loads until the rest fit, first the one that is furthest over its claim."""
         # Measuring takes long enough for a load to use up the reserve.
         with paused([pid for claim in self.claims for pid in claim.pids()]):
             sizes = await self._taken()
             spare = await in_thread(self.headroom) - self.reserve
         # Loads that are already given up come first, since their memory is about to be free.
-        for claim in sorted(sizes, key=lambda c: (not c.given_up.done(), c.need - sizes[c])):
+        for claim in sorted(sizes, key=lambda c: (not c.aborted.done(), c.need - sizes[c])):
             if spare < 0 and claim in self.claims:
                 spare += sizes[claim]
-                claim.give_up(sizes[claim])
+                claim.abort(sizes[claim])

@@ -25,7 +25,7 @@ from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.endpoints.memory import Claim
 from sageserve.server.endpoints.model import ServedModel
 from sageserve.system.mapped_files import MappedFile
-from sageserve.system.tasks import check_room_for_threads, in_thread, to_the_end
+from sageserve.system.tasks import check_room_for_threads, in_thread, in_thread_shielded
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ T = TypeVar("T")
 _DESCRIPTORS_EACH = 8
 _THREADS_EACH, _THREAD_RESERVE = 6, 10
 _UNLOAD_SECONDS = 2 * frames.EXIT_SECONDS  # At a stop, for a model's workers and then its template.
-_YOUNG_SECONDS = 30  # A load that is older may be hanging, so no other load waits for it.
+_MAX_AGE_SECONDS = 30  # A load that is older may be hanging, so no other load waits for it.
 _MAX_WAIT_SECONDS = 60  # For a second attempt's turn.
 _MAX_FOLDERS = 10_000
 _THRASHING_SECONDS = 300
@@ -47,7 +47,7 @@ class Reservation:
 
     def __init__(self, reservations: Collection["Reservation"]) -> None:
         self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
-        self.gone = asyncio.Event()
+        self.released = asyncio.Event()
         self.has_overlapped = False  # Another load has run at the same time as this one.
         self.taken = 0  # The memory that an attempt had taken when it was given up.
         self._attempt_began: float | None = None  # Set while it loads, or clears up a failure.
@@ -56,7 +56,7 @@ class Reservation:
         self._step: asyncio.Task[Any] | None = None
 
     @property
-    def is_leaving(self) -> bool:
+    def is_cancelled(self) -> bool:
         return bool(self._cancel_reason)
 
     @property
@@ -72,35 +72,35 @@ class Reservation:
         self._attempt_began = None
 
     def note_failure(self, claim: Claim) -> None:
-        self.taken = claim.given_up.result() if claim.given_up.done() else 0
+        self.taken = claim.aborted.result() if claim.aborted.done() else 0
 
     async def wait_for_turn(self) -> None:
         """Begin another attempt, once the other loads have ended."""
         self._attempt_began, deadline = None, time.monotonic() + _MAX_WAIT_SECONDS
         while (now := time.monotonic()) < deadline:
             ages = [now - (other._attempt_began or 0) for other in self._other_attempts]
-            if all(age >= _YOUNG_SECONDS for age in ages):
+            if all(age >= _MAX_AGE_SECONDS for age in ages):
                 break
             await asyncio.sleep(0.02)
         self.begin_attempt()
 
     async def run(self, step: Coroutine[Any, Any, T]) -> T:
-        """Run a part of the load, which `leave` cancels. The clearing up is never cancelled."""
+        """Run a part of the load, which `cancel` cancels. The clearing up is never cancelled."""
         self._step = task = asyncio.create_task(step)
-        if self.is_leaving:
+        if self.is_cancelled:
             task.cancel()
         await asyncio.wait([task])
         self._step = None
-        if self.is_leaving:
+        if self.is_cancelled:
             cause = None if task.cancelled() else task.exception()
             raise errors.Unavailable(self._cancel_reason) from cause
-        if (error := task.exception()) and (lack := errors.shortage(error)):
-            raise lack from error
+        if (error := task.exception()) and (shortage := errors.shortage(error)):
+            raise shortage from error
         return task.result()
 
-    def leave(self, reason: str = "It was unloaded before its load had ended.") -> None:
+    def cancel(self, reason: str = "It was unloaded before its load had ended.") -> None:
         """Mark the model as being unloaded, and cancel its load if that still runs."""
-        if self._step and not self.is_leaving:
+        if self._step and not self.is_cancelled:
             self._step.cancel()
         self._cancel_reason = self._cancel_reason or reason
 
@@ -203,8 +203,8 @@ class MultiModel(BaseEndpoint):
     async def load(self, name: str, url: str) -> None:
         """Load the model in the folder `url`, or raise and leave nothing of it behind."""
         self.check_health()
-        while name in self._reservations and self._reservations[name].is_leaving:
-            await self._reservations[name].gone.wait()
+        while name in self._reservations and self._reservations[name].is_cancelled:
+            await self._reservations[name].released.wait()
         if name in self._reservations:
             state = "loaded" if name in self.models else "loading"
             raise errors.Conflict(f"The model {name!r} is {state}.")
@@ -236,9 +236,9 @@ class MultiModel(BaseEndpoint):
     async def unload(self, name: str) -> None:
         if not (reservation := self._reservations.get(name)):
             raise errors.NotFound(f"The model {name!r} is not loaded.")
-        reservation.leave()
+        reservation.cancel()
         if not (model := self.models.pop(name, None)):  # The earlier load or unload clears up.
-            await reservation.gone.wait()
+            await reservation.released.wait()
             return
         began, size = time.monotonic(), await self._remove(model)
         self._history.note_unload(model.url)
@@ -250,12 +250,14 @@ class MultiModel(BaseEndpoint):
         super().stop_admitting()
         for name, reservation in self._reservations.items():
             if name not in self.models:
-                reservation.leave("The server is stopping.")
+                reservation.cancel("The server is stopping.")
 
     async def stop_workers(self) -> None:
         """Stop all workers, and wait also for the models that an unload has taken off `models`."""
-        leaving = [each.gone.wait() for each in self._reservations.values() if each.is_leaving]
-        unloads = asyncio.gather(*leaving)
+        releases = [
+            each.released.wait() for each in self._reservations.values() if each.is_cancelled
+        ]
+        unloads = asyncio.gather(*releases)
         await asyncio.gather(
             super().stop_workers(), asyncio.wait([unloads], timeout=_UNLOAD_SECONDS)
         )
@@ -263,9 +265,9 @@ class MultiModel(BaseEndpoint):
     def _drop(self, name: str) -> None:
         """Remove a model that has lost its workers. SageMaker reloads after a 404, never a 503."""
         if model := self.models.pop(name, None):
-            trouble = model.pool.health.trouble
-            log.error("The model %r is dropped. %s", name, trouble, extra={"model": name})
-            self._reservations[name].leave()
+            reason = model.pool.health.unhealthy_reason
+            log.error("The model %r is dropped. %s", name, reason, extra={"model": name})
+            self._reservations[name].cancel()
             self._spawn(self._remove(model))
 
     async def _remove(self, model: ServedModel) -> int:
@@ -352,7 +354,7 @@ class MultiModel(BaseEndpoint):
         except OSError as error:
             raise errors.no_room(self._folder, error) from None
         reservation.undo.push_async_callback(in_thread, shutil.rmtree, scratch, True)
-        return await to_the_end(
+        return await in_thread_shielded(
             find_layout,
             folder,
             program=self._settings.program,
@@ -374,4 +376,4 @@ class MultiModel(BaseEndpoint):
         try:
             await self._reservations[name].undo.aclose()
         finally:
-            self._reservations.pop(name).gone.set()
+            self._reservations.pop(name).released.set()

@@ -80,8 +80,8 @@ class Scaler:
     def _remove_idle_worker(self, idle_seconds: float) -> None:
         pool = self._pool
         for worker in pool.workers:
-            is_needless = worker.is_idle and not worker.sessions
-            if is_needless and time.monotonic() - worker.idle_since > idle_seconds:
+            is_unused = worker.is_idle and not worker.sessions
+            if is_unused and time.monotonic() - worker.idle_since > idle_seconds:
                 pool.shrink(worker)
                 text = "A worker was idle for %g s, so %r is down to %d."
                 self._log.info(text, idle_seconds, pool.name, pool.health.size)

@@ -105,8 +105,8 @@ class SingleModel(BaseEndpoint):
 
     def check_health(self) -> None:
         super().check_health()
-        if trouble := self.models[MODEL_NAME].pool.health.trouble:
-            raise Unavailable(trouble)
+        if reason := self.models[MODEL_NAME].pool.health.unhealthy_reason:
+            raise Unavailable(reason)
 
 
 def _settings_in_force(config: ModelConfig) -> str:

@@ -38,7 +38,7 @@ _WRITE_BUFFER = 4 * 2**20  # With more than this unsent, a stream waits for its 
 _SECONDS_UNDER_PRESSURE = 5  # How long a caller may stall while that gets others refused.
 
 
-class Site:
+class GatewayState:
     """The open connections, and what they share: routes, limits and a budget for unread replies."""
 
     def __init__(self, routes: Routes, limits: BodyLimits, client_timeout: float, access_log: bool):
@@ -83,8 +83,8 @@ class Connection(asyncio.Protocol):
     _input = _NOTHING  # What has been read, and is yet to be parsed.
     _websocket: "WebSocket | None" = None
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, state: GatewayState) -> None:
+        self._state = state
         self._parser = httptools.HttpRequestParser(self)
         # The request that is being read. It becomes an exchange at the end of its head.
         self._is_reading_request = self._expects_continue = False
@@ -97,7 +97,7 @@ class Connection(asyncio.Protocol):
         self._requests: deque[tuple[Exchange, SageserveError | None]] = deque()
         self._has_begun = self._dispatching = self._write_paused = self._read_paused = False
         self._discarding = False  # No further input is parsed as HTTP.
-        self._seconds_left = site.client_timeout  # For the caller to send its next piece.
+        self._seconds_left = state.client_timeout  # For the caller to send its next piece.
         self._unsent = 0  # Bytes of replies, at the last tick.
         self._unread_seconds = 0.0  # Since the caller last read any of its reply.
         self.active_at = time.monotonic()
@@ -106,10 +106,10 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.intake = Intake(self.transport, self._step)
         self.transport.set_write_buffer_limits(_WRITE_BUFFER)
-        self._site.add(self)
+        self._state.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._site.discard(self)
+        self._state.discard(self)
         self._abandon()
         self._websocket = None
         self.intake.close()
@@ -117,7 +117,7 @@ class Connection(asyncio.Protocol):
 
     def drop(self) -> None:
         """Close at once, and discard whatever has not been sent."""
-        self._site.discard(self)
+        self._state.discard(self)
         self.transport.abort()
 
     def eof_received(self) -> None:
@@ -175,7 +175,7 @@ class Connection(asyncio.Protocol):
         self._is_reading_request = True
         self._head_size = self._declared_size = 0
         self._expects_continue = False
-        self._seconds_left = self._site.client_timeout
+        self._seconds_left = self._state.client_timeout
 
     def on_url(self, part: bytes) -> None:
         self._head_size += len(part)
@@ -204,25 +204,26 @@ class Connection(asyncio.Protocol):
         if url[:1] != b"/":  # A client that takes this server for a proxy sends the whole URL.
             url = re.sub(rb"(?i)^https?://[^/?]*/?", b"/", url)
         method, keep_alive = parser.get_method(), parser.should_keep_alive()
-        body, is_http_1_0 = Body(self._site.limits), parser.get_http_version() == "1.0"
+        body, is_http_1_0 = Body(self._state.limits), parser.get_http_version() == "1.0"
         self._incoming = Exchange(self, body, method, url, headers, keep_alive, is_http_1_0)
         # A small body is read even if the request is then refused, to keep the connection open.
         if (
-            self._declared_size > min(frames.INLINE_LIMIT, self._site.limits.each)
+            self._declared_size > min(frames.INLINE_LIMIT, self._state.limits.each)
             or self._expects_continue
         ):
-            self._site.routes.screen(self._incoming, self._declared_size)
+            self._state.routes.check_before_body(self._incoming, self._declared_size)
             if self._expects_continue and not self._requests and not parser.should_upgrade():
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, chunk: bytes) -> None:
         assert self._incoming
         self._unparsed = 0
-        self._seconds_left = self._site.client_timeout
+        self._seconds_left = self._state.client_timeout
         try:
             self._incoming.body.append(chunk)
         except SageserveError:
-            self._site.routes.screen(self._incoming, 0)  # This counts the refusal for its model.
+            # The check assigns the request to its model, whose metrics then count the refusal.
+            self._state.routes.check_before_body(self._incoming, 0)
             raise
 
     def on_message_complete(self) -> None:
@@ -240,7 +241,7 @@ class Connection(asyncio.Protocol):
 
     def on_answered(self, exchange: Exchange, status: int) -> None:
         """Go on to the next request, or close, now that an exchange is done."""
-        if self._site.access_log:
+        if self._state.access_log:
             seconds = time.monotonic() - exchange.arrived if exchange.arrived else 0
             target = (exchange.method + b" " + exchange.url).decode("ascii", "backslashreplace")
             line = f"{target} {status} {seconds * 1000:.1f} ms {exchange.id}"
@@ -248,7 +249,7 @@ class Connection(asyncio.Protocol):
         if not self._requests:  # The caller has left.
             return
         if (unsent := self.transport.get_write_buffer_size()) > frames.INLINE_LIMIT:
-            self._site.count_unsent(unsent)
+            self._state.count_unsent(unsent)
         self._requests.popleft()
         self._has_begun = False
         self.active_at = time.monotonic()
@@ -285,7 +286,7 @@ class Connection(asyncio.Protocol):
         try:
             if refusal:
                 raise refusal
-            self._site.routes.handle(exchange)
+            self._state.routes.handle(exchange)
         except Exception as error:
             exchange.fail(error)
 
@@ -293,7 +294,7 @@ class Connection(asyncio.Protocol):
         """Answer a request that has not been read to its end, and read no other."""
         if self._discarding:
             return
-        body = Body(self._site.limits)
+        body = Body(self._state.limits)
         exchange = self._incoming or Exchange(self, body, b"", self._url, self._headers)
         self._incoming, self._is_reading_request, self._discarding = None, False, True
         exchange.close_after_reply()
@@ -305,7 +306,7 @@ class Connection(asyncio.Protocol):
         if exchange is None or exchange.method == b"CONNECT":
             self._refuse(BadRequest("This server is not a proxy."))
             return
-        if websocket := self._site.routes.upgrade(exchange):
+        if websocket := self._state.routes.upgrade(exchange):
             self._websocket, self._incoming, self._discarding = websocket, None, True
             self._is_reading_request = False
             websocket.mark_arrived()
@@ -323,7 +324,7 @@ class Connection(asyncio.Protocol):
     def _linger(self) -> None:
         """Half-close, since a full close with unread input sends a reset that loses the reply."""
         self._abandon()
-        self._seconds_left = self._site.client_timeout
+        self._seconds_left = self._state.client_timeout
         if not self.transport.is_closing():
             self.intake.resume()
             self.transport.write_eof()
@@ -348,8 +349,8 @@ class Connection(asyncio.Protocol):
         self._write_paused = False
         if self.current:
             self.current.set_backpressure(False)
-        if self._site.is_backed_up:
-            self._site.recount_unsent()
+        if self._state.is_backed_up:
+            self._state.recount_unsent()
         self._dispatch()
 
     @property
@@ -370,13 +371,13 @@ class Connection(asyncio.Protocol):
 
     def tick(self, seconds: float) -> None:
         """Count the time since the last tick, and drop the caller if it has stalled too long."""
-        site, before, self._unsent = self._site, self._unsent, self._count_unsent()
+        state, before, self._unsent = self._state, self._unsent, self._count_unsent()
         is_stalled = self._unsent and self._unsent == before
         self._unread_seconds = self._unread_seconds + seconds if is_stalled else 0
         if not self.is_busy:
             self._seconds_left -= seconds
-        is_in_the_way = site.is_backed_up and self._unread_seconds > _SECONDS_UNDER_PRESSURE
-        if self._seconds_left < 0 or self._unread_seconds > site.client_timeout or is_in_the_way:
+        blocks_others = state.is_backed_up and self._unread_seconds > _SECONDS_UNDER_PRESSURE
+        if self._seconds_left < 0 or self._unread_seconds > state.client_timeout or blocks_others:
             self.drop()
 
     def _count_unsent(self) -> int:

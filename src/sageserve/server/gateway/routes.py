@@ -42,7 +42,7 @@ class Routes:
         self._is_paused = False
         self._paused_pools: set[Pool] = set()
 
-    def screen(self, exchange: Exchange, size: int) -> None:
+    def check_before_body(self, exchange: Exchange, size: int) -> None:
         """Raise if a request can be refused before its body of `size` bytes is read."""
         pool = self._pool(exchange)
         self._limits.check(size)

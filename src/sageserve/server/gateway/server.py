@@ -8,7 +8,7 @@ from sageserve.config.settings import MIB, Settings
 from sageserve.errors import SageserveError, Unavailable
 from sageserve.server.endpoints.base import BaseEndpoint
 from sageserve.server.gateway.body import BodyLimits
-from sageserve.server.gateway.connection import Connection, Site
+from sageserve.server.gateway.connection import Connection, GatewayState
 from sageserve.server.gateway.routes import Routes
 from sageserve.system.descriptors import Descriptors
 from sageserve.system.tasks import report_fatal
@@ -23,14 +23,14 @@ class Gateway:
         in_flight = max(2 * settings.max_request_size, min(endpoint.memory.limit // 8, 512 * MIB))
         limits = BodyLimits(settings.max_request_size, in_flight, descriptors)
         routes = Routes(settings, limits, endpoint)
-        self._site = Site(routes, limits, settings.client_timeout, settings.access_log)
+        self._state = GatewayState(routes, limits, settings.client_timeout, settings.access_log)
         self._descriptors = descriptors
         descriptors.reclaim_with(self._close_idle)
 
     async def listen(self, host: str, port: int) -> asyncio.AbstractServer:
-        loop, site = asyncio.get_running_loop(), self._site
+        loop, state = asyncio.get_running_loop(), self._state
         try:
-            return await loop.create_server(lambda: Connection(site), host, port, backlog=4096)
+            return await loop.create_server(lambda: Connection(state), host, port, backlog=4096)
         except OSError as error:
             reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise SageserveError(
@@ -44,19 +44,19 @@ class Gateway:
             await asyncio.sleep(_TICK_SECONDS)
             self._descriptors.recount()
             self._descriptors.make_room()
-            for connection in list(self._site.connections):
+            for connection in list(self._state.connections):
                 connection.tick(_TICK_SECONDS)
-            self._site.recount_unsent()
+            self._state.recount_unsent()
 
     async def wait_until_quiet(self, seconds: float) -> None:
         """Wait until every request is answered and every reply has left, or the time is up."""
         deadline = time.monotonic() + seconds
-        while any(c.is_busy for c in self._site.connections) and time.monotonic() < deadline:
+        while any(c.is_busy for c in self._state.connections) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
     def fail_unanswered(self, reason: str) -> int:
         """Answer every caller that is still waiting with 503, and return how many there were."""
-        waiting = [c.current for c in self._site.connections if c.current]
+        waiting = [c.current for c in self._state.connections if c.current]
         for exchange in waiting:
             exchange.close_after_reply()
             try:
@@ -71,7 +71,7 @@ class Gateway:
 
         The newest are spared, since their requests may have arrived and not been read yet.
         """
-        idle = sorted((c for c in self._site.connections if c.is_idle), key=lambda c: c.active_at)
+        idle = sorted((c for c in self._state.connections if c.is_idle), key=lambda c: c.active_at)
         spared = self._descriptors.reserve // 4 + 1
         for connection in idle[:-spared][:count]:
             connection.drop()

@@ -22,7 +22,7 @@ class Health:
         self.size = min_workers  # How many workers there should be.
         self.loaded: set[int] = set()  # The workers that have loaded, now or before a crash.
         self.load_seconds = 0.0  # The longest of their first loads.
-        self.trouble: str | None = None  # Why the model is unhealthy.
+        self.unhealthy_reason: str | None = None  # Why the model is unhealthy.
         self._on_lost = on_lost or (lambda: None)  # Called when an outage is not likely to end.
         self._empty_since = math.inf  # Finite only while no worker is loaded.
         self._name = name
@@ -34,11 +34,11 @@ class Health:
 
     @property
     def outage(self) -> str | None:
-        """The `trouble`, if no worker is loaded. Requests are then refused and do not wait."""
-        return self.trouble if self._empty_since < math.inf else None
+        """The `unhealthy_reason` if no worker is loaded, in which case requests are refused."""
+        return self.unhealthy_reason if self._empty_since < math.inf else None
 
     @property
-    def patience(self) -> float:
+    def grace_seconds(self) -> float:
         """The seconds for which callers may be kept waiting while a replacement loads."""
         return 2 * self.load_seconds + _GRACE_SECONDS
 
@@ -73,19 +73,21 @@ class Health:
         if has_worker or not self.loaded:
             return math.inf
         self._empty_since = min(self._empty_since, now)
-        patience = self.patience
-        if not self.trouble and now - self._empty_since >= patience:
-            self.trouble = (
-                f"The model has had no loaded worker for over {patience:.0f} s, "
+        grace = self.grace_seconds
+        if not self.unhealthy_reason and now - self._empty_since >= grace:
+            self.unhealthy_reason = (
+                f"The model has had no loaded worker for over {grace:.0f} s, "
                 f"though its first load took {self.load_seconds:.1f} s."
             )
             self._log.error(
-                "Requests for %r are refused until a worker loads. %s", self._name, self.trouble
+                "Requests for %r are refused until a worker loads. %s",
+                self._name,
+                self.unhealthy_reason,
             )
-        if now - self._empty_since >= 2 * patience:
+        if now - self._empty_since >= 2 * grace:
             self._on_lost()
             return math.inf
-        return self._empty_since + (2 * patience if self.trouble else patience)
+        return self._empty_since + (2 * grace if self.unhealthy_reason else grace)
 
     async def wait_until_full(self) -> None:
         """Wait until `size` workers have loaded, or raise the reason why they will not."""
@@ -134,12 +136,12 @@ class Health:
                 "A worker cannot be replaced, so %r is down to %d.", self._name, len(self.loaded)
             )
         else:
-            self.trouble = f"Replacement workers keep failing to load: {error}"
+            self.unhealthy_reason = f"Replacement workers keep failing to load: {error}"
 
     def _clear_failures(self, index: int) -> None:
         del self._failures[index]
         if not self.outage and max(self._failures.values(), default=0) < _MAX_FAILED_LOADS:
-            self.trouble = None
+            self.unhealthy_reason = None
 
     def _settle(self, outcome: SageserveError | None) -> None:
         """End `wait_until_full`. Only the first outcome since the last resize counts."""

@@ -146,7 +146,7 @@ class Pool:
         """Raise `Unavailable` if a new request would be refused."""
         if self._is_closing:
             raise Unavailable("The server is stopping.")
-        if self.health.trouble and (outage := self.health.outage):
+        if self.health.unhealthy_reason and (outage := self.health.outage):
             raise Unavailable(outage)
         size = self.config.queue_size
         if len(self.jobs) > size and self.backlog - self.sessions.waiting >= size:
@@ -657,7 +657,7 @@ class Pool:
         """Whether a long drain is what stands between callers and a ready worker."""
         if not any(worker.state is State.DRAINING for worker in self.workers):
             return False
-        return all(worker.is_stalled(self.health.patience, now) for worker in self.workers)
+        return all(worker.is_stalled(self.health.grace_seconds, now) for worker in self.workers)
 
     def _refuse_handshakes(self, now: float) -> None:
         for job in list(self.handshakes):

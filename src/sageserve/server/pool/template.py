@@ -106,13 +106,13 @@ class Template:
 
     def _fork_from(self, template: WorkerProcess, worker: WorkerProcess) -> None:
         """Have the template fork a worker, and check every second that it has not frozen."""
-        silence = watchdog.Silence(f"The template of {self._name!r}", _FROZEN_SECONDS)
+        check = watchdog.LivenessCheck(f"The template of {self._name!r}", _FROZEN_SECONDS)
 
         def poll() -> None:
             if self._process is not template or self._forking is not worker:
                 return
             try:
-                silence.count_second(template.thread_states())
+                check.count_second(template.thread_states())
             except SageserveError as error:
                 self._log.warning("%s The model is loaded again.", error)
                 template.kill(show_stack=True)

@@ -335,8 +335,8 @@ class Worker:
         # The requests behind the running one may then be near a limit that only the queue enforces.
         when = min(when, running.caller.arrived + self._config.queue_timeout)
         if len(workers) > 1:
-            has_helper = not others_wait and any(other.is_idle for other in workers)
-            patience = PREFETCH_SECONDS if has_helper else deadlines.SLOW_SECONDS
-            when = min(when, self._busy_since + patience)
+            has_idle_peer = not others_wait and any(other.is_idle for other in workers)
+            limit = PREFETCH_SECONDS if has_idle_peer else deadlines.SLOW_SECONDS
+            when = min(when, self._busy_since + limit)
         # Jobs can outlast a take-back, since the worker may have read them just before it.
         return max(when, self._taken_back_at + PREFETCH_SECONDS)

@@ -112,7 +112,7 @@ class JvmConnection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(_NOTICE_SECONDS, self._shim.close)
 
 
-async def meet_shim(
+async def serve_shim(
     listeners: Mapping[str, Listener], reader: asyncio.StreamReader, shim: asyncio.StreamWriter
 ) -> None:
     """Take the JVM's connection for the model staged in the shim's folder, until the shim ends."""

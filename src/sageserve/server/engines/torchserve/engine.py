@@ -19,7 +19,7 @@ from sageserve.models.layout.contents import Layout
 from sageserve.server.engines.base import Engine, Scheduler
 from sageserve.server.engines.torchserve import jvm
 from sageserve.server.engines.torchserve.config import EngineConfig, Paths
-from sageserve.server.engines.torchserve.connection import Listener, TokenSocket, meet_shim
+from sageserve.server.engines.torchserve.connection import Listener, TokenSocket, serve_shim
 from sageserve.server.engines.torchserve.management import ApiKeys, Management
 from sageserve.server.engines.torchserve.scheduler import TorchServeScheduler
 from sageserve.server.pool.pool import Pool
@@ -130,7 +130,7 @@ class TorchServeEngine(Engine):
         return self.paths.store / f"{id}.mar"
 
     def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._spawn(meet_shim(self._listeners, reader, writer))
+        self._spawn(serve_shim(self._listeners, reader, writer))
 
 
 def _usable_path(folder: Path) -> Path:

@@ -25,7 +25,7 @@ from sageserve.server.engines.torchserve.config import MODEL_VERSION, EngineConf
 from sageserve.server.engines.torchserve.engine import TorchServeEngine
 from sageserve.server.engines.torchserve.scheduler import wait_for_first_worker
 from sageserve.server.engines.torchserve.stock.forward import Forwarder
-from sageserve.server.engines.torchserve.stock.processes import Roster, StockProcess
+from sageserve.server.engines.torchserve.stock.processes import ProcessRegistry, StockProcess
 from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.worker import OnExit, OnMessage
 from sageserve.system import processes
@@ -43,7 +43,7 @@ class StockWorkers:
         self.ready = asyncio.Event()
         self.python = sys.executable
         self.environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_THE_JVM}
-        self._rosters: dict[str, Roster] = {}  # By the model's id.
+        self._registries: dict[str, ProcessRegistry] = {}  # By the model's id.
 
     async def start(self, python: Path | None, config: ModelConfig) -> None:
         self.python = str(python or self.python)
@@ -53,23 +53,25 @@ class StockWorkers:
     def fork(
         self, spec: Path, gpu: int | None, on_message: OnMessage, on_exit: OnExit
     ) -> StockProcess:
-        return self._rosters[spec.parent.name].launch(on_message, on_exit)
+        return self._registries[spec.parent.name].launch(on_message, on_exit)
 
-    def add(self, id: str, roster: Roster) -> None:
-        self._rosters[id] = roster
+    def add(self, id: str, registry: ProcessRegistry) -> None:
+        self._registries[id] = registry
 
     def remove(self, id: str) -> None:
-        del self._rosters[id]
+        del self._registries[id]
 
-    async def meet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Pass the connection of a process that the JVM has started to its model's roster."""
+    async def on_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Pass the connection of a process that the JVM has started to its model's registry."""
         with contextlib.closing(writer):
             if not (line := await reader.readline()):
                 return
             start = lifecycle.decode(line)
             assert isinstance(start, lifecycle.StockStarted)
-            if roster := self._rosters.get(start.model_id):
-                await roster.follow(start, reader, writer)
+            if registry := self._registries.get(start.model_id):
+                await registry.follow(start, reader, writer)
 
 
 class StockEngine(TorchServeEngine):
@@ -100,7 +102,7 @@ class StockEngine(TorchServeEngine):
         return argv, {"LANG": "C.UTF-8", **environment, **ours}
 
     def _on_shim(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._spawn(self.workers.meet(reader, writer))
+        self._spawn(self.workers.on_connection(reader, writer))
 
     def schedule(self, pool: Pool, id: str, layout: Layout, python: Path | None) -> Scheduler:
         if not has_manifest(layout.root):
@@ -132,12 +134,12 @@ class _StockScheduler(Scheduler):
         self._engine = engine
         self._id = id
         self._forwarder = Forwarder(pool, engine.paths.inference, engine.keys, id, spawn)
-        self._roster = Roster(pool)
-        engine.workers.add(id, self._roster)
+        self._registry = ProcessRegistry(pool)
+        engine.workers.add(id, self._registry)
 
     async def start(self) -> None:
         await self._engine.announce(self._id, self._pool.config)
-        await wait_for_first_worker(self._roster.was_asked)
+        await wait_for_first_worker(self._registry.was_asked)
 
     async def resize(self, size: int) -> None:
         raise NotImplementedError("The maximum of workers is the minimum.")
@@ -145,7 +147,7 @@ class _StockScheduler(Scheduler):
     async def close(self) -> None:
         await self._engine.unregister(self._id)
         self._engine.workers.remove(self._id)
-        await self._roster.close()
+        await self._registry.close()
         await self._forwarder.close()
 
     def dispatch(self, now: float) -> float:

@@ -83,7 +83,7 @@ class StockProcess:
         pass
 
 
-class Roster:
+class ProcessRegistry:
     """One model's workers. Each has its port as its index, and so has its replacement."""
 
     def __init__(self, pool: Pool) -> None:
