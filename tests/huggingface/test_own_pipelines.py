@@ -8,8 +8,8 @@ from support.defaults import backend_for
 from support.pretrained import CONTEXT, TEXTS, assert_same, reference
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.encoding.proof import padding_objection
-from sageserve.backends.huggingface.loading.registry import infer_task
+from sageserve.backends.huggingface.encoding.proof import unpaddable_reason
+from sageserve.backends.huggingface.loading.task_names import infer_task
 from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 
@@ -71,7 +71,7 @@ def test_a_network_that_sees_padding_is_never_padded(network, joins):
         transformers.AutoModelForTokenClassification.from_config(config).eval(),
         tokenizer=transformers.AutoTokenizer.from_pretrained(hub.downloaded(hub.MASKED)),
     )
-    assert (padding_objection(pipeline) is None) is joins
+    assert (unpaddable_reason(pipeline) is None) is joins
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from support.defaults import backend_for, request
 from support.pretrained import TEXTS, assert_same
 
 from sageserve.backends.huggingface.backend import HuggingFaceBackend
-from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder
+from sageserve.backends.huggingface.encoding.encoder import Encoder, OutputKind, PaddedEncoder
 from sageserve.backends.huggingface.encoding.fused import FusedEncoder, can_fuse
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder
 from sageserve.backends.huggingface.encoding.proof import proven_encoder
@@ -46,7 +46,7 @@ def tokenizer(has_types):
 def pipeline_for(network, output, **options):
     torch.manual_seed(0)
     config = getattr(transformers, f"{network}Config")(**SIZES | options)
-    is_classifier = output is Output.LOGITS
+    is_classifier = output is OutputKind.LOGITS
     kind = (
         transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModel
     )
@@ -68,26 +68,31 @@ def random_rows(pipeline, count=24):
 
 def alone(pipeline, row, output):
     result = pipeline.model(**{name: torch.tensor([each]) for name, each in row.items()})[0][0]
-    return result[:1] if output is Output.FIRST_TOKEN else result
+    return result[:1] if output is OutputKind.FIRST_TOKEN else result
 
 
 @pytest.mark.parametrize(
     ("network", "options", "output", "best"),
     [
-        *(("Bert", {}, output, PACKED) for output in Output),
-        *(("Roberta", {}, output, PACKED) for output in Output),
-        ("DistilBert", {"hidden_dim": 32}, Output.LOGITS, PACKED),
-        ("Electra", {"embedding_size": 8}, Output.LOGITS, PACKED),
-        *(("ModernBert", {"local_attention": 80}, output, PACKED) for output in Output),
-        ("ModernBert", {"classifier_pooling": "mean"}, Output.LOGITS, PADDED),
-        ("Qwen3", {"num_key_value_heads": 1, "head_dim": 8, **WINDOWS}, Output.EVERY_TOKEN, PACKED),
-        ("Qwen3", {"num_key_value_heads": 1, "head_dim": 8}, Output.LOGITS, PADDED),
-        ("Gemma2", {"num_key_value_heads": 1, "head_dim": 8}, Output.EVERY_TOKEN, PADDED),
-        ("Albert", {"embedding_size": 8}, Output.LOGITS, PADDED),
-        ("Esm", ESM, Output.LOGITS, ALONE if hub.IS_VERSION_4 else PADDED),
-        ("MPNet", {}, Output.EVERY_TOKEN, PADDED),
-        ("DebertaV2", {"pooler_hidden_size": 32}, Output.LOGITS, PADDED),
-        ("ConvBert", {"embedding_size": 32}, Output.EVERY_TOKEN, ALONE),
+        *(("Bert", {}, output, PACKED) for output in OutputKind),
+        *(("Roberta", {}, output, PACKED) for output in OutputKind),
+        ("DistilBert", {"hidden_dim": 32}, OutputKind.LOGITS, PACKED),
+        ("Electra", {"embedding_size": 8}, OutputKind.LOGITS, PACKED),
+        *(("ModernBert", {"local_attention": 80}, output, PACKED) for output in OutputKind),
+        ("ModernBert", {"classifier_pooling": "mean"}, OutputKind.LOGITS, PADDED),
+        (
+            "Qwen3",
+            {"num_key_value_heads": 1, "head_dim": 8, **WINDOWS},
+            OutputKind.EVERY_TOKEN,
+            PACKED,
+        ),
+        ("Qwen3", {"num_key_value_heads": 1, "head_dim": 8}, OutputKind.LOGITS, PADDED),
+        ("Gemma2", {"num_key_value_heads": 1, "head_dim": 8}, OutputKind.EVERY_TOKEN, PADDED),
+        ("Albert", {"embedding_size": 8}, OutputKind.LOGITS, PADDED),
+        ("Esm", ESM, OutputKind.LOGITS, ALONE if hub.IS_VERSION_4 else PADDED),
+        ("MPNet", {}, OutputKind.EVERY_TOKEN, PADDED),
+        ("DebertaV2", {"pooler_hidden_size": 32}, OutputKind.LOGITS, PADDED),
+        ("ConvBert", {"embedding_size": 32}, OutputKind.EVERY_TOKEN, ALONE),
     ],
     ids=lambda value: "" if isinstance(value, dict) else None,
 )
@@ -109,7 +114,7 @@ def assert_like_alone(encoder, pipeline):
 
 
 @pytest.mark.skipif(hub.IS_VERSION_4 or not IS_X86, reason="Nothing is fused there.")
-@pytest.mark.parametrize("output", Output)
+@pytest.mark.parametrize("output", OutputKind)
 @pytest.mark.parametrize(
     "network", ["Bert", "Camembert", "DistilBert", "Electra", "Roberta", "XLMRoberta"]
 )
@@ -132,9 +137,9 @@ def test_a_model_among_many_keeps_no_copy_of_its_weights():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_head_that_reads_all_tokens_is_seen_however_little_they_matter(dtype):
-    pipeline = pipeline_for("ModernBert", Output.LOGITS, classifier_pooling="mean")
+    pipeline = pipeline_for("ModernBert", OutputKind.LOGITS, classifier_pooling="mean")
     pipeline.model.to(dtype).classifier.weight.data *= 1e-6
-    assert type(proven_encoder(pipeline, Output.LOGITS, [PACKED, PADDED])) is not PACKED
+    assert type(proven_encoder(pipeline, OutputKind.LOGITS, [PACKED, PADDED])) is not PACKED
 
 
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")
@@ -147,13 +152,13 @@ def test_the_usual_models_are_packed_and_fused(name):
 @pytest.mark.skipif(hub.IS_VERSION_4, reason="Its BERT takes no attention function.")
 @torch.no_grad()
 def test_an_overflow_in_one_input_leaves_its_neighbours_alone():
-    pipeline = pipeline_for("Bert", Output.LOGITS)
-    encoder = PackedEncoder(pipeline, Output.LOGITS)
+    pipeline = pipeline_for("Bert", OutputKind.LOGITS)
+    encoder = PackedEncoder(pipeline, OutputKind.LOGITS)
     sound, broken = (dict(pipeline.tokenizer(text)) for text in ("a day", "a zebra"))
     pipeline.model.get_input_embeddings().weight[broken["input_ids"][2]] = torch.inf
     outputs = dict(encoder.run([sound, broken]))
     assert outputs[1].isnan().all()
-    torch.testing.assert_close(outputs[0], alone(pipeline, sound, Output.LOGITS))
+    torch.testing.assert_close(outputs[0], alone(pipeline, sound, OutputKind.LOGITS))
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_windows_and_pieces_label_each_token_once(strategy, tmp_path, monkeypatc
     model = Served(TAG, folder, max_input_tokens=50)
     for each in (whole, model.pipeline):
         each.model.bert.embeddings.position_embeddings.weight.data.zero_()
-    monkeypatch.setattr("sageserve.backends.huggingface.tasks.entities._PIECE", 3000)
+    monkeypatch.setattr("sageserve.backends.huggingface.tasks.token_classification._PIECE", 3000)
     words = [*CONTEXT.split(), "Größenwahn", "👍", "\n", "東京"]
     text = " ".join(random.Random(0).choices(words, k=1900))
     assert_same(model.ask(text, aggregation_strategy=strategy), whole(text))

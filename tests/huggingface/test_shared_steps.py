@@ -134,7 +134,7 @@ def test_no_product_rounds_a_weight(dtype, scale):
     torch.manual_seed(0)
     weight, rows = (torch.randn(64, 96) * scale).to(dtype).float(), torch.randn(1, 3, 96)
     exact = rows.double() @ weight.double().T
-    error = kernels.product_for([weight], None, may_copy=True)(rows) - exact
+    error = kernels.fastest_linear([weight], None, may_copy=True)(rows) - exact
     assert error.abs().max() < 1e-6 * exact.abs().max()
 
 
@@ -301,7 +301,7 @@ def test_sequences_wait_for_memory_and_give_way_to_older_ones(tmp_path, monkeypa
 
 
 def test_a_sequence_for_which_no_memory_comes_is_507(llama, monkeypatch):
-    monkeypatch.setattr(allocator, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(allocator, "_MEMORY_WAIT_SECONDS", 0.2)
     with monkeypatch.context() as patch:
         patch.setattr(allocator.machine, "memory_limits", lambda: [(2**30, 2**20)])
         status, error = llama.reply(prompt="a")

@@ -11,13 +11,13 @@ from typing import Any
 
 from sageserve.backends.codecs.bodies import BY_LINE
 from sageserve.backends.huggingface import bodies, media
-from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_limit
 from sageserve.backends.huggingface.loading.loader import load_pipeline
+from sageserve.backends.huggingface.pipeline_caller import PipelineCaller, without_reply_limit
 from sageserve.backends.huggingface.runner import SMALL_WORK
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline, task_name
 from sageserve.backends.huggingface.tasks.generation import Generation
-from sageserve.backends.huggingface.tasks.interface import Leeway
-from sageserve.backends.huggingface.tasks.others import PassThroughTask
+from sageserve.backends.huggingface.tasks.interface import SpeedupLimits
+from sageserve.backends.huggingface.tasks.pass_through import PassThroughTask
 from sageserve.backends.interface import ModelBackend, ModelSetup, Runtime
 from sageserve.backends.pytorch.placement import worker_device
 from sageserve.backends.replies import make_reply
@@ -70,15 +70,15 @@ class HuggingFaceBackend(ModelBackend):
             setup.replace_forward(model)
             return
 
-        limits = without_reply_limit(settings) if setup.has_hook("output_fn") else settings
-        self._caller = caller = PipelineCaller(model, limits, setup.public_name)
+        settings = without_reply_limit(settings) if setup.has_hook("output_fn") else settings
+        self._caller = caller = PipelineCaller(model, settings, setup.public_name)
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
         setup.replace_forward(model)
         # Packing needs the model's own layers, and a quantized runtime gets its inputs singly.
         runtime = _runtime_of(model)
         if runtime is None or runtime.is_exact:
-            task.prove_grouping(Leeway() if runtime else _leeway(setup))
+            task.prove_grouping(SpeedupLimits() if runtime else _speedup_limits(setup))
         shares_steps = isinstance(task, Generation) and task.steps is not None
         if reason := task.ungroupable_reason:
             self.unfused_warning = f"A batch's requests run one by one, because {reason}."
@@ -142,11 +142,17 @@ def _runtime_of(pipeline: Any) -> Runtime | None:
     return getattr(forward, "runtime", None)
 
 
-def _leeway(setup: ModelSetup) -> Leeway:
-    """Allow no copy of the weights on a multi-model endpoint, whose memory holds more models."""
+def _speedup_limits(setup: ModelSetup) -> SpeedupLimits:
+    """Say what the task may do for speed. These hooks get the model, and could see its calls."""
     if setup.has_hook("model_fn", "model_warmup_fn", "stream_fn"):
-        return Leeway()
+        return SpeedupLimits()
     from sageserve.backends.huggingface.loading.dtype import room_for_weights
 
+    # On a multi-model endpoint, a copy of the weights would take the place of other models.
     room = 0 if setup.settings.multi_model else room_for_weights(setup.memory_per_copy)
-    return Leeway(True, room, setup.memory_per_copy, setup.workers_per_copy)
+    return SpeedupLimits(
+        may_change_calls=True,
+        room=room,
+        memory=setup.memory_per_copy,
+        workers=setup.workers_per_copy,
+    )

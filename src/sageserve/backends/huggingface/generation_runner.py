@@ -10,10 +10,10 @@ from sageserve.backends.huggingface.generation.jobs import GenerationJob, Runnin
 from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.one_by_one import OneByOne
 from sageserve.backends.huggingface.runner import Pending, Runner, Work
-from sageserve.backends.huggingface.streams import stream_text
 from sageserve.backends.huggingface.tasks.generation import Generation
-from sageserve.backends.huggingface.tasks.interface import Answer, naming
+from sageserve.backends.huggingface.tasks.interface import Answer, prefixing_refusals
 from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.huggingface.text_streamer import stream_text
 
 _MAX_RUNNING = 32  # A request's next input begins when fewer of its sequences are running.
 
@@ -65,5 +65,5 @@ class GenerationRunner(Runner):
     def _job_for(self, pending: Pending) -> GenerationJob | None:
         item, work, number = pending
         place = work.entries[number].place
-        with self._turn([work], is_long=False), naming(place), self._blaming_caller():
+        with self._turn([work], is_long=False), prefixing_refusals(place), self._blaming_caller():
             return self._task.job_for(item, is_served=work.request is not None)

@@ -11,7 +11,7 @@ class CallBudget(NamedTuple):
     """The sizes at which one call of a model is efficient on a device."""
 
     tokens: int  # The most tokens in one call.
-    call_cost: int  # So many tokens cost as much as one more call.
+    call_cost: int  # The overhead of one call, as the tokens that take as long.
     span_tokens: int  # Packed inputs share a call of the attention kernel up to this many tokens.
 
 

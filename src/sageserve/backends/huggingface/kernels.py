@@ -1,4 +1,4 @@
-"""The matrix products that torch has for an x86 CPU beside its usual one."""
+"""Linear layers through oneDNN and FBGEMM, which beat torch's usual kernel on an x86 CPU."""
 
 import os
 import platform
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-Product = Callable[[torch.Tensor], torch.Tensor]  # It is a linear layer's `forward`.
+LinearFunction = Callable[[torch.Tensor], torch.Tensor]  # This replaces a linear layer's `forward`.
 
 _USUAL_TOKENS = 256  # oneDNN chooses a layout for calls of about this size. Any size can use it.
-_FEW_ROWS = 80  # Above so many rows, oneDNN's quicker arithmetic outweighs its longer reading.
+# Above so many rows, oneDNN's quicker arithmetic outweighs its reading twice the bytes.
+_MAX_FBGEMM_ROWS = 80
 # Each new count of tokens makes four kernels of 300 kB, and by default two caches keep 1024 each.
 # The second is torch's own for each thread, and need only last through the layers of one call.
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "8"}
@@ -23,7 +24,7 @@ def bound_caches() -> None:
 
 
 def has_onednn(model: Any) -> bool:
-    """Whether a model's type and its processor suit these products."""
+    """Whether a model's type and its processor suit these kernels."""
     is_plain = (model.device.type, model.dtype) == ("cpu", torch.float32)
     return is_plain and platform.machine() == "x86_64"
 
@@ -34,10 +35,12 @@ def in_onednn_layout(weight: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def product_for(weights: list[torch.Tensor], bias: torch.Tensor | None, may_copy: bool) -> Product:
-    """Return the quickest product with some weights of (outputs, inputs), as if they were one.
+def fastest_linear(
+    weights: list[torch.Tensor], bias: torch.Tensor | None, may_copy: bool
+) -> LinearFunction:
+    """Return the quickest linear layer for weights of (outputs, inputs), stacked as one.
 
-    All of them compute in float32. Most models are saved in 16 bits, and FBGEMM can read such
+    Every choice computes in float32. Most models are saved in 16 bits, and FBGEMM can read such
     weights in that size, which halves the time for a few rows.
     """
     if not may_copy:
@@ -48,10 +51,14 @@ def product_for(weights: list[torch.Tensor], bias: torch.Tensor | None, may_copy
     for_many = _with_onednn(weights, bias)
     fbgemm = torch.ops.quantized.linear_dynamic_fp16.default
     narrow = torch.ops.quantized.linear_prepack_fp16(joined, bias)
-    return lambda rows: fbgemm(rows, narrow) if rows.shape[-2] <= _FEW_ROWS else for_many(rows)
+
+    def product(rows: torch.Tensor) -> Any:
+        return fbgemm(rows, narrow) if rows.shape[-2] <= _MAX_FBGEMM_ROWS else for_many(rows)
+
+    return product
 
 
-def _with_onednn(weights: list[torch.Tensor], bias: torch.Tensor | None) -> Product:
+def _with_onednn(weights: list[torch.Tensor], bias: torch.Tensor | None) -> LinearFunction:
     onednn = torch.ops.mkldnn._linear_pointwise.default
     if len(weights) == 1:
         return lambda rows: onednn(rows, weights[0], bias, "none", [], "")

@@ -43,7 +43,7 @@ class FairLock:
 
 
 class Turn:
-    """The use of a pipeline by some requests."""
+    """One hold of a pipeline's lock, on behalf of the requests that share the work."""
 
     def __init__(self, lock: FairLock, requests: Sequence[Request], can_pause: bool) -> None:
         self._lock = lock

@@ -23,6 +23,7 @@ _MIN_AUDIO_SECONDS = 0.05  # Less would not fill the first convolution of most m
 
 
 def takes_media(model: Any) -> bool:
+    """Whether a pipeline reads images, audio or video, and so would open a URL or a path."""
     has_processor = any(getattr(model, name, None) is not None for name in _PROCESSORS)
     return has_processor and getattr(model, "task", "") not in ("text-to-audio", "text-to-speech")
 

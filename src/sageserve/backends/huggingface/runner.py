@@ -12,16 +12,16 @@ from sageserve.backends import cuda
 from sageserve.backends.failures import describe, is_from_libraries
 from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.lock import PipelineLock, Turn
-from sageserve.backends.huggingface.streams import stream_text
 from sageserve.backends.huggingface.tasks.interface import (
     Answer,
     CheckedInput,
     Parameters,
     Task,
-    naming,
+    prefixing_refusals,
 )
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.tokens import VocabularyMismatch
+from sageserve.backends.huggingface.text_streamer import stream_text
 from sageserve.backends.request import Request
 from sageserve.backends.snapshot import Snapshot
 from sageserve.errors import BadRequest, SageserveError
@@ -45,7 +45,7 @@ class Work:
         self.entries = entries
         self.request = request
         self.answers: list[Any] = [None] * len(entries)
-        self.tokens = [0] * len(entries)  # The model has read so many for each input.
+        self.tokens = [0] * len(entries)  # The tokens that the model has read for each input.
         self.error: Exception | None = None
 
     def record(self, index: int, answer: Answer) -> None:
@@ -125,7 +125,7 @@ class Runner:
         budget.add_inputs(sum(task.count_rows(value, given) for value, given, _ in entries))
         for value, parameters, place in entries:
             turn.yield_lock()
-            with naming(place), self._blaming_caller():
+            with prefixing_refusals(place), self._blaming_caller():
                 items.append(task.check(value, parameters, budget))
         return items
 
@@ -163,7 +163,7 @@ class Runner:
     def _call(self, group: list[Pending], batch_size: int, turn: Turn) -> None:
         task, (item, work, number) = self._task, group[0]
         turn.begin_run(functools.partial(task.check_length, item.parameters))
-        with naming(work.entries[number].place), self._blaming_caller(turn):
+        with prefixing_refusals(work.entries[number].place), self._blaming_caller(turn):
             answers = task.run([each.item for each in group], batch_size)
         for each, answer in zip(group, answers, strict=True):
             if task.is_custom and len(each.work.answers) > 1:

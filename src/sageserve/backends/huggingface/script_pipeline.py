@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sageserve.backends.huggingface.calls import PipelineCaller, without_reply_limit
 from sageserve.backends.huggingface.media import refuse_locations, takes_media
-from sageserve.backends.huggingface.tasks.interface import Leeway
+from sageserve.backends.huggingface.pipeline_caller import PipelineCaller, without_reply_limit
+from sageserve.backends.huggingface.tasks.interface import SpeedupLimits
 from sageserve.backends.interface import Failure, ModelSetup
 from sageserve.backends.pytorch.signature import read_signature
 from sageserve.errors import BadRequest
@@ -19,7 +19,7 @@ class ScriptPipeline:
         self._caller = None
         if not setup.script_predicts:
             self._caller = PipelineCaller(pipeline, without_reply_limit(setup.settings))
-            self._caller.task.prove_grouping(Leeway())
+            self._caller.task.prove_grouping(SpeedupLimits())
         self._knows_task = self._caller is not None and not self._caller.task.is_custom
         self._has_output_fn = setup.has_hook("output_fn")  # The default one writes no stream.
         has_media = takes_media(pipeline)

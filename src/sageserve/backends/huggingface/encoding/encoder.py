@@ -13,7 +13,7 @@ from sageserve.backends.huggingface.grouping import by_length, call_budget
 Row = dict[str, list[Any]]  # The tokenizer's columns for one text or pair, such as `input_ids`.
 
 
-class Output(enum.Enum):
+class OutputKind(enum.Enum):
     """What a task reads of the model's output for a row."""
 
     EVERY_TOKEN = enum.auto()
@@ -26,7 +26,7 @@ class Encoder:
 
     grouping: str | None = None  # How rows share a call, in the log's words. None means never.
 
-    def __init__(self, pipeline: Any, output: Output) -> None:
+    def __init__(self, pipeline: Any, output: OutputKind) -> None:
         self._pipeline = pipeline
         self.output = output
         self._budget = call_budget(pipeline.device)
@@ -44,9 +44,8 @@ class Encoder:
                 yield index, self._call_alone(row)
         for group in self._divide([len(rows[index]["input_ids"]) for index in plain]):
             indexes = [plain[member] for member in group]
-            yield from zip(
-                indexes, self.run_together([rows[index] for index in indexes]), strict=True
-            )
+            outputs = self.run_together([rows[index] for index in indexes])
+            yield from zip(indexes, outputs, strict=True)
 
     def _is_plain(self, row: Row) -> bool:
         """Whether a row can share a call. A caller's options may pad it, or change its columns."""
@@ -61,7 +60,7 @@ class Encoder:
         """Return the outputs for rows that `_divide` has put together."""
         return [self._call_alone(row) for row in rows]
 
-    def spoiling_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
+    def poisoning_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
         """Make a plain call give NaN if it depends on anything that this encoder leaves out."""
         return contextlib.nullcontext()
 
@@ -82,9 +81,9 @@ class Encoder:
         return {name: torch.tensor(rows, device=device) for name, rows in batch.items()}
 
     def _part_to_read(self, output: torch.Tensor, row: Row) -> torch.Tensor:
-        if self.output is Output.LOGITS:
+        if self.output is OutputKind.LOGITS:
             return output
-        return output[: 1 if self.output is Output.FIRST_TOKEN else len(row["input_ids"])]
+        return output[: 1 if self.output is OutputKind.FIRST_TOKEN else len(row["input_ids"])]
 
 
 class PaddedEncoder(Encoder):

@@ -14,12 +14,12 @@ import torch
 from torch.nn.functional import gelu, layer_norm
 
 from sageserve.backends.huggingface.attention import CannotPack, Masks
-from sageserve.backends.huggingface.encoding.encoder import Output
-from sageserve.backends.huggingface.encoding.pack import Pack
+from sageserve.backends.huggingface.encoding.encoder import OutputKind
+from sageserve.backends.huggingface.encoding.pack_layout import PackLayout
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder, layers_of
 from sageserve.backends.huggingface.kernels import has_onednn, in_onednn_layout
 
-# The names of a layer's query, key, value, output, widening and narrowing, and of its two norms.
+# The names of a layer's projections (query, key, value, output, up and down) and of its two norms.
 _BERT = (
     "attention.self.query attention.self.key attention.self.value attention.output.dense "
     "intermediate.dense output.dense attention.output.LayerNorm output.LayerNorm"
@@ -53,14 +53,14 @@ class FusedEncoder(PackedEncoder):
 
     grouping = "inputs packed with no padding, in fused layers"
 
-    def __init__(self, pipeline: Any, output: Output) -> None:
+    def __init__(self, pipeline: Any, output: OutputKind) -> None:
         super().__init__(pipeline, output)
         self._layers = {
-            layer: _Layer(layer, self._model.config) for layer in layers_of(self._model)
+            layer: _EncoderLayer(layer, self._model.config) for layer in layers_of(self._model)
         }
 
     @contextlib.contextmanager
-    def _adapting_layers(self, pack: Pack) -> Iterator[None]:
+    def _adapting_layers(self, pack: PackLayout) -> Iterator[None]:
         for module, layer in self._layers.items():
             module.forward = functools.partial(layer.run, pack, module is self._last_layer)
         try:
@@ -70,7 +70,7 @@ class FusedEncoder(PackedEncoder):
                 del module.forward
 
 
-class _Layer:
+class _EncoderLayer:
     """Attention and a feed-forward network, each followed by its residual and a norm."""
 
     def __init__(self, module: torch.nn.Module, config: Any) -> None:
@@ -100,23 +100,28 @@ class _Layer:
         ]
 
     def run(
-        self, pack: Pack, keeps_first_tokens: bool, states: Any, masks: Any, *_: Any, **__: Any
+        self,
+        pack: PackLayout,
+        keeps_first_tokens: bool,
+        states: Any,
+        masks: Any,
+        *_: Any,
+        **__: Any,
     ) -> torch.Tensor:
         """Stand in for the module's `forward`. With `keeps_first_tokens`, give only those."""
         if not isinstance(masks, Masks):
             raise CannotPack("it has masks of its own")
         linear, tokens = torch.ops.mkldnn._linear_pointwise, states[0]
-        projection, output, widening, narrowing = self._weights
+        projection, output, up, down = self._weights
         projected = linear(tokens, *projection, "none", [], "")
-        query, key, value = projected.view(1, len(tokens), 3, self._heads, -1).permute(
-            2, 0, 3, 1, 4
-        )
+        by_head = projected.view(1, len(tokens), 3, self._heads, -1)
+        query, key, value = by_head.permute(2, 0, 3, 1, 4)
         attended = pack.attend(query, key, value, masks, first_tokens_only=keeps_first_tokens)
         if keeps_first_tokens:
             tokens = tokens[pack.starts]
         tokens = linear.binary(attended.view_as(tokens), tokens, *output, "add")
         tokens = layer_norm(tokens, *self._norms[0])
-        widened = gelu(linear(tokens, *widening, "none", [], ""))  # A fused GELU is slower.
-        tokens = linear.binary(widened, tokens, *narrowing, "add")
+        hidden = gelu(linear(tokens, *up, "none", [], ""))  # A fused GELU is slower.
+        tokens = linear.binary(hidden, tokens, *down, "add")
         tokens = layer_norm(tokens, *self._norms[1])
         return tokens[:, None] if keeps_first_tokens else tokens[None]

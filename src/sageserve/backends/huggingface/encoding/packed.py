@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 from sageserve.backends.huggingface import attention
 from sageserve.backends.huggingface.attention import CannotPack
-from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, Row
-from sageserve.backends.huggingface.encoding.pack import Pack
+from sageserve.backends.huggingface.encoding.encoder import Encoder, OutputKind, Row
+from sageserve.backends.huggingface.encoding.pack_layout import PackLayout
 from sageserve.backends.huggingface.lock import checkpoint
 from sageserve.backends.huggingface.tasks.limits import position_padding_id
 
@@ -20,12 +21,12 @@ class PackedEncoder(Encoder):
 
     grouping = "inputs packed with no padding"
 
-    def __init__(self, pipeline: Any, output: Output) -> None:
+    def __init__(self, pipeline: Any, output: OutputKind) -> None:
         super().__init__(pipeline, output)
         attention.register()
         self._model = pipeline.model
         self._padding_id = position_padding_id(self._model)
-        self._last_layer = None if output is Output.EVERY_TOKEN else layers_of(self._model)[-1]
+        self._last_layer = None if output is OutputKind.EVERY_TOKEN else layers_of(self._model)[-1]
 
     def _divide(self, lengths: list[int]) -> Iterator[list[int]]:
         """Fill calls evenly, since a last one with few tokens would waste most of its time."""
@@ -33,7 +34,7 @@ class PackedEncoder(Encoder):
         group: list[int] = []
         tokens = 0
         for index, length in enumerate(lengths):
-            share = left / -(-left // limit)
+            share = left / math.ceil(left / limit)
             if group and (tokens >= share or tokens + length > limit):
                 yield group
                 group, left, tokens = [], left - tokens, 0
@@ -49,7 +50,7 @@ class PackedEncoder(Encoder):
         # call `forward`, which skips the hook that would give way later.
         checkpoint()
         with self._pipeline.device_placement(), torch.inference_mode():
-            pack = Pack(lengths, self._budget.span_tokens, self._pipeline.device)
+            pack = PackLayout(lengths, self._budget.span_tokens, self._pipeline.device)
             inputs = self._as_tensors(batch)
             inputs["position_ids"] = self._position_ids(inputs["input_ids"][0], pack)[None]
             with pack.in_use(self._model.config), self._adapting_layers(pack):
@@ -62,7 +63,7 @@ class PackedEncoder(Encoder):
             return super().run_together(rows)
         return list(output[0].split(lengths) if self._last_layer is None else output)
 
-    def spoiling_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
+    def poisoning_skipped_work(self) -> contextlib.AbstractContextManager[Any]:
         def after_layer(layer: Any, args: Any, output: Any) -> None:
             (output[0] if isinstance(output, tuple) else output)[:, 1:] = torch.nan
 
@@ -70,17 +71,17 @@ class PackedEncoder(Encoder):
             return contextlib.nullcontext()
         return self._last_layer.register_forward_hook(after_layer)
 
-    def _position_ids(self, ids: torch.Tensor, pack: Pack) -> torch.Tensor:
+    def _position_ids(self, ids: torch.Tensor, pack: PackLayout) -> torch.Tensor:
         """Number the tokens as the model would. RoBERTa skips any padding token in a text."""
         if self._padding_id is None:
             return pack.positions
-        counts = ids != self._padding_id
-        totals = counts.cumsum(0)
+        is_counted = ids != self._padding_id
+        totals = is_counted.cumsum(0)
         firsts = torch.arange(len(ids), device=ids.device) - pack.positions
-        before = totals[firsts] - counts[firsts].long()
-        return (totals - before) * counts + self._padding_id
+        before = totals[firsts] - is_counted[firsts].long()
+        return (totals - before) * is_counted + self._padding_id
 
-    def _adapting_layers(self, pack: Pack) -> contextlib.AbstractContextManager[Any]:
+    def _adapting_layers(self, pack: PackLayout) -> contextlib.AbstractContextManager[Any]:
         """Have the last layer give a batch of first tokens, if the task reads no others."""
         if self._last_layer is None:
             return contextlib.nullcontext()
@@ -93,10 +94,9 @@ class PackedEncoder(Encoder):
 
 
 def layers_of(model: Any) -> torch.nn.ModuleList:
+    """Find the list of a model's transformer layers."""
+    count = model.config.num_hidden_layers
     for module in model.modules():
-        if (
-            isinstance(module, torch.nn.ModuleList)
-            and len(module) == model.config.num_hidden_layers
-        ):
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
             return module
     raise CannotPack("it has no list of layers")

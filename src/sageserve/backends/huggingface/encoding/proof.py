@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from sageserve.backends.failures import is_out_of_memory
-from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
+from sageserve.backends.huggingface.encoding.encoder import Encoder, OutputKind, PaddedEncoder, Row
 from sageserve.backends.huggingface.tasks.limits import embedding_rows, rope_settings
 from sageserve.logs.loggers import log
 
 PADDING_MATTERS = "padding would change this model's answers"
 
-_BIG_BIRDS = ("big_bird", "bigbird_pegasus")
+_BLOCK_SPARSE_MODELS = ("big_bird", "bigbird_pegasus")
 
 
-def proven_encoder(pipeline: Any, output: Output, kinds: Iterable[type[Encoder]]) -> Encoder:
+def proven_encoder(pipeline: Any, output: OutputKind, kinds: Iterable[type[Encoder]]) -> Encoder:
     """Return the first of these kinds that agrees with single calls, or else the plain encoder.
 
     Some networks have no mask, convolve across inputs, or take no attention function.
@@ -35,17 +35,17 @@ def proven_encoder(pipeline: Any, output: Output, kinds: Iterable[type[Encoder]]
     return plain
 
 
-def padding_objection(pipeline: Any) -> str | None:
+def unpaddable_reason(pipeline: Any) -> str | None:
     """Say why a pipeline must not pad its inputs, or return None if it may."""
     if pipeline.tokenizer.padding_side != "right":
         return PADDING_MATTERS
-    encoder = proven_encoder(pipeline, Output.EVERY_TOKEN, [PaddedEncoder])
+    encoder = proven_encoder(pipeline, OutputKind.EVERY_TOKEN, [PaddedEncoder])
     return None if encoder.grouping else PADDING_MATTERS
 
 
 def _changes_with_length(config: Any) -> bool:
     """Whether a long neighbour would change how a model reads, which no short trial shows."""
-    return config.model_type in _BIG_BIRDS or "longrope" in rope_settings(config)
+    return config.model_type in _BLOCK_SPARSE_MODELS or "longrope" in rope_settings(config)
 
 
 @torch.no_grad()
@@ -57,7 +57,7 @@ def _agrees_with(plain: Encoder, encoder: Encoder, pipeline: Any) -> bool:
     states: list[torch.Tensor] = []
     with model.base_model.register_forward_hook(lambda *call: states.append(call[-1][0])):
         together = encoder.run_together(rows)
-        with encoder.spoiling_skipped_work():
+        with encoder.poisoning_skipped_work():
             (alone,) = plain.run_together(rows[1:2])
     rounding = 3e-5 if model.dtype is torch.float32 else 4 * torch.finfo(model.dtype).eps
     if alone.ndim == 1 and not _is_close(states[0][1, 0], states[-1][0, 0], rounding):

@@ -6,11 +6,11 @@ from typing import Any
 
 from sageserve.backends.huggingface.formats import messages as reading
 from sageserve.backends.huggingface.formats.openai import (
-    ALTERNATIVES,
+    TOP_LOGPROBS,
     Fields,
     OpenAIFormat,
     Writer,
-    finish_reason,
+    openai_reason,
 )
 from sageserve.backends.huggingface.generation.chat_template import Chat, ChatTemplate
 from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
@@ -20,7 +20,7 @@ from sageserve.backends.huggingface.generation.grammar import (
     calls_grammar,
     json_grammar,
 )
-from sageserve.backends.huggingface.generation.sequence import Ending
+from sageserve.backends.huggingface.generation.sequence import FinishReason
 from sageserve.backends.huggingface.generation.text import Vocabulary
 from sageserve.backends.huggingface.generation.tool_calls import CallReader, CallSyntax, find_syntax
 from sageserve.backends.huggingface.runner import RawInput
@@ -45,9 +45,9 @@ class ChatFormat(OpenAIFormat):
 
     def __init__(self, task: Generation, model_name: str) -> None:
         super().__init__(task, model_name)
-        self.has_route = not self.objection  # Without a template, the route can say what is wrong.
-        if not (self.objection or getattr(task.pipeline.tokenizer, "chat_template", None)):
-            self.objection = (
+        self.has_route = not self.unsupported_reason  # The route then names a missing template.
+        if not (self.unsupported_reason or getattr(task.pipeline.tokenizer, "chat_template", None)):
+            self.unsupported_reason = (
                 'This model has no chat template, so it cannot take "messages". Send a text under '
                 '"prompt" or "inputs", or save the tokenizer with a chat_template.'
             )
@@ -65,7 +65,7 @@ class ChatFormat(OpenAIFormat):
             "modalities": types.refused("the model only writes text", neutral=["text"]),
             "max_completion_tokens": types.integer(1),
             "logprobs": FLAG,
-            "top_logprobs": ALTERNATIVES,
+            "top_logprobs": TOP_LOGPROBS,
             "parallel_tool_calls": FLAG,
             "chat_template_kwargs": types.nested("This model's chat_template_kwargs", switches),
         }
@@ -75,7 +75,7 @@ class ChatFormat(OpenAIFormat):
     ) -> tuple[list[RawInput], Callable[[int], Writer]]:
         if fields.get("top_logprobs") and not fields.get("logprobs"):
             raise BadRequest('top_logprobs needs "logprobs": true.', param="top_logprobs")
-        alternatives = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+        top_logprobs = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
         self._check_size(fields)
         offered = reading.read_tools(fields.get("tools", []))
         tools, is_required = reading.read_tool_choice(fields.get("tool_choice", "auto"), offered)
@@ -88,11 +88,11 @@ class ChatFormat(OpenAIFormat):
         completion = self._completion(
             chat,
             fields,
-            alternatives=alternatives,
+            top_logprobs=top_logprobs,
             grammar=self._grammar(fields, tools, is_required),
             shown_tokens=self._tokens_of(syntax) if syntax else (),
         )
-        vocabulary = None if alternatives is None else self._completer.vocabulary
+        vocabulary = None if top_logprobs is None else self._completer.vocabulary
         names = [tool.function.name for tool in tools]
         return [RawInput(completion, {}, place)], lambda _: _Writer(vocabulary, syntax, names).write
 
@@ -126,8 +126,8 @@ class ChatFormat(OpenAIFormat):
     def _check_size(self, fields: Fields) -> None:
         """Refuse what is far too large before it is read, which would slow down other callers."""
         limit = self._task.counter.limit
-        most = max(_VALUES_PER_TOKEN * limit.tokens, _MAX_VALUES)
-        if reading.has_more_values(fields["messages"], most):
+        max_values = max(_VALUES_PER_TOKEN * limit.tokens, _MAX_VALUES)
+        if reading.has_more_values(fields["messages"], max_values):
             refusal = limit.refusal(f"over {limit.tokens}", "Send fewer messages")
             raise too_long(refusal, "messages")
         for name in ("tools", "response_format"):
@@ -184,7 +184,7 @@ class _Writer:
 
     def write(self, delta: Delta) -> list[Fields]:
         text = self._reader.add(delta.text) if self._reader else delta.text
-        rest, calls = self._reader.finish() if self._reader and delta.ending else ("", [])
+        rest, calls = self._reader.finish() if self._reader and delta.finish_reason else ("", [])
         head, self._head = self._head, []
         parts = [*head, _part({"content": text + rest}, logprobs=self._logprobs(delta.tokens))]
         if calls and self._syntax:
@@ -198,10 +198,10 @@ class _Writer:
                 for index, call in enumerate(calls)
             ]
             parts.append(_part({"tool_calls": entries}))
-        if delta.ending:
-            has_called = calls and delta.ending is not Ending.LENGTH
+        if delta.finish_reason:
+            has_called = calls and delta.finish_reason is not FinishReason.LENGTH
             parts.append(
-                _part({}, reason="tool_calls" if has_called else finish_reason(delta.ending))
+                _part({}, reason="tool_calls" if has_called else openai_reason(delta.finish_reason))
             )
         return parts
 
@@ -217,7 +217,7 @@ class _Writer:
         return {
             "content": [
                 entry(token.id, token.logprob)
-                | {"top_logprobs": [entry(*each) for each in token.alternatives]}
+                | {"top_logprobs": [entry(*each) for each in token.top_logprobs]}
                 for token, _ in placed
             ]
         }

@@ -5,16 +5,16 @@ from typing import Any
 
 from sageserve.backends.huggingface.formats.interface import is_token_ids
 from sageserve.backends.huggingface.formats.openai import (
-    ALTERNATIVES,
+    TOP_LOGPROBS,
     Fields,
     OpenAIFormat,
     Writer,
-    finish_reason,
+    openai_reason,
 )
 from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.interface import naming, text_of
+from sageserve.backends.huggingface.tasks.interface import prefixing_refusals, text_of
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import ParameterType
 from sageserve.errors import BadRequest
@@ -34,7 +34,7 @@ class CompletionsFormat(OpenAIFormat):
     def own_fields(self) -> Mapping[str, ParameterType]:
         return {
             "prompt": types.ANYTHING,
-            "logprobs": ALTERNATIVES,
+            "logprobs": TOP_LOGPROBS,
             "echo": types.FLAG,
             "best_of": types.refused("choices are not ranked. Use n", neutral=1),
             "suffix": types.refused("the model is only asked to continue a text"),
@@ -43,8 +43,8 @@ class CompletionsFormat(OpenAIFormat):
     def read_inputs(
         self, fields: Fields, place: str
     ) -> tuple[list[RawInput], Callable[[int], Writer]]:
-        given, alternatives = fields["prompt"], fields.get("logprobs")
-        if fields.get("echo") and alternatives is not None:
+        given, top_logprobs = fields["prompt"], fields.get("logprobs")
+        if fields.get("echo") and top_logprobs is not None:
             reason = "A prompt's own tokens get no logprobs. Leave out echo or logprobs."
             raise BadRequest(reason, param="echo")
         is_list = isinstance(given, list) and not is_token_ids(given)
@@ -53,7 +53,7 @@ class CompletionsFormat(OpenAIFormat):
         prompts = [self._checked(prompt) for prompt in (given if is_list else [given])]
         entries = [
             RawInput(
-                self._completion(prompt, fields, alternatives=alternatives),
+                self._completion(prompt, fields, top_logprobs=top_logprobs),
                 {},
                 f"{place}Prompt {number}: " if is_list else place,
             )
@@ -62,7 +62,7 @@ class CompletionsFormat(OpenAIFormat):
 
         count = fields.get("n", 1)
         echoes = [self._text_of(prompt) if fields.get("echo") else "" for prompt in prompts]
-        with naming("echo repeats each prompt n times. "):
+        with prefixing_refusals("echo repeats each prompt n times. "):
             Budget(self._task.settings).add_reply(count * sum(map(len, echoes)))
 
         def make_writer(index: int) -> Writer:
@@ -70,8 +70,8 @@ class CompletionsFormat(OpenAIFormat):
 
             def write(delta: Delta) -> list[Fields]:
                 nonlocal unsent
-                logprobs = None if alternatives is None else self._logprobs(delta.tokens)
-                reason = delta.ending and finish_reason(delta.ending)
+                logprobs = None if top_logprobs is None else self._logprobs(delta.tokens)
+                reason = delta.finish_reason and openai_reason(delta.finish_reason)
                 text, unsent = unsent + delta.text, ""
                 return [{"text": text, "logprobs": logprobs, "finish_reason": reason}]
 
@@ -110,7 +110,7 @@ class CompletionsFormat(OpenAIFormat):
             "tokens": [name(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                {name(id): value for id, value in (*token.alternatives, (token.id, token.logprob))}
+                {name(id): value for id, value in (*token.top_logprobs, (token.id, token.logprob))}
                 for token in tokens
             ],
             "text_offset": [each.offset for each in placed],

@@ -9,10 +9,10 @@ from sageserve.backends.huggingface.formats.interface import (
     CLIENT_KEYS,
     BodyFormat,
     Record,
-    filled_list,
     given_keys,
     has_toolkits_input,
     is_token_ids,
+    nonempty_list,
 )
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks.embedding import SentenceEmbedding, TokenIds
@@ -33,7 +33,7 @@ class EmbeddingsFormat(BodyFormat):
         self._keys = {**task.parameter_types, **CLIENT_KEYS}
         self._keys["encoding_format"] = word("float", "base64")
         if not isinstance(task, SentenceEmbedding):
-            self.objection = (
+            self.unsupported_reason = (
                 f'"input" asks for embeddings, but the model is loaded for {task.name}. Put the '
                 'text under "inputs". A sentence-transformers model gives embeddings with no '
                 "HF_TASK, or with sentence-similarity."
@@ -68,7 +68,7 @@ class EmbeddingsFormat(BodyFormat):
             return Record([RawInput(_input(given), parameters, place)], reply)
         entries = [
             RawInput(_input(value), parameters, f"{place}Input {number}: ")
-            for number, value in enumerate(filled_list(given, "input", '["Some text"]'), 1)
+            for number, value in enumerate(nonempty_list(given, "input", '["Some text"]'), 1)
         ]
         return Record(entries, reply)
 

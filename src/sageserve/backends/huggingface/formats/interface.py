@@ -24,8 +24,8 @@ class Record(NamedTuple):
     """A body, or one record of JSON Lines, divided into inputs."""
 
     entries: list[RawInput]
-    reply: Callable[[list[Any], int], Any]  # It gets their answers, and the tokens that were read.
-    # For a stream, this turns the text into events. It can ask for the whole reply at the end.
+    reply: Callable[[list[Any], int], Any]  # This gets the answers and the count of input tokens.
+    # For a stream, this turns the text into events. Its second argument gives the whole reply.
     stream: Callable[[Iterator[Delta], Callable[[], Any]], Iterator[Any]] | None = None
     # The framing wraps the events, and may fix the stream's media type.
     framing: Callable[[Iterator[Any]], Iterator[Any]] = iter
@@ -35,8 +35,8 @@ class BodyFormat(ABC):
     """One shape of request and reply. /invocations takes them all, and tells them by their keys."""
 
     route = INVOCATIONS  # Every body that comes to this route has this format.
-    objection: str | None = None  # Why the model cannot answer in this format, if it cannot.
-    has_route = False  # The route exists in spite of the objection, and answers with that.
+    unsupported_reason: str | None = None  # Set if the model cannot answer in this format.
+    has_route = False  # Whether the route exists even then, to give callers that reason.
 
     @abstractmethod
     def recognizes(self, data: Any) -> bool:
@@ -58,10 +58,11 @@ def given_keys(data: Any) -> dict[str, Any]:
 
 
 def has_toolkits_input(keys: Collection[str], task: Task) -> bool:
+    """Whether a body with these keys names an input as the toolkit's format does."""
     return any(key in keys for key in ("inputs", *task.parts))
 
 
-def filled_list(value: Any, name: str, example: str) -> list[Any]:
+def nonempty_list(value: Any, name: str, example: str) -> list[Any]:
     if not (isinstance(value, list) and value):
         raise BadRequest(f"{name} is {value!r:.100}, but it must be a list such as {example}.")
     return value

@@ -24,9 +24,9 @@ class Tool(NamedTuple):
     for_template: dict[str, Any]
 
 
-def has_more_values(given: Any, most: int) -> bool:
+def has_more_values(given: Any, limit: int) -> bool:
     """Whether JSON has over so many values. It looks at no more, so that a refusal is quick."""
-    values, left = [given], most
+    values, left = [given], limit
     for value in values:  # The list grows, so depth costs no recursion.
         if isinstance(value, dict | list):
             left -= len(value)

@@ -14,24 +14,24 @@ from sageserve.backends.huggingface.formats.interface import (
     Record,
     given_keys,
 )
-from sageserve.backends.huggingface.generation.choice import Choice, Delta
+from sageserve.backends.huggingface.generation.choice import Delta, GeneratedChoice
 from sageserve.backends.huggingface.generation.plan import can_plan
-from sageserve.backends.huggingface.generation.sequence import Ending
+from sageserve.backends.huggingface.generation.sequence import FinishReason
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.completion import Completer, Completion
-from sageserve.backends.huggingface.tasks.continuation import Continuation
 from sageserve.backends.huggingface.tasks.decoding import GREEDY_BELOW, SEED, STOPS, as_list
 from sageserve.backends.huggingface.tasks.generation import Generation
 from sageserve.backends.huggingface.tasks.limits import OverLimit
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType, integer, number
+from sageserve.backends.huggingface.tasks.text_generation import TextGeneration
 from sageserve.errors import BadRequest
 
 Fields = dict[str, Any]
 # A writer turns one choice's deltas into that choice's parts of chunks.
 Writer = Callable[[Delta], list[Fields]]
 
-ALTERNATIVES = integer(0, 20)
+TOP_LOGPROBS = integer(0, 20)
 
 _MAX_BIASED = 1000
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
@@ -57,13 +57,13 @@ class OpenAIFormat(BodyFormat):
     def __init__(self, task: Generation, model_name: str) -> None:
         self._task = task
         self._model_name = model_name
-        if not isinstance(task, Continuation):
-            self.objection = (
+        if not isinstance(task, TextGeneration):
+            self.unsupported_reason = (
                 f'"{self.key}" needs a model for text-generation, but this one is loaded for '
                 f'{task.name}. Put the text under "inputs".'
             )
         elif not can_plan():
-            self.objection = (
+            self.unsupported_reason = (
                 f'"{self.key}" needs transformers 4.56 or later. Install that, or put the text '
                 'under "inputs".'
             )
@@ -85,7 +85,7 @@ class OpenAIFormat(BodyFormat):
             "model": fields.get("model") or self._model_name,
         }
 
-        def reply(answers: list[list[Choice]], tokens: int) -> Fields:
+        def reply(answers: list[list[GeneratedChoice]], tokens: int) -> Fields:
             choices = [choice for answer in answers for choice in answer]
             generated = sum(len(choice.tokens) for choice in choices)
             usage = {"prompt_tokens": tokens, "completion_tokens": generated}
@@ -130,7 +130,7 @@ class OpenAIFormat(BodyFormat):
 
     @property
     def _completer(self) -> Completer:
-        assert isinstance(self._task, Continuation)
+        assert isinstance(self._task, TextGeneration)
         return self._task.completer
 
     def _common_fields(self) -> dict[str, ParameterType]:
@@ -180,8 +180,8 @@ class OpenAIFormat(BodyFormat):
         )
 
 
-def finish_reason(ending: Ending) -> str:
-    return "length" if ending is Ending.LENGTH else "stop"
+def openai_reason(finish_reason: FinishReason) -> str:
+    return "length" if finish_reason is FinishReason.LENGTH else "stop"
 
 
 def _sampling(fields: Fields) -> dict[str, Any]:

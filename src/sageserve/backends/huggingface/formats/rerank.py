@@ -11,9 +11,9 @@ from sageserve.backends.huggingface.formats.interface import (
     CLIENT_KEYS,
     BodyFormat,
     Record,
-    filled_list,
     given_keys,
     has_toolkits_input,
+    nonempty_list,
 )
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
@@ -50,10 +50,10 @@ class RerankFormat(BodyFormat):
         self._task = task
         self._model_name = model_name
         if isinstance(task, Ranking):
-            self.objection = task.cross_encoding.objection
+            self.unsupported_reason = task.cross_encoding.unsupported_reason
             self._activation = task.cross_encoding.activation
         else:
-            self.objection = (
+            self.unsupported_reason = (
                 f"This {task.name} model cannot rerank, which takes a classifier with one label. "
                 'Put its texts under "inputs", or serve a cross-encoder.'
             )
@@ -61,7 +61,8 @@ class RerankFormat(BodyFormat):
     def recognizes(self, data: Any) -> bool:
         keys = given_keys(data).keys()
         if isinstance(self._task, Ranking) and keys.isdisjoint(("inputs", "text_pair")):
-            # A `text` beside a query is a slip, and its score by itself would mean nothing.
+            # A body with `query` and `text` is refused here, since the toolkit's format would
+            # score the text by itself.
             return "query" in keys or ("text" not in keys and not keys.isdisjoint(_OPTIONS))
         is_rerank = "query" in keys or "text_pairs" in keys
         return is_rerank and not has_toolkits_input(keys, self._task)
@@ -80,11 +81,12 @@ class RerankFormat(BodyFormat):
             )
         (key,) = keys
         if key == "text_pairs":
-            pairs = list(map(_pair, filled_list(body.pop(key), key, '[["A question", "A text"]]')))
+            given = nonempty_list(body.pop(key), key, '[["A question", "A text"]]')
+            pairs = [_pair(each) for each in given]
         else:
             if not isinstance(query := body.pop("query", None), str):
                 raise BadRequest(f"query is {query!r:.100}, but it must be a text.")
-            passages = filled_list(body.pop(key), key, '["A passage"]')
+            passages = nonempty_list(body.pop(key), key, '["A passage"]')
             pairs = [Pair(query, _passage(each, key)) for each in passages]
         options = read_parameters(body, _OPTIONS[key], f'A request with "{key}"')
         entries = [

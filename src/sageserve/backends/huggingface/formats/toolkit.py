@@ -7,7 +7,7 @@ from typing import Any
 from sageserve.backends.huggingface.formats.interface import LITELLM_ADDRESS, BodyFormat, Record
 from sageserve.backends.huggingface.generation.choice import Delta
 from sageserve.backends.huggingface.runner import RawInput
-from sageserve.backends.huggingface.tasks.interface import Parameters, Task, naming
+from sageserve.backends.huggingface.tasks.interface import Parameters, Task, prefixing_refusals
 from sageserve.errors import BadRequest
 
 
@@ -31,7 +31,7 @@ class ToolkitFormat(BodyFormat):
             raise BadRequest('The request has no inputs. Send such as {"inputs": "Some text"}.')
         if stream and not task.can_stream:
             raise BadRequest('Only generated text can be streamed. Leave out "stream".')
-        # A beam search would know its text only at its end.
+        # A stream overrules the model's default of a beam search, whose text is known only at last.
         common = task.read({"num_beams": 1} | given if stream else given)
         parameters = task.resolve(dict(common))
 
@@ -50,14 +50,17 @@ class ToolkitFormat(BodyFormat):
         for number, value in enumerate(values, 1):
             where, own_parameters = f"{place}Input {number}: ", parameters
             if isinstance(value, dict):  # Such an object, like a row of CSV, is read as a body is.
-                with naming(where):
+                with prefixing_refusals(where):
                     _, value, own = self._read_keys(value)
                     own_parameters = task.resolve(common | task.read(own)) if own else parameters
             entries.append(RawInput(value, own_parameters, where))
         return Record(entries, reply)
 
     def _read_keys(self, body: Mapping[Any, Any]) -> tuple[Any, Any, Parameters]:
-        """Return a body's `inputs`, those joined with their other parts, and its parameters."""
+        """Return a body's `inputs` as sent, the same with their parts joined, and its parameters.
+
+        A parameter or a part counts under `parameters`, beside `inputs`, or inside `inputs`.
+        """
         task, rest = self._task, dict(body)
         if not isinstance(given := rest.pop("parameters", None), dict | None):
             raise BadRequest('"parameters" must be an object, such as {"top_k": 2}.')

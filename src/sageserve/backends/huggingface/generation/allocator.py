@@ -19,7 +19,7 @@ _LONE_RESERVE = 64 * MIB  # A sequence that runs alone may leave only this much.
 _SERVER_BYTES = 200 * MIB  # The server's other processes take about so much.
 _MIN_LONE_ROOM = 128 * MIB  # A worker's size includes shared libraries, so it overstates its use.
 _SPARE_TOKENS = 128  # A cache grows by at least so many, since growing copies it.
-_PATIENCE_SECONDS = 10  # A sequence waits this long for memory that this worker does not hold.
+_MEMORY_WAIT_SECONDS = 10  # A sequence waits this long for memory that this worker does not hold.
 
 
 class CacheBudget:
@@ -123,7 +123,7 @@ class CacheAllocator:
         """Fail the oldest sequence if memory has not come, although all others have given way."""
         self._caches.pop(sequence, None)  # Without the old cache, the new one may fit.
         now = time.monotonic()
-        if now - self._starved_since.setdefault(sequence, now) > _PATIENCE_SECONDS:
+        if now - self._starved_since.setdefault(sequence, now) > _MEMORY_WAIT_SECONDS:
             size, room = self._shape.size(_next_capacity(sequence)), max(self._budget.room(0), 0)
             sequence.fail(
                 OutOfResources(
@@ -135,6 +135,7 @@ class CacheAllocator:
 
 
 def _next_capacity(sequence: Sequence) -> int:
+    """Return the tokens that a sequence's next cache holds. Longer replies grow by more."""
     length = len(sequence.tokens)
     generated = length - len(sequence.plan.prompt)
     return min(length + max(_SPARE_TOKENS, generated // 4), sequence.plan.max_length)

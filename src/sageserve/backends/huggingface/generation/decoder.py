@@ -10,7 +10,7 @@ import torch
 from sageserve.backends.huggingface import attention
 from sageserve.backends.huggingface.attention import CannotPack, Masks, RowLayout, Rule
 from sageserve.backends.huggingface.generation.cache import CacheShape
-from sageserve.backends.huggingface.generation.step import Chunk, Step
+from sageserve.backends.huggingface.generation.step_layout import Chunk, StepLayout
 
 
 class Decoder:
@@ -35,7 +35,7 @@ class Decoder:
         ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
         wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
         tokens = [token for chunk in chunks for token in chunk.tokens]
-        step = Step(chunks, on_layer)
+        step = StepLayout(chunks, on_layer)
         logits = self._forward(step, tokens, step.positions, wanted)
         for chunk in chunks:
             chunk.cache.extend(len(chunk.tokens))
@@ -57,16 +57,16 @@ class Decoder:
         return output.logits[0, : len(wanted)].float()
 
     def _find_cache_shape(self) -> CacheShape:
-        survey = _Survey()
-        self._forward(survey, [0], [0], [0])
-        if not survey.seen:
+        probe = _ShapeProbe()
+        self._forward(probe, [0], [0], [0])
+        if not probe.seen:
             raise CannotPack("it has an attention of its own")
-        if len(set(survey.seen)) > 1:
+        if len(set(probe.seen)) > 1:
             raise CannotPack("its keys and values differ in their shape or their device")
-        return CacheShape(len(survey.seen) // 2, *survey.seen[0])
+        return CacheShape(len(probe.seen) // 2, *probe.seen[0])
 
 
-class _Survey:
+class _ShapeProbe:
     """A layout for one token, which only records what each layer would keep."""
 
     def __init__(self) -> None:

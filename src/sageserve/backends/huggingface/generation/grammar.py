@@ -88,13 +88,18 @@ def _text_or_calls(template: ChatTemplate, syntax: CallSyntax) -> list[str]:
         until_marker = f"until_marker[lazy]: {_ANY_TEXT} {_quote(marker)}"
         return [f"start: TEXT | until_marker {rest} calls", until_marker, text]
     thought = "".join(f"<[{id}]> TEXT? " for id in template.thought_tokens)
-    return [f"start: TEXT? {f'({thought})?' if thought else ''} ({opening} calls)?", text]
+    optional_thought = f"({thought})?" if thought else ""
+    return [f"start: TEXT? {optional_thought} ({opening} calls)?", text]
 
 
 def _literal(template: ChatTemplate, text: str) -> str:
     """Write a fixed text, with its control tokens by their ids."""
-    parts = enumerate(template.split(text))
-    return " ".join(f"<[{template.id_of(p)}]>" if i % 2 else _quote(p) for i, p in parts if p)
+    terms = [
+        f"<[{template.id_of(part)}]>" if index % 2 else _quote(part)
+        for index, part in enumerate(template.split(text))
+        if part
+    ]
+    return " ".join(terms)
 
 
 class GrammarCompiler:
@@ -117,9 +122,8 @@ class GrammarCompiler:
         try:
             matcher = LLMatcher(self._vocabulary, grammar.text, log_level=0)
         except ValueError as error:
-            raise _refusal(
-                grammar.field, f"llguidance cannot read the tokenizer: {error}"
-            ) from None
+            reason = f"llguidance cannot read the tokenizer: {error}"
+            raise _refusal(grammar.field, reason) from None
         if complaint := matcher.get_error():
             raise _refusal(grammar.field, complaint)
         return GrammarConstraint(matcher, grammar.field)
@@ -154,7 +158,7 @@ class GrammarConstraint:
         self._check()
 
     def _check(self) -> None:
-        """A grammar can turn out to be too complex only now, and would then end the text."""
+        """Refuse a grammar that proves too complex only now, as it would end the text early."""
         if self._matcher.is_error():
             raise _refusal(self._field, self._matcher.get_error())
 
@@ -169,6 +173,7 @@ def _quote(text: str) -> str:
 
 
 def _refusal(field: str, reason: str) -> BadRequest:
+    """Make the error, without those parts of llguidance's complaint that are not for callers."""
     reason = re.sub(r"^at \d+\(\d+\): ", "", reason.strip().partition("\n")[0])
     reason = re.sub("Enable 'coerce_one_of'.*", "Use anyOf.", reason)
     return BadRequest(f"{field} cannot be enforced: {reason:.500}", param=field.split()[0])

@@ -1,11 +1,11 @@
-"""One request's inputs on their way to their answers."""
+"""Describes the generation for one input as a job, and runs the jobs of one request."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from sageserve.backends.huggingface.generation.choice import Choice, Delta
+from sageserve.backends.huggingface.generation.choice import Delta, GeneratedChoice
 from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.plan import Plan
 from sageserve.backends.huggingface.generation.sampling import Constraint, Sampler
@@ -23,9 +23,9 @@ class GenerationJob:
     seed: int  # The first sequence has this one, and each further sequence the next.
     stops: Collection[str]
     make_detokenizer: Callable[[], Detokenizer]
-    answer: Callable[[list[Choice]], Any]
+    answer: Callable[[list[GeneratedChoice]], Any]
     make_constraints: Callable[[], list[Constraint]] = list
-    alternatives: int | None = None  # With a number, each token has its logprob and so many others.
+    top_logprobs: int | None = None  # With a number, tokens get logprobs and so many others.
 
 
 class RunningJobs:
@@ -39,22 +39,22 @@ class RunningJobs:
         self._request = request
         self._meter = meter
         self._inbox: SimpleQueue[tuple[Sequence, Token | Exception]] = SimpleQueue()
-        self._running: dict[Sequence, tuple[Choice, Callable[[], None]]] = {}
+        self._running: dict[Sequence, tuple[GeneratedChoice, Callable[[], None]]] = {}
         self._started = 0
 
     def start(self, job: GenerationJob, on_answer: Callable[[Any], None]) -> None:
         """Submit a job's sequences. `read` calls `on_answer` once they have all ended."""
-        choices: list[Choice] = []
+        choices: list[GeneratedChoice] = []
 
         def on_end() -> None:
-            if all(choice.ending for choice in choices):
+            if all(choice.finish_reason for choice in choices):
                 on_answer(job.answer(choices))
 
         sequences = []
         for index in range(job.plan.sequences):
             sampler = Sampler(job.plan, job.seed + index, job.make_constraints())
-            sequence = Sequence(job.plan, sampler, job.alternatives, self._request, self._deliver)
-            choices.append(Choice(self._started, job.make_detokenizer(), job.stops))
+            sequence = Sequence(job.plan, sampler, job.top_logprobs, self._request, self._deliver)
+            choices.append(GeneratedChoice(self._started, job.make_detokenizer(), job.stops))
             self._running[sequence] = choices[-1], on_end
             self._started += 1
             sequences.append(sequence)
@@ -72,7 +72,7 @@ class RunningJobs:
             choice, on_end = self._running[sequence]
             delta = choice.add(token)
             self._meter.count_token(sequence, token.made_at)
-            if delta.ending:
+            if delta.finish_reason:
                 self._end(sequence)
                 on_end()
             yield delta

@@ -50,11 +50,11 @@ class OneByOne:
 def generate_with(
     model: Any,
     prompt: list[int],
-    most: int,
+    max_new_tokens: int,
     choose: Callable[[torch.Tensor], tuple[int, bool]],
     **settings: Any,
 ) -> None:
-    """Run `generate` for up to `most` tokens, and let `choose` pick each from the raw logits.
+    """Run `generate`, and let `choose` pick each from the raw logits.
 
     `choose` also says whether its token is the last.
     """
@@ -80,5 +80,5 @@ def generate_with(
         options["stopping_criteria"] = StoppingCriteriaList([*lengths, has_ended])
         return model._sample(input_ids, **options)
 
-    options = {"max_new_tokens": most, "do_sample": False, "custom_generate": run_loop}
+    options = {"max_new_tokens": max_new_tokens, "do_sample": False, "custom_generate": run_loop}
     model.generate(**one_sequence(model, prompt), **options, **settings)

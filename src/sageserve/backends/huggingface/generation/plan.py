@@ -18,14 +18,14 @@ class Plan(NamedTuple):
     """What `generate` would do with one prompt."""
 
     prompt: list[int]
-    max_length: int  # The prompt counts towards it.
+    max_length: int  # The prompt counts towards this length.
     sequences: int  # How many sequences there are to be.
-    samples: bool
+    samples: bool  # Otherwise the search is greedy.
     processors: list[Any]
     criteria: list[Any]  # The stopping criteria, apart from the length and the end tokens.
     end_tokens: frozenset[int]
     padding: int  # `generate` fills up the shorter sequences with this token.
-    objection: str | None  # What it does beyond picking one token after another, if anything.
+    unsupported_reason: str | None  # What `generate` would do that our sequences cannot.
 
 
 class _Planned(Exception):
@@ -36,6 +36,7 @@ class _Planned(Exception):
 
 
 def can_plan() -> bool:
+    """Whether transformers is recent enough to hand its set-up to a function of ours."""
     import transformers
 
     return tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
@@ -72,7 +73,7 @@ def _raise_plan(
 
     config = generation_config
     ends, padding = config._eos_token_tensor, config._pad_token_tensor
-    counted = (EosTokenCriteria, MaxLengthCriteria)
+    handled = (EosTokenCriteria, MaxLengthCriteria)
     raise _Planned(
         Plan(
             prompt=input_ids[0].tolist(),
@@ -80,15 +81,15 @@ def _raise_plan(
             sequences=len(input_ids),
             samples=bool(config.do_sample),
             processors=list(logits_processor),
-            criteria=[each for each in stopping_criteria if not isinstance(each, counted)],
+            criteria=[each for each in stopping_criteria if not isinstance(each, handled)],
             end_tokens=frozenset(() if ends is None else ends.tolist()),
             padding=0 if padding is None else int(padding),
-            objection=_objection(config),
+            unsupported_reason=_unsupported_reason(config),
         )
     )
 
 
-def _objection(config: Any) -> str | None:
+def _unsupported_reason(config: Any) -> str | None:
     if (mode := config.get_generation_mode().value) not in _PLAIN_SEARCHES:
         return str(mode).replace("_", " ")
     if config.guidance_scale not in (None, 1):  # Its processor calls the model.

@@ -11,10 +11,10 @@ from sageserve.backends.huggingface import kernels
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.cache import Cache
 from sageserve.backends.huggingface.generation.decoder import Decoder
-from sageserve.backends.huggingface.generation.fused import can_fuse, speed_up
+from sageserve.backends.huggingface.generation.fused import can_fuse, replace_kernels
 from sageserve.backends.huggingface.generation.one_by_one import generate_with
-from sageserve.backends.huggingface.generation.step import Chunk
-from sageserve.backends.huggingface.tasks.limits import is_stock, rope_settings
+from sageserve.backends.huggingface.generation.step_layout import Chunk
+from sageserve.backends.huggingface.tasks.limits import is_library_class, rope_settings
 from sageserve.logs.loggers import log
 
 _TEXT = "Anna liked the new bridge in Cologne, and so she walked across it twice on that same day."
@@ -51,8 +51,9 @@ def proven_decoder(model: Any, tokenizer: Any, room: float) -> tuple[Decoder, st
 
 
 def _check_kind(model: Any) -> None:
+    """Raise `CannotPack` for a kind of model whose faults a short trial would not show."""
     config = model.config.get_text_config(decoder=True)
-    if not is_stock(model):
+    if not is_library_class(model):
         raise CannotPack("its class is not one of transformers' own")
     if (model.generation_config.num_beams or 1) > 1:
         raise CannotPack("its config asks for a beam search")
@@ -72,9 +73,10 @@ def _candidates(model: Any, room: float) -> Iterator[tuple[str, Callable[[Any], 
     """Yield the ways to adapt the model's twin, the quickest first, each with its name."""
     if kernels.has_onednn(model):
         may_copy = 2 * sum(4 * each.numel() for each in model.parameters()) <= room
+        replace = functools.partial(replace_kernels, may_copy=may_copy)
         if can_fuse(model):
-            yield "fused layers", functools.partial(speed_up, may_copy=may_copy, fuses=True)
-        yield "oneDNN's products", functools.partial(speed_up, may_copy=may_copy, fuses=False)
+            yield "fused layers", functools.partial(replace, fuses=True)
+        yield "oneDNN's products", functools.partial(replace, fuses=False)
     yield "the model's own layers", lambda _: None
 
 
@@ -91,7 +93,7 @@ def _logits_of_generate(model: Any, ids: list[int]) -> torch.Tensor:
 
 
 def _logits_in_shared_steps(decoder: Decoder, ids: list[int]) -> torch.Tensor:
-    """Do the same with the prompt in two chunks, between sequences at other positions."""
+    """Return the decoder's logits, with the prompt in two chunks and between other sequences."""
     cache, before, after = (Cache(decoder.cache_shape, 2 * len(ids)) for _ in range(3))
     rows = []
     for end in (_PROMPT_TOKENS // 2, *range(_PROMPT_TOKENS, len(ids))):

@@ -10,8 +10,8 @@ import torch
 from sageserve.backends.huggingface.generation.plan import Plan
 from sageserve.errors import BadRequest, SageserveError
 
-# These processors of transformers look only at the scores that are left, and not at whose they are.
-_TAIL_CUTTERS = {
+# These processors of transformers read only the scores, and not which token has which.
+_SCORE_FILTERS = {
     f"{name}LogitsWarper" for name in ("TopP", "MinP", "Typical", "Epsilon", "Eta")
 } | {"LogitNormalization"}
 
@@ -40,7 +40,7 @@ class Penalties:
             scores[list(self._changes)] += scores.new_tensor(list(self._changes.values()))
 
     def accept(self, token: int) -> None:
-        if penalty := self._frequency + (token not in self._seen) * self._presence:
+        if penalty := self._frequency + (0 if token in self._seen else self._presence):
             self._changes[token] -= penalty
         self._seen.add(token)
 
@@ -52,7 +52,7 @@ class Sampler:
         self._samples = plan.samples
         self._constraints = list(constraints)
         self._generator = torch.Generator().manual_seed(seed % 2**64)
-        self._processors, self._top_k, self._tail_cutters = _split_at_top_k(plan.processors)
+        self._processors, self._top_k, self._score_filters = _split_at_top_k(plan.processors)
 
     def choose(self, ids: torch.Tensor, logits: torch.Tensor) -> int:
         """Return the token to follow a row of `ids`."""
@@ -64,7 +64,7 @@ class Sampler:
         candidates = None
         if self._top_k:
             scores, candidates = self._best_of(scores)
-            for processor in self._tail_cutters:
+            for processor in self._score_filters:
                 scores = processor(ids, scores)
         token = self._draw(scores[0].cpu())
         token = token if candidates is None else int(candidates[token])
@@ -104,6 +104,6 @@ def _split_at_top_k(processors: list[Any]) -> tuple[list[Any], int, list[Any]]:
     names = [type(each).__name__ for each in processors]
     if "TopKLogitsWarper" in names:
         place = names.index("TopKLogitsWarper")
-        if _TAIL_CUTTERS.issuperset(names[place + 1 :]):
+        if _SCORE_FILTERS.issuperset(names[place + 1 :]):
             return processors[:place], processors[place].top_k, processors[place + 1 :]
     return processors, 0, []

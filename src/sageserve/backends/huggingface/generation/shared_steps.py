@@ -17,7 +17,7 @@ from sageserve.backends import cuda
 from sageserve.backends.huggingface.generation.allocator import CacheAllocator, CacheBudget
 from sageserve.backends.huggingface.generation.decoder import Decoder
 from sageserve.backends.huggingface.generation.sequence import Sequence
-from sageserve.backends.huggingface.generation.step import Chunk
+from sageserve.backends.huggingface.generation.step_layout import Chunk
 from sageserve.backends.request import Request
 
 _MAX_SEQUENCES = 128  # Each sequence of a step has a row of logits, of up to 1 MB.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # Tokenizers write this for the first bytes of one.
-_MAX_CONTEXT = 8
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # Tokenizers write this for half of a character.
+_MAX_CONTEXT = 8  # The first new token is decoded after so many of the prompt's.
 _MAX_PENDING = 128  # After so many tokens that complete no character, their bytes are invalid.
 
 
@@ -37,11 +37,9 @@ class Vocabulary:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
         alphabet = _byte_alphabet()
-        return (
-            bytes(map(alphabet.__getitem__, name))
-            if set(name) <= alphabet.keys()
-            else text.encode()
-        )
+        if set(name) <= alphabet.keys():
+            return bytes(alphabet[character] for character in name)
+        return text.encode()
 
 
 class Detokenizer:
@@ -59,8 +57,8 @@ class Detokenizer:
         ids = [id for id in prompt[-_MAX_CONTEXT:] if id not in self._hidden]
         endings = (ids[start:] for start in range(len(ids) + 1))
         self._window = next(each for each in endings if _INCOMPLETE not in vocabulary.decode(each))
-        self._known = len(self._window)  # The text of the window's first tokens has been given.
-        self._given = len(vocabulary.decode(self._window))  # So many of its characters have.
+        # These count the window's tokens and its characters that have been given out.
+        self._known, self._given = len(self._window), len(vocabulary.decode(self._window))
 
     def add(self, id: int) -> str:
         if id in self._hidden:
@@ -107,6 +105,7 @@ class StopFilter:
 
 
 def before_stop(text: str, stops: Collection[str]) -> str:
+    """Cut a text before the first stop string in it, if it has one."""
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 

@@ -104,7 +104,7 @@ class CallReader:
 
 
 def find_syntax(template: ChatTemplate) -> CallSyntax | None:
-    """Return None if the template leaves out tools, or writes calls in another form than JSON."""
+    """Learn how a template writes calls. Return None if it has no tools, or no calls in JSON."""
     for id_form in _ID_FORMS:
         for count in (2, 1):
             with contextlib.suppress(BadRequest):

@@ -45,7 +45,7 @@ _SECOND_COPY = re.compile(r"\.(modules_to_save|original_module|token_adapter)\."
 _HEAD = re.compile(r"(classifier|score|classification_head)(\.out_proj|\.\d+)?\.weight")
 _NAME = "default"  # peft's name for a model's only adapter.
 _LAYERS_TO_COMPARE = 8
-_SHARE_TOLERANCE = 0.3
+_SHARE_TOLERANCE = 0.3  # A base counts as merged if `_merged_share` is this close to 1.
 
 
 class AdaptedModel:

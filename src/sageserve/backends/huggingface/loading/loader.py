@@ -103,11 +103,11 @@ class _Loader:
             place = linked_folder(files_of(found), found.model, config)
         with naming_damage(found), place as folder, self._explaining_failure(found.model):
             _check_packages(found.model)
-            from sageserve.backends.huggingface.loading import registry, weights
+            from sageserve.backends.huggingface.loading import task_names, weights
 
             pipeline, task, report = self._build(folder, found.model, found.task)
             if missing := weights.needed_for(task, report.missing):
-                advice = registry.how_to_name_task(self.settings.hf_task)
+                advice = task_names.how_to_name_task(self.settings.hf_task)
                 raise ModelError(
                     f"The model's files lack weights that {task} needs, such as {missing[0]}, so "
                     f"its answers would be random. {advice}, to the task that it was trained for."
@@ -124,7 +124,7 @@ class _Loader:
             _check_packages(found.model)
             import transformers
 
-            from sageserve.backends.huggingface.loading import onnx_weights, registry
+            from sageserve.backends.huggingface.loading import onnx_weights, task_names
             from sageserve.backends.huggingface.pipelines import cross_encoder
 
             trust, asked = self.trusts_code, self.settings.hf_task
@@ -132,14 +132,14 @@ class _Loader:
             # A file has its head built in. So one that is saved without any gives only features.
             is_bare = config.architectures == [_base_class_name(config)]
             features = "feature-extraction" if is_bare else None
-            task = asked or registry.infer_task(folder, config.architectures, features)
-            task = registry.main_name(TASK_ALIASES.get(task, task), folder, config)
+            task = asked or task_names.infer_task(folder, config.architectures, features)
+            task = task_names.main_name(TASK_ALIASES.get(task, task), folder, config)
             model = onnx_weights.build_model(file, config, task, self.device, trust)
             part = "image_processor" if task == "image-classification" else "tokenizer"
             options = {part: str(folder), "trust_remote_code": trust} | self.options
-            name = registry.pipeline_name(task, config, asked)
+            name = task_names.pipeline_name(task, config, asked)
             pipeline = transformers.pipeline(name, model, **options | {"device": "cpu"})
-            cross_encoder.remember(pipeline, folder)
+            cross_encoder.attach_settings(pipeline, folder)
             model.name_or_path = config.name_or_path = str(found.model)
             if "tokenizer" not in self.options and _lacks_vocabulary(pipeline.tokenizer, folder):
                 raise _no_tokenizer(found.model)
@@ -197,20 +197,19 @@ class _Loader:
         """
         import transformers
 
-        from sageserve.backends.huggingface.loading import registry, shared_base, weights
+        from sageserve.backends.huggingface.loading import shared_base, task_names, weights
         from sageserve.backends.huggingface.pipelines import cross_encoder
 
         transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
         trust, asked = self.trusts_code, self.settings.hf_task
         config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
         trained_for = adapted.task if adapted else None
-        task = (
-            asked or stated_task or registry.infer_task(folder, config.architectures, trained_for)
-        )
+        task = asked or stated_task
+        task = task or task_names.infer_task(folder, config.architectures, trained_for)
         if task == "text-generation" or fused.is_known(config):
             kernels.bound_caches()
-        task = registry.main_name(task, folder, config)
-        name = registry.pipeline_name(task, config, asked)
+        task = task_names.main_name(task, folder, config)
+        name = task_names.pipeline_name(task, config, asked)
         options = self._pipeline_options(config, source)
         if adapted and adapted.has_common_base and self._can_share(config):
             dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
@@ -223,7 +222,7 @@ class _Loader:
             if is_tokenizers and not ("tokenizer" in options or present(folder, *TOKENIZER_FILES)):
                 raise _no_tokenizer(source) from error
             raise
-        cross_encoder.remember(pipeline, folder)
+        cross_encoder.attach_settings(pipeline, folder)
         pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
         weights.refuse_wrapped_model(report, source)
         weights.remove_random_pooler(report, pipeline)

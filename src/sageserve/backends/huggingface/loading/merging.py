@@ -17,7 +17,7 @@ from sageserve.backends.huggingface.loading.weights import release_files
 # The merge of these kinds only rewrites the weights of the base's layers, so it can be undone.
 _KINDS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
 _SAMPLE = "It was a good day, and the 12 kettles that we had ordered came before the night."
-_TOLERANCE = 1e-4  # Of an output's largest value.
+_TOLERANCE = 1e-4  # This is a share of an output's largest value.
 
 
 def merge(pipeline: Any, wrapper: Any, memory: int | None) -> str | None:

@@ -19,17 +19,17 @@ class CrossEncoding(NamedTuple):
     prompt: str = ""  # It goes before the query.
     max_length: int | None = None
     activation: Callable[[torch.Tensor], torch.Tensor] = torch.sigmoid
-    objection: str | None = None  # Why we cannot give the library's scores, if we cannot.
+    unsupported_reason: str | None = None  # Why we cannot give the library's scores, if we cannot.
 
 
-def remember(pipeline: Any, folder: Path) -> None:
-    """Read a reranker's settings during its load, since an adapter's joined folder then goes."""
+def attach_settings(pipeline: Any, folder: Path) -> None:
+    """Keep a reranker's settings on its pipeline, since a linked folder ends with the load."""
     if getattr(pipeline.model.config, "num_labels", None) == 1:
         pipeline.cross_encoding = _read(folder, pipeline.model.config)
 
 
 def settings_of(pipeline: Any) -> CrossEncoding:
-    """Return what `remember` has read, or else read it for a pipeline that a script has made."""
+    """Return the settings from the load, or read them now for a pipeline of a script's own."""
     config = pipeline.model.config
     return getattr(pipeline, "cross_encoding", None) or _read(Path(config.name_or_path), config)
 
@@ -51,12 +51,13 @@ def _read(folder: Path, config: Any) -> CrossEncoding:
         activation = library.get("activation_fn") or activation
         return CrossEncoding(prompt, text.max_length, _activation(activation))
     except UnsupportedSetting as error:
-        return CrossEncoding(
-            objection=f"This reranker has {error.what}, which needs sentence-transformers itself. "
+        reason = (
+            f"This reranker has {error.what}, which needs sentence-transformers itself. "
             "Call its CrossEncoder in a script's predict_fn."
         )
+        return CrossEncoding(unsupported_reason=reason)
     except ModelError as error:
-        return CrossEncoding(objection=str(error))
+        return CrossEncoding(unsupported_reason=str(error))
 
 
 def _activation(name: str | None) -> Callable[[torch.Tensor], torch.Tensor]:

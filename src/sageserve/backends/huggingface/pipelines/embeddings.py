@@ -15,15 +15,15 @@ from sageserve.backends.huggingface.pipelines.sentence_modules import SENTENCE, 
 
 
 class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
-    """Makes one vector for each text, by the steps that the folder's modules.json lists."""
+    """Makes one vector for each text, by the modules that the folder's modules.json lists."""
 
     def __init__(self, *, model: Any, tokenizer: Any, **parts: Any) -> None:
         folder = Path(model.name_or_path)
-        self._steps = sentence_modules.read_steps(folder)
+        self._modules = sentence_modules.read_modules(folder)
         self._text = sentence_modules.read_text_settings(folder)
         self._library = sentence_modules.read_library_settings(folder)
         self.prompts = self._library.prompts
-        self.needs_all_tokens = any(step.needs_all_tokens for step in self._steps)
+        self.needs_all_tokens = any(module.needs_all_tokens for module in self._modules)
         self._prompt_length = functools.lru_cache(maxsize=16)(self._count_prompt)
         positions = getattr(model.config, "max_position_embeddings", -1)
         limit = min(each for each in (tokenizer.model_max_length, positions) if each > 0)
@@ -62,13 +62,13 @@ class SentenceEmbeddings(OwnPipeline, Pipeline):  # type: ignore[misc]
         return row
 
     def pool(self, tokens: torch.Tensor, prompt: str, may_normalize: bool = True) -> torch.Tensor:
-        """Make a text's vector of its tokens'. A last Normalize module can be left out."""
-        steps = (
-            self._steps[:-1] if self._steps[-1].normalizes and not may_normalize else self._steps
-        )
+        """Pool the tokens' vectors into one. A last Normalize module can be left out."""
+        modules = self._modules
+        if modules[-1].normalizes and not may_normalize:
+            modules = modules[:-1]
         features, prompt_length = {TOKENS: tokens}, self._prompt_length(prompt)
-        for step in steps:
-            features[step.writes] = step.run(features[step.reads], prompt_length)
+        for module in modules:
+            features[module.writes] = module.run(features[module.reads], prompt_length)
         return features[SENTENCE]
 
     def resize(

@@ -11,12 +11,11 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pipelines.base import ChunkPipeline
 
-from sageserve.backends.huggingface.pipelines.base import PREFIX, OwnPipeline
+from sageserve.backends.huggingface.pipelines.base import PREFIX, OwnPipeline, window_sizes
 from sageserve.errors import ModelError
 
-_DEFAULT_WINDOW, _DEFAULT_STRIDE = 384, 128  # In tokens. The stride is what two windows share.
 _WINDOWING = ("doc_stride", "max_seq_len")
-_WITHOUT_EFFECT = ("max_question_len", "padding", "truncation")  # As in transformers 4.
+_WITHOUT_EFFECT = ("max_question_len", "padding", "truncation")  # transformers 4 ignores them.
 # A text is tokenized in pieces of this many characters. Each is read with a margin on both sides,
 # so that the words at its edges get the tokens that they have in the whole text.
 _PIECE_CHARS, _MARGIN_CHARS = 32_768, 1024
@@ -95,8 +94,7 @@ class QuestionAnswering(OwnPipeline, ChunkPipeline):  # type: ignore[misc]
         question, context = fields.get("question", ""), fields.get("context", "")
         if not all(isinstance(text, str) and text.strip() for text in (question, context)):
             raise ValueError('each input must be like {"question": "...", "context": "..."}')
-        length = max_seq_len or min(tokenizer.model_max_length, _DEFAULT_WINDOW)
-        stride = min(length // 2, _DEFAULT_STRIDE) if doc_stride is None else doc_stride
+        length, stride = window_sizes(tokenizer, max_seq_len, doc_stride)
         frame = _Frame(tokenizer, list(islice(_tokens(tokenizer, question), length)))
         room = length - frame.length
         unread = _tokens(tokenizer, context)

@@ -15,9 +15,7 @@ from torch.nn.functional import normalize
 from transformers.utils.versions import require_version
 
 from sageserve.errors import ModelError
-from sageserve.models.huggingface.file_names import (
-    MODULES,
-)
+from sageserve.models.huggingface.file_names import MODULES
 
 TOKENS, SENTENCE = "token_embeddings", "sentence_embedding"  # What the modules read and write.
 
@@ -33,7 +31,7 @@ _OUTPUTS = {
     "sequence-classification": ("logits", "scores"),
 }
 _CHAT_FORMATS = ("flat", "structured")
-_SIZING = ("padding", "truncation", "max_length", "return_tensors")
+_LENGTH_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
 # These options of `from_pretrained` leave a vector as it is, apart from its rounding.
 _HARMLESS_OPTIONS = (
     "trust_remote_code",
@@ -86,7 +84,7 @@ class TextSettings(NamedTuple):
     template_options: dict[str, Any]
 
 
-class Step(NamedTuple):
+class SentenceModule(NamedTuple):
     """One module after the transformer. It gets its input and the number of the prompt's tokens."""
 
     reads: str
@@ -114,9 +112,8 @@ def read_library_settings(folder: Path, model_type: str = "SentenceTransformer")
     for package, wanted in (config.get("requirements") or {}).items():
         _require(package, wanted.get("specifier", "") if isinstance(wanted, dict) else wanted)
     default_prompt = prompts.get(config.get("default_prompt_name") or "", "")
-    return LibrarySettings(
-        prompts, default_prompt, _count(config.get("truncate_dim"), _LIBRARY_FILE)
-    )
+    dimensions = _count(config.get("truncate_dim"), _LIBRARY_FILE)
+    return LibrarySettings(prompts, default_prompt, dimensions)
 
 
 def read_text_settings(folder: Path, task: str = "feature-extraction") -> TextSettings:
@@ -157,27 +154,27 @@ def read_text_settings(folder: Path, task: str = "feature-extraction") -> TextSe
     )
 
 
-def read_steps(folder: Path) -> list[Step]:
+def read_modules(folder: Path) -> list[SentenceModule]:
     """Build the modules that follow the transformer. They compute in float32 on the CPU."""
     builders = {"Pooling": _pooling, "Dense": _dense, "Normalize": _normalize}
-    steps: list[Step] = []
+    modules: list[SentenceModule] = []
     written = {TOKENS}
-    for index, module in enumerate(json.loads((folder / MODULES).read_bytes())):
-        library, _, rest = module["type"].partition(".")
+    for index, entry in enumerate(json.loads((folder / MODULES).read_bytes())):
+        library, _, rest = entry["type"].partition(".")
         kind = rest.rpartition(".")[2] if library == "sentence_transformers" else ""
-        path = folder / module["path"]
+        path = folder / entry["path"]
         if (index, kind, path) == (0, "Transformer", folder):
             continue
         if index == 0 or kind not in builders:
-            raise UnsupportedSetting(module["type"])
-        step = builders[kind](path)
-        if step.reads not in written:
+            raise UnsupportedSetting(entry["type"])
+        module = builders[kind](path)
+        if module.reads not in written:
             raise UnsupportedSetting(f"a {kind} module before its pooling")
-        written.add(step.writes)
-        steps.append(step)
-    if not any((step.reads, step.writes) == (TOKENS, SENTENCE) for step in steps):
+        written.add(module.writes)
+        modules.append(module)
+    if not any((each.reads, each.writes) == (TOKENS, SENTENCE) for each in modules):
         raise UnsupportedSetting("no pooling")
-    return steps
+    return modules
 
 
 def activation_named(name: str) -> torch.nn.Module:
@@ -203,11 +200,11 @@ def _read_processing(config: dict[str, Any], file: str) -> tuple[dict[str, Any],
     _check(text, file, free=("max_length", "add_special_tokens"), choices=usual)
     _check(common, file, choices=usual | {"return_tensors": ["pt"]})
     template = config.get("chat_template") or {}
-    _check(template, file, free=template.keys() - _SIZING)
+    _check(template, file, free=template.keys() - _LENGTH_OPTIONS)
     return text, template
 
 
-def _pooling(folder: Path) -> Step:
+def _pooling(folder: Path) -> SentenceModule:
     config = json.loads((folder / "config.json").read_bytes())
     older = {mode: f"pooling_mode_{key}" for mode, (key, _) in _POOLINGS.items()}
     sizes = ("embedding_dimension", "word_embedding_dimension")
@@ -224,10 +221,10 @@ def _pooling(folder: Path) -> Step:
         return torch.cat([_POOLINGS[mode][1](tokens, positions) for mode in modes])
 
     takes_first = modes == ["cls"] and config.get("include_prompt", True)
-    return Step(TOKENS, SENTENCE, pool, needs_all_tokens=not takes_first)
+    return SentenceModule(TOKENS, SENTENCE, pool, needs_all_tokens=not takes_first)
 
 
-def _dense(folder: Path) -> Step:
+def _dense(folder: Path) -> SentenceModule:
     config = json.loads((folder / "config.json").read_bytes())
     keys = ("in_features", "out_features", "bias", "activation_function", "use_residual")
     _check(config, folder.name, free=keys, choices=_ROUTING)
@@ -248,14 +245,15 @@ def _dense(folder: Path) -> Step:
         result: torch.Tensor = layers["activation_function"](layers["linear"](vectors))
         return result + layers["residual"](vectors) if "residual" in layers else result
 
-    return Step(*_route(config, folder), project)
+    return SentenceModule(*_route(config, folder), project)
 
 
-def _normalize(folder: Path) -> Step:
+def _normalize(folder: Path) -> SentenceModule:
     config = _read(folder / "config.json")
     _check(config, folder.name, choices=_ROUTING)
     reads, writes = _route(config, folder)
-    return Step(reads, writes, lambda x, _: normalize(x, dim=-1), normalizes=reads == SENTENCE)
+    normalizes = reads == SENTENCE
+    return SentenceModule(reads, writes, lambda x, _: normalize(x, dim=-1), normalizes=normalizes)
 
 
 def _route(config: dict[str, Any], folder: Path) -> tuple[str, str]:

@@ -5,14 +5,15 @@ from typing import Any
 
 from sageserve.backends.huggingface.tasks import (
     classification,
-    continuation,
     embedding,
-    encoders,
-    entities,
     generation,
     media_tasks,
-    others,
+    pass_through,
+    question_answering,
     ranking,
+    single_text,
+    text_generation,
+    token_classification,
 )
 from sageserve.backends.huggingface.tasks.interface import Task
 from sageserve.config.settings import Settings
@@ -26,12 +27,12 @@ TASK_ALIASES = {
 _TASKS: dict[str, type[Task]] = {
     "text-classification": classification.TextClassification,
     "zero-shot-classification": classification.ZeroShotClassification,
-    "fill-mask": encoders.FillMask,
-    "feature-extraction": encoders.FeatureExtraction,
+    "fill-mask": single_text.FillMask,
+    "feature-extraction": single_text.FeatureExtraction,
     "sentence-embeddings": embedding.SentenceEmbedding,
-    "question-answering": encoders.ExtractiveAnswering,
-    "token-classification": entities.TokenClassification,
-    "text-generation": continuation.Continuation,
+    "question-answering": question_answering.ExtractiveAnswering,
+    "token-classification": token_classification.TokenClassification,
+    "text-generation": text_generation.TextGeneration,
     "text2text-generation": generation.TextToText,
     "summarization": generation.TextToText,
     "translation": generation.TextToText,
@@ -39,7 +40,7 @@ _TASKS: dict[str, type[Task]] = {
     "audio-classification": media_tasks.AudioClassification,
     "zero-shot-audio-classification": media_tasks.ZeroShotAudioClassification,
     "automatic-speech-recognition": media_tasks.SpeechRecognition,
-    **dict.fromkeys(others.DECLARATIONS, others.DeclaredTask),
+    **dict.fromkeys(pass_through.DECLARATIONS, pass_through.DeclaredTask),
 }
 # A pipeline that overrides one of these methods may take other inputs, or give other answers.
 _STEPS = (
@@ -81,7 +82,7 @@ def task_for(model: Any, settings: Settings) -> Task:
     name = task_name(model)
     kind = _TASKS.get(str(name).partition("_")[0])  # A translation's name may give its languages.
     if kind is None or not all(_is_from_library(model, method) for method in _STEPS):
-        kind = others.CustomTask
+        kind = pass_through.CustomTask
     elif kind is classification.TextClassification and model.model.config.num_labels == 1:
         kind = ranking.Ranking
     return kind(name, model, settings)

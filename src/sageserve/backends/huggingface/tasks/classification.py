@@ -8,7 +8,7 @@ import torch
 
 from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.encoding import PORTION_TOKENS, EncodingTask
+from sageserve.backends.huggingface.tasks.encoder_task import CHUNK_TOKENS, EncoderTask
 from sageserve.backends.huggingface.tasks.interface import (
     EXAMPLE_TEXT,
     Answer,
@@ -18,7 +18,7 @@ from sageserve.backends.huggingface.tasks.interface import (
 )
 from sageserve.backends.huggingface.tasks.limits import Budget, TokenLimit, token_limit
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TOKENIZING, ParameterType, integer
-from sageserve.backends.huggingface.tasks.tokens import Counted, TokenCounter, truncates
+from sageserve.backends.huggingface.tasks.tokens import TokenCounter, Tokenized, truncates
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Usage
@@ -26,18 +26,10 @@ from sageserve.protocol.messages import Usage
 _MAX_LABELS = 1_000_000  # SAGESERVE_MAX_INPUTS is usually lower.
 
 
-class TextClassification(EncodingTask):
+class TextClassification(EncoderTask):
     """Labels a text, or a pair of texts."""
 
     parts = ("text", "text_pair")
-
-    def declare_parameters(self) -> Mapping[str, ParameterType]:
-        return {
-            "top_k": integer(0)._replace(takes_null=True),
-            "function_to_apply": types.ACTIVATION,
-            "return_all_scores": FLAG,
-            **TOKENIZING,
-        }
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
@@ -48,7 +40,15 @@ class TextClassification(EncodingTask):
             "return_all_scores", getattr(pipeline.model.config, "return_all_scores", False)
         )
 
-    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+    def declare_parameters(self) -> Mapping[str, ParameterType]:
+        return {
+            "top_k": integer(0)._replace(takes_null=True),
+            "function_to_apply": types.ACTIVATION,
+            "return_all_scores": FLAG,
+            **TOKENIZING,
+        }
+
+    def tokenize(self, value: Any, parameters: Parameters) -> Tokenized:
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
             value = dict(zip(self.parts, value[0], strict=True))  # Old callers send [[a, b]].
         if isinstance(value, dict) and "text" in value:
@@ -67,7 +67,7 @@ class TextClassification(EncodingTask):
         options = self.last_step_options(parameters)
         wants_all = parameters.get("return_all_scores", self._all_scores)
         if self._bridges_all_scores and wants_all and "top_k" not in parameters:
-            options |= {"top_k": None, "_legacy": True}  # That leaves them in the labels' order.
+            options |= {"top_k": None, "_legacy": True}  # The scores keep the labels' order.
         return self.pipeline.postprocess({"logits": output[None]}, **options)
 
     def join(self, answers: list[Any], inputs: Any, parameters: Parameters, is_list: bool) -> Any:
@@ -75,8 +75,16 @@ class TextClassification(EncodingTask):
         return answers if is_list or is_wrapped else answers[0]
 
 
-class ZeroShotClassification(EncodingTask):
+class ZeroShotClassification(EncoderTask):
     """Scores a text against each of the caller's labels, as a premise against a hypothesis."""
+
+    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
+        super().__init__(name, pipeline, settings)
+        limit = token_limit(pipeline.model, settings)
+        if (length := pipeline.tokenizer.model_max_length) < limit.tokens:
+            limit = TokenLimit(length, True)  # The pipeline always cuts a text to this length.
+        self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
+        self._longest: tuple[Parameters | None, str] = None, ""
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
@@ -87,14 +95,6 @@ class ZeroShotClassification(EncodingTask):
             "truncation": types.TRUNCATION,
             "padding": types.unused(types.PADDING),
         }
-
-    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
-        super().__init__(name, pipeline, settings)
-        limit = token_limit(pipeline.model, settings)
-        if (length := pipeline.tokenizer.model_max_length) < limit.tokens:
-            limit = TokenLimit(length, True)  # The pipeline always cuts a text to this length.
-        self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
-        self._longest: tuple[Parameters | None, str] = None, ""
 
     def example(self) -> dict[str, Any]:
         return {"inputs": EXAMPLE_TEXT, "parameters": {"candidate_labels": ["travel", "cooking"]}}
@@ -113,19 +113,19 @@ class ZeroShotClassification(EncodingTask):
         if not text_of(value):
             raise BadRequest("The text is empty.")
         texts = [value, self._longest_hypothesis(parameters)]
-        counted = self.counter.count(
-            texts, {"truncation": "only_first"} if truncates(parameters) else {}
-        )
-        rows, text = self.count_rows(value, parameters), counted.texts[0]
-        budget.add_blank_characters(counted.blank_characters * rows)
-        return CheckedInput(text, parameters, counted.tokens, rows, counted.is_cut, original=value)
+        options = {"truncation": "only_first"} if truncates(parameters) else {}
+        tokenized = self.counter.count(texts, options)
+        rows, text = self.count_rows(value, parameters), tokenized.texts[0]
+        budget.add_blank_characters(tokenized.blank_characters * rows)
+        tokens, is_cut = tokenized.tokens, tokenized.is_cut
+        return CheckedInput(text, parameters, tokens, rows, is_cut, original=value)
 
     def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
         logits: list[list[torch.Tensor]] = [[] for _ in items]
         tokens = [0] * len(items)
-        for portion in self._portions(items):
-            outputs = dict(self.encoder.run([row for _, row in portion]))
-            for index, (owner, row) in enumerate(portion):
+        for chunk in self._chunks(items):
+            outputs = dict(self.encoder.run([row for _, row in chunk]))
+            for index, (owner, row) in enumerate(chunk):
                 logits[owner].append(outputs[index])
                 tokens[owner] += len(row["input_ids"])
         return [
@@ -133,19 +133,19 @@ class ZeroShotClassification(EncodingTask):
             for item, own, count in zip(items, logits, tokens, strict=True)
         ]
 
-    def _portions(self, items: list[CheckedInput]) -> Iterator[list[tuple[int, Row]]]:
+    def _chunks(self, items: list[CheckedInput]) -> Iterator[list[tuple[int, Row]]]:
         """Yield the row for each label of each input, with the input's index, a few at a time."""
-        portion, tokens = [], 0
+        chunk, tokens = [], 0
         for index, item in enumerate(items):
             options = {"truncation": "only_first"} if item.is_cut else {}
             for hypothesis in self._hypotheses(item.parameters):
                 row = self.counter.row([item.value, hypothesis], **options)
                 self.counter.check_ids(row["input_ids"])
-                portion.append((index, row))
-                if (tokens := tokens + item.tokens) >= PORTION_TOKENS:
-                    yield portion
-                    portion, tokens = [], 0
-        yield portion
+                chunk.append((index, row))
+                if (tokens := tokens + item.tokens) >= CHUNK_TOKENS:
+                    yield chunk
+                    chunk, tokens = [], 0
+        yield chunk
 
     def _scores(self, item: CheckedInput, logits: list[torch.Tensor]) -> Any:
         outputs = [

@@ -12,7 +12,7 @@ from sageserve.backends.huggingface.generation.plan import Plan, one_sequence, p
 from sageserve.backends.huggingface.generation.sampling import Constraint, Penalties, draw_seed
 from sageserve.backends.huggingface.generation.text import Detokenizer, Vocabulary
 from sageserve.backends.huggingface.tasks.decoding import Decoding
-from sageserve.backends.huggingface.tasks.interface import naming
+from sageserve.backends.huggingface.tasks.interface import prefixing_refusals
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
 from sageserve.backends.huggingface.tasks.tokens import TokenCounter
 from sageserve.errors import BadRequest
@@ -32,7 +32,7 @@ class Completion:
     seed: int | None
     sampling: Mapping[str, Any]  # These are parameters of transformers' `generate`.
     stops: Collection[str]
-    alternatives: int | None  # With a number, each token has its logprob and so many others.
+    top_logprobs: int | None  # With a number, each token has its logprob and so many others.
     logit_bias: Mapping[int, float]
     frequency_penalty: float
     presence_penalty: float
@@ -67,10 +67,11 @@ class Completer:
     def job_for(self, completion: Completion, budget: Budget) -> GenerationJob:
         """Raise `BadRequest` if the model cannot take the input. The answer is the choices."""
         plan = self._plan(completion, self._prompt_ids(completion.prompt))
-        if (alternatives := completion.alternatives) is not None:
+        if (top_logprobs := completion.top_logprobs) is not None:
             tokens = plan.sequences * (plan.max_length - len(plan.prompt))
-            with naming(f"logprobs are asked for up to {tokens} tokens, by n and max_tokens. "):
-                budget.add_reply(tokens * (alternatives + 1) * _BYTES_PER_LOGPROB)
+            cause = f"logprobs are asked for up to {tokens} tokens, by n and max_tokens. "
+            with prefixing_refusals(cause):
+                budget.add_reply(tokens * (top_logprobs + 1) * _BYTES_PER_LOGPROB)
         grammar = completion.grammar and self._compiler.compile(completion.grammar)
 
         def make_constraints() -> list[Constraint]:
@@ -88,7 +89,7 @@ class Completer:
             functools.partial(Detokenizer, self.vocabulary, continued, shown),
             answer=list,
             make_constraints=make_constraints,
-            alternatives=alternatives,
+            top_logprobs=top_logprobs,
         )
 
     def _prompt_ids(self, prompt: str | list[int] | Chat) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sageserve.backends.huggingface.pipelines.base import DEFAULT_NEW_TOKENS
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.interface import Parameters
 from sageserve.backends.huggingface.tasks.limits import OverLimit, output_positions
@@ -20,7 +21,6 @@ from sageserve.backends.huggingface.tasks.parameters import (
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
-DEFAULT_NEW_TOKENS = 256  # This is the pipelines' own default.
 GREEDY_BELOW = 1e-5  # Dividing the logits by a lower temperature could overflow.
 SEED = integer(-(2**63), 2**64 - 1)
 
@@ -65,9 +65,8 @@ class Decoding:
         token = integer(0, size - 1)
         tokens = types.list_of(token, 10_000)
         phrase = types.list_of(token, _MAX_PHRASE_TOKENS, 1)
-        biased = types.list_of(
-            integer(1, size - 1), _MAX_PHRASE_TOKENS, 1
-        )  # transformers refuses 0.
+        # transformers refuses the id 0 in `sequence_bias`.
+        biased = types.list_of(integer(1, size - 1), _MAX_PHRASE_TOKENS, 1)
         others = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
         declared = dict.fromkeys(others, types.refused("only the model's own config may set it"))
         declared |= dict.fromkeys(_MOVED_SEARCHES, types.refused(_MOVED))

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.encoding.encoder import Output, Row
+from sageserve.backends.huggingface.encoding.encoder import OutputKind, Row
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.encoding import EncodingTask
+from sageserve.backends.huggingface.tasks.encoder_task import EncoderTask
 from sageserve.backends.huggingface.tasks.interface import (
     CHARACTERS_PER_TOKEN,
     CheckedInput,
@@ -19,15 +19,15 @@ from sageserve.backends.huggingface.tasks.limits import BYTES_PER_NUMBER, Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType, integer
 from sageserve.backends.huggingface.tasks.tokens import (
     ASK_FOR_TRUNCATE_KEY,
-    Counted,
     TokenCounter,
+    Tokenized,
     truncates,
 )
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
-# TEI's names, each with the name of sentence-transformers that it would contradict.
-_RIVALS = {
+# TEI's names, each with the name that sentence-transformers has for it.
+_SYNONYMS = {
     "truncate": "truncation",
     "dimensions": "truncate_dim",
     "normalize": "normalize_embeddings",
@@ -38,8 +38,17 @@ class TokenIds(list[int]):
     """An input that its caller has tokenised."""
 
 
-class SentenceEmbedding(EncodingTask):
+class SentenceEmbedding(EncoderTask):
     """Gives one vector for a text. A long text is cut, as such a model is defined to do."""
+
+    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
+        output = OutputKind.EVERY_TOKEN if pipeline.needs_all_tokens else OutputKind.FIRST_TOKEN
+        super().__init__(name, pipeline, settings, output)
+        own = pipeline.max_length
+        pipeline.shorten_to(settings.max_input_tokens or own)
+        limit = TokenLimit(pipeline.max_length, is_models_own=pipeline.max_length == own)
+        self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
+        self._width: int | None = None  # The length of a whole vector, once one has been made.
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
@@ -54,22 +63,12 @@ class SentenceEmbedding(EncodingTask):
             "truncation_direction": types.DIRECTION,
         }
 
-    def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
-        output = Output.EVERY_TOKEN if pipeline.needs_all_tokens else Output.FIRST_TOKEN
-        super().__init__(name, pipeline, settings, output)
-        own = pipeline.max_length
-        pipeline.shorten_to(settings.max_input_tokens or own)
-        limit = TokenLimit(pipeline.max_length, is_models_own=pipeline.max_length == own)
-        self.counter = TokenCounter(pipeline.tokenizer, pipeline.model, limit)
-        self._width: int | None = None  # The length of a whole vector, once one has been made.
-
     def resolve(self, parameters: Parameters) -> Parameters:
-        for name, rival in _RIVALS.items():
-            if (
-                name in parameters
-                and parameters.setdefault(rival, parameters[name]) != parameters[name]
-            ):
-                raise BadRequest(f"{name} and {rival} contradict each other. Give only one.")
+        for name, synonym in _SYNONYMS.items():
+            if name not in parameters:
+                continue
+            if parameters.setdefault(synonym, parameters[name]) != parameters[name]:
+                raise BadRequest(f"{name} and {synonym} contradict each other. Give only one.")
         if "dimensions" in parameters:  # OpenAI and TEI give a shortened vector unit length again.
             parameters.setdefault("normalize_embeddings", True)
             self._check_dimensions(parameters)
@@ -85,9 +84,9 @@ class SentenceEmbedding(EncodingTask):
         budget.add_reply(width * BYTES_PER_NUMBER)
         return super().check(value, parameters, budget)
 
-    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+    def tokenize(self, value: Any, parameters: Parameters) -> Tokenized:
         if isinstance(value, TokenIds):
-            return Counted([], self._row_of(value, parameters), len(value))
+            return Tokenized([], self._row_of(value, parameters), len(value))
         counter, prompt = self.counter, self._prompt(value, parameters)
         with counter.cutting_from(parameters.get("truncation_direction")):
             short = counter.shorten(text_of(value))
@@ -97,7 +96,7 @@ class SentenceEmbedding(EncodingTask):
                     raise counter.refusal([prompt + value], count, ASK_FOR_TRUNCATE_KEY)
                 row = self.pipeline.tokenize_and_cut(short, prompt)
         counter.check_row(row)
-        return Counted([short], row, count)
+        return Tokenized([short], row, count)
 
     def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
         parameters = item.parameters
@@ -145,6 +144,5 @@ class SentenceEmbedding(EncodingTask):
             raise BadRequest("Token ids are read as they are, with no prompt. Send texts.")
         if len(ids) > self.counter.limit.tokens:
             raise self.counter.limit.refusal(len(ids), "Send fewer, or send the text")
-        return {name: [column[0]] * len(ids) for name, column in sample.items()} | {
-            "input_ids": ids
-        }
+        row = {name: [column[0]] * len(ids) for name, column in sample.items()}
+        return row | {"input_ids": ids}

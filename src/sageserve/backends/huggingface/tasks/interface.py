@@ -29,7 +29,7 @@ from sageserve.protocol.messages import Usage
 Parameters = dict[str, Any]
 
 _SHORT_TEXT = 100  # The unit of work is a text of this many characters.
-CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4  # This is for estimates of work.
 SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
@@ -56,7 +56,7 @@ class Group(NamedTuple):
     batch_size: int  # How many of their rows a pipeline may put into one call of its model.
 
 
-class Leeway(NamedTuple):
+class SpeedupLimits(NamedTuple):
     """What a task may do to its model for the sake of speed."""
 
     may_change_calls: bool = False  # No script can reach the model, or watch its calls.
@@ -119,7 +119,7 @@ class Task:
         """The tokens in a batch that no setting has asked for, or 0 if there is to be none."""
         return 0
 
-    def prove_grouping(self, leeway: Leeway) -> None:
+    def prove_grouping(self, limits: SpeedupLimits) -> None:
         """Find out at the load how inputs can share calls of the model. Until then they do not."""
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
@@ -223,10 +223,10 @@ def text_of(value: Any, name: str = "An input") -> str:
 
 
 @contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Begin the message of a refusal with the place in the request that has caused it."""
+def prefixing_refusals(prefix: str) -> Iterator[None]:
+    """Begin the message of any refusal with its cause's place in the request, or other words."""
     try:
         yield
     except BadRequest as error:
-        error.reword(f"{place}{error}")
+        error.reword(f"{prefix}{error}")
         raise

@@ -9,10 +9,10 @@ from sageserve.errors import BadRequest
 BYTES_PER_NUMBER = 4  # No format of replies has fewer.
 
 _RELATIVE_TOKENS = 2048  # Attention's memory grows with the square of an input's length.
-_FRAMES_PER_SECOND = 50
+_FRAMES_PER_SECOND = 50  # wav2vec2 and its like make so many tokens of a second of sound.
 _DEFAULT_INPUTS = 100_000
 _MAX_IMAGES = 4  # A request's images may have the pixels of this many largest ones.
-_KEPT_TOKENS = 2**17  # A token takes about 50 bytes while it waits for the model.
+_MAX_KEPT_TOKENS = 2**17  # A token takes about 50 bytes while it waits for the model.
 _POSITION_TABLE = "embeddings.position_embeddings"
 # The names under which a config gives its positions.
 _INPUT_POSITIONS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len")
@@ -62,7 +62,7 @@ def position_padding_id(model: Any) -> int | None:
     return getattr(table, "padding_idx", None)
 
 
-def is_stock(model: Any) -> bool:
+def is_library_class(model: Any) -> bool:
     """Whether a model is of one of transformers' own classes."""
     return type(model).__module__.startswith("transformers.models.")
 
@@ -130,7 +130,7 @@ class Budget:
     def may_keep(self, tokens: int) -> bool:
         """Count an input's tokens, and tell whether there is room to keep them until it runs."""
         self._tokens += tokens
-        return self._tokens <= _KEPT_TOKENS
+        return self._tokens <= _MAX_KEPT_TOKENS
 
     def add_blank_characters(self, count: int) -> None:
         """Bound the tokenizer's work on a text that is read again for each passage or label."""

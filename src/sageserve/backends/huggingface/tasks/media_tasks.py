@@ -1,4 +1,4 @@
-"""The tasks on images and audio that are tested, and whose lists are run input by input."""
+"""Image classification and the tasks on audio, which check each input of a list by itself."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,12 @@ from sageserve.backends.huggingface.bodies import is_image
 from sageserve.backends.huggingface.media import MediaReader
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.decoding import Decoding
-from sageserve.backends.huggingface.tasks.interface import CheckedInput, Leeway, Parameters, Task
+from sageserve.backends.huggingface.tasks.interface import (
+    CheckedInput,
+    Parameters,
+    SpeedupLimits,
+    Task,
+)
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit, audio_seconds
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType, integer, number
 from sageserve.config.settings import Settings
@@ -26,7 +31,7 @@ _WHISPER_PROMPT_TOKENS = 4
 _CHUNK_SECONDS = 30
 _ONLY_FOR_WINDOWS = object()  # Whisper is to make timestamps, which the caller has not asked for.
 # These parameters of speech recognition are the pipeline's own, and not for `generate`.
-_LISTENING = (
+_PIPELINE_PARAMETERS = (
     "chunk_length_s",
     "stride_length_s",
     "return_timestamps",
@@ -54,7 +59,7 @@ class MediaTask(Task):
         return Image.linear_gradient("L").resize((width, height)).convert("RGB")
 
     def check_model(self) -> None:
-        """The tokenizer of such a model is often for its output, and so is not checked."""
+        """Skip the check of the tokenizer, which for such a model is often that of its output."""
 
     def estimate(self, value: Any, parameters: Parameters) -> float:
         return self.count_rows(value, parameters) * _TEXTS_PER_IMAGE
@@ -78,7 +83,7 @@ class ImageClassification(MediaTask):
             "timeout": TIMEOUT,
         }
 
-    def prove_grouping(self, leeway: Leeway) -> None:
+    def prove_grouping(self, limits: SpeedupLimits) -> None:
         self.ungroupable_reason = None  # Images of one size are stacked, and never padded.
 
     def example(self) -> dict[str, Any]:
@@ -158,9 +163,8 @@ class SpeechRecognition(AudioTask):
         # Whisper would drop the part of a chunk that is beyond its window.
         longest = self.pipeline.feature_extractor.chunk_length if self._is_whisper else 1e6
         seconds = number(0, longest)
-        generating = (
-            self._decoding.declare_parameters(self._own_parameters) if self._decoding else {}
-        )
+        decoding = self._decoding
+        generating = decoding.declare_parameters(self._whisper_parameters) if decoding else {}
         return generating | {
             "chunk_length_s": types.either(number(1, longest), number(0, 0)._replace(allowed="0")),
             "stride_length_s": types.either(seconds, types.pair(seconds, seconds)),
@@ -177,10 +181,11 @@ class SpeechRecognition(AudioTask):
     def resolve(self, parameters: Parameters) -> Parameters:
         if self._decoding:
             generating = self._decoding.resolve(parameters)
-            parameters = {name: generating.pop(name) for name in _LISTENING if name in generating}
-            generating = (
-                self._language_and_task(generating.pop("forced_decoder_ids", [])) | generating
-            )
+            parameters = {
+                name: generating.pop(name) for name in _PIPELINE_PARAMETERS if name in generating
+            }
+            forced = generating.pop("forced_decoder_ids", [])
+            generating = self._language_and_task(forced) | generating
             first = _WHISPER_PROMPT_TOKENS if self._is_whisper else 1
             parameters["generate_kwargs"] = self._decoding.with_length(generating, first)
         options = self.defaults | parameters
@@ -212,11 +217,9 @@ class SpeechRecognition(AudioTask):
         if parameters.get("return_timestamps") is not _ONLY_FOR_WINDOWS:
             return super().call(values, parameters, batch_size)
         results = super().call(values, parameters | {"return_timestamps": True}, batch_size)
-        return (
-            results
-            if parameters.get("return_language")
-            else [{"text": each["text"]} for each in results]
-        )
+        if parameters.get("return_language"):
+            return results
+        return [{"text": each["text"]} for each in results]
 
     def _language_and_task(self, forced_decoder_ids: list[list[int]]) -> Parameters:
         """Translate Whisper's old way to choose these, which transformers has dropped."""
@@ -230,7 +233,7 @@ class SpeechRecognition(AudioTask):
         }
 
     @property
-    def _own_parameters(self) -> Mapping[str, ParameterType]:
+    def _whisper_parameters(self) -> Mapping[str, ParameterType]:
         """The parameters that Whisper adds to those of `generate`."""
         if not self._is_whisper:
             return {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import math
 import string
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ def where(
 
 def integer(low: int, high: float = 2**31 - 1) -> ParameterType:
     """Allow whole numbers. An endless `high` is for a number that a setting limits."""
-    allowed = f"a whole number from {low} to {high}".replace("to inf", "up")
+    allowed = f"a whole number from {low} " + ("up" if high == math.inf else f"to {high}")
     return where(allowed, lambda value: type(value) is int and low <= value <= high)
 
 

@@ -8,7 +8,7 @@ from sageserve.backends.huggingface.encoding.encoder import Row
 from sageserve.backends.huggingface.tasks.classification import TextClassification
 from sageserve.backends.huggingface.tasks.interface import CheckedInput, Parameters, text_of
 from sageserve.backends.huggingface.tasks.limits import TokenLimit, own_token_limit
-from sageserve.backends.huggingface.tasks.tokens import ASK_FOR_TRUNCATE_KEY, Counted
+from sageserve.backends.huggingface.tasks.tokens import ASK_FOR_TRUNCATE_KEY, Tokenized
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
@@ -40,7 +40,7 @@ class Ranking(TextClassification):
     def characters_in(self, value: Any) -> int:
         return sum(map(len, value)) if isinstance(value, Pair) else super().characters_in(value)
 
-    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+    def tokenize(self, value: Any, parameters: Parameters) -> Tokenized:
         if isinstance(value, list) and len(value) == 2:
             raise BadRequest(
                 'Send pairs under "text_pairs", or as {"text": ..., "text_pair": ...}.'
@@ -50,11 +50,11 @@ class Ranking(TextClassification):
         query, passage = text_of(value.query, "The query"), text_of(value.passage, "The passage")
         texts, limit = [self.cross_encoding.prompt + query, passage], self._limit
         with self.counter.cutting_from(parameters.get("truncation_direction")):
-            counted = self.counter.count(texts, {"truncation": True, "max_length": limit.tokens})
+            tokenized = self.counter.count(texts, {"truncation": True, "max_length": limit.tokens})
         # A cut at the model's own length is part of its definition. One at a setting's is not.
-        if counted.is_cut and not parameters.get("truncate", limit.is_models_own):
+        if tokenized.is_cut and not parameters.get("truncate", limit.is_models_own):
             raise limit.refusal(self.counter.whole_count(texts), ASK_FOR_TRUNCATE_KEY)
-        return counted
+        return tokenized
 
     def finish(self, item: CheckedInput, row: Row, output: torch.Tensor) -> Any:
         return output.item() if isinstance(item.value, Pair) else super().finish(item, row, output)

@@ -1,4 +1,4 @@
-"""Counts an input's tokens before the model runs, with work in step with the limit."""
+"""Counts an input's tokens before the model runs, and tokenises little more than can be kept."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,8 +24,8 @@ class VocabularyMismatch(IndexError):
     """The tokenizer does not belong to the model, which is not the caller's fault."""
 
 
-class Counted(NamedTuple):
-    """An input that the model can take."""
+class Tokenized(NamedTuple):
+    """The tokens of an input that the model can take."""
 
     texts: list[str]  # These lack most of what the tokenizer would cut off anyway.
     row: Row
@@ -77,7 +77,7 @@ class TokenCounter:
 
     def count(
         self, texts: Sequence[str], options: Mapping[str, Any], advice: str = ASK_TO_TRUNCATE
-    ) -> Counted:
+    ) -> Tokenized:
         """Count a text or a pair as the tokenizer will with these options, or refuse it."""
         limit = self.limit.tokens
         if options.get("padding") == "max_length" and (options.get("max_length") or 0) > limit:
@@ -92,11 +92,10 @@ class TokenCounter:
             row = self.row(short, **options)
         ids = row["input_ids"]
         if len(ids) > limit:
-            raise self.refusal(
-                texts, len(ids), "Lower max_length" if truncates(options) else advice
-            )
+            advice = "Lower max_length" if truncates(options) else advice
+            raise self.refusal(texts, len(ids), advice)
         self.check_row(row)
-        return Counted(short, row, uncut_tokens)
+        return Tokenized(short, row, uncut_tokens)
 
     def refusal(self, texts: Sequence[str], at_least: int, advice: str) -> BadRequest:
         """Make the error for an input that is too long."""

@@ -34,7 +34,7 @@ def infer_task_from_model_architecture(
     model_config_path: str | Path, architecture_index: int = 0
 ) -> str:
     """Tell the task from a config.json. As in AWS's toolkit, this also sets HF_TASK."""
-    from sageserve.backends.huggingface.loading.registry import infer_task
+    from sageserve.backends.huggingface.loading.task_names import infer_task
 
     file = Path(model_config_path)
     architectures = json.loads(file.read_bytes()).get("architectures") or []

@@ -25,7 +25,7 @@ class _Span(NamedTuple):
     firsts: list[int]  # Where each input begins, counted from the start of the span.
 
 
-class Pack:
+class PackLayout:
     """The places of the inputs in one row, and the attention within them."""
 
     def __init__(self, lengths: list[int], span_tokens: int, device: torch.device) -> None:

@@ -19,7 +19,7 @@ class Chunk(NamedTuple):
     is_last: bool  # The sequence has no more, so it needs the logits for its next token.
 
 
-class Step:
+class StepLayout:
     """Writes each chunk's keys and values into its cache, and lets it attend to all of that."""
 
     def __init__(self, chunks: Sequence[Chunk], on_layer: Callable[[], None]) -> None:

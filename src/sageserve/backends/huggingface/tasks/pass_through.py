@@ -16,8 +16,8 @@ from sageserve.backends.huggingface.tasks.generation import keeps_cache_on_model
 from sageserve.backends.huggingface.tasks.interface import (
     EXAMPLE_TEXT,
     CheckedInput,
-    Leeway,
     Parameters,
+    SpeedupLimits,
 )
 from sageserve.backends.huggingface.tasks.limits import Budget, token_limit
 from sageserve.backends.huggingface.tasks.media_tasks import (
@@ -53,7 +53,7 @@ _TEXTS = types.either(TEXT, types.list_of(TEXT, 1000, 1))
 _EXAMPLE_LABELS = {"candidate_labels": ["a bridge", "a cat"]}
 _RANKING = {"top_k": integer(1)}
 _PADDING = {"padding": types.PADDING, "truncation": types.TRUNCATION}
-_CHATTING = {
+_CHAT_PARAMETERS = {
     "text": ANYTHING,
     "return_full_text": FLAG,
     "return_tensors": FLAG,
@@ -139,8 +139,8 @@ DECLARATIONS = {
     "table-question-answering": Declaration(
         {**_PADDING, "query": _TEXTS, "sequential": FLAG}, ("table", "query")
     ),
-    "image-text-to-text": Declaration(_CHATTING, ("images", "text")),
-    "any-to-any": Declaration({**_CHATTING, "generation_mode": TEXT}, ("text",)),
+    "image-text-to-text": Declaration(_CHAT_PARAMETERS, ("images", "text")),
+    "any-to-any": Declaration({**_CHAT_PARAMETERS, "generation_mode": TEXT}, ("text",)),
     "text-to-audio": Declaration({}),
     "decision": Declaration({}),
 }
@@ -260,7 +260,7 @@ class CustomTask(PassThroughTask):
             declared |= self.decoding.declare_parameters()
         return declared
 
-    def prove_grouping(self, leeway: Leeway) -> None:
+    def prove_grouping(self, limits: SpeedupLimits) -> None:
         self.ungroupable_reason = "model_fn does not return one of transformers' own pipelines"
 
     def example(self) -> None:
@@ -271,12 +271,11 @@ class CustomTask(PassThroughTask):
         return super().read(known) | {name: given[name] for name in given.keys() - known.keys()}
 
     def resolve(self, parameters: Parameters) -> Parameters:
-        if (
-            self.decoding
-        ):  # The pipeline gets them where it may expect them, so they are only checked.
+        if self.decoding:
+            # The parameters are only checked, and stay where the pipeline may expect them.
             self.decoding.with_length(self.decoding.resolve(parameters), 1)
-        if self.decoding and "stop_strings" in parameters:
-            parameters["tokenizer"] = self.pipeline.tokenizer
+            if "stop_strings" in parameters:
+                parameters["tokenizer"] = self.pipeline.tokenizer
         return parameters
 
     def call(self, values: list[Any], parameters: Parameters, batch_size: int) -> list[Any]:

@@ -21,10 +21,7 @@ from sageserve.backends.huggingface.pipelines.seq2seq import Seq2Seq
 from sageserve.errors import ModelError
 from sageserve.models.files import read_json
 from sageserve.models.huggingface import language_model
-from sageserve.models.huggingface.file_names import (
-    CONFIG,
-    MODULES,
-)
+from sageserve.models.huggingface.file_names import CONFIG, MODULES
 
 # Our own pipelines and their Auto classes, for tasks that the installed transformers may lack.
 _OWN = {
@@ -100,9 +97,8 @@ def infer_task(
     tasks = tasks or {task for task, endings in _BY_ENDING.items() if name.endswith(endings)}
     if len(tasks) != 1:
         doubt = f"may be for {' or '.join(sorted(tasks))}" if tasks else "does not tell the task"
-        example = min(
-            tasks, default="text-generation" if "LMHead" in name else "feature-extraction"
-        )
+        usual = "text-generation" if "LMHead" in name else "feature-extraction"
+        example = min(tasks, default=usual)
         raise ModelError(
             f"{folder / CONFIG} names {name}, which {doubt}. "
             f"{how_to_name_task(None)}, such as {example}."

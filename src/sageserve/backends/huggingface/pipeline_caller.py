@@ -17,11 +17,11 @@ from sageserve.backends.huggingface.formats.toolkit import ToolkitFormat
 from sageserve.backends.huggingface.generation_runner import GenerationRunner
 from sageserve.backends.huggingface.runner import Runner, Work
 from sageserve.backends.huggingface.tasks.catalog import task_for
-from sageserve.backends.huggingface.tasks.encoders import FeatureExtraction
-from sageserve.backends.huggingface.tasks.encoding import EncodingTask
+from sageserve.backends.huggingface.tasks.encoder_task import EncoderTask
 from sageserve.backends.huggingface.tasks.generation import Generation
-from sageserve.backends.huggingface.tasks.interface import naming
+from sageserve.backends.huggingface.tasks.interface import Task, prefixing_refusals
 from sageserve.backends.huggingface.tasks.limits import OverLimit
+from sageserve.backends.huggingface.tasks.single_text import FeatureExtraction
 from sageserve.backends.interface import Failure, Lines
 from sageserve.backends.request import Request, current_requests
 from sageserve.config.model import MODEL_NAME
@@ -37,17 +37,13 @@ class PipelineCaller:
         """`name` is what a reply calls the model, if its request does not."""
         self.task = task = task_for(model, settings)
         self._runner = GenerationRunner(task) if isinstance(task, Generation) else Runner(task)
-        self._formats: list[BodyFormat] = [ToolkitFormat(task)]
-        if isinstance(task, EncodingTask | FeatureExtraction):  # Others may take any keys.
-            self._formats[:0] = EmbeddingsFormat(task, name), RerankFormat(task, name)
-        elif isinstance(task, Generation):
-            self._formats[:0] = ChatFormat(task, name), CompletionsFormat(task, name)
+        self._formats = _formats_for(task, name)
 
     @property
     def routes(self) -> tuple[str, ...]:
-        """The routes of the formats that this model can answer."""
-        formats = reversed(self._formats)
-        return tuple(each.route for each in formats if each.has_route or not each.objection)
+        """The routes of the formats that this model can answer, beginning with /invocations."""
+        served = [each for each in self._formats if each.has_route or not each.unsupported_reason]
+        return tuple(each.route for each in reversed(served))
 
     def example(self) -> str | None:
         """Return the JSON of a request that the model can answer, unless that would need media."""
@@ -56,7 +52,7 @@ class PipelineCaller:
         return None
 
     def _example(self) -> dict[str, Any] | None:
-        examples = (each.example() for each in self._formats if not each.objection)
+        examples = (each.example() for each in self._formats if not each.unsupported_reason)
         return next(filter(None, examples), None) or self.task.example()
 
     def try_model(self) -> None:
@@ -79,7 +75,7 @@ class PipelineCaller:
         ) from error
 
     def size(self, data: Any, request: Request) -> float:
-        """Estimate the work for a body, in short texts. A bad one is refused quickly."""
+        """Estimate the work for a body, in short texts. A bad body is no work, as it is refused."""
         try:
             records = self._read_records(data, request)
             return sum(self._runner.size(record.entries) for record in records)
@@ -128,7 +124,7 @@ class PipelineCaller:
             return [self._read(data, "")]
         records = []
         for number, line in enumerate(data, 1):
-            with naming(place := f"Record {number}: "):
+            with prefixing_refusals(place := f"Record {number}: "):
                 records.append(self._read(line, place))
                 if records[-1].stream:
                     raise BadRequest("JSON Lines cannot be streamed. Send one record as JSON.")
@@ -138,13 +134,27 @@ class PipelineCaller:
         return _read_as(next(each for each in self._formats if each.recognizes(data)), data, place)
 
 
+def _formats_for(task: Task, model_name: str) -> list[BodyFormat]:
+    """List the formats in the order in which they are tried. The last one takes any body.
+
+    A task that is not named here may give keys such as `input` or `query` a meaning of its own.
+    """
+    toolkit = ToolkitFormat(task)
+    if isinstance(task, EncoderTask | FeatureExtraction):
+        return [EmbeddingsFormat(task, model_name), RerankFormat(task, model_name), toolkit]
+    if isinstance(task, Generation):
+        return [ChatFormat(task, model_name), CompletionsFormat(task, model_name), toolkit]
+    return [toolkit]
+
+
 def _read_as(body_format: BodyFormat, data: Any, place: str) -> Record:
-    if body_format.objection:
-        raise BadRequest(body_format.objection)
+    if body_format.unsupported_reason:
+        raise BadRequest(body_format.unsupported_reason)
     return body_format.read(data, place)
 
 
 def _replies(records: list[Record], work: Work) -> Iterator[Any]:
+    """Yield each record's reply, from its share of the work's answers."""
     end = 0
     for record in records:
         start, end = end, end + len(record.entries)

@@ -10,18 +10,23 @@ import torch
 
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.allocator import CacheBudget
-from sageserve.backends.huggingface.generation.choice import Choice
+from sageserve.backends.huggingface.generation.choice import GeneratedChoice
 from sageserve.backends.huggingface.generation.jobs import GenerationJob
 from sageserve.backends.huggingface.generation.plan import Plan, can_plan, plan_of
 from sageserve.backends.huggingface.generation.proof import proven_decoder
 from sageserve.backends.huggingface.generation.sampling import draw_seed
 from sageserve.backends.huggingface.generation.shared_steps import SharedSteps
 from sageserve.backends.huggingface.generation.text import Detokenizer, before_stop
+from sageserve.backends.huggingface.pipelines.base import DEFAULT_NEW_TOKENS
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.completion import Completer, Completion
-from sageserve.backends.huggingface.tasks.decoding import DEFAULT_NEW_TOKENS
 from sageserve.backends.huggingface.tasks.generation import Generation, for_pipeline
-from sageserve.backends.huggingface.tasks.interface import CheckedInput, Leeway, Parameters, text_of
+from sageserve.backends.huggingface.tasks.interface import (
+    CheckedInput,
+    Parameters,
+    SpeedupLimits,
+    text_of,
+)
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType
 from sageserve.backends.huggingface.tasks.tokens import ASK_TO_TRUNCATE, truncates
@@ -34,14 +39,14 @@ _OBJECTS = types.list_of(types.where("an object", lambda value: isinstance(value
 _TOO_OLD = "it needs transformers 4.56 or later"
 
 
-class Continuation(Generation):
+class TextGeneration(Generation):
     """Takes the toolkit's inputs, and those in OpenAI's formats as a `Completion`."""
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
         super().__init__(name, pipeline, settings)
         self.ungroupable_reason = "generations share their steps only with the direct engine"
         self._grouping: str | None = None
-        self._objections = Throttle()
+        self._notices = Throttle()
 
     @functools.cached_property
     def completer(self) -> Completer:
@@ -52,19 +57,19 @@ class Continuation(Generation):
     def grouping(self) -> str | None:
         return self._grouping
 
-    def prove_grouping(self, leeway: Leeway) -> None:
+    def prove_grouping(self, limits: SpeedupLimits) -> None:
         model = self.pipeline.model
         try:
             if not can_plan():
                 raise CannotPack(_TOO_OLD)
-            if not leeway.may_change_calls:
+            if not limits.may_change_calls:
                 raise CannotPack("its script can see its calls")
-            decoder, layers = proven_decoder(model, self.pipeline.tokenizer, leeway.room)
+            decoder, layers = proven_decoder(model, self.pipeline.tokenizer, limits.room)
         except CannotPack as reason:
             self.ungroupable_reason = f"the model cannot share its steps: {reason}"
             self._grouping = f"no shared steps, because {reason}"
             return
-        budget = CacheBudget(model.device, leeway.memory, leeway.workers)
+        budget = CacheBudget(model.device, limits.memory, limits.workers)
         caches = f"{budget.limit // MIB} MiB for caches"
         self.steps = SharedSteps(decoder, budget)
         self._grouping = f"generations in shared steps, with {layers} and {caches}"
@@ -138,13 +143,13 @@ class Continuation(Generation):
         _, options, last_options = self.pipeline._sanitize_parameters(**for_pipeline(given))
         options = self.pipeline._forward_params | options
         plan = plan_of(functools.partial(self.pipeline.forward, dict(inputs), **options))
-        if plan.objection:
-            self._explain(plan.objection, given)
+        if plan.unsupported_reason:
+            self._explain(plan.unsupported_reason, given)
             return None
         plan = plan._replace(max_length=min(plan.max_length, len(plan.prompt) + self._room(item)))
         seed = given["seed"] if "seed" in given else draw_seed()
 
-        def answer(choices: list[Choice]) -> Any:
+        def answer(choices: list[GeneratedChoice]) -> Any:
             ids = inputs["input_ids"] if inputs["input_ids"].numel() else None
             outputs = {"input_ids": ids, "prompt_text": inputs["prompt_text"]}
             outputs["generated_sequence"] = _as_generated(plan, choices)
@@ -157,8 +162,8 @@ class Continuation(Generation):
 
         stops, vocabulary = given.get("stop", ()), self.completer.vocabulary
         detokenizer = functools.partial(Detokenizer, vocabulary, (), vocabulary.special_in(stops))
-        alternatives = 0 if given.get("details") else None
-        return GenerationJob(plan, seed, stops, detokenizer, answer, alternatives=alternatives)
+        top_logprobs = 0 if given.get("details") else None
+        return GenerationJob(plan, seed, stops, detokenizer, answer, top_logprobs=top_logprobs)
 
     def finish(self, item: CheckedInput, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Cut each new text before its stop string, and echo the whole of a shortened prompt."""
@@ -177,18 +182,22 @@ class Continuation(Generation):
                 result["generated_text"] = before_stop(text, stops)
         return results
 
-    def _explain(self, objection: str, given: Parameters) -> None:
+    def _explain(self, unsupported_reason: str, given: Parameters) -> None:
         """Say once why such inputs go to `generate`, or refuse one that needs our sequences."""
         if given.get("details"):
-            raise BadRequest(f"details cannot be given with {objection}. Leave one of them out.")
-        if self.steps and self._objections.allow(objection):
-            log.info("Requests with %s run one by one, outside the shared steps.", objection)
+            raise BadRequest(
+                f"details cannot be given with {unsupported_reason}. Leave one of them out."
+            )
+        if self.steps and self._notices.allow(unsupported_reason):
+            log.info(
+                "Requests with %s run one by one, outside the shared steps.", unsupported_reason
+            )
 
-    def _details(self, choice: Choice, seed: int, plan: Plan) -> dict[str, Any]:
+    def _details(self, choice: GeneratedChoice, seed: int, plan: Plan) -> dict[str, Any]:
         """Describe a sequence as Text Generation Inference does."""
         vocabulary = self.completer.vocabulary
         return {
-            "finish_reason": choice.ending and choice.ending.value,
+            "finish_reason": choice.finish_reason and choice.finish_reason.value,
             "generated_tokens": len(choice.tokens),
             "seed": seed if plan.samples else None,
             "prefill": [],
@@ -211,8 +220,8 @@ class Continuation(Generation):
         if parameters.keys() & {"max_new_tokens", "max_length"}:
             return parameters
         usual = self.decoding.defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
-        most = self.decoding.room(self.pipeline.tokenizer.model_max_length // 2)
-        return parameters | {"max_new_tokens": min(usual, most)}
+        limit = self.decoding.room(self.pipeline.tokenizer.model_max_length // 2)
+        return parameters | {"max_new_tokens": min(usual, limit)}
 
     def _kept_tokens(self, parameters: Parameters) -> int:
         """Return the length to cut a prompt to. The pipeline would leave no room for new tokens."""
@@ -250,7 +259,7 @@ class Continuation(Generation):
         return pipeline.preprocess(Chat(prompt) if is_chat(prompt) else prompt, **options)
 
 
-def _as_generated(plan: Plan, choices: list[Choice]) -> torch.Tensor:
+def _as_generated(plan: Plan, choices: list[GeneratedChoice]) -> torch.Tensor:
     """Write sequences as the pipeline's last step gets them from `generate`."""
     longest = max(len(choice.tokens) for choice in choices)
     rows = [[token.id for token in choice.tokens] for choice in choices]

@@ -1,6 +1,6 @@
 """The base of the tasks that tokenise an input once, and hand its row to an encoder.
 
-They use a pipeline's tokenizer, its model and its last step, but skip its costly way between them.
+They use a pipeline's tokenizer, its model and its last step, but skip its costly plumbing.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.encoding.encoder import Encoder, Output, PaddedEncoder, Row
+from sageserve.backends.huggingface.encoding.encoder import Encoder, OutputKind, PaddedEncoder, Row
 from sageserve.backends.huggingface.encoding.fused import FusedEncoder, can_fuse
 from sageserve.backends.huggingface.encoding.packed import PackedEncoder
 from sageserve.backends.huggingface.encoding.proof import PADDING_MATTERS, proven_encoder
@@ -17,22 +17,22 @@ from sageserve.backends.huggingface.tasks.interface import (
     Answer,
     CheckedInput,
     Group,
-    Leeway,
     Parameters,
+    SpeedupLimits,
     Task,
 )
-from sageserve.backends.huggingface.tasks.limits import Budget, is_stock
-from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.backends.huggingface.tasks.limits import Budget, is_library_class
+from sageserve.backends.huggingface.tasks.tokens import Tokenized
 from sageserve.config.settings import Settings
 
-PORTION_TOKENS = 2**15  # The encoder gets so many tokens at a time, to sort and divide them.
+CHUNK_TOKENS = 2**15  # The encoder gets so many tokens at a time, to sort and divide them.
 
 
-class EncodingTask(Task):
+class EncoderTask(Task):
     """A task whose inputs share calls of the model, also if their parameters differ."""
 
     def __init__(
-        self, name: str, pipeline: Any, settings: Settings, output: Output = Output.LOGITS
+        self, name: str, pipeline: Any, settings: Settings, output: OutputKind = OutputKind.LOGITS
     ) -> None:
         super().__init__(name, pipeline, settings)
         self.encoder = Encoder(pipeline, output)
@@ -43,22 +43,23 @@ class EncodingTask(Task):
 
     @property
     def batch_tokens(self) -> int:
-        """Only transformers' own classes are known to keep their inputs apart."""
+        """A call's tokens, for the only models known to keep inputs apart: transformers' own."""
         model = self.pipeline.model
-        if not is_stock(model) or getattr(model, "is_quantized", False) or self.ungroupable_reason:
+        is_safe = is_library_class(model) and not getattr(model, "is_quantized", False)
+        if not is_safe or self.ungroupable_reason:
             return 0
         return call_budget(self.pipeline.device).tokens
 
-    def prove_grouping(self, leeway: Leeway) -> None:
+    def prove_grouping(self, limits: SpeedupLimits) -> None:
         kinds: list[type[Encoder]] = [PaddedEncoder]
-        if leeway.may_change_calls and is_stock(model := self.pipeline.model):
+        if limits.may_change_calls and is_library_class(model := self.pipeline.model):
             kinds.insert(0, PackedEncoder)
-            if can_fuse(model, leeway.room):
+            if can_fuse(model, limits.room):
                 kinds.insert(0, FusedEncoder)
         self.encoder = proven_encoder(self.pipeline, self.encoder.output, kinds)
         self.ungroupable_reason = None if self.encoder.grouping else PADDING_MATTERS
 
-    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+    def tokenize(self, value: Any, parameters: Parameters) -> Tokenized:
         """Make an input's row, or raise `BadRequest` if the model cannot take it."""
         raise NotImplementedError
 
@@ -70,18 +71,18 @@ class EncodingTask(Task):
         return self.item_for(value, parameters, self.tokenize(value, parameters), budget)
 
     def item_for(
-        self, value: Any, parameters: Parameters, counted: Counted, budget: Budget
+        self, value: Any, parameters: Parameters, tokenized: Tokenized, budget: Budget
     ) -> CheckedInput:
         """Make the item of a tokenised input. A large request's later rows are made anew to run."""
-        budget.add_blank_characters(counted.blank_characters)
-        row = counted.row if budget.may_keep(counted.tokens) else None
-        return CheckedInput(value, parameters, counted.tokens, is_cut=counted.is_cut, row=row)
+        budget.add_blank_characters(tokenized.blank_characters)
+        row = tokenized.row if budget.may_keep(tokenized.tokens) else None
+        return CheckedInput(value, parameters, tokenized.tokens, is_cut=tokenized.is_cut, row=row)
 
     def divide(self, items: list[CheckedInput]) -> Iterator[Group]:
         start = tokens = 0
         for end, item in enumerate(items, 1):
             tokens += item.tokens * item.rows
-            if tokens >= PORTION_TOKENS or end == len(items):
+            if tokens >= CHUNK_TOKENS or end == len(items):
                 yield Group(list(range(start, end)), batch_size=1)
                 start, tokens = end, 0
 

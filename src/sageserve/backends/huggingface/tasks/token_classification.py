@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from sageserve.backends.huggingface.encoding.encoder import Output, Row
+from sageserve.backends.huggingface.encoding.encoder import OutputKind, Row
 from sageserve.backends.huggingface.tasks import parameters as types
-from sageserve.backends.huggingface.tasks.encoding import EncodingTask
+from sageserve.backends.huggingface.tasks.encoder_task import EncoderTask
 from sageserve.backends.huggingface.tasks.interface import (
     Answer,
     CheckedInput,
@@ -19,7 +19,7 @@ from sageserve.backends.huggingface.tasks.interface import (
 )
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.tasks.parameters import FLAG, TEXT, ParameterType
-from sageserve.backends.huggingface.tasks.tokens import Counted
+from sageserve.backends.huggingface.tasks.tokens import Tokenized
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Usage
@@ -27,17 +27,17 @@ from sageserve.protocol.messages import Usage
 Entity = dict[str, Any]
 
 _PIECE = 65_536  # A text is tokenised in pieces of this many characters, to bound the memory.
-_SEAM = 1000  # The end of a piece lacks its context, so the next piece labels it again.
-_MIN_WINDOW = 256
+_OVERLAP = 1000  # The end of a piece lacks its context, so the next piece labels it again.
+_MIN_WINDOW = 256  # A window has half of the model's tokens, but at least so many.
 _FOR_ENTITIES = ("offset_mapping", "special_tokens_mask")  # The model does not take these columns.
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
-class TokenClassification(EncodingTask):
+class TokenClassification(EncoderTask):
     """Finds entities, or any other label for each token."""
 
     def __init__(self, name: str, pipeline: Any, settings: Settings) -> None:
-        super().__init__(name, pipeline, settings, Output.EVERY_TOKEN)
+        super().__init__(name, pipeline, settings, OutputKind.EVERY_TOKEN)
 
     def declare_parameters(self) -> Mapping[str, ParameterType]:
         return {
@@ -58,8 +58,8 @@ class TokenClassification(EncodingTask):
             is_grouped = parameters.pop("grouped_entities", False)
             parameters["aggregation_strategy"] = grouping if is_grouped else "none"
         # Windows that overlap by more would read each token many times.
-        if parameters.get("stride", 0) > (most := self._max_length * 3 // 4):
-            raise BadRequest(f"stride is {parameters['stride']}, but it must be at most {most}.")
+        if parameters.get("stride", 0) > (limit := self._max_length * 3 // 4):
+            raise BadRequest(f"stride is {parameters['stride']}, but it must be at most {limit}.")
         return parameters
 
     def is_list(self, inputs: Any, parameters: Parameters) -> bool:
@@ -75,13 +75,13 @@ class TokenClassification(EncodingTask):
         if parameters.get("is_split_into_words"):
             return self._check_words(value, parameters)
         sample = self.counter.shorten(text_of(value)[:_PIECE], "right")
-        counted = self.tokenize(sample, parameters)
-        ids = counted.row["input_ids"]
+        tokenized = self.tokenize(sample, parameters)
+        ids = tokenized.row["input_ids"]
         if len(ids) <= self._max_length and len(sample) == len(value):
             if self._has_stride(parameters):
                 return CheckedInput(value, parameters, len(ids), runs_alone=True)
-            self.counter.check_row(counted.row)
-            return self.item_for(value, parameters, counted, budget)
+            self.counter.check_row(tokenized.row)
+            return self.item_for(value, parameters, tokenized, budget)
         if not self.pipeline.tokenizer.is_fast:  # Windows need the offsets of tokens.
             raise self.counter.refusal([value], len(ids), "Shorten it")
         tokens = len(ids) * len(value) // len(sample)  # This is an estimate from the beginning.
@@ -89,13 +89,13 @@ class TokenClassification(EncodingTask):
         budget.add_inputs(windows - 1, "inputs, counting each window of a text")
         return CheckedInput(value, parameters, self._window, windows, runs_alone=True)
 
-    def tokenize(self, value: Any, parameters: Parameters) -> Counted:
+    def tokenize(self, value: Any, parameters: Parameters) -> Tokenized:
         has_offsets = self.pipeline.tokenizer.is_fast
         row = self.counter.row(
             [value], return_offsets_mapping=has_offsets, return_special_tokens_mask=True
         )
         self.counter.check_ids(row["input_ids"])
-        return Counted([value], row, len(row["input_ids"]))
+        return Tokenized([value], row, len(row["input_ids"]))
 
     def model_inputs(self, row: Row) -> Row:
         return {name: row[name] for name in row if name not in _FOR_ENTITIES}
@@ -153,7 +153,7 @@ class TokenClassification(EncodingTask):
                 entities = self.pipeline(piece, **parameters)
             else:
                 entities = self._label(piece, encoding, parameters)
-            end = _seam(piece, entities) if start + len(piece) < len(text) else len(piece)
+            end = _next_start(piece, entities) if start + len(piece) < len(text) else len(piece)
             for entity in entities:
                 if entity["start"] < end:
                     entity["start"] += start
@@ -203,10 +203,10 @@ class TokenClassification(EncodingTask):
         return self.pipeline.postprocess([outputs], **self.last_step_options(parameters))
 
 
-def _seam(piece: str, entities: list[Entity]) -> int:
+def _next_start(piece: str, entities: list[Entity]) -> int:
     """Choose where the next piece begins: at the end of a word, and outside of any entity."""
-    word_end = _WORD_END.search(piece, len(piece) - _SEAM, len(piece) - _SEAM // 2)
-    end = word_end.end() if word_end else len(piece) - _SEAM
+    word_end = _WORD_END.search(piece, len(piece) - _OVERLAP, len(piece) - _OVERLAP // 2)
+    end = word_end.end() if word_end else len(piece) - _OVERLAP
     for entity in entities:
         if entity["start"] < end < entity["end"]:
             is_huge = entity["start"] < len(piece) // 2  # Going back so far would make no progress.
