@@ -1,50 +1,49 @@
-"""Writes docs/settings.md from the declarations in `sageserve.config.settings`."""
+"""Writes the reference of settings from the declarations in `sageserve.config.settings`."""
 
 from pathlib import Path
 
 from sageserve.config.settings import IGNORED, Settings, variables
-from sageserve.config.validators import TEXT
 
-PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "settings.md"
+
+# Each section's title, by the first of its fields in `Settings`.
+SECTIONS = {
+    "engine": "The model",
+    "toolkit": "Hugging Face",
+    "host": "The network",
+    "batch_size": "Batching and workers",
+    "sessions": "Sessions",
+    "response_timeout": "Timeouts and limits",
+    "default_accept": "Bodies",
+    "batch_transform": "Batch transform",
+    "log_level": "Logs",
+    "config_file": "TorchServe",
+}
 
 TEMPLATE = """\
 # Settings
 
 <!-- Written by scripts/write_settings_doc.py. Edit that or src/sageserve/config/settings.py. -->
 
-Every setting is an environment variable. An empty value means unset. A bad value stops start-up
-with exit code 2, and an unknown `SAGEMAKER_TS_*`, `SAGESERVE_*` or `MMS_*` name gets a warning.
-`sageserve config` prints the values in force and their sources.
+Every setting is an environment variable, and an empty one counts as unset. A bad value stops the
+start, with a message that gives the allowed range. `sageserve config` prints the values in force
+and their sources.
 
-| Variable | Default | Meaning | Values |
-|---|---|---|---|
-{rows}
+{sections}
 
-Ignored, with one log line: {ignored}.
+## Other names
 
-## Which source wins
+These variables set the same things as those above, for scripts from AWS's toolkits.
 
-Strongest first. A source that is overruled gets a warning.
+{other_names}
 
-| Source | Can set |
-|---|---|
-| The model's `model-config.yaml`, on a multi-model endpoint | every key below |
-| `SAGEMAKER_TS_*`, `SAGESERVE_BATCH_MODE` | batch size, delay and mode, workers, timeout |
-| `SAGESERVE_SHARE_MODEL` | sharing |
-| The `model_snapshot=` or `models=` block of `TS_CONFIG_FILE` | every key below |
-| `TS_DEFAULT_*` and `TS_JOB_QUEUE_SIZE`, then those keys in the file | workers, timeouts, queue |
-| `SAGEMAKER_MODEL_SERVER_*`, `SAGEMAKER_STARTUP_TIMEOUT` | workers, timeouts |
-| The model's `model-config.yaml`, for a single model | every key below |
-| `MMS_*` | workers, timeout, queue, size limits |
-| Defaults | |
+Multi Model Server counts its timeout in minutes. Here it counts seconds, which is what AWS's guides
+mean by it. These variables are ignored: {ignored}.
 
-Multi Model Server counts `MMS_DEFAULT_RESPONSE_TIMEOUT` in minutes, but AWS's guides give values
-such as `900` that are meant as seconds. Here it counts seconds.
+## model-config.yaml
 
-`model-config.yaml` lies in the model's folder. For a prebuilt archive, it is the file that the
-manifest names. A bad value for one of these keys is fatal. Other keys are yours: the whole file
-reaches `context.model_yaml_config`, with the values in force under our keys. TorchServe's
-`deviceType` and `deviceIds` work too.
+This file lies in the model's root or in `code/`. Keys of your own reach
+`context.model_yaml_config`, and TorchServe's `deviceType` and `deviceIds` work too.
 
 ```yaml
 batchSize: 16
@@ -52,65 +51,57 @@ maxBatchDelay: 10     # milliseconds
 batchMode: concat
 minWorkers: 1
 maxWorkers: 4
-workerConcurrency: 32   # needs the direct engine
+workerConcurrency: 32
 responseTimeout: 30   # seconds
 startupTimeout: 600   # seconds
 jobQueueSize: 200
-csvColumns: [age, income]   # see Content types
-hfTask: summarization       # see Hugging Face
-baseModel: distilbert/distilbert-base-uncased   # an adapter's base
-shareModel: true            # see Sharing and warm-up
+shareModel: true
 warmupRequests: [sample.json]
+csvColumns: [age, income]
+hfTask: summarization
+weightDtype: float32
+baseModel: distilbert/distilbert-base-uncased
+baseModelRevision: main
 ```
 
-## Workers and threads
+## Which source wins
 
-With no count given, a model gets one worker if any `SAGEMAKER_TS_*` variable is set, or on a
-multi-model endpoint. Otherwise it gets one for each GPU, or for each usable core: the affinity
-mask, cut down to the cgroup's CPU quota. A language model in
-[shared steps](chat-formats.md#shared-steps) gets one for all cores.
-A minimum above the maximum raises the maximum, with a
-warning, unless a stronger source set the maximum. Workers times batch size may be up to 16,384:
-a minimum beyond that is refused, and a maximum is lowered.
+The strongest source comes first, and one that is overruled gets a warning.
 
-The cores are divided among the maximum number of workers, through `OMP_NUM_THREADS`, unless you
-set that, `MKL_NUM_THREADS` or `OPENBLAS_NUM_THREADS`. A
-script that changes such a variable as it is imported is imported again in a fresh interpreter,
-where the change takes effect. Each worker has its own random seed.
-
-## Memory and speed on a CPU
-
-After its load, a worker has glibc keep the memory that it frees, so that the next request need not
-fetch it from the kernel again. That covers blocks of up to 32 MiB, and up to 64 MiB at the end of
-a heap. To choose for yourself, set `MALLOC_MMAP_THRESHOLD_`, `MALLOC_TRIM_THRESHOLD_` or
-`GLIBC_TUNABLES`. glibc's defaults stand on a multi-model endpoint, where other models can use that
-memory, and with `SAGESERVE_MEMORY_LIMIT_MB`, where it could pass for a leak.
-
-If a model has large dense layers, try torch's `THP_MEM_ALLOC_ENABLE=1`, which asks for huge pages
-for tensors of 2 MiB or more. Measure it: it makes the model faster on some CPUs and slower on
-others. With older versions of torch, it also gives every small tensor a page of its own.
-
-## Your own TorchServe configuration
-
-`TS_CONFIG_FILE` and `TS_*` variables are merged into the generated `config.properties`, whose path
-is in the log. A variable beats the file. `vmargs` reaches the JVM. Keys that would expose
-TorchServe or bypass our workers (addresses, the model store, TLS, CORS, plugins, the metrics API)
-are overruled, with a warning. sageserve enforces the size and queue limits and the timeouts itself,
-so what TorchServe is given shows other numbers for them. The [direct engine](engines.md) takes the
-same settings from these sources, and warns of those that only the JVM would read.
+1. The model's yaml, on a multi-model endpoint
+2. `SAGEMAKER_TS_*` and `SAGESERVE_*`
+3. The `model_snapshot=` or `models=` block of `TS_CONFIG_FILE`
+4. `TS_*`, and then those keys in that file
+5. `SAGEMAKER_MODEL_SERVER_*` and `SAGEMAKER_STARTUP_TIMEOUT`
+6. The model's yaml, for a single model
+7. `MMS_*`
 """
 
 
 def render():
-    rows = []
+    lines, other_names = [], {}
     for attribute, variable in variables().items():
-        value = getattr(Settings, attribute)
-        shown = "" if value in (None, ()) else f"`{str(value).lower()}`"
-        allowed = "" if variable.kind is TEXT else variable.kind.allowed
-        cells = [f"`{variable.name}`", variable.shown_default or shown, variable.help, allowed]
-        rows.append(f"| {' | '.join(cells)} |")
-    ignored = ", ".join(f"`{name}`" for name in IGNORED)
-    return TEMPLATE.format(rows="\n".join(rows), ignored=ignored)
+        if attribute in SECTIONS:
+            lines += ["", f"## {SECTIONS[attribute]}", "", "| Variable | Default | Meaning |"]
+            lines.append("|---|---|---|")
+        if variable.alias_of:
+            other_names.setdefault(variable.alias_of, []).append(variable.name)
+        else:
+            lines.append(row(variable, getattr(Settings, attribute)))
+    return TEMPLATE.format(
+        sections="\n".join(lines).strip(),
+        other_names="\n".join(f"- For `{key}`: {listed(each)}" for key, each in other_names.items()),
+        ignored=listed(IGNORED),
+    )
+
+
+def row(variable, default):
+    shown = "" if default in (None, ()) else f"`{str(default).lower()}`"
+    return f"| `{variable.name}` | {variable.shown_default or shown} | {variable.help} |"
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def _rows(
             value = logging.getLevelName(value)
         elif name in ("max_batch_delay", "share_model") and value is None:
             value = "automatic"
-        elif value and variable.kind is SECRET:
+        elif value and variable.validator is SECRET:
             value = "****"
         elif isinstance(value, range):
             value = f"{value[0]}-{value[-1]}"

@@ -110,7 +110,7 @@ def settings(*fields: str) -> Decorator:
             for name, variable in chosen.items():
                 if (value := arguments.pop(name)) is not None:
                     flag = _FLAGS[name][0].split()[0]
-                    given[variable.name] = str(variable.kind.parse(value, flag))
+                    given[variable.name] = str(variable.validator.parse(value, flag))
             command(given=given, **arguments)
 
         help = "Set any environment variable, as the SDK's env would. May be repeated."

@@ -1,6 +1,6 @@
 """Every environment variable that sageserve reads, declared once.
 
-`docs/settings.md` is generated from these declarations by `scripts/write_settings_doc.py`.
+`scripts/write_settings_doc.py` writes `docs/reference/settings.md` from these declarations.
 """
 
 import difflib
@@ -62,15 +62,25 @@ class Variable:
     """The declaration of one environment variable."""
 
     name: str
-    kind: Validator
-    help: str
-    shown_default: str | None  # What the docs show in place of the field's default.
+    validator: Validator
+    help: str = ""
+    shown_default: str | None = None  # The docs show this in place of the field's default.
+    alias_of: str | None = None  # This names the main variable that sets the same thing.
 
 
-def _var(name: str, kind: Validator, default: Any, help: str, shown: str | None = None) -> Any:
+def _var(name: str, validator: Validator, default: Any, help: str, shown: str | None = None) -> Any:
     """Declare a field of `Settings`, and the variable that sets it."""
-    variable = Variable(name, kind, help, shown)
-    return field(default=default, repr=kind is not SECRET, metadata={"variable": variable})
+    return _field(Variable(name, validator, help, shown), default)
+
+
+def _alias(name: str, validator: Validator, main: str) -> Any:
+    """Declare a variable that sets the same thing as `main`. Its field is `None` if it is unset."""
+    return _field(Variable(name, validator, alias_of=main), None)
+
+
+def _field(variable: Variable, default: Any) -> Any:
+    is_secret = variable.validator is SECRET
+    return field(default=default, repr=not is_secret, metadata={"variable": variable})
 
 
 # fmt: off
@@ -80,8 +90,7 @@ class Settings:
 
     engine: str = _var(
         "SAGESERVE_ENGINE", one_of("torchserve", "direct"), "torchserve",
-        "What forms batches and asks for workers. `direct` needs no Java.",
-        "`torchserve`; `direct` with concurrency, sessions or a language model")
+        "The [engine](engines.md): `torchserve`, or `direct`, which needs no Java.")
     stock_worker: bool = _var(
         "SAGESERVE_STOCK_WORKER", FLAG, False,
         "Run archives on TorchServe's own worker, and forward requests to its JVM.")
@@ -106,8 +115,7 @@ class Settings:
         "CA_REPOSITORY_ARN", TEXT, None, "The CodeArtifact repository to install from.")
     preload: tuple[str, ...] = _var(
         "SAGESERVE_PRELOAD", MODULES, (),
-        "Modules to import once, so that all workers share them. `transformers` stands for all "
-        "that a Hugging Face load imports.")
+        "Modules, between commas, to import once for all workers.")
     share_model: bool | None = _var(
         "SAGESERVE_SHARE_MODEL", FLAG, None,
         "Load the model once, and fork workers that share its weights.",
@@ -116,42 +124,41 @@ class Settings:
     # Scripts read HF_ variables too, so these are plain text until a Hugging Face model uses them.
     toolkit: str | None = _var(
         "SAGESERVE_TOOLKIT", one_of("pytorch", "huggingface"), None,
-        "Whose default hooks apply. On a multi-model endpoint, `huggingface` also preloads "
-        "transformers.", "by the model's files")
+        "Whose default hooks apply: `pytorch` or `huggingface`.", "by the model's files")
     hf_task: str | None = _var(
-        "HF_TASK", TEXT, None, "A Hugging Face model's task.", "by its `config.json`")
+        "HF_TASK", TEXT, None, "The model's task.", "by its `config.json`")
     hf_model_id: str | None = _var(
-        "HF_MODEL_ID", TEXT, None, "A model to download from the Hugging Face Hub.")
+        "HF_MODEL_ID", TEXT, None, "A model on the Hub, or a folder's full path.")
     hf_revision: str | None = _var(
         "HF_MODEL_REVISION", TEXT, None, "That model's branch, tag or commit.", "`main`")
-    hf_token: str | None = _var("HF_TOKEN", SECRET, None, "For a private or gated model.")
-    hf_api_token: str | None = _var("HF_API_TOKEN", SECRET, None, "A weaker source of that token.")
+    hf_token: str | None = _var("HF_TOKEN", SECRET, None, "The token for a private model. It is never logged.")
+    hf_api_token: str | None = _alias("HF_API_TOKEN", SECRET, "HF_TOKEN")
     hf_trust_remote_code: str | None = _var(
         "HF_TRUST_REMOTE_CODE", TEXT, None,
-        "`true` runs the code that a Hugging Face model brings.", "`false`")
+        "Run the code that a model brings.", "`false`")
     allow_urls: bool = _var(
         "SAGESERVE_ALLOW_URLS", FLAG, False,
         "Let a pipeline fetch the URLs and open the paths that callers send.")
     weight_dtype: str | None = _var(
         "SAGESERVE_DTYPE", WEIGHT_DTYPE, None,
-        "The type in which a Hugging Face model's weights are loaded.", "by the hardware")
+        "The weights' type: `float32`, `bfloat16` or `float16`.", "by the hardware")
     max_input_tokens: int | None = _var(
         "SAGESERVE_MAX_INPUT_TOKENS", whole(1), None,
-        "The most tokens that a Hugging Face model reads at once.",
+        "The most tokens that the model reads at once.",
         "the model's positions; `2048` if they are relative")
     max_new_tokens: int = _var(
         "SAGESERVE_MAX_NEW_TOKENS", whole(1), 8192,
         "The most tokens to generate for one input, as far as the model has positions left.")
     max_sequences: int = _var(
         "SAGESERVE_MAX_SEQUENCES", whole(1), 64,
-        "The most beams times returned sequences for one input.")
+        "The most choices, or beams times returned sequences, for one input.")
     max_inputs: int | None = _var(
         "SAGESERVE_MAX_INPUTS", whole(1), None,
-        "The most inputs times labels in one request to a Hugging Face model.",
+        "The most inputs times labels in one request.",
         "`100000`; none in batch transform")
     max_audio_seconds: int = _var(
         "SAGESERVE_MAX_AUDIO_SECONDS", SECONDS, 3600,
-        "The most audio in one request to a Hugging Face model.")
+        "The most audio in one request.")
     nest_embeddings: bool = _var(
         "SAGESERVE_NEST_EMBEDDINGS", FLAG, False,
         "Answer a lone text under `inputs` with a list of one vector, as TEI does.")
@@ -160,7 +167,7 @@ class Settings:
     port: int = _var("SAGEMAKER_BIND_TO_PORT", PORT, 8080, "The port to listen on.")
     safe_ports: range | None = _var(
         "SAGEMAKER_SAFE_PORT_RANGE", PORT_RANGE, None,
-        "Where TorchServe's two loopback gRPC ports come from.", "any free ports")
+        "A range, such as `9000-9100`, for TorchServe's two loopback ports.", "any free ports")
 
     batch_size: int | None = _var(
         "SAGEMAKER_TS_BATCH_SIZE", COUNT, None, "The most requests in one batch.",
@@ -173,7 +180,8 @@ class Settings:
         "SAGESERVE_BATCH_MODE", BATCH_MODE, None,
         "`concat` joins a batch into one call. Use it only if rows are independent.", "`loop`")
     min_workers: int | None = _var(
-        "SAGEMAKER_TS_MIN_WORKERS", COUNT, None, "Workers to start with.", "see below")
+        "SAGEMAKER_TS_MIN_WORKERS", COUNT, None, "Workers to start with.",
+        "[by the machine](workers.md)")
     max_workers: int | None = _var(
         "SAGEMAKER_TS_MAX_WORKERS", COUNT, None,
         "Workers to grow to while requests keep waiting.", "the minimum")
@@ -184,12 +192,10 @@ class Settings:
         "SAGESERVE_WORKER_CONCURRENCY", CONCURRENCY, None,
         "Requests that each worker runs at once. Above 1, hooks must be thread-safe.",
         "`1`; `64` for a language model")
-    default_workers: int | None = _var(
-        "TS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
-        "A weaker source of the minimum. `0` means unset.")
-    server_workers: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_WORKERS", whole(0, 100_000), None,
-        "A still weaker source of the minimum. `0` means unset.")
+    default_workers: int | None = _alias(
+        "TS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), "SAGEMAKER_TS_MIN_WORKERS")
+    server_workers: int | None = _alias(
+        "SAGEMAKER_MODEL_SERVER_WORKERS", whole(0, 100_000), "SAGEMAKER_TS_MIN_WORKERS")
     gpu_per_worker: bool = _var(
         "SAGESERVE_GPU_PER_WORKER", FLAG, False, "Show each worker only its own GPU, as id 0.",
         "`true` with several GPUs and the default loader")
@@ -200,7 +206,7 @@ class Settings:
         "CUDA's compatibility libraries, for workers to use if the driver is older.")
     memory_limit_mb: int | None = _var(
         "SAGESERVE_MEMORY_LIMIT_MB", whole(1), None,
-        "A budget in MiB for all our processes together, beside the container's own limit. "
+        "A budget in MiB for all of the server's processes. "
         "Over it, loads get 507 and workers that have grown are replaced.")
 
     sessions: bool = _var(
@@ -215,19 +221,17 @@ class Settings:
     response_timeout: int | None = _var(
         "SAGEMAKER_TS_RESPONSE_TIMEOUT", SECONDS, None,
         "Seconds that a request may run.", "`120`; `600` in batch transform")
-    default_timeout: int | None = _var(
-        "TS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, None, "A weaker source of that timeout.")
-    server_timeout_seconds: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, None,
-        "A still weaker source of that timeout.")
-    server_timeout: int | None = _var(
-        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, None,
-        "A source of that timeout that is weaker again.")
+    default_timeout: int | None = _alias(
+        "TS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, "SAGEMAKER_TS_RESPONSE_TIMEOUT")
+    server_timeout_seconds: int | None = _alias(
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", SECONDS, "SAGEMAKER_TS_RESPONSE_TIMEOUT")
+    server_timeout: int | None = _alias(
+        "SAGEMAKER_MODEL_SERVER_TIMEOUT", SECONDS, "SAGEMAKER_TS_RESPONSE_TIMEOUT")
     startup_timeout: int | None = _var(
         "SAGEMAKER_STARTUP_TIMEOUT", SECONDS, None,
         "Seconds that a worker may take to load its model.", "`3600`")
-    default_startup_timeout: int | None = _var(
-        "TS_DEFAULT_STARTUP_TIMEOUT", SECONDS, None, "A stronger source of that limit.")
+    default_startup_timeout: int | None = _alias(
+        "TS_DEFAULT_STARTUP_TIMEOUT", SECONDS, "SAGEMAKER_STARTUP_TIMEOUT")
     queue_size: int | None = _var(
         "TS_JOB_QUEUE_SIZE", COUNT, None,
         "Requests that may wait for each model, and as many again for its sessions.", "`100`")
@@ -247,7 +251,7 @@ class Settings:
     input_dtype: str | None = _var(
         "SAGESERVE_INPUT_DTYPE",
         one_of("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"),
-        None, "The type of decoded numbers, for the model or `predict_fn`.", "what the model needs")
+        None, "The dtype of decoded numbers, such as `float16` or `int64`.", "what the model needs")
     channels_last: bool = _var(
         "SAGESERVE_CHANNELS_LAST", FLAG, True,
         "Speed up TorchScript convolutions on a CPU, under the default loader and predict.",
@@ -261,18 +265,14 @@ class Settings:
         "The largest image that the default decoder opens.")
 
     # AWS's Hugging Face images run on Multi Model Server, and their guides have users set these.
-    mms_workers: int | None = _var(
-        "MMS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), None,
-        "The weakest source of the minimum of workers. `0` means unset.")
-    mms_timeout: int | None = _var(
-        "MMS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, None,
-        "The weakest source of the seconds that a request may run.")
-    mms_queue_size: int | None = _var(
-        "MMS_JOB_QUEUE_SIZE", COUNT, None, "The weakest source of the queue's size.")
-    mms_max_request_size: int | None = _var(
-        "MMS_MAX_REQUEST_SIZE", BYTES, None, "A weaker source of `TS_MAX_REQUEST_SIZE`.")
-    mms_max_response_size: int | None = _var(
-        "MMS_MAX_RESPONSE_SIZE", BYTES, None, "A weaker source of `TS_MAX_RESPONSE_SIZE`.")
+    mms_workers: int | None = _alias(
+        "MMS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), "SAGEMAKER_TS_MIN_WORKERS")
+    mms_timeout: int | None = _alias(
+        "MMS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, "SAGEMAKER_TS_RESPONSE_TIMEOUT")
+    mms_queue_size: int | None = _alias("MMS_JOB_QUEUE_SIZE", COUNT, "TS_JOB_QUEUE_SIZE")
+    mms_max_request_size: int | None = _alias("MMS_MAX_REQUEST_SIZE", BYTES, "TS_MAX_REQUEST_SIZE")
+    mms_max_response_size: int | None = _alias(
+        "MMS_MAX_RESPONSE_SIZE", BYTES, "TS_MAX_RESPONSE_SIZE")
 
     batch_transform: bool = _var(
         "SAGEMAKER_BATCH", FLAG, False, "Set by SageMaker in a batch transform job.")
@@ -289,7 +289,7 @@ class Settings:
 
     log_level: int = _var(
         "SAGEMAKER_CONTAINER_LOG_LEVEL", LOG_LEVEL,
-        logging.INFO, "The level of our log and of scripts' root logger.")
+        logging.INFO, "The log's level, as a number or a name.")
     log_format: str = _var(
         "SAGESERVE_LOG_FORMAT", LOG_FORMAT, "text", "`json` makes each record one line of JSON.")
     error_details: bool = _var(
@@ -340,7 +340,7 @@ class Settings:
                 key = variable.name.removeprefix("TS_").lower()
                 text, source = file.get(key, ""), f"{key} in TS_CONFIG_FILE"
             if text.strip():
-                values[attribute] = variable.kind.parse(text, source)
+                values[attribute] = variable.validator.parse(text, source)
                 sources[attribute] = source
 
         for limit, fallback in SIZE_LIMITS.items():
@@ -378,7 +378,7 @@ class Settings:
         if (own_dtype := model_yaml.get("weightDtype")) and (self.multi_model or not dtype):
             dtype = WEIGHT_DTYPE.parse(own_dtype, "weightDtype")
         secrets: dict[str, Any] = {
-            name: None for name, variable in variables().items() if variable.kind is SECRET
+            name: None for name, variable in variables().items() if variable.validator is SECRET
         }
         return replace(
             self,

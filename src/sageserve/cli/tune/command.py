@@ -117,7 +117,7 @@ def tune(
             trials = search(bench, cores, allowed, announce)
 
     verdict = Verdict.of(trials)
-    secrets = [each.name for each in variables().values() if each.kind is SECRET]
+    secrets = [each.name for each in variables().values() if each.validator is SECRET]
     kept = {name: value for name, value in given.items() if name not in (*TUNED, *secrets)}
     env = (kept | verdict.best.choice.variables()) if verdict.best.meets_target else None
     caveats = list(verdict.caveats(trials, cores, busy))
