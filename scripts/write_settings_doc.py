@@ -33,12 +33,14 @@ and their sources.
 
 ## Other names
 
-These variables set the same things as those above, for scripts from AWS's toolkits.
+These variables set the same things as those above. A count of 0 workers means unset.
 
 {other_names}
 
 Multi Model Server counts its timeout in minutes. Here it counts seconds, which is what AWS's guides
-mean by it. These variables are ignored: {ignored}.
+mean by it.
+
+These variables are ignored: {ignored}.
 
 ## model-config.yaml
 
@@ -69,7 +71,7 @@ baseModelRevision: main
 The strongest source comes first, and one that is overruled gets a warning.
 
 1. The model's yaml, on a multi-model endpoint
-2. `SAGEMAKER_TS_*` and `SAGESERVE_*`
+2. `SAGEMAKER_TS_*`, `SAGESERVE_*` and `HF_*`
 3. The `model_snapshot=` or `models=` block of `TS_CONFIG_FILE`
 4. `TS_*`, and then those keys in that file
 5. `SAGEMAKER_MODEL_SERVER_*` and `SAGEMAKER_STARTUP_TIMEOUT`
@@ -90,7 +92,7 @@ def render():
             lines.append(row(variable, getattr(Settings, attribute)))
     return TEMPLATE.format(
         sections="\n".join(lines).strip(),
-        other_names="\n".join(f"- For `{key}`: {listed(each)}" for key, each in other_names.items()),
+        other_names="\n".join(f"- `{main}`: {listed(each)}" for main, each in other_names.items()),
         ignored=listed(IGNORED),
     )
 

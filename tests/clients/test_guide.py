@@ -5,7 +5,7 @@ from support.mock_server import mock_server, point_aws_at
 from support.pages import blocks
 from support.pretrained import assert_same
 
-BLOCKS = blocks("docs/search.md")
+BLOCKS = blocks("docs/guides/search.md")
 
 
 def test_the_guide_finds_the_document_that_it_shows(servers, library, monkeypatch, capsys):

@@ -64,8 +64,10 @@ def aws_calls(aws, without_aws, monkeypatch):
 
 
 def run_example(words, folder, **names):
-    """Run the Python block of docs/deployment.md that has these words, as a user's program."""
-    (code,) = [block.text for block in blocks("docs/deployment.md") if words in block.text]
+    """Run the manual's Python block that has these words, as a user's program."""
+    (code,) = [
+        block.text for block in blocks("docs/reference/deployment.md") if words in block.text
+    ]
     runpy.run_path(write_files(folder, {"deploy.py": code}) / "deploy.py", names, "__main__")
 
 

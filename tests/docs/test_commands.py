@@ -10,40 +10,55 @@ from support.pages import PAGES, ROOT, Reader, blocks, can_run
 from support.pretrained import SENTIMENT, downloaded
 
 ROW = [1, 2, 3, 4]
-GUIDES = ("docs/chat.md", "docs/search.md")  # tests/clients follows these, with their clients.
+TUTORIAL = "docs/guides/tutorial.md"
+# These guides go on from the tutorial's model.
+SEQUELS = [f"docs/guides/{name}.md" for name in ("script", "many-models", "faster", "production")]
+WITH_CLIENTS = ("docs/guides/chat.md", "docs/guides/search.md")  # tests/clients follows these.
 TYPED = [
     page
     for page in PAGES
-    if page not in GUIDES
+    if page not in WITH_CLIENTS
     and any(can_run(command) for block in blocks(page) for command, _ in block.commands)
 ]
 
 
-def lay_out(page, reader):
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    """A folder with the model, the script and the request that the tutorial makes."""
+    with Reader(tmp_path_factory.mktemp("tutorial")) as reader:
+        for block in blocks(TUTORIAL):
+            if block.language == "python":
+                follow(block.text, reader)
+            for command, _ in block.commands:
+                if command.startswith("echo"):
+                    assert reader.type(command)[0] == 0
+    return reader.folder
+
+
+def lay_out(page, reader, tutorial):
     folder = reader.folder
     generated = shutil.ignore_patterns("weights", "model.pt", "__pycache__")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=generated)
-    if page == "docs/huggingface.md":
+    if page == "docs/reference/huggingface.md":
         shutil.copytree(downloaded(SENTIMENT), folder / "my-model")
-    elif page != "docs/tutorial.md":
-        for name in ("my-model", "my-models/a", "weights"):
-            write_model(folder / name)
-        write_files(folder, dict.fromkeys(["request.json", "sample.json"], str([ROW])))
-        write_files(folder, {"src/inference.py": "predict_fn = lambda rows, model: model(rows)"})
-        write_files(folder, {"rows.csv": "7,1,2,3,4\n", "capture/a.jsonl": capture()})
-        shutil.make_archive(folder / "model", "gztar", folder / "my-model")
-    if page in ("README.md", "docs/cli.md"):
+    elif page in (TUTORIAL, *SEQUELS):
+        shutil.copytree(tutorial, folder, dirs_exist_ok=True)
+    elif page == "docs/reference/transform.md":
+        write_model(folder / "my-model")
+        write_files(folder, {"rows.csv": "7,1,2,3,4\n"})
+    elif page == "docs/guides/migration.md":
+        write_files(folder, {"capture/a.jsonl": capture()})
+        shutil.make_archive(folder / "model", "gztar", write_model(folder / "my-model"))
+    elif page == "README.md":
         assert reader.type("python examples/classifier/train.py")[0] == 0
-    if page == "docs/transform.md":  # Its first command sends every column.
-        write_model(folder / "my-model", "predict_fn = lambda rows, model: model(rows[None, -4:])")
 
 
 def capture():
-    """As on the page: one reply has changed its shape, one is rounded, and one line is damaged."""
+    """As on the page: one reply has changed its shape, and one is rounded."""
     same = event("0", [ROW], expected([ROW]).tolist())
     flat = event("88c780f6-907f-4669-8ba9-55f3e4096150", "1,2,3,4", expected(ROW).tolist(), CSV)
     rounded = event("1", [ROW], expected([ROW]).double().round(decimals=6).tolist())
-    return same * 6 + rounded + same * 34 + flat + same * 75 + "{\n" + same * 82
+    return same * 6 + rounded + same * 34 + flat + same * 158
 
 
 def without_figures(output):
@@ -53,11 +68,11 @@ def without_figures(output):
 
 
 @pytest.mark.parametrize("page", TYPED)
-def test_the_commands_work_and_print_what_the_page_shows(page, tmp_path):
+def test_the_commands_work_and_print_what_the_page_shows(page, tutorial, tmp_path):
     with Reader(tmp_path) as reader:
-        lay_out(page, reader)
+        lay_out(page, reader, tutorial)
         for block in blocks(page):
-            if page == "docs/tutorial.md" and block.language == "python":
+            if page == "docs/guides/script.md" and block.language == "python":
                 follow(block.text, reader)
             for command, shown in block.commands:
                 if can_run(command):

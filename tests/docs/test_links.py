@@ -25,5 +25,15 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    assert {page for page in PAGES if page.startswith("docs/")} <= set(links("README.md"))
+def test_the_index_lists_every_page():
+    pages = {page.removeprefix("docs/") for page in PAGES if page.startswith("docs/")}
+    assert pages - {"README.md"} <= set(links("docs/README.md"))
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    source = ROOT / "src/sageserve"
+    folders = [ROOT, source, source / "backends/huggingface"]
+    names = re.findall(r"`([\w/]+(?:/|\.py))`", text)
+    assert names
+    assert [name for name in names if not any((each / name).exists() for each in folders)] == []

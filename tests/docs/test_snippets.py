@@ -3,13 +3,15 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import cli
-from support.mock_server import mock_server
+from support.guides import shown_output
+from support.mock_server import mock_server, point_aws_at
 from support.models import assert_predicts, expected, write_files, write_model
 from support.pages import PAGES, Reader, blocks
 from support.server import Server
@@ -68,7 +70,7 @@ def test_columns_by_name(code):
         assert endpoint.invoke("income,age\n5,30\n6,40", "text/csv").json() == [[30, 5], [40, 6]]
 
 
-@snippets("loading.md", "warmupRequests")
+@snippets("workers.md", "warmupRequests")
 def test_warm_up(code):
     script = """
         seen = []
@@ -141,16 +143,11 @@ def test_a_metric(code):
 
 
 def test_each_cloudwatch_query_names_its_endpoint_and_a_series_that_exists():
-    queries = "".join(each.text for each in blocks("docs/metrics.md") if each.language == "promql")
+    queries = "".join(each.text for each in blocks(*PAGES) if each.language == "promql")
     selectors = dict.fromkeys(re.findall(r"(sageserve_\w+)(\{.*?\})?", queries))
     assert selectors
     assert all("'aws.sagemaker.endpoint.name'=" in labels for _, labels in selectors)
-    script = """
-        def predict_fn(data, model, context):
-            context.metrics.add_time("Step", 7.5)
-            return model(data)
-    """
-    write_model("model", script)
+    write_model("model")
     with Server(Path.cwd(), SAGESERVE_ENGINE="direct") as server:
         assert server.ready().invoke(ROWS).status == 200
         page = server.get("/metrics").body.decode()
@@ -214,9 +211,12 @@ def test_packaging(code):
     assert Path("model.tar.gz").exists()
 
 
-@snippets("deployment.md", "from sagemaker_pytorch_serving_container")
-@snippets("deployment.md", "# my_service.py", "service")
-def test_a_handler_service(code, service):
+@snippets("scripts.md", "# my_service.py", "service")
+def test_a_handler_service(service):
+    code = (
+        "from sagemaker_pytorch_serving_container import torchserve\n"
+        "torchserve.start_torchserve(handler_service='my_service')\n"
+    )
     hooks = (
         "from sagemaker_pytorch_serving_container import default_pytorch_inference_handler as d\n"
         "class MyHooks(d.DefaultPytorchInferenceHandler):\n"
@@ -229,22 +229,30 @@ def test_a_handler_service(code, service):
     torch.testing.assert_close(torch.tensor(reply.json()), -expected(ROWS))
 
 
-def test_the_tests_on_the_page_about_testing():
-    script = """
-        def fetch_features(customer): raise OSError("There is no feature store.")
-        def predict_fn(data, model):
-            return fetch_features(data["customer"]) if isinstance(data, dict) else model(data)
-    """
-    chat = """
-        def predict_fn(data, model, context):
-            return context.session.setdefault("first", data)
-    """
-    write_model("my-model", script)
-    write_model("my-chat", chat)
-    write_files(".", {"test_page.py": "\n".join(each.text for each in blocks("docs/testing.md"))})
-    with Reader(Path.cwd()) as reader:
-        status, output = reader.type("pytest -q test_page.py")
-    assert (status, output.splitlines()[-1][:8]) == (0, "5 passed")
+@snippets("many-models.md", "import boto3")
+def test_deploying_many_models(code, monkeypatch, capsys):
+    """A mock keeps SageMaker's calls, and passes the invocation to a local endpoint."""
+    write_model("my-models/south", "predict_fn = lambda rows, model: ['left']")
+    shutil.make_archive("my-models/south", "gztar", "my-models/south")
+    calls = {}
+
+    def answer(request):
+        if target := request.headers.get("X-Amz-Target"):
+            calls[target.removeprefix("SageMaker.")] = json.loads(request.body)
+            return 200, b'{"EndpointStatus": "InService"}'
+        reply = server.request("POST", request.path, request.body, dict(request.headers))
+        return reply.status, reply.body
+
+    with (
+        cli.serve("my-models", "--multi-model", "--engine", "direct") as server,
+        mock_server(answer, "application/json") as url,
+    ):
+        server.ready()
+        point_aws_at(url, monkeypatch)
+        run(code)
+    assert capsys.readouterr().out.splitlines()[-1:] == shown_output(code)
+    assert calls["CreateModel"]["PrimaryContainer"]["Mode"] == "MultiModel"
+    assert calls["DeleteEndpoint"]["EndpointName"] == calls["CreateEndpoint"]["EndpointName"]
 
 
 @snippets("architecture.md", "from collections.abc")
@@ -257,7 +265,9 @@ def test_the_new_backend_serves_its_model(code, monkeypatch):
 
 def test_no_snippet_is_left_out():
     """Those for the SageMaker SDK need AWS or Docker, and tests/containers has their like."""
-    run_whole = blocks("docs/chat.md", "docs/search.md", "docs/testing.md", "docs/tutorial.md")
+    run_whole = blocks(
+        *(f"docs/guides/{name}.md" for name in ("chat", "search", "script", "tutorial"))
+    )
     left = [each for each in ALL if each not in tested and each not in run_whole]
     assert [each for each in left if "from sagemaker." not in each.text] == []
 

@@ -14,7 +14,7 @@ from support.server import Server, clean_environment, free_port
 ROOT = Path(__file__).parents[2]
 PAGES = [
     str(file.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "examples/README.md", "examples/*/README.md")
+    for pattern in ("README.md", "docs/**/*.md", "examples/README.md", "examples/*/README.md")
     for file in sorted(ROOT.glob(pattern))
 ]
 

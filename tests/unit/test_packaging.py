@@ -240,7 +240,7 @@ for module in pkgutil.walk_packages(sageserve.backends.__path__, "sageserve.back
     except ImportError as error:
         print(module.name, error.name)
 """
-# What docs/models.md says that a machine with stock TorchServe needs.
+# What docs/reference/models.md says that a machine with stock TorchServe needs.
 DOCUMENTED = ["ts", "torch", "numpy", "yaml", "orjson", "sagemaker_inference"]
 IMAGE_CODEC = "sageserve.backends.codecs.image"
 

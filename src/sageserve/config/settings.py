@@ -131,7 +131,8 @@ class Settings:
         "HF_MODEL_ID", TEXT, None, "A model on the Hub, or a folder's full path.")
     hf_revision: str | None = _var(
         "HF_MODEL_REVISION", TEXT, None, "That model's branch, tag or commit.", "`main`")
-    hf_token: str | None = _var("HF_TOKEN", SECRET, None, "The token for a private model. It is never logged.")
+    hf_token: str | None = _var(
+        "HF_TOKEN", SECRET, None, "The token for a private model. It is never logged.")
     hf_api_token: str | None = _alias("HF_API_TOKEN", SECRET, "HF_TOKEN")
     hf_trust_remote_code: str | None = _var(
         "HF_TRUST_REMOTE_CODE", TEXT, None,

@@ -140,7 +140,7 @@ def container_path_advice(failure: str, model: Path) -> str | None:
     return (
         f"The model names {_IN_CONTAINER}, which is its folder only inside the container. If the "
         "script is yours, build its paths from the model_dir that model_fn is given. If it is "
-        "generated, as ModelBuilder's is, build the image (see docs/deployment.md) and try the "
-        "model there, with -e for each of its variables:\n"
+        "generated, as ModelBuilder's is, build the image (see docs/reference/deployment.md) and "
+        "try the model there, with -e for each of its variables:\n"
         f"{unpacking}  docker run -p 127.0.0.1:8080:8080 -v {mount} sageserve:cpu serve"
     )

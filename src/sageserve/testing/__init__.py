@@ -1,4 +1,4 @@
-"""Test an inference script in your own process. See docs/testing.md."""
+"""Test an inference script in your own process. See docs/reference/testing.md."""
 
 from sageserve.testing.endpoint import Endpoint, EndpointSession
 from sageserve.testing.exchange import EndpointReply

@@ -16,7 +16,7 @@ from support.mock_server import mock_server, point_aws_at
 from support.pages import blocks
 from support.pretrained import downloaded
 
-BLOCKS = blocks("docs/chat.md")
+BLOCKS = blocks("docs/guides/chat.md")
 MODEL, WITH_TOOLS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
 QUESTION, ASKING = "What is the capital of France?", "What is the weather in Köln?"
 

@@ -1,4 +1,4 @@
-# What docs/deployment.md adds to an image for the script that the SDK's ModelBuilder writes.
+# What docs/reference/deployment.md adds to an image for the script that the SDK's ModelBuilder writes.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 RUN pip install --no-cache-dir sagemaker-serve

@@ -157,7 +157,7 @@ class ModelInputs(_Inputs):
         return value.tolist() if isinstance(value, np.ndarray) else value
 
     def _tensor(self, array: Array, target: Input, is_text: bool, is_alone: bool) -> torch.Tensor:
-        """Give an array its dtype, by the rules under "Dtypes" in docs/content-types.md."""
+        """Give an array its dtype, by the rules in docs/reference/content-types.md."""
         if dtype := self._dtype or target.dtype:
             return _from_array(array, dtype)
         kind = array.dtype.kind

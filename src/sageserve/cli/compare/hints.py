@@ -1,4 +1,4 @@
-"""Recognise the differences that docs/migration.md explains, and say how to undo each."""
+"""Recognise the changes that docs/reference/differences.md lists, and say how to undo each."""
 
 import contextlib
 import json
