@@ -63,7 +63,7 @@ class _GuardedNumpy:
     def load(self, file: Any, **options: Any) -> Any:
         # The variable is read each time, since a test's process may hold several endpoints.
         text = os.environ.get(_ALLOW_PICKLE.name, "").strip() or "false"
-        if _ALLOW_PICKLE.kind.parse(text, _ALLOW_PICKLE.name):
+        if _ALLOW_PICKLE.validator.parse(text, _ALLOW_PICKLE.name):
             return self._numpy.load(file, **options)
         with _refusing_pickles(_PICKLE_IN_NPY):
             loaded = self._numpy.load(file, **options | {"allow_pickle": False})
