@@ -1,5 +1,6 @@
 """Models that were saved, traced or exported in training mode."""
 
+import functools
 import json
 import types
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from support.models import write_files
 from torch import nn
+from torch.nn import functional
 
 from sagemaker_pytorch_serving_container.default_pytorch_inference_handler import (
     DefaultPytorchInferenceHandler,
@@ -43,7 +45,22 @@ class Attention(nn.Module):
         return self.attention(rows, rows, rows, need_weights=False)[0]
 
 
+class DropPath(nn.Module):
+    """Stochastic depth, as timm and torchvision write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.drop_prob = 0.5
+
+    def forward(self, rows):
+        if self.drop_prob == 0.0 or not self.training:
+            return rows
+        return rows * rows.new_empty([rows.size(0), 1, 1]).bernoulli_(1 - self.drop_prob)
+
+
 DEPEND_ON_THE_MODE = {
+    "stochastic depth": (DropPath, "dropout"),
+    "rrelu": (nn.RReLU, "RReLU"),
     "dropout": (nn.Dropout, "dropout"),
     "channel dropout": (nn.Dropout1d, "dropout"),
     "lstm": (lambda: Recurrent(2, 0.5), "dropout"),
@@ -99,6 +116,60 @@ def test_a_training_mode_that_eval_cannot_undo_is_refused(tmp_path, case, form):
     torch.testing.assert_close(loaded(ROWS), model(ROWS))
 
 
+class ForgetsTheMode(nn.Module):
+    def __init__(self, place, rate=0.5):
+        super().__init__()
+        self.place, self.rate = place, rate
+
+    def forward(self, rows):
+        if self.place == 0:
+            rows = functional.dropout(rows, 0.5)
+        if self.place == 1 and self.rate > 0:
+            rows = functional.dropout(rows, self.rate)
+        if self.place == 2:
+            for _ in range(rows.size(0)):
+                rows = functional.dropout1d(rows, self.rate, inplace=True)
+        if self.place == 3:
+            rows = functional.scaled_dot_product_attention(rows, rows, rows, dropout_p=self.rate)
+        return rows
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_scripted_code_that_ignores_the_mode_is_refused(tmp_path, place):
+    model = nn.Sequential(nn.Linear(4, 4), ForgetsTheMode(place)).eval()
+    with pytest.raises(ModelError, match=r"with dropout in training mode.*training=self\.training"):
+        load_model(save(model, "scripted", tmp_path), CPU)
+    (warning,) = training_mode_warnings(nn.Sequential(torch.jit.script(model)))
+    assert "training=self.training" in warning
+
+
+def test_scripted_dropout_that_evaluation_does_not_reach_is_no_fault(tmp_path):
+    class Careful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.auxiliary, self.off = ForgetsTheMode(0), ForgetsTheMode(1, rate=0.0)
+
+        def forward(self, rows, samples: bool = False):
+            if self.training or samples:
+                rows = self.auxiliary(rows)
+            return functional.dropout(self.off(rows), 0.5, self.training)
+
+        @torch.jit.export
+        def sample(self, rows):
+            return functional.dropout(rows, 0.5)
+
+    assert torch.equal(load_model(save(Careful(), "scripted", tmp_path), CPU)(ROWS), ROWS)
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
+def test_a_model_may_sample_from_its_own_probabilities(tmp_path, form):
+    class Policy(nn.Module):
+        def forward(self, rows):
+            return torch.bernoulli(rows.sigmoid())
+
+    assert load_model(save(Policy(), form, tmp_path), CPU)(ROWS).shape == ROWS.shape
+
+
 @pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
 def test_training_mode_is_no_fault_where_it_changes_nothing(tmp_path, form):
     model = nn.Sequential(alike_in_both_modes(), Recurrent(1, 0.5))
@@ -138,6 +209,14 @@ def test_a_module_is_found_among_whatever_model_fn_returns():
     assert training_mode_warnings(others) == []
     for holder in (lambda m: (m,), lambda m: {"a": [m]}, lambda m: types.SimpleNamespace(net=m)):
         assert len(training_mode_warnings((others, holder(nn.Dropout())))) == 1
+
+
+def test_a_module_is_found_behind_a_function():
+    net = nn.Dropout()
+    over_a_global = eval("lambda rows: net(rows)", {"net": net})
+    for function in (lambda rows: net(rows), over_a_global, functools.partial(map, net)):
+        assert len(training_mode_warnings(function)) == 1
+    assert training_mode_warnings(eval("lambda rows: rows", {"net": net})) == []
 
 
 def test_a_module_may_use_the_name_modules_for_its_own_list():
