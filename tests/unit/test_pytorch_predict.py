@@ -76,6 +76,40 @@ def test_models_own_error_survives_the_retry_with_floats():
         run(torch.jit.script(nn.Embedding(2, 2)), "[9]")
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+
+    def forward(self, rows, mask):
+        rows = self.layer(rows)
+        return nn.functional.scaled_dot_product_attention(rows, rows, rows, mask)
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [5, 3]], [[True, False], [True, True]]])
+def test_a_mask_stays_boolean_when_the_features_beside_it_become_floats(form, rows):
+    body = {"rows": rows, "mask": [[True, False], [True, False]]}
+    layer, example = Attending(), (torch.tensor(rows).float(), torch.tensor(body["mask"]))
+    torch.testing.assert_close(run(form(layer, *example), json.dumps(body)), layer(*example))
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [5, 3]], [[1.5, 2], [5, 3]]])
+@pytest.mark.parametrize("make", [lambda model: model, torch.jit.script])
+def test_a_mask_of_integers_is_not_added_to_the_scores_of_attention(make, rows):
+    with pytest.raises(BadRequest, match=r"no mask of integers\. Send true and false"):
+        run(make(Attending()), json.dumps({"rows": rows, "mask": [[1, 0], [1, 0]]}))
+
+
+def test_a_mask_becomes_floats_if_the_model_needs_that():
+    class Pooling(Attending):
+        def forward(self, rows, mask):
+            return mask @ self.layer(rows)
+
+    model, rows, mask = Pooling(), [[1, 2], [5, 3]], [[True, False]]
+    expected = model(torch.tensor(rows).float(), torch.tensor(mask).float())
+    assert torch.equal(run(model, json.dumps({"rows": rows, "mask": mask})), expected)
+
+
 def test_named_arrays_become_arguments(form):
     scorer, example = Scorer(), (torch.tensor([3]), torch.tensor([[0.5, 1]]))
     model = form(scorer, *example)

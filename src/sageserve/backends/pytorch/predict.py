@@ -54,6 +54,7 @@ _TORCH_PHRASES = (
     "size()[#] <= #",
     "size()[#] >= #",
 )
+_INTEGER_MASK = "Expected attn_mask dtype to be bool"
 _SIZES = r"(?:-?\d+|\*)(?:(?:, | ?x ?| and )-?\d+)*"
 _IN_TORCHS_WORDS = re.compile(
     "|".join(_SIZES.join(map(re.escape, phrase.split("#"))) for phrase in _TORCH_PHRASES)
@@ -137,19 +138,33 @@ class Predictor:
     def _retry_with_floats(
         self, model: Any, args: list[Any], kwargs: dict[str, Any], error: Exception
     ) -> Any:
-        """Call the model again with floats, since integers may be features rather than ids."""
-        is_declared = self._dtype or self._first.dtype
-        if is_declared or not any(map(_is_integer, (*args, *kwargs.values()))):
+        """Call the model again with floats, since integers may be features rather than ids.
+
+        Whatever may be a mask is converted last, and never at attention's request. Attention adds a
+        mask of floats to its scores, so 1.0 in place of true would give a wrong answer.
+        """
+        if self._dtype or self._first.dtype:
             raise error
-        dtype = self._signature.float_dtype or torch.float32
-
-        def as_float(value: Any) -> Any:
-            return value.to(dtype) if _is_integer(value) else value
-
-        try:
-            return model(*map(as_float, args), **{k: as_float(v) for k, v in kwargs.items()})
-        except (RuntimeError, ValueError):
-            raise error from None
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        ranks = {
+            key: ("mask" in str(key).lower(), value.dtype is torch.bool)
+            for key, value in arguments.items()
+            if _is_integer(value)
+        }
+        dtype, failure = self._signature.float_dtype or torch.float32, error
+        for rank in sorted(set(ranks.values())):
+            if _INTEGER_MASK in text_without_source(failure):
+                raise BadRequest(
+                    "The model's attention takes no mask of integers. Send true and false, or "
+                    "floats that are to be added to its scores."
+                ) from failure
+            arguments |= {key: arguments[key].to(dtype) for key in ranks if ranks[key] == rank}
+            positional = [arguments[index] for index in range(len(args))]
+            try:
+                return model(*positional, **{name: arguments[name] for name in kwargs})
+            except (RuntimeError, ValueError) as next_failure:
+                failure = next_failure
+        raise error
 
 
 def unwrapped(model: Any) -> Any:
