@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from support.defaults import JSON, backend_for
+from support.defaults import JSON, backend_for, bound, run
 from torch import nn
 
 from sageserve.backends.pytorch.loader import load_model
@@ -127,7 +127,7 @@ needs_aotinductor = pytest.mark.skipif(
 
 
 @needs_aotinductor
-def test_aotinductor_package(tmp_path):
+def test_aotinductor_package(tmp_path, monkeypatch, caplog):
     class Scorer(nn.Embedding):
         def forward(self, ids, *, offsets):
             return super().forward(ids) + offsets
@@ -150,7 +150,17 @@ def test_aotinductor_package(tmp_path):
         with pytest.raises(BadRequest, match=message):
             send(ids, offsets)
 
+    from_model_fn = torch._inductor.aoti_load_package(str(tmp_path / "model.pt2"))
+    monkeypatch.chdir(tmp_path)  # This is the model's folder for `run`.
+    answer = run(from_model_fn, '{"arg0": [4.0], "offsets": [[1, 1]]}')
+    assert torch.equal(answer, layer.weight[4:] + 1)
+    with pytest.raises(BadRequest, match=r"shape \[1..3, 2\], but got .* \[1, 1\]"):
+        run(from_model_fn, '{"arg0": [4], "offsets": [[1]]}')
+    assert "cannot be checked" not in caplog.text
+
     remove_input_checks(tmp_path / "model.pt2")
+    bound(from_model_fn)
+    assert "AOTInductor package cannot be checked" in caplog.text
     with pytest.raises(ModelError, match=r"^\S+ is an AOT.* not record .*Compile it .* model_fn"):
         send([4], [[1, 1]])
 

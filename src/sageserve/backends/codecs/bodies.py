@@ -5,7 +5,7 @@ from typing import Any
 from sageserve.backends.codecs import columns, csv_reader, csv_writer, json_text, numpy_files
 from sageserve.backends.codecs.parsing import Body, body_text
 from sageserve.backends.codecs.values import to_records
-from sageserve.config.media_types import Format, MediaType
+from sageserve.config.media_types import Format, MediaType, negotiate
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 
@@ -43,22 +43,28 @@ def read_body(body: Body | str, media: MediaType, settings: Settings, allow_miss
     raise NotImplementedError(f"{kind.name} has no reader")
 
 
-def write_body(prediction: Any, media: MediaType, settings: Settings, *, one_record: bool) -> bytes:
-    """Write a prediction. With `one_record`, one that lost its row axis still takes one line."""
-    if one_record and media.format in BY_LINE and len(to_records(prediction)) > 1:
+def write_body(
+    prediction: Any, accept: str, settings: Settings, one_record: bool = False
+) -> tuple[bytes, str]:
+    """Write a prediction in the best type that is accepted, and return the body and that type.
+
+    With `one_record`, a prediction that has lost its row axis still takes one line.
+    """
+    name, kind, _ = negotiate(accept, settings.default_accept)
+    if one_record and kind in BY_LINE and len(to_records(prediction)) > 1:
         prediction = [prediction]
-    match media.format:
+    match kind:
         case Format.JSON:
-            return json_text.to_json(prediction)
+            return json_text.to_json(prediction), name
         case Format.NPY:
-            return numpy_files.to_npy(prediction, widen=media.name != "tensor/pt")
+            return numpy_files.to_npy(prediction, widen=name != "tensor/pt"), name
         case Format.CSV:
-            return csv_writer.to_csv(prediction, batch_transform=settings.batch_transform)
+            return csv_writer.to_csv(prediction, batch_transform=settings.batch_transform), name
         case Format.JSON_LINES:
-            return json_text.to_json_lines(prediction)
+            return json_text.to_json_lines(prediction), name
         case Format.NPZ:
-            return numpy_files.to_npz(prediction)
-    raise NotImplementedError(f"{media.format.name} has no writer")
+            return numpy_files.to_npz(prediction), name
+    raise NotImplementedError(f"{kind.name} has no writer")
 
 
 def is_one_line(body: Body, media: MediaType) -> bool:

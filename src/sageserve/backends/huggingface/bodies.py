@@ -19,7 +19,7 @@ from sageserve.backends.codecs.values import as_numbers
 from sageserve.backends.interface import Lines
 from sageserve.backends.replies import to_bytes
 from sageserve.config import media_types
-from sageserve.config.media_types import HUGGINGFACE_WRITABLE, WRITABLE, Format, MediaType
+from sageserve.config.media_types import HUGGINGFACE_WRITABLE, WRITABLE, Format
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, NotAcceptable
 
@@ -182,7 +182,7 @@ def encode(
     if hasattr(prediction, "__array__") or as_numbers(prediction) is not None:
         if kind is Format.CSV and isinstance(prediction, list):
             prediction = _as_list(prediction)
-        return write_body(prediction, MediaType(name, kind), Settings(), one_record=False), name
+        return write_body(prediction, name, Settings())
     raise NotAcceptable(f"This result cannot be written as {name}. Accept application/json.")
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
-from sageserve.backends.codecs.json_text import read_tables, to_json
+from sageserve.backends.codecs.json_text import read_tables
 from sageserve.backends.huggingface.script_pipeline import ScriptPipeline
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline
 from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
 from sageserve.backends.pytorch import placement
+from sageserve.backends.pytorch.compiled import with_checks
 from sageserve.backends.pytorch.inputs import ModelInputs, ScriptInputs
 from sageserve.backends.pytorch.loader import load_model
 from sageserve.backends.pytorch.placement import input_device, worker_device
@@ -48,6 +49,7 @@ class PyTorchBackend(ModelBackend):
         predicts_here, loads_here = not setup.script_predicts, not setup.has_hook("model_fn")
         self._signature, self._is_channels_last = Signature(), False
         if predicts_here:
+            model = with_checks(model, setup.model_dir)
             placement.prepare(model, worker_device(setup.gpu_id))
             if loads_here and settings.channels_last:
                 self._is_channels_last = placement.put_channels_last(model)
@@ -95,7 +97,7 @@ class PyTorchBackend(ModelBackend):
 
     def encode(self, request: Request, prediction: Any) -> Reply:
         accept = request.accept_or(self._settings.default_accept)
-        body, content_type = self.write(prediction, accept, request.is_one_record)
+        body, content_type = write_body(prediction, accept, self._settings, request.is_one_record)
         return request.reply(body, content_type)
 
     def decode_tables(self, requests: list[Request]) -> Tables | None:
@@ -145,7 +147,4 @@ class PyTorchBackend(ModelBackend):
 
     def write(self, prediction: Any, accept: str, one_record: bool = False) -> tuple[bytes, str]:
         """Return the body for a prediction, and its Content-Type."""
-        media = negotiate(accept, self._settings.default_accept)
-        if media.format is Format.JSON:
-            return to_json(prediction), media.name
-        return write_body(prediction, media, self._settings, one_record=one_record), media.name
+        return write_body(prediction, accept, self._settings, one_record)

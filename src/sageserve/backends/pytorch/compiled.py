@@ -8,8 +8,9 @@ only record of the inputs, and applies them in Python.
 import math
 import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch.utils import _pytree as pytree
 
 from sageserve.backends.pytorch.training_mode import refuse_compiled_training
 from sageserve.errors import BadRequest, ModelError
+from sageserve.logs.loggers import log
+from sageserve.models.formats import FileFormat, identify
 
 _CHECK = re.compile(r"(\w+)_expected_dtype = (?:aoti|cached)_torch_dtype_(\w+)")
 
@@ -102,9 +105,9 @@ def call_spec(model: Any) -> Any:
 
 
 def load_compiled(path: Path, device: torch.device) -> CheckedModel:
+    """Load a package, unless its inputs cannot be checked or it was compiled in training mode."""
     with zipfile.ZipFile(path) as package:
-        sources = [package.read(name) for name in package.namelist() if name.endswith(".cpp")]
-    source = b"".join(sources).decode(errors="replace")
+        source = _read_source(package)
     if not _CHECK.search(source):
         raise ModelError(
             f"{path} is an AOTInductor package that does not record its inputs' shapes, so a "
@@ -119,6 +122,42 @@ def load_compiled(path: Path, device: torch.device) -> CheckedModel:
     if device.index is not None:
         torch.cuda.set_device(device)  # The library loads onto the current GPU.
     return CheckedModel(aoti_load_package(str(path)), source)
+
+
+def with_checks(model: Any, folder: Path) -> Any:
+    """Add the checks to a package that a model_fn has loaded. Any other model stays as it is."""
+    if not is_compiled(model) or isinstance(model, CheckedModel):
+        return model
+    sources = set(_loaded_sources(folder))
+    if len(sources) == 1 and _CHECK.search(source := sources.pop()):
+        return CheckedModel(model, source)
+    log.warning(
+        "The inputs of model_fn's AOTInductor package cannot be checked, so one of the wrong shape "
+        "or dtype could get a wrong answer. Check them in input_fn, or load just one package, from "
+        "torch 2.8 or later, from the top of the model's folder."
+    )
+    return model
+
+
+def _loaded_sources(folder: Path) -> Iterator[str]:
+    """Yield the source of each library from the folder's packages that this process has loaded.
+
+    A loaded model does not know its file, but its library is mapped under its name in the package.
+    """
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    for path in (*folder.glob("*.pt2"), *folder.glob("*/*.pt2")):
+        if not path.is_file() or identify(path) is not FileFormat.COMPILED:
+            continue
+        with zipfile.ZipFile(path) as package:
+            for member in map(PurePosixPath, package.namelist()):
+                if member.suffix == ".so" and f"/{member.name}" in mapped:
+                    yield _read_source(package, f"{member.parent}/")
+
+
+def _read_source(package: zipfile.ZipFile, folder: str = "") -> str:
+    """Join the C++ files of a package, or those in one of its folders."""
+    names = [n for n in package.namelist() if n.startswith(folder) and n.endswith(".cpp")]
+    return b"".join(map(package.read, names)).decode(errors="replace")
 
 
 def _read_checks(source: str, name: str, dtype: str) -> _ExpectedInput:
