@@ -12,6 +12,7 @@ import torch
 from support.defaults import executor_for
 
 from sageserve.backends.request import Headers, Request
+from sageserve.backends.snapshot import Snapshot
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -306,6 +307,32 @@ def test_the_model_and_the_session_reach_output_fn_uncopied():
     prediction = model, request.session, request.session["history"]
     copied = load(model_fn=lambda model_dir: model)[0].backend.snapshot(request, prediction).value
     assert list(map(id, copied)) == list(map(id, prediction))
+
+
+def test_the_session_reaches_output_fn_uncopied_from_each_record():
+    def output_fn(session, accept):
+        session["records"] += 1
+        return ""
+
+    kind = "application/jsonlines"
+    request = Request("id", Headers(), b'{"inputs": 1}\n{"inputs": 2}', kind, kind)
+    request.session = {"records": 0}
+    run = runner(
+        "loop", "huggingface", predict_fn=lambda data, model: request.session, output_fn=output_fn
+    )
+    assert [reply.status for _, reply in run([request])] == [200]
+    assert request.session == {"records": 2}
+
+
+def test_a_copied_prediction_is_marked_so_that_it_need_not_be_copied_again():
+    executor, _ = load(
+        batch_predict_fn=lambda inputs, model: inputs,
+        output_fn=lambda prediction, accept: prediction.tolist(),
+    )
+    requests = [Request("id", Headers(), b"[%d]" % n, "application/json", None) for n in (1, 2)]
+    outcomes = dict(executor.predict({request: executor.decode(request) for request in requests}))
+    assert all(type(outcome) is Snapshot and outcome.is_complete for outcome in outcomes.values())
+    assert [executor.encode(*pair).body for pair in outcomes.items()] == [b"[1.0]", b"[2.0]"]
 
 
 def test_a_reply_is_not_changed_by_the_next_use_of_its_buffer():

@@ -13,12 +13,13 @@ from sageserve.backends import cuda
 from sageserve.backends.failures import error_reply, is_out_of_memory
 from sageserve.backends.interface import Backend, Failure
 from sageserve.backends.request import DECODE, ENCODE, PREDICT, WAIT, Reply, Request
-from sageserve.backends.snapshot import holds_arrays
+from sageserve.backends.snapshot import Snapshot, holds_arrays
 from sageserve.errors import SageserveError
 from sageserve.logs.loggers import log
 
 Answers = Iterator[tuple[Any, Reply]]  # Each request, of the class that was given, and its reply.
-Outcomes = Iterable[tuple[Request, Any]]  # An outcome is a prediction, or already the `Reply`.
+# An outcome is a prediction, the `Snapshot` of one if it had to be copied, or already the `Reply`.
+Outcomes = Iterable[tuple[Request, Any]]
 
 
 class Executor:
@@ -74,9 +75,10 @@ class Executor:
         """Turn an outcome of `predict` into the reply."""
         if type(outcome) is Reply:
             return outcome
+        prediction = outcome.value if type(outcome) is Snapshot else outcome
         Request.begin_all([request], self._encoding)
         try:
-            reply = self.backend.encode(request, outcome)
+            reply = self.backend.encode(request, prediction)
         except Exception as error:
             return error_reply(request, error)
         return reply if type(reply) is Reply else _not_a_reply(request, reply)
@@ -136,10 +138,11 @@ class Executor:
         return [(request, self._outcome(request, each, should_copy)) for request, each in shares]
 
     def _outcome(self, request: Request, prediction: Any, should_copy: bool) -> Any:
+        """Make one request's outcome. All of a call's are made before any is encoded."""
         if type(prediction) is Failure:
             return error_reply(request, prediction.error)
         try:
-            return self.backend.snapshot(request, prediction).value if should_copy else prediction
+            return self.backend.snapshot(request, prediction) if should_copy else prediction
         except Exception as error:
             return error_reply(request, error)
 

@@ -34,11 +34,12 @@ class Snapshot:
 
         The model's next call may change those in `model_state`, so they make the copy incomplete.
         """
-        self.is_complete = True  # False if the model's next call could still change it.
+        self.is_complete = True  # False if the model's next call could still change the value.
         self._model_state = {id(each) for each in model_state}
         # The key is the original's id. The original is held as well, so that its id is not reused.
         self._copies = {id(kept): (kept, kept) for kept in keep}
         self.value = self._copy(prediction)
+        self._copies.clear()  # A snapshot that waits must not keep the originals in memory.
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _SCALARS:

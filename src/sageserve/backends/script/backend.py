@@ -8,7 +8,7 @@ from sageserve.backends.concat import Ambiguous
 from sageserve.backends.context import bind_requests
 from sageserve.backends.interface import Backend, Failure, Lines, ModelBackend, Tables, by_record
 from sageserve.backends.replies import make_reply, to_bytes
-from sageserve.backends.request import Reply, Request
+from sageserve.backends.request import Reply, Request, current_requests
 from sageserve.backends.script.hooks import UserScript
 from sageserve.backends.snapshot import Snapshot, holds_arrays, is_dense
 from sageserve.errors import BadRequest, SageserveError
@@ -136,7 +136,8 @@ class ScriptBackend(Backend):
 
     def _copy_record(self, prediction: Any) -> Any:
         """Copy the prediction for one record, before the model is called for the next."""
-        return Snapshot(prediction, [self._model, self._context]).value
+        sessions = [request.session for request in current_requests.get()]
+        return Snapshot(prediction, [self._model, self._context, *sessions]).value
 
     def _reply(self, request: Request, result: Any, accept: str) -> Reply:
         """Make a reply of what a hook returns: a body or a stream, perhaps with a content type."""
