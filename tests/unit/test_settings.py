@@ -147,6 +147,30 @@ def test_the_cards_that_a_model_may_use(yaml, content, cards):
     assert config(file=yaml(content), gpus=3).gpu_ids == cards
 
 
+def test_device_ids_that_the_machine_lacks_get_a_warning(yaml):
+    (warning,) = config(file=yaml("deviceIds: [1, 3]"), gpus=3).warnings
+    assert "deviceIds ([1, 3]) has no effect, because the ids here are [0, 1, 2]" in warning
+    assert config(file=yaml("deviceIds: [1, 2]"), gpus=3).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("variable", "block", "content", "concurrency", "workers"),
+    [
+        ("", {}, "", 64, 1),
+        ("8", {}, "workerConcurrency: 1", 8, 1),
+        ("1", {}, "workerConcurrency: 8", 1, 4),
+        ("", {}, "workerConcurrency: '1'", 1, 4),
+        ("", {"workerConcurrency": 1}, "", 1, 4),
+    ],
+)
+def test_a_language_models_workers_follow_the_concurrency_in_force(
+    yaml, variable, block, content, concurrency, workers
+):
+    settings = Settings.read({"SAGESERVE_WORKER_CONCURRENCY": variable}).for_language_model()
+    result = resolve(settings, block, yaml(content), cores=4, gpus=0, shares_steps=True)
+    assert (result.worker_concurrency, result.min_workers) == (concurrency, workers)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_yaml_file_in_any_usual_spelling(yaml, encoding):
     result = config(file=yaml("# é\r\nbatchSize: '4'\r\nbatchMode: Concat\r\n".encode(encoding)))

@@ -61,7 +61,6 @@ _KEYS = {  # The sources of each field of `ModelConfig`.
 _TS_FIELDS = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
 # These modes need TorchServe's stock worker, or several processes for one worker.
 _STOCK_MODES = ("parallelType", "asyncCommunication", "continuousBatching", "sequenceBatching")
-_NO_FORK_ON_GPU = "the model has a GPU, and CUDA does not survive a fork"
 # The ranks of the sources, of which the lowest wins. Weak fields count up from `_WEAK`.
 _MULTI_MODEL_YAML, _STRONG, _BLOCK, _WEAK, _YAML, _WEAKEST, _DEFAULT = -1, 0, 1, 2, 9, 10, 99
 
@@ -161,26 +160,23 @@ def resolve(
     warnings: list[str] = []
     if file:
         warnings += model_yaml.near_misses(own, file.name, [key.name for key in _KEYS.values()])
-    modes = [key for key in _STOCK_MODES if str(own.get(key)).lower() not in ("none", "false", "")]
-    if file and modes and not settings.stock_worker:
-        engine = ", with the torchserve engine" if settings.engine == "direct" else ""
-        raise ModelError(
-            f"{file.name} sets {modes[0]}, which only TorchServe's own worker supports. "
-            f"Set SAGESERVE_STOCK_WORKER=true{engine}, or remove the key."
-        )
+    modes = _stock_modes(own, file, settings)
+    given = {
+        name: sorted(_given(key, settings, block, own, file), key=lambda value: value.rank)
+        for name, key in _KEYS.items()
+    }
     # With parallelType, one worker takes several GPUs.
     defaults = _defaults(settings, 1 if "parallelType" in modes else gpus or cores)
-    is_serial = 1 in (settings.worker_concurrency, own.get("workerConcurrency"))
+    is_serial = bool(given["worker_concurrency"]) and given["worker_concurrency"][0].value == 1
     if shares_steps and settings.engine == "direct" and not is_serial:
         defaults["worker_concurrency"] = _SHARED_STEPS_CONCURRENCY
         defaults["min_workers"] = defaults["min_workers"] if gpus else 1
     chosen: dict[str, _Value] = {}
-    for name, key in _KEYS.items():
-        given = sorted(_given(key, settings, block, own, file), key=lambda value: value.rank)
-        winner = chosen[name] = given[0] if given else _Value(defaults[name], "default", _DEFAULT)
+    for name, values in given.items():
+        winner = chosen[name] = values[0] if values else _Value(defaults[name], "default", _DEFAULT)
         # On a multi-model endpoint, the variables are there to be overruled by each model.
         if winner.rank != _MULTI_MODEL_YAML:
-            warnings += [_overruled(v, winner) for v in given if v.value != winner.value]
+            warnings += [_overruled(each, winner) for each in values if each.value != winner.value]
     for limit, fallback in SIZE_LIMITS.items():
         if getattr(settings, fallback) not in (None, getattr(settings, limit)):
             warnings.append(_overruled(_field(settings, fallback), _field(settings, limit)))
@@ -199,15 +195,8 @@ def resolve(
             f"{model_yaml.WARMUP_KEY} has no effect with SAGESERVE_STOCK_WORKER. Warm the model up "
             "in its handler's initialize, or in model_warmup_fn."
         )
-    gpu_ids, share = model_yaml.gpu_ids(own, gpus), chosen["share_model"]
-    if gpu_ids or settings.stock_worker:
-        chosen["share_model"] = share._replace(value=False)
-        if share.value:
-            reason = "SAGESERVE_STOCK_WORKER is set" if settings.stock_worker else _NO_FORK_ON_GPU
-            warnings.append(
-                f"{share.source} has no effect, because {reason}. Each worker loads the model "
-                "for itself."
-            )
+    gpu_ids = model_yaml.gpu_ids(own, gpus, warnings)
+    chosen["share_model"] = _settle_sharing(chosen["share_model"], settings, gpu_ids, warnings)
     # Concurrent workers and TorchServe's own do not get their batches from the pool.
     is_pooled = chosen["worker_concurrency"].value == 1 and not settings.stock_worker
     return ModelConfig(
@@ -226,7 +215,20 @@ def resolve(
     )
 
 
+def _stock_modes(own: Mapping[str, Any], file: Path | None, settings: Settings) -> list[str]:
+    """List the yaml's modes that need TorchServe's own worker, or raise if that is not in use."""
+    modes = [key for key in _STOCK_MODES if str(own.get(key)).lower() not in ("none", "false", "")]
+    if file and modes and not settings.stock_worker:
+        engine = ", with the torchserve engine" if settings.engine == "direct" else ""
+        raise ModelError(
+            f"{file.name} sets {modes[0]}, which only TorchServe's own worker supports. "
+            f"Set SAGESERVE_STOCK_WORKER=true{engine}, or remove the key."
+        )
+    return modes
+
+
 def _defaults(settings: Settings, workers: int) -> dict[str, Any]:
+    """Return the default of each key. A maximum of workers is later raised to the minimum."""
     one_worker = settings.multi_model or any(name in settings.sources for name in _TS_FIELDS)
     return {
         "batch_size": 1,
@@ -271,6 +273,24 @@ def _settle_workers(
         )
         high = high._replace(value=room)
     return low, high
+
+
+def _settle_sharing(
+    share: _Value, settings: Settings, gpu_ids: tuple[int, ...], warnings: list[str]
+) -> _Value:
+    """Turn off the sharing of a model whose workers cannot be forked from its load."""
+    if settings.stock_worker:
+        reason = "SAGESERVE_STOCK_WORKER is set"
+    elif gpu_ids:
+        reason = "the model has a GPU, and CUDA does not survive a fork"
+    else:
+        return share
+    if share.value:
+        warnings.append(
+            f"{share.source} has no effect, because {reason}. Each worker loads the model "
+            "for itself."
+        )
+    return share._replace(value=False)
 
 
 def _check_concurrency(concurrency: _Value, size: _Value) -> Iterator[str]:

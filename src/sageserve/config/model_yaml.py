@@ -54,12 +54,19 @@ def asks_for_cpu(own: Mapping[str, Any]) -> bool:
     return str(own.get("deviceType")).lower() == "cpu"
 
 
-def gpu_ids(own: Mapping[str, Any], gpus: int) -> tuple[int, ...]:
+def gpu_ids(own: Mapping[str, Any], gpus: int, warnings: list[str]) -> tuple[int, ...]:
     """Return the GPUs that a model may use. As in TorchServe, a list with a bad id is ignored."""
     if asks_for_cpu(own):
         return ()
-    named = own.get("deviceIds")
-    return tuple(named if named and set(named) <= set(range(gpus)) else range(gpus))
+    named, available = own.get("deviceIds"), tuple(range(gpus))
+    if named and set(named) <= set(available):
+        return tuple(named)
+    if named and available:
+        warnings.append(
+            f"deviceIds ({named}) has no effect, because the ids here are {list(available)}. "
+            "The model may use all of those."
+        )
+    return available
 
 
 def warmup_requests(own: Mapping[str, Any], file: str) -> tuple[WarmupRequest, ...]:

@@ -105,7 +105,7 @@ def _parse_models(key: str, text: str) -> _Models:
     def entries(value: object) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise ValueError(f"{value!r} is not an object")
-        return {str(key): item for key, item in value.items()}
+        return {str(name): item for name, item in value.items()}
 
     try:
         try:
