@@ -184,6 +184,7 @@ def test_hooks_in_an_unnamed_script_are_refused_with_two_ways_out(
         "try:\n    import a\nexcept ImportError:\n    def model_fn(folder): ...",
         "if __name__ == '__main__':\n    pass\nelse:\n    model_fn = lambda folder: 1",
         "\ufeffdef model_fn(folder):\r\n    return (",
+        "def model_fn(folder): ...".encode("utf-16"),
     ],
 )
 def test_every_way_to_define_a_hook_counts(find, source):

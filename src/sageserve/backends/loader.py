@@ -163,20 +163,19 @@ def _load_model(
 
     if "pre_model_fn" in hooks:  # This hook may fetch the files that choose the backend.
         timed("pre_model_fn", hooks["pre_model_fn"].call, spec.model_dir)
-    gpu = script.context.system_properties["gpu_id"]
     setup = ModelSetup(
-        Path(spec.model_dir),
-        spec.settings,
-        gpu,
-        spec.batch_size,
-        script.module,
-        tuple(hooks),
-        Path(spec.adapter_base) if spec.adapter_base else None,
-        spec.memory_per_copy,
-        spec.workers_per_copy,
-        spec.may_batch_by_default,
-        spec.public_name,
-        replace_forward,
+        model_dir=Path(spec.model_dir),
+        settings=spec.settings,
+        gpu_id=script.context.system_properties["gpu_id"],
+        batch_size=spec.batch_size,
+        script=script.module,
+        hooks=tuple(hooks),
+        adapter_base=Path(spec.adapter_base) if spec.adapter_base else None,
+        memory_per_copy=spec.memory_per_copy,
+        workers_per_copy=spec.workers_per_copy,
+        may_batch_by_default=spec.may_batch_by_default,
+        public_name=spec.public_name,
+        replace_forward=replace_forward,
     )
     kind = next(each for each in BACKENDS if each.recognizes(setup))
     if "model_fn" in hooks:

@@ -21,7 +21,7 @@ HOOKS = {
 }
 HUGGINGFACE = "sagemaker_huggingface_inference_toolkit"
 
-_MENTION = re.compile(rf"\b(?:{'|'.join(HOOKS)})\b".encode())
+_MENTION = re.compile(rf"\b(?:{'|'.join(HOOKS)})\b")
 _DEFINITION = re.compile(r"^(?:async +)?def +(\w+)", re.MULTILINE)
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
@@ -36,7 +36,7 @@ def parse(file: Path) -> ast.Module | None:
 
 def mentions_hook(file: Path) -> bool:
     """Return whether a hook's name appears anywhere in a file, even in a comment."""
-    return file.is_file() and _MENTION.search(file.read_bytes()) is not None
+    return file.is_file() and _MENTION.search(_text(file)) is not None
 
 
 def defined_hooks(file: Path) -> list[str]:

@@ -96,6 +96,8 @@ def _find_file(folder: Path) -> Path:
         [path for path in candidates if path.name == "model.pt2"],
     ):
         if len(group) == 1 and _identify(group[0]) is not FileFormat.PICKLE:
+            if others := [path for path in candidates if path not in group]:
+                log.info("Serving %s, and not %s.", group[0], name_some(others, folder))
             return group[0]
     # ONNX comes last, for the same reason.
     is_loadable = loads_by_itself(folder) or (not candidates and _has_mlflow_file(folder))
