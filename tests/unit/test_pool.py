@@ -115,6 +115,41 @@ def test_a_quick_request_does_not_wait_behind_a_slow_one_while_a_worker_idles(is
     assert [caller.ends for caller in callers if caller is not slow] == [[200]] * 3
 
 
+def two_busy_workers_and_a_batch_in_an_inbox():
+    rig = Rig(workers=2, fuses=True, batch_size=4, max_batch_delay=1)
+    rig.submit(8)
+    for process in rig.live:
+        process.begin()
+    prefetched = rig.submit(4)
+    quick, slow = sorted(rig.live, key=lambda process: len(process.inbox))
+    assert slow.inbox
+    return rig, quick, slow, prefetched
+
+
+def test_a_free_worker_takes_a_full_batch_from_another_inbox_before_a_few_newer_requests():
+    rig, quick, slow, prefetched = two_busy_workers_and_a_batch_in_an_inbox()
+    newer = rig.submit(3)
+    rig.clock.run(0.02)
+    while quick.running:
+        quick.answer()
+    rig.clock.run()
+    assert not slow.inbox
+    assert quick.serve(0.02) == prefetched
+    rig.clock.run(0.002)
+    assert quick.serve() == newer
+
+
+def test_a_batch_stays_in_its_inbox_while_the_other_workers_have_full_ones():
+    rig, quick, slow, prefetched = two_busy_workers_and_a_batch_in_an_inbox()
+    newer = rig.submit(4)
+    rig.clock.run(0.02)
+    while quick.running:
+        quick.answer()
+    rig.clock.run()
+    assert quick.begin() == newer
+    assert [job.caller for job in slow.inbox[0]] == prefetched
+
+
 def test_what_lies_behind_a_slow_request_is_taken_back_after_50_ms():
     rig = Rig(workers=2)
     rig.submit(4)

@@ -593,8 +593,16 @@ class Pool:
         when = now + _TICK_SECONDS
         for worker in self.workers:
             if worker.held and worker.is_loaded:
-                when = min(when, worker.take_back_time(self.workers, bool(self.queue)))
+                when = min(when, self._take_back_time(worker))
         return when
+
+    def _take_back_time(self, worker: Worker) -> float:
+        """When to empty a busy worker's inbox, so that another worker can run what lies in it.
+
+        Part of a batch is no reason to leave an idle worker alone, since the inbox may hold a
+        batch that is both older and full.
+        """
+        return worker.take_back_time(self.workers, len(self.queue) >= self.config.batch_size)
 
     def _check_worker(self, worker: Worker, now: float) -> None:
         """Stop a worker that has run out of time, and relieve one that is slow."""
@@ -611,7 +619,7 @@ class Pool:
             if worker.progress_at == progress_at:
                 self.stop_worker(worker, error, is_stuck=True)
         elif worker.held:
-            if now >= worker.take_back_time(self.workers, bool(self.queue)):
+            if now >= self._take_back_time(worker):
                 self._take_back(worker)
             if worker.supports_cancel and worker.begin_scan(now):
                 self._cancel_overdue(worker, now)
