@@ -104,7 +104,7 @@ class Process:
         self.pid, self.gpu = pid, gpu
         self.inbox, self.running, self.controls = deque(), [], []
         self.unread = []  # Frames that it has written, and the pool has yet to read.
-        self.is_loaded = self.is_killed = self.is_dead = False
+        self.is_loaded = self.is_killed = self.may_exit_by_itself = self.is_dead = False
         self._clock, self._on_frame, self._on_exit = clock, on_message, on_exit
 
     # The pool's side.
@@ -124,7 +124,7 @@ class Process:
             self._on_frame(self.unread.pop(0))
 
     def stop(self):
-        self.is_killed = True
+        self.is_killed = self.may_exit_by_itself = True
 
     def kill(self, show_stack):
         self.is_killed = True

@@ -247,6 +247,17 @@ def test_a_frozen_worker_is_noticed_though_every_caller_gives_up_first():
     assert rig.live[0].is_killed
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_worker_whose_load_has_failed_may_run_its_exit_hooks_unlike_one_that_loads(has_failed):
+    rig = Rig(loaded=False)
+    (process,) = rig.live
+    if has_failed:
+        process.report(messages.Failed("No such file."))
+    rig.pool.stop_all_workers()
+    assert process.is_killed
+    assert process.may_exit_by_itself == has_failed
+
+
 def test_a_worker_that_cannot_be_killed_is_given_up():
     rig = Rig(response_timeout=2)
     (stuck,), (hung,) = rig.live, rig.submit()

@@ -144,14 +144,14 @@ class LogForwarder(logging.Handler):
         self._channel.report(messages.LogLine(record.levelno, record.getMessage(), fields))
 
 
-def read_file(fd: int, and_empty: bool = False) -> bytes:
-    """Read a memory file, and close it.
+def read_file(fd: int, truncate: bool = False) -> bytes:
+    """Read a memory file, and close it. With `truncate`, also empty it.
 
     The gateway keeps its descriptor until the reply, so only emptying the file frees its memory.
     """
     with open(fd, "r+b", buffering=0) as file:
         file.seek(0)
         data = file.readall()
-        if and_empty:
+        if truncate:
             file.truncate(0)
         return data

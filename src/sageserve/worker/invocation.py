@@ -76,9 +76,9 @@ class Invocation(Request):
         super().release()
         self._channel = None  # In a test's own process, it leads to the model.
 
-    def read_body(self, fd: int, and_empty: bool) -> None:
+    def read_body(self, fd: int, truncate: bool) -> None:
         """Take a large body from its memory file."""
-        self.body = read_file(fd, and_empty)
+        self.body = read_file(fd, truncate)
 
     def accept_websocket(self, ask_for_message: Callable[[], None]) -> IncomingMessages:
         """Make this request an open WebSocket, and return the messages that will come in."""

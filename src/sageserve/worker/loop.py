@@ -168,7 +168,7 @@ class WorkerLoop:
         for request in requests:
             try:
                 if request.has_file:  # A batch's files are kept, since it may be sent again.
-                    request.read_body(files.pop(0), and_empty=len(requests) == 1)
+                    request.read_body(files.pop(0), truncate=len(requests) == 1)
             except (OSError, MemoryError) as error:
                 self._deliver(request, error_reply(request, error))
             else:

@@ -96,7 +96,7 @@ class DirectScheduler(Scheduler):
             return min(when, self._form_batches(workers, now))
         for rank, worker in enumerate(workers):
             share = math.ceil(len(pool.queue) / (len(workers) - rank))
-            if pool.is_selective:
+            if pool.has_sessions_or_websockets:
                 share += len(pool.sessions.waiting_for(worker))
             room = 1 + pool.latency.prefetch - len(worker.held)
             pool.hand_over(worker, min(share, room), as_batch=False)

@@ -64,6 +64,7 @@ class PoolEnd:
         return numbers
 
     def poll(self) -> None:
+        """Deliver the frames that have arrived, without waiting for the event loop."""
         while self._read() == _READ_SIZE:
             pass
 
@@ -89,7 +90,7 @@ class PoolEnd:
         for frame in self._whole_frames():
             self.on_message(messages.decode(frame.body) if frame.kind == frames.REPORT else frame)
         if self._unsent:
-            self._flush()
+            self._flush_inbox()
         return size
 
     def _whole_frames(self) -> list[Frame]:
@@ -108,6 +109,7 @@ class PoolEnd:
         return whole
 
     def _flush_controls(self) -> None:
+        """Write what the stream has room for, and have the event loop call again for the rest."""
         try:
             del self._controls[: self._stream.send(self._controls, _NO_WAIT)]
         except BlockingIOError:
@@ -120,7 +122,8 @@ class PoolEnd:
             self._loop.remove_writer(self._stream)
         self._awaits_room = bool(self._controls)
 
-    def _flush(self) -> None:
+    def _flush_inbox(self) -> None:
+        """Write the messages that the inbox had no room for."""
         while self._unsent and self._write(self._unsent[0]):
             self._unsent.popleft()
         if self._unsent:
@@ -129,7 +132,7 @@ class PoolEnd:
     def _retry_soon(self) -> None:
         if self._retry:
             self._retry.cancel()
-        self._retry = self._loop.call_later(_RETRY_SECONDS, self._flush)
+        self._retry = self._loop.call_later(_RETRY_SECONDS, self._flush_inbox)
 
     def _write(self, jobs: list[Job]) -> bool:
         """Write one message. Returns False while the inbox is full or descriptors are short."""

@@ -58,7 +58,10 @@ class Pool:
         make_timer: Callable[[Callable[[], None]], Timer] = LoopTimer,
         on_lost: Callable[[], None] | None = None,
     ) -> None:
-        """`on_lost` is called when the model has no worker, and is not likely to get one."""
+        """Make a pool with no workers yet.
+
+        `on_lost` is called when the model has no worker, and is not likely to get one.
+        """
         self.name = name
         self.config = config
         self.queue = Queue()  # The requests that wait, apart from those of sessions.
@@ -70,7 +73,8 @@ class Pool:
         self.stats = ModelStats()
         self.capabilities = messages.Capabilities()  # As the latest worker has reported them.
         self.latency = LatencyEstimate()
-        self.is_selective = False  # Set by the first session or WebSocket: see `Worker.choose`.
+        # From the first of these on, not every worker may run every request: see `Worker.choose`.
+        self.has_sessions_or_websockets = False
         self.is_paused = False
         self._is_closing = False
         self._is_concurrent = config.is_concurrent
@@ -85,7 +89,7 @@ class Pool:
         self._above_low_watermark = False
         self._grow_until = -math.inf  # Set when a new session has found no worker with room.
         # Workers begin on this many requests, in whole batches, while the rest of a burst is read.
-        self._head_start = math.ceil(MAX_PREFETCH / 2 / config.batch_size) * config.batch_size
+        self._burst_size = math.ceil(MAX_PREFETCH / 2 / config.batch_size) * config.batch_size
 
     @property
     def ready(self) -> list[Worker]:
@@ -106,6 +110,7 @@ class Pool:
 
     @property
     def _slots(self) -> int:
+        """How many requests the workers can run at once, counting those that are still to load."""
         return max(len(self.health.loaded), self.config.min_workers) * self.config.slots
 
     @property
@@ -146,6 +151,7 @@ class Pool:
         """Raise `Unavailable` if a new request would be refused."""
         if self._is_closing:
             raise Unavailable("The server is stopping.")
+        # Every request comes by here, so the plain field is read before the property.
         if self.health.unhealthy_reason and (outage := self.health.outage):
             raise Unavailable(outage)
         size = self.config.queue_size
@@ -164,17 +170,17 @@ class Pool:
             self.sessions.check_room(session)
             job = Job(number, caller, session.id)
             self.sessions.add(job)
-            self.is_selective = True
+            self.has_sessions_or_websockets = True
         else:
             job = self.queue[number] = Job(number, caller)
             if job.is_websocket:
                 self.handshakes.add(job)
-                self.is_selective = True
+                self.has_sessions_or_websockets = True
         self.jobs[number] = job
         caller.call_on_hangup(functools.partial(self._cancel, job))
         if not self._above_low_watermark:
             self._timer.call_soon()
-            is_burst = len(self.queue) == self._head_start
+            is_burst = len(self.queue) == self._burst_size
             if is_burst and self._dispatcher and not self.batches_by_default:
                 try:
                     self._dispatcher.dispatch(self._timer.now())
@@ -182,6 +188,7 @@ class Pool:
                     report_fatal(error)
 
     def open_session(self) -> Session:
+        """Open a session on a worker that has room for it, or raise `Unavailable`."""
         self.check_room()
         self.wake()
         if self._are_all_full_of_websockets():
@@ -230,7 +237,7 @@ class Pool:
         """Give a worker up to `count` of the oldest requests that it may run. Returns how many."""
         if self.is_paused:
             return 0
-        if self.is_selective:
+        if self.has_sessions_or_websockets:
             jobs = worker.choose(self._waiting_for(worker), count)
             for job in jobs:
                 self._dequeue(job)
@@ -267,7 +274,7 @@ class Pool:
 
     def _waiting_for(self, worker: Worker) -> Iterable[Job]:
         """The requests in the queue and the next ones of the worker's sessions, oldest first."""
-        if not self.is_selective:
+        if not self.has_sessions_or_websockets:
             return self.queue.values()
         queues = self.queue.values(), self.sessions.next_requests(worker)
         return heapq.merge(*queues, key=lambda job: job.number)
@@ -277,6 +284,7 @@ class Pool:
         return self.queue.take(len(self.queue))
 
     def mark_done(self, job: Job) -> None:
+        """Forget a request that an engine has answered itself."""
         self.jobs.pop(job.number, None)
         self.wake()
 
@@ -328,7 +336,7 @@ class Pool:
     ) -> None:
         """Stop a worker. With no failure given, it is not replaced.
 
-        It gets time to exit by itself, unless it is stuck or still loading.
+        The worker gets time to exit by itself, unless it is stuck or still loading.
         """
         if failure is None:
             worker.dismiss()
@@ -338,7 +346,7 @@ class Pool:
             worker.begin_stop(failure)
             self.wake()
             self._take_back(worker)
-            if worker.has_loaded and not is_stuck:
+            if worker.can_exit_cleanly and not is_stuck:
                 worker.process.stop()
             else:
                 worker.process.kill(show_stack=is_stuck)
@@ -384,7 +392,8 @@ class Pool:
         caller = job.caller
         is_cut_short = frame.status != 200 and job.number in worker.timed_out
         worker.finish(job)
-        if is_cut_short and job.number in self.jobs and not job.is_stream:  # It has been spared.
+        if is_cut_short and job.number in self.jobs and not job.is_stream:
+            # A request that has timed out is still unanswered only if it is to run again.
             self._retry([job])
             self.wake()
             return
@@ -443,7 +452,7 @@ class Pool:
             case messages.Usage():
                 self.stats.add_usage(report)
             case messages.Generating() if job := worker.held.get(report.number):
-                job.count_sequences(report.sequences)
+                job.set_sequences(report.sequences)
                 self.stats.time_tokens(report, job.caller.arrived)
             case messages.Failed():
                 worker.record_failure(report)
@@ -452,7 +461,7 @@ class Pool:
             case messages.WarmupStarted():
                 worker.begin_warmup(report.file)
             case messages.Unshared() if worker.state is State.LOADING:
-                worker.enter(State.LOADING)  # Until now it has waited for its template's load.
+                worker.enter(State.LOADING)  # Its own load begins now, after its template's.
                 self.wake()
             case messages.Loaded() if worker.state is State.LOADING:
                 self.capabilities = report.capabilities
@@ -481,16 +490,18 @@ class Pool:
                 job.mark_due()
         elif not worker.is_dismissed:
             self.health.on_failed_load(worker.index, worker.load_failure(code, exit_reason))
-        spared = [] if worker.is_dismissed else self._spare(worker, begun, "has lost its worker")
-        self._retry(spared)
+        retries = []
+        if not worker.is_dismissed:
+            retries = self._choose_retries(worker, begun, "has lost its worker")
+        self._retry(retries)
         for job in begun:
-            if job in spared:
+            if job in retries:
                 continue
             if job.number in self.jobs:
                 self._log_failure(worker, job, error)
             self._fail(job, error)
 
-    def _spare(self, worker: Worker, jobs: list[Job], event: str) -> list[Job]:
+    def _choose_retries(self, worker: Worker, jobs: list[Job], event: str) -> list[Job]:
         """Return those of a failed call's requests that are to run again, each by itself.
 
         Nobody has asked for a default batch, so it must fail no request that would succeed alone.
@@ -546,6 +557,7 @@ class Pool:
         self._put_back(jobs)
 
     def _put_back(self, jobs: list[Job]) -> None:
+        """Return jobs to the queues that they came from, in their order of arrival."""
         for job in reversed(jobs):  # Each goes to the front of its session's queue.
             if job.session_id:
                 self.sessions.add(job)
@@ -571,7 +583,7 @@ class Pool:
         when = self.health.check(any(worker.is_loaded for worker in self.workers), now)
         if self.queue:
             self._refuse_queued(now)
-        if self.is_selective:
+        if self.has_sessions_or_websockets:
             self._refuse_handshakes(now)
             self._refuse_behind_websockets(now)
             self._refuse_session_requests(now)
@@ -632,10 +644,10 @@ class Pool:
             worker.process.poll()
             self._take_back(worker)  # A request that has not begun is not to blame.
         overdue = worker.overdue(now)
-        spared = self._spare(worker, overdue, "has run past the timeout")
+        retries = self._choose_retries(worker, overdue, "has run past the timeout")
         for job in overdue:
             worker.mark_timed_out(job, now)
-            if job in spared:  # It is queued again once the worker has let go of it.
+            if job in retries:  # The job is queued again once the worker has let go of it.
                 continue
             error = deadlines.timed_out(self.config, "it was given up")
             self._log_failure(worker, job, error)
@@ -668,6 +680,7 @@ class Pool:
         return all(worker.is_stalled(self.health.grace_seconds, now) for worker in self.workers)
 
     def _refuse_handshakes(self, now: float) -> None:
+        """Refuse the WebSockets that have found no free slot in time."""
         for job in list(self.handshakes):
             if job.number in self.queue and now - job.caller.arrived > deadlines.HANDSHAKE_SECONDS:
                 self._fail(job, deadlines.no_free_slot())

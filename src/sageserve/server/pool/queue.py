@@ -55,18 +55,18 @@ class DuplexCaller(Caller, Protocol):
 class Job:
     """An admitted request. Its defaults are class attributes, which cost a request nothing."""
 
-    message = 0  # The number of the inbox message that it was last sent in, or 0 if it never was.
+    message = 0  # The number of the inbox message that last carried the job, or 0 if none has.
     message_size = 0  # How many requests that message has. Only the first of them records this.
-    progress_at = 0.0  # When it last made progress with a worker. Its timeout counts from then.
-    is_due = False  # It has waited long enough for a batch to fill.
-    is_retry = False  # It had begun in a fused batch that broke its worker or timed out.
+    progress_at = 0.0  # The job's last progress with a worker, from which its timeout counts.
+    is_due = False  # The job has waited long enough for a batch to fill.
+    is_retry = False  # The job had begun in a fused batch that broke its worker or timed out.
     _retried_at = 0.0
     is_websocket = False
-    is_stream = False  # Its reply has begun, and comes in pieces. An open WebSocket is one too.
+    is_stream = False  # The reply has begun, and comes in pieces. An open WebSocket is a stream.
     has_sent_chunk = False
-    is_paused = False  # It waits for its caller to read.
-    is_listening = False  # It waits for its caller to write.
-    sequences = 0  # So many sequences are being generated for it.
+    is_paused = False  # The worker waits for the caller to read.
+    awaits_message = False  # The worker waits for a WebSocket's caller to write.
+    sequences = 0  # How many sequences of tokens are being generated for the job.
 
     def __init__(self, number: int, caller: Caller, session_id: str | None = None) -> None:
         self.number = number  # In order of arrival.
@@ -77,18 +77,19 @@ class Job:
 
     @property
     def runs_alone(self) -> bool:
+        """Whether the job must be kept out of every batch."""
         return self.is_retry or self.is_websocket or self.session_id is not None
 
     @property
     def queued_at(self) -> float:
-        """When its wait for a worker began. A run that has failed was no such wait."""
+        """When the job's wait for a worker began. A run that has failed was no such wait."""
         return self._retried_at if self.is_retry else self.caller.arrived
 
     @property
     def waits_for_caller(self) -> bool:
-        return self.is_paused or self.is_listening
+        return self.is_paused or self.awaits_message
 
-    def count_sequences(self, sequences: int) -> None:
+    def set_sequences(self, sequences: int) -> None:
         self.sequences = sequences
 
     def mark_due(self) -> None:
@@ -101,13 +102,14 @@ class Job:
         self.progress_at = now
 
     def mark_sent(self, message: list["Job"], now: float) -> None:
+        """Record that the job goes to a worker in one inbox message with these jobs."""
         self.message, self.progress_at = message[0].number, now
         self.message_size = len(message) if message[0] is self else 0
 
     def mark_control(self, control: Control) -> None:
         """Record which wait for the caller a control message to the worker begins or ends."""
         if control in (Control.TEXT, Control.BYTES, Control.NO_MORE):
-            self.is_listening = False
+            self.awaits_message = False
         else:  # A cancellation ends a pause, too.
             self.is_paused = control == Control.PAUSE
 
@@ -124,7 +126,7 @@ class Job:
 
     def next_message(self, listener: Callable[[str | bytes | None], None]) -> None:
         """Ask a WebSocket's caller for one message. The listener gets None if no more will come."""
-        self.is_listening = True
+        self.awaits_message = True
         cast(DuplexCaller, self.caller).next_message(listener)
 
 
@@ -136,6 +138,7 @@ class Queue(OrderedDict[int, Job]):
         return next(iter(self.values()))
 
     def take(self, count: int) -> list[Job]:
+        """Remove and return up to `count` of the oldest jobs."""
         return [self.popitem(last=False)[1] for _ in range(min(count, len(self)))]
 
     def put_back(self, jobs: list[Job]) -> None:
