@@ -37,7 +37,8 @@ def main() -> NoReturn:
 
     from sageserve.server.main import run
 
-    code, handler = 0, output.start()
+    handler = output.start()
+    code = 0
     try:
         run(os.environ)
         handler.finish()
@@ -57,7 +58,10 @@ def _explain(fault: Exception) -> SageserveError:
 
 
 def _act_as_init(server_pid: int) -> NoReturn:
-    """As PID 1, forward signals and reap orphans, apart from the server and its own waits."""
+    """Forward signals and reap orphans, as PID 1 must, until the server has ended.
+
+    The server is a child and not PID 1 itself, so that this wait takes no exit code from it.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: os.kill(server_pid, received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,6 +1,7 @@
-"""Error types. Each carries the HTTP status and the exit code that report it.
+"""Error types, and the bodies of the replies that carry them.
 
-A message names the cause and the way out, because it is often all that the user will see.
+Each type has the HTTP status and the exit code that report it. A message names the cause and the
+way out, because it is often all that the user will see.
 """
 
 import errno
@@ -25,7 +26,7 @@ class SageserveError(Exception):
 
     status = 500
     exit_code = 1
-    header = b""  # A line that the reply needs beside its status.
+    header = b""  # The header lines that the reply needs beside its status.
 
     def __init__(self, message: str, details: str = "") -> None:
         """`details` goes to the log only, above the message: a traceback, or a child's output."""
@@ -148,11 +149,13 @@ def text_of(error: object) -> str:
 
 
 def needs_direct_engine(what: str, has_stock_worker: bool = False) -> str:
+    """Write the message for a feature that TorchServe cannot give."""
     instead = " in place of SAGESERVE_STOCK_WORKER" if has_stock_worker else ""
     return f"{what} needs the direct engine. Set SAGESERVE_ENGINE=direct{instead}."
 
 
 def no_room(workspace: Path, error: OSError) -> OutOfResources:
+    """Explain a failed write to the server's private folder."""
     return OutOfResources(
         f"Cannot write to the temp folder {workspace.parent}: {error.strerror}. "
         "Make room there, or name another in TMPDIR."
@@ -188,6 +191,7 @@ def error_body(
 
 
 def openai_error(status: int, message: str, cause: BaseException | None = None) -> bytes:
+    """Write an error in OpenAI's shape, for a reply's body or a stream's last event."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     if status == 429:
         kind = "rate_limit_error"

@@ -28,7 +28,8 @@ class OutputHandler(logging.Handler):
         self.setFormatter(formatter)
         self.dropped = 0
         self._fd = fd
-        self._waiting: deque[bytes | int] = deque()  # A number counts lines dropped there.
+        # These are the lines to write. A number among them counts the lines dropped at that place.
+        self._waiting: deque[bytes | int] = deque()
         self._size = 0  # The bytes that wait or are being written.
         self._changed = threading.Condition()
         self._writer: threading.Thread | None = None
@@ -96,7 +97,7 @@ class OutputHandler(logging.Handler):
 
 def start() -> OutputHandler:
     """Take over this process's logging, that of libraries included."""
-    # This is read before the settings are, since their own errors must have this format too.
+    # The variable is read ahead of the settings, whose own errors must have this format too.
     is_json = os.environ.get("SAGESERVE_LOG_FORMAT", "").strip().lower() == "json"
     output = OutputHandler(1, JsonFormatter() if is_json else TextFormatter())
     ours = logging.getLogger("sageserve")
@@ -115,6 +116,7 @@ def set_level(level: int) -> None:
 
 
 def dropped_lines() -> int:
+    """Count the lines that standard output has not taken, for `/metrics`."""
     handlers = logging.getLogger("sageserve").handlers
     return sum(handler.dropped for handler in handlers if isinstance(handler, OutputHandler))
 

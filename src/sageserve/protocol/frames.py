@@ -4,7 +4,8 @@ The *inbox* takes requests to the worker, as one message for each request or fus
 keeps a copy of the worker's end, so it can take back a message by reading it. The kernel gives a
 message to one reader only: what the pool gets back has not begun, and never will.
 
-The *stream* brings frames to the pool, and takes control messages to the running requests.
+The *stream* brings frames to the pool, and takes control messages to the running requests. The pool
+never stops reading it, and pauses a single request instead, so a slow caller holds up no other.
 
 A model's template has a channel too. Its inbox brings the channels of the workers to fork.
 """
@@ -35,7 +36,7 @@ Headers = list[tuple[bytes, bytes]]
 # A request is the pool's number for it, its id, its session's id, its route, the query string, the
 # headers, and the body unless that is in a memory file. marshal takes no named tuple.
 Request = tuple[int, str, str | None, str, bytes, Headers, bytes | None]
-SESSION_ID: Final = 2  # These two are indexes into that tuple.
+SESSION_ID: Final = 2  # SESSION_ID and ROUTE are indexes into a `Request`.
 ROUTE: Final = 3
 # A message is its first request's number, and then the packed list of its requests. If that list
 # is too long, it lies in a memory file too, ahead of the bodies' files.
@@ -81,17 +82,17 @@ class Control(enum.IntEnum):
     RESUME = 1
     CANCEL = 2  # Nothing more can reach the caller.
     ABORT = 3  # The request's time is up.
-    TEXT = 4  # This and the next two answer a RECEIVE frame.
+    TEXT = 4  # TEXT, BYTES and NO_MORE answer a RECEIVE frame.
     BYTES = 5
     NO_MORE = 6
     END_SESSION = 7  # The data is the id of a session whose state can be dropped.
 
 
-# A control message is its `Control`, a request's number and a length, followed by so much data.
+# A control message is its `Control`, a request's number and a length, followed by that many bytes.
 CONTROL = struct.Struct("<BQI")
 
 # This signal makes a worker print where its threads are, before it is killed for taking too long.
 SHOW_STACK = signal.SIGRTMIN + 1
-# This one asks a worker to exit. SIGTERM would not do, since scripts and libraries take it over.
+# This signal asks a worker to exit. SIGTERM would not do, since scripts and libraries take it over.
 STOP = signal.SIGRTMIN + 2
 EXIT_SECONDS = 4  # After this long, a worker that was asked to exit is killed.

@@ -53,7 +53,7 @@ class Forked:
 
     id: int
     pid: int
-    template: int | None  # The pid of the template that it comes from, or that it is.
+    template: int | None  # The pid of the process's template. A template has its own pid here.
 
 
 @dataclass(frozen=True)

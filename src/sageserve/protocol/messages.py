@@ -23,7 +23,7 @@ class Capabilities:
     # Whether one call of the model takes a whole batch, which the pool then sends as one message.
     fuses_batches: bool = False
     # With no batch size given, a free worker takes the waiting requests as one batch, up to about
-    # so many tokens. With 0 it takes them singly.
+    # this many tokens. With 0, the worker takes them singly.
     batch_tokens: int = 0
     # Whether requests that run at once share the model's calls by themselves, and need no batches.
     shares_steps: bool = False
@@ -37,7 +37,7 @@ class Capabilities:
     hooks: Sequence[str] = ()  # The hooks that the user's script defines.
     task: str | None = None  # A Hugging Face model's task.
     dtype: str | None = None  # The type of that model's weights.
-    grouping: str | None = None  # How its inputs share a call of the model, as the log says it.
+    grouping: str | None = None  # How inputs share a call of that model, in the log's words.
     example: str | None = None  # The JSON of a request that the model can answer, if one is known.
 
     @property
@@ -139,10 +139,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Generating:
-    """How a request's generation goes. Each report has what is new since the last."""
+    """The progress of a request's generation. Each report has what is new since the last."""
 
-    sequences: int  # So many of its sequences are generating now.
-    first_token_at: float | None  # The monotonic time of its first token.
+    sequences: int  # How many of the request's sequences are generating now.
+    first_token_at: float | None  # The monotonic time of the request's first token.
     gaps: Sequence[float]  # The seconds between two tokens of a sequence.
     number: int = 0  # The pool's number for the request.
 

@@ -17,10 +17,10 @@ class ModelSpec:
 
     name: str
     root: str  # The model's folder.
-    model_dir: str  # The folder that hooks get. It is the root, unless the model was downloaded.
+    model_dir: str  # The folder that hooks get: the root, unless the model was downloaded.
     settings: Settings  # As `Settings.for_model` gives them.
     batch_size: int
-    may_batch_by_default: bool = False  # Nothing sets the batch size, or stands against batches.
+    may_batch_by_default: bool = False  # No batch size is given, so the backend may ask for one.
     public_name: str = MODEL_NAME  # What replies in OpenAI's format call the model.
     slots: int = 1  # How many threads run requests at once.
     module: str | None = None  # The name under which to import the script.
@@ -30,10 +30,10 @@ class ModelSpec:
     envelope: str | None = None  # The name of TorchServe's envelope around an archive's handler.
     decode_input: bool | None = None  # For TS_DECODE_INPUT_REQUEST. None leaves that as it is.
     config_file: str | None = None  # The model's yaml.
-    config_keys: dict[str, Any] = field(default_factory=dict)  # The values in force, by its keys.
+    config_keys: dict[str, Any] = field(default_factory=dict)  # The values in force, by yaml key.
     adapter_base: str | None = None  # The base of an adapter that has come without one.
-    memory_per_copy: int | None = None  # The bytes that there are for each copy of the model.
-    workers_per_copy: int = 1  # So many workers may share one copy.
+    memory_per_copy: int | None = None  # The bytes that are available to each copy of the model.
+    workers_per_copy: int = 1  # How many workers may share one copy.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,7 @@ def assemble(
         footprint = Footprint(workers.templates)
 
     def make_engine(settings: Settings) -> Engine:
+        """Make the engine for these settings, which the model's files may have changed."""
         if settings.engine != "direct":
             return stock_engine or TorchServeEngine(
                 settings, user, environ, folder, len(gpus), spawn
@@ -62,7 +63,8 @@ def assemble(
             log.warning("%s", warning)
         return direct.DirectEngine(settings.sources["engine"])
 
-    return (MultiModel if settings.multi_model else SingleModel)(
+    endpoint_class = MultiModel if settings.multi_model else SingleModel
+    return endpoint_class(
         settings,
         folder,
         Installer(settings, environ, folder / "environments"),
@@ -78,7 +80,7 @@ def _workers_environment(
 ) -> dict[str, str]:
     """Return the variables that workers get: ours without the hidden ones, and a few more."""
     try:
-        hidden = re.compile(settings.hidden_variables or "(?!)")
+        hidden = re.compile(settings.hidden_variables or "(?!)")  # The default matches nothing.
     except re.error as error:
         raise SettingError(f"TS_BLACKLIST_ENV_VARS is not a valid pattern: {error}.") from None
     environment = {

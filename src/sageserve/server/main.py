@@ -69,30 +69,31 @@ async def _serve(
     descriptors = Descriptors()
     endpoint = assemble(settings, user, environ, folder, descriptors, tasks.spawn)
     gateway = Gateway(settings, endpoint, descriptors)
-    tasks.spawn((await gateway.listen(settings.host, settings.port)).serve_forever())
+    listener = await gateway.listen(settings.host, settings.port)
+    tasks.spawn(listener.serve_forever())
     tasks.spawn(gateway.drop_stalled_callers())
     tasks.spawn(LeakWatch(endpoint.memory, endpoint.models).run())
     starting = tasks.spawn(_start(endpoint, settings))
 
-    async def until_fatal(*work: "asyncio.Task[Any]") -> None:
+    async def wait_unless_fatal(*work: "asyncio.Task[Any]") -> None:
         await asyncio.wait([tasks.fatal, *work], return_when=asyncio.FIRST_COMPLETED)
 
     stop = asyncio.create_task(signals.get())
-    await until_fatal(stop)
+    await wait_unless_fatal(stop)
     starting.cancel()
     endpoint.stop_admitting()
     if not tasks.fatal.done():
         log.info("Stopping on %s.", stop.result().name)
         drained = asyncio.create_task(_drain(gateway, endpoint))
         second_signal = asyncio.create_task(signals.get())
-        await until_fatal(drained, second_signal)
+        await wait_unless_fatal(drained, second_signal)
 
     cause = tasks.fatal.result() if tasks.fatal.done() else None
     if cut_off := gateway.fail_unanswered(f"The server has stopped. {cause or ''}".strip()):
         log.warning("Requests that the stop cut off: %d.", cut_off)
     exits = asyncio.create_task(endpoint.stop_workers())
     await gateway.wait_until_quiet(1)
-    await until_fatal(exits)
+    await wait_unless_fatal(exits)
     if tasks.fatal.done():
         await asyncio.wait([exits], timeout=1)  # A dead fork server would never report the exits.
         raise tasks.fatal.result()
@@ -110,9 +111,9 @@ async def _start(endpoint: BaseEndpoint, settings: Settings) -> None:
     """Start the endpoint, admit requests, and log the time since this process began."""
     await endpoint.start()
     endpoint.start_admitting()
-    with open("/proc/uptime") as uptime:
-        born = psutil.Process().create_time() - psutil.boot_time()
-        seconds = float(uptime.read().split()[0]) - born
+    # Both times count from the boot, since the calendar time of that is rounded to seconds.
+    began = psutil.Process().create_time() - psutil.boot_time()
+    seconds = float(Path("/proc/uptime").read_text().split()[0]) - began
     engine = endpoint.engine_summary
     log.info("Ready on %s:%d after %.1f s, with %s.", settings.host, settings.port, seconds, engine)
 

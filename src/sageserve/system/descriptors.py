@@ -20,7 +20,7 @@ class Descriptors:
         self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Kept free for replacing workers, reading /proc, and the connection that brings a ping.
         self.reserve = min(self.limit // 8, _MAX_RESERVE)
-        self._held = 0  # By callers.
+        self._held = 0  # How many descriptors the callers hold.
         self._close_idle: Callable[[int], None] = lambda _: None
         self.recount()
 

@@ -22,11 +22,11 @@ _RANDOM_ACCESS = re.compile(r"\nVmFlags:.* rr\b")
 class MappedFile(NamedTuple):
     """One file, with the sums of one process's mappings of it."""
 
-    id: str  # Its device and inode, which all its links have in common.
+    id: str  # The file's device and inode, which all its links have in common.
     path: str
     size: int  # The bytes that the process would hold in memory if it read all that it has mapped.
-    resident: int  # The bytes that it has read so far.
-    private: int  # Those of them that no other process has read.
+    resident: int  # The bytes that the process has read so far.
+    private: int  # The resident bytes that no other process has read.
     is_random_access: bool  # The process has said so with `madvise`.
     proc_link: str  # An entry in /proc that lasts as long as one of the mappings.
 
@@ -34,12 +34,12 @@ class MappedFile(NamedTuple):
         return os.path.lexists(self.proc_link)
 
     def is_on_disk(self) -> bool:
-        """Tell it from a file on a tmpfs, which the kernel counts as used memory already."""
+        """Whether the file is not on a tmpfs, which the kernel counts as used memory already."""
         major, minor = (int(number, 16) for number in self.id.split()[0].split(":"))
         return f"{major}:{minor}" not in _tmpfs_devices()
 
     def is_safetensors(self) -> bool:
-        """Tell the format by the file's start, since files in the Hub's cache have no extension."""
+        """Whether the file starts as safetensors does. The Hub's cache has no extensions."""
         with contextlib.suppress(OSError), open(self.path, "rb") as file:
             return file.read(10)[4:] == b'\0\0\0\0{"'  # A length of 8 bytes, and then JSON.
         return False

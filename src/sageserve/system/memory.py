@@ -20,7 +20,7 @@ _MAX_CACHED = 4096
 class _Pages(NamedTuple):
     """The figures that only a slow walk through a process's pages can give."""
 
-    private: int  # The bytes that it shares with no other process, apart from those of `files`.
+    private: int  # The bytes that no other process shares, apart from those of `files`.
     files: list[MappedFile]
 
 
@@ -34,7 +34,7 @@ class Footprint:
     def __init__(self, templates: Mapping[int, int | None] | None = None) -> None:
         """`templates` has the pid of each worker's template, which may have ended, or None.
 
-        Its owner keeps it up to date. Leave it out where no fork server starts the workers.
+        The spawner keeps it up to date. Leave it out where no fork server starts the workers.
         """
         self._templates = templates
         # For each pid: when it was measured, and its page faults, resident size and pages then.
@@ -46,7 +46,7 @@ class Footprint:
     def for_worker(cls, pid: int, template: int | None) -> "Footprint":
         """Let a worker measure itself, though only the server knows its siblings' templates.
 
-        If its own has ended, all siblings count as sharers, so its later growth is not understated.
+        If its template has ended, all siblings count as sharers, so no later growth is understated.
         """
         return cls(dict.fromkeys([pid, *children(os.getppid())], template))
 

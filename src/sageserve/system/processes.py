@@ -21,7 +21,7 @@ _MFD_CLOEXEC = 1
 _RLIMIT_LOCKS = 10
 _KILL_SECONDS = 3  # A process that is stuck in a driver may never end.
 _libc = ctypes.CDLL(None, use_errno=True)
-# Look it up now. Between fork and exec, a thread that no longer exists may hold the loader's lock.
+# prctl is looked up now, since after a fork a thread that is gone may hold the loader's lock.
 _prctl = _libc.prctl
 
 
@@ -65,6 +65,7 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 @contextlib.contextmanager
 def paused(pids: list[int]) -> Iterator[None]:
+    """Stop these processes for the length of a block."""
     send_signal(pids, signal.SIGSTOP)
     try:
         yield

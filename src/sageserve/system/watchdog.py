@@ -29,16 +29,17 @@ class LivenessCheck:
         """Count a second with these `thread_states`. Raises once the process has had too long."""
         self._silent += 1
         # An import may well sleep, so a starting process counts as frozen only if it is stopped.
-        if states.isdisjoint("RDS" if self._start_seconds else "RD"):
+        signs_of_life = {"R", "D", "S"} if self._start_seconds else {"R", "D"}
+        if states.isdisjoint(signs_of_life):
             self._frozen += 1
-        silence = f"{self._who} has not answered for {self._silent} s."
+        no_answer = f"{self._who} has not answered for {self._silent} s."
         if self._frozen >= self._max_frozen:
             how = "was stopped by a signal or a debugger" if states & {"T", "t"} else "is stuck"
-            raise SageserveError(f"{silence} It {how}.")
+            raise SageserveError(f"{no_answer} It {how}.")
         if self._silent == self._start_seconds:
             raise SageserveError(f"{self._who} has not finished starting after {self._silent} s.")
         if self._silent >= BUSY_SECONDS and not self._start_seconds:
-            raise SageserveError(f"{silence} It is busy without end.")
+            raise SageserveError(f"{no_answer} It is busy without end.")
 
 
 async def watch(

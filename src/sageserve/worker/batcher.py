@@ -32,7 +32,7 @@ class BatchQueue:
         self._size = size
         self._delay_ms = delay_ms
         self._waiting: dict[Request, tuple[Any, float]] = {}  # Each input, and when it was ready.
-        self._decoding = 0  # The requests that will be ready soon.
+        self._decoding = 0  # How many requests are being decoded, and so will be ready soon.
         self._last_call_seconds = 0.0
 
     def __len__(self) -> int:

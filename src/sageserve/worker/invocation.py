@@ -24,10 +24,10 @@ _RESERVED = {"connection", "content-length", "transfer-encoding", "ts_stream_nex
 class Invocation(Request):
     """A request from the inbox, with what the pool has said about it and what it has sent."""
 
-    is_streaming = False  # The head of its reply has gone out.
-    is_paused = False  # Its caller is behind with reading.
-    incoming: IncomingMessages | None = None  # Only a WebSocket has these.
-    _unread = 0  # The bytes that it has sent since it was paused.
+    is_streaming = False  # The head of the reply has gone out.
+    is_paused = False  # The caller is behind with reading.
+    incoming: IncomingMessages | None = None  # Only a WebSocket has incoming messages.
+    _unread = 0  # The bytes that have been sent since the reply was paused.
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Invocation(Request):
 
     @property
     def is_waiting(self) -> bool:
-        """Whether other requests hold it up. A stream between two steps waits for its caller."""
+        """Whether other requests hold this one up. A stream between steps waits for its caller."""
         return self._is_blocked or (self._step == WAIT and not self.is_streaming)
 
     def report(self, progress: Generating) -> None:
@@ -74,7 +74,7 @@ class Invocation(Request):
 
     def release(self) -> None:
         super().release()
-        self._channel = None  # In a test's own process, it leads to the model.
+        self._channel = None  # In a test's own process, the channel would keep the model alive.
 
     def read_body(self, fd: int, truncate: bool) -> None:
         """Take a large body from its memory file."""

@@ -2,6 +2,9 @@
 
 A worker has a number of slots, and each is a thread that reads the inbox and runs what it finds.
 With one slot, that is the main thread.
+
+TorchServe's own worker is not used, since it wastes most of a small request's time, and hides the
+cause of a failed load.
 """
 
 import asyncio

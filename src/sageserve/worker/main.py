@@ -55,17 +55,20 @@ class Startup:
         self._gpu = gpu
         self._is_isolated = is_isolated  # The other GPUs are hidden from this process.
         self._fds = fds
+        self._is_template = len(fds) > 2
         self._pid = os.getpid()
         self._channel = WorkerEnd(*fds[:2])
         self._first_folder = os.getcwd()
         self._first_python_path = os.environ.get("PYTHONPATH", "")
         self._script_warnings: list[str] = []
         self._template_pid: int | None = None
-        self._held = HeldModules()  # A fresh interpreter holds none.
+        self._is_forked = False  # Whether torch was imported by the fork server.
+        self._held = HeldModules()  # A fresh interpreter holds no modules.
 
-    def run_warm(self, held: HeldModules) -> None:
+    def run_forked(self, held: HeldModules) -> None:
         """Start in the fork server's fork, which has these modules ready for their import."""
-        spec, self._held = self._spec, held
+        spec = self._spec
+        self._held, self._is_forked = held, True
         if spec.gpu_per_worker:
             self._isolate_gpu()
         if spec.hides_gpus:
@@ -79,13 +82,13 @@ class Startup:
             self._exec_fresh_python()
         if spec.python:
             self._exec_fresh_python()
-        self.run(is_fresh=False)
+        self.run()
 
-    def run(self, is_fresh: bool) -> None:
+    def run(self) -> None:
         """Load the model and serve it, or report why it cannot be loaded."""
         with shutdown.on_request():
             try:
-                self._load_and_serve(is_fresh)
+                self._load_and_serve()
             except shutdown.StopRequested:
                 raise
             except SystemExit:  # The load has failed, or a hook has called `sys.exit`.
@@ -93,9 +96,9 @@ class Startup:
                     shutdown.prepare_own_exit()
                 raise
 
-    def _load_and_serve(self, is_fresh: bool) -> NoReturn:
+    def _load_and_serve(self) -> NoReturn:
         try:
-            model, loop, capabilities = self._get_ready(is_fresh)
+            model, loop, capabilities = self._get_ready()
         except shutdown.StopRequested:
             raise
         except BaseException as error:
@@ -107,53 +110,55 @@ class Startup:
         self._report_loaded(model, capabilities)
         loop.serve()
 
-    def _get_ready(
-        self, is_fresh: bool
-    ) -> tuple[loader.LoadedModel, WorkerLoop, messages.Capabilities]:
+    def _get_ready(self) -> tuple[loader.LoadedModel, WorkerLoop, messages.Capabilities]:
         """Take every step whose failure is a failed load."""
         spec = self._spec
         self._begin_loading()
         setup.prepare_for_script(spec)
         # The server also sets this toolkit for an adapter whose base it has found.
-        if trims := spec.settings.multi_model and spec.settings.toolkit == "huggingface":
+        trims_memory = spec.settings.multi_model and spec.settings.toolkit == "huggingface"
+        if trims_memory:
             trimmer.prepare()
             if spec.adapter_base:  # The cache would outweigh the adapter.
                 trimmer.limit_kernel_cache()
         metrics = Metrics(spec.name, spec.settings.metrics_config)
         metrics.call_when_full(lambda: self._report_samples(metrics))
         warmup = Warmup(spec)
-        profiler = Profiler(file) if (file := os.getenv(events.PROFILE_VARIABLE)) else None
-        if len(self._fds) == 2:
-            model = self._load(metrics, is_fresh)
-            self._report_load_metrics(model, metrics)
+        profile_file = os.getenv(events.PROFILE_VARIABLE)
+        profiler = Profiler(profile_file) if profile_file else None
+        if self._is_template:
+            model = self._load_as_template(metrics)
         else:
-            model = self._load_as_template(metrics, is_fresh)
+            model = self._load(metrics)
+            self._report_load_metrics(model, metrics)
         if spec.keeps_freed_memory:
             setup.keep_freed_memory()
         warmup.run(model, lambda file: self._channel.report(messages.WarmupStarted(file)))
-        if trims:
+        if trims_memory:
             trimmer.start()
         metrics.take_pending()  # What the warm-up has recorded does not count.
         loop = WorkerLoop(self._channel, model, model.error_policy)
         return model, loop, loop.start_threads(spec, profiler)
 
     def _begin_loading(self) -> None:
+        """Make this process the kernel's first choice to kill, and send its log to the pool."""
         setup.set_oom_score(setup.OOM_SCORE_LOADING)
         log.handlers, log.propagate = [LogForwarder(self._channel)], False
 
-    def _load(self, metrics: Metrics, is_fresh: bool) -> loader.LoadedModel:
+    def _load(self, metrics: Metrics) -> loader.LoadedModel:
         """Import the user's code and load the model. Either may call for a fresh Python."""
         spec = self._spec
         with self._held.watching(self._start_without_preload):
-            code = self._import_code(is_fresh)
+            code = self._import_code()
             self._held.check()  # A script may not import transformers before its first request.
-            if code is None:  # The default predict then need not switch them off for each request.
+            if code is None:  # The default predict then need not turn gradients off each time.
                 torch.set_grad_enabled(False)
             setup.export_import_paths(spec)
             context = loader.make_context(spec, code, self._gpu, metrics)
             return loader.load_backend(spec, code, context, self._warn_of_script)
 
-    def _import_code(self, is_fresh: bool) -> ModuleType | None:
+    def _import_code(self) -> ModuleType | None:
+        """Import the script or handler, and exec if that shows the forked torch to be unfit."""
         spec, before = self._spec, _import_time_variables()
         code = loader.import_code(spec)
         uses_default_loader = getattr(code, "model_fn", None) is None
@@ -161,7 +166,7 @@ class Startup:
             # The import may have started CUDA, which reads its variable only once.
             log.info("The script has no model_fn, so it is imported again with only its own GPU.")
             self._exec_fresh_python()
-        if not is_fresh and (changed := dict(_import_time_variables() - before)):
+        if self._is_forked and (changed := dict(_import_time_variables() - before)):
             log.info(
                 "The script sets %s, so it is imported again with a fresh torch. Set that in the "
                 "endpoint's environment for a quicker start.",
@@ -171,6 +176,7 @@ class Startup:
         return code
 
     def _start_without_preload(self, change: str) -> NoReturn:
+        """Exec, since the script has changed what the preloaded transformers has already read."""
         text = (
             "The model %s, so it starts again without the preloaded transformers, which is slower."
         )
@@ -179,11 +185,11 @@ class Startup:
         os.environ["PYTHONPATH"] = self._first_python_path
         self._exec_fresh_python()
 
-    def _load_as_template(self, metrics: Metrics, is_fresh: bool) -> loader.LoadedModel:
+    def _load_as_template(self, metrics: Metrics) -> loader.LoadedModel:
         """Load the model, and fork workers from it. This returns only in those workers."""
         template = TemplateProcess(self._channel, self._fds[2])
         with template.on_one_thread():
-            model = self._load(metrics, is_fresh)
+            model = self._load(metrics)
         if unsafe_reason := template.unsafe_reason():
             self._channel.report(messages.Unshared(unsafe_reason))
             shutdown.wait_for_request()
@@ -253,4 +259,4 @@ def _shortage_behind(error: BaseException) -> OutOfResources | None:
 
 def main() -> None:
     """Go on with the start of a worker that has exec'd a fresh interpreter."""
-    forking.exit_after(lambda: Startup(*json.loads(sys.argv[1])).run(is_fresh=True))
+    forking.exit_after(lambda: Startup(*json.loads(sys.argv[1])).run())

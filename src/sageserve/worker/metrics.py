@@ -13,7 +13,7 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from sageserve.protocol.messages import Sample
 
 _STOCK_DECLARATIONS = os.path.join(os.path.dirname(ts.__file__), "configs", "metrics.yaml")
-_MAX_PENDING = 10_000  # So many samples do not wait for their request's end.
+_MAX_PENDING = 10_000  # This many samples are reported without waiting for a request's end.
 _recording = threading.RLock()
 
 

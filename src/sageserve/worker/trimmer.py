@@ -32,7 +32,7 @@ def prepare() -> None:
 
 
 def start() -> None:
-    """Give back what the load has freed, and from now on what each spell of requests leaves."""
+    """Give back what the load has freed, and from now on what each burst of requests leaves."""
     _trim()
     threading.Thread(target=_trim_when_idle, name="trim", daemon=True).start()
 

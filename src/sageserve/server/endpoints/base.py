@@ -27,7 +27,7 @@ class BaseEndpoint(ABC):
     _descriptors: Descriptors
     _spawn: Spawn
     models: dict[str, ServedModel] = field(default_factory=dict)
-    loads: Counter[int] = field(default_factory=Counter)  # By status.
+    loads: Counter[int] = field(default_factory=Counter)  # The attempts to load, by status.
     _unavailable: str | None = "The server is starting. Try again when /ping answers 200."
 
     @property
@@ -61,6 +61,7 @@ class BaseEndpoint(ABC):
         await asyncio.gather(*(model.stop_workers() for model in self.models.values()))
 
     def _add(self, model: ServedModel) -> None:
+        """Begin to serve a model that has loaded."""
         self.models[model.pool.name] = model
         self.loads[200] += 1
         model.start_tasks(self._settings, self.memory, self._spawn)

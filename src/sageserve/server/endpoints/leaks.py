@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 _MIN_GROWTH = 32 * MIB  # Any worker grows a little with its first requests.
 _MIN_PAUSE_SECONDS = 10
-_PAUSE_IN_LOADS = 5  # So a model spends at most a fifth of its time on such replacements.
+_PAUSE_IN_LOADS = 5  # A model then spends at most a fifth of its time on such replacements.
 _WARN_EVERY_SECONDS = 300
 
 
@@ -41,6 +41,7 @@ class LeakWatch:
                     await self.poll()
 
     async def poll(self) -> None:
+        """Measure the memory once, and act if it is short."""
         memory = self._memory
         # Weights that no request has read take no memory yet, so they are no reason to replace.
         used = await in_thread(memory.footprint.in_use) if memory.budget else 0
@@ -55,12 +56,19 @@ class LeakWatch:
             )
 
     async def _on_excess(self, used: int, budget: int) -> None:
+        """Retire the worker that has grown most, unless others are about to free enough."""
         if time.monotonic() < self._next_replacement:
             return
-        pools = {w: m.pool for m in self._models.values() for w in m.pool.workers if w.has_loaded}
+        pools = {
+            worker: model.pool
+            for model in self._models.values()
+            for worker in model.pool.workers
+            if worker.has_loaded
+        }
         growth = await in_thread(lambda: {worker: self._growth(worker) for worker in pools})
         leaving = [worker for worker in pools if worker.state is not State.READY]
-        if used - sum(map(growth.pop, leaving)) <= budget:  # Their end frees enough.
+        soon_freed = sum(growth.pop(worker) for worker in leaving)
+        if used - soon_freed <= budget:
             return
         excess = (
             f"The server takes {used // MIB} MiB, over its SAGESERVE_MEMORY_LIMIT_MB of "

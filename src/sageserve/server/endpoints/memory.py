@@ -1,4 +1,8 @@
-"""How much more memory our processes may take, and which load must give way when it is short."""
+"""How much more memory our processes may take, and which load is aborted when it is short.
+
+A load that fails with 507 makes SageMaker unload idle models and try again. So a load has to be
+aborted before the kernel kills a process, which might be the worker of another model.
+"""
 
 import asyncio
 import contextlib
@@ -27,10 +31,11 @@ class Claim:
     def __init__(self, need: int, pids: Callable[[], list[int]], model: str | None) -> None:
         self.need = need
         self.model = model  # None if the load only adds a worker to a model.
-        self.pids = pids  # Lists the processes of the load.
-        self.aborted: asyncio.Future[int] = asyncio.Future()  # Gets what the load had taken.
+        self.pids = pids  # This function lists the processes of the load.
+        self.aborted: asyncio.Future[int] = asyncio.Future()  # Set to the bytes taken.
 
     def abort(self, taken: int) -> None:
+        """Make `Memory.watch` end this load, which has taken this many bytes so far."""
         if not self.aborted.done():
             self.aborted.set_result(taken)
 
@@ -50,12 +55,14 @@ class Memory:
         self.reserve = min(max(self.limit // 25, 64 * MIB), 512 * MIB)
 
     def machine_headroom(self) -> int:
+        """Return the bytes that are left under the machine's and the cgroup's limits."""
         needed = sum(file.size for file in self.footprint.weights() if file.is_on_disk())
         if needed:  # The libraries are added, since a cgroup has one figure for all mapped files.
             needed += self.footprint.of_libraries()
         return min(room for _, room in self._limits(needed_cache=needed))
 
     def headroom(self) -> int:
+        """Return the bytes that are left under every limit, the user's budget included."""
         room = self.machine_headroom()
         return min(room, self.budget - self.footprint.of_server()) if self.budget else room
 
@@ -83,7 +90,7 @@ class Memory:
             self.claims.remove(claim)
 
     async def watch(self, claim: Claim, load: Awaitable[None]) -> None:
-        """Await a load, but raise if it has to give way, meanwhile or at its end."""
+        """Await a load, but raise if it is aborted, meanwhile or at its end."""
         task = asyncio.ensure_future(load)
         pause = 0.0
         try:
@@ -108,16 +115,17 @@ class Memory:
         )
 
     async def _taken(self) -> dict[Claim, int]:
+        """Measure the bytes that each load in progress has taken so far."""
         pids = {claim: claim.pids() for claim in self.claims}
         return await in_thread(lambda: {c: self.footprint.of_model(c.model, pids[c]) for c in pids})
 
     async def _abort_until_fit(self) -> None:
-        """Give up loads until the rest fit, first the one that is furthest over its claim."""
+        """Abort loads until the rest fit, first the one that is furthest over its claim."""
         # Measuring takes long enough for a load to use up the reserve.
         with paused([pid for claim in self.claims for pid in claim.pids()]):
             sizes = await self._taken()
             spare = await in_thread(self.headroom) - self.reserve
-        # Loads that are already given up come first, since their memory is about to be free.
+        # Loads that are already aborted come first, since their memory is about to be free.
         for claim in sorted(sizes, key=lambda c: (not c.aborted.done(), c.need - sizes[c])):
             if spare < 0 and claim in self.claims:
                 spare += sizes[claim]

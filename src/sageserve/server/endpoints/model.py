@@ -69,7 +69,7 @@ class ServedModel:
         if self._handler is not None:
             code = f"handler {self._handler}"
         elif script is None:
-            code = f"no script, so the default hooks{f' for {task}' if task else ''}"
+            code = "no script, so the default hooks" + (f" for {task}" if task else "")
         else:
             hooks = ", ".join(self.pool.capabilities.hooks)
             code = f"script {script.file or script.module} ({hooks or 'no hooks'})"
@@ -119,7 +119,7 @@ class ServedModel:
         return not all(file.is_still_mapped() for file in self.mapped_weights)
 
     def loading_pids(self, earlier: Container[int] = ()) -> list[int]:
-        """The pids of a load, without the workers with `earlier` indexes and their template."""
+        """List a load's pids, without the workers with `earlier` indexes and their template."""
         pids = [w.pid for w in self.pool.workers if w.pid and w.index not in earlier]
         if earlier and self.template and self.template.is_loaded:
             return pids
@@ -141,7 +141,7 @@ class ServedModel:
                 log.warning(text, self.pool.name, count, extra={"model": self.pool.name})
 
     async def remove(self) -> None:
-        """Take down all that there is of the model, however far its load had come."""
+        """Take the whole model down, however far its load had come."""
         await self.stop_workers()
         await self._scheduler.close()
 
@@ -185,23 +185,21 @@ class Launcher:
 
     @functools.cached_property
     def engine(self) -> Engine:
-        """The engine is made on first use, since a single model's files may choose it."""
+        """The endpoint's engine, made on first use since a single model's files may choose it."""
         return self._make_engine(self.settings)
 
+    def choose_default_engine(self) -> None:
+        """Make the engine now, so that a lack of Java shows before any install or download."""
+        self.engine = self._make_engine(self.settings)
+
     def expect_language_model(self) -> None:
-        """Choose the engine that suits one. This must precede the engine's first use."""
+        """Choose the engine that suits a language model. Call this before the engine is made."""
         self.settings = self.settings.for_language_model()
 
-    def configure(
-        self, name: str, layout: Layout, shares_steps: bool = False, logged: Container[str] = ()
-    ) -> ModelConfig:
-        """Resolve a model's settings, and log those of their warnings that are new."""
-        machine = usable_cores(), len(self.gpus)
-        file = layout.config_file
-        config = resolve_for(self.settings, self._user, *machine, name, file, shares_steps)
-        for warning in config.warnings:
-            if warning not in logged:
-                log.warning("%s", warning, extra={"model": name})
+    def configure(self, name: str, layout: Layout, shares_steps: bool = False) -> ModelConfig:
+        """Resolve a model's settings. The caller logs their warnings."""
+        cores, gpus, file = usable_cores(), len(self.gpus), layout.config_file
+        config = resolve_for(self.settings, self._user, cores, gpus, name, file, shares_steps)
         if config.share_model is None:  # Only our own loaders are known to be safe to fork after.
             has_code = layout.script or self.settings.handler_for(layout.native_handler) is not None
             return dataclasses.replace(config, share_model=not has_code and config.max_workers > 1)

@@ -9,7 +9,8 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Collection, Coroutine, Hashable
+from collections.abc import Collection, Coroutine, Hashable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,8 +37,8 @@ _DESCRIPTORS_EACH = 8
 _THREADS_EACH, _THREAD_RESERVE = 6, 10
 _UNLOAD_SECONDS = 2 * frames.EXIT_SECONDS  # At a stop, for a model's workers and then its template.
 _MAX_AGE_SECONDS = 30  # A load that is older may be hanging, so no other load waits for it.
-_MAX_WAIT_SECONDS = 60  # For a second attempt's turn.
-_MAX_FOLDERS = 10_000
+_MAX_WAIT_SECONDS = 60  # How long a second attempt waits for the other loads.
+_MAX_FOLDERS = 10_000  # How many folders' sizes are remembered.
 _THRASHING_SECONDS = 300
 _WARN_EVERY_SECONDS = 60
 
@@ -49,8 +50,8 @@ class Reservation:
         self.undo = contextlib.AsyncExitStack()  # The steps that take its model down again.
         self.released = asyncio.Event()
         self.has_overlapped = False  # Another load has run at the same time as this one.
-        self.taken = 0  # The memory that an attempt had taken when it was given up.
-        self._attempt_began: float | None = None  # Set while it loads, or clears up a failure.
+        self.taken = 0  # The memory that an attempt had taken when it was aborted.
+        self._attempt_began: float | None = None  # Set during a load and its clean-up.
         self._reservations = reservations
         self._cancel_reason = ""
         self._step: asyncio.Task[Any] | None = None
@@ -64,6 +65,7 @@ class Reservation:
         return [r for r in self._reservations if r._attempt_began is not None and r is not self]
 
     def begin_attempt(self) -> None:
+        """Record that a load begins, and which loads it overlaps with."""
         self._attempt_began = time.monotonic()
         for other in self._other_attempts:
             other.has_overlapped = self.has_overlapped = True
@@ -72,11 +74,13 @@ class Reservation:
         self._attempt_began = None
 
     def note_failure(self, claim: Claim) -> None:
+        """Remember what an aborted attempt had taken, since the next one needs at least that."""
         self.taken = claim.aborted.result() if claim.aborted.done() else 0
 
     async def wait_for_turn(self) -> None:
         """Begin another attempt, once the other loads have ended."""
-        self._attempt_began, deadline = None, time.monotonic() + _MAX_WAIT_SECONDS
+        self.end_attempt()
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while (now := time.monotonic()) < deadline:
             ages = [now - (other._attempt_began or 0) for other in self._other_attempts]
             if all(age >= _MAX_AGE_SECONDS for age in ages):
@@ -85,7 +89,7 @@ class Reservation:
         self.begin_attempt()
 
     async def run(self, step: Coroutine[Any, Any, T]) -> T:
-        """Run a part of the load, which `cancel` cancels. The clearing up is never cancelled."""
+        """Run a part of the load, which `cancel` can end. The clean-up is never cancelled."""
         self._step = task = asyncio.create_task(step)
         if self.is_cancelled:
             task.cancel()
@@ -132,7 +136,7 @@ class History:
         self._warnings = Throttle(_WARN_EVERY_SECONDS)
 
     def size(self, url: str, fingerprint: Hashable, counted: list[MappedFile]) -> int:
-        """The memory that this model would add, by its last load, or 0 if it is new or has changed.
+        """Estimate the bytes that a model would add from its last load, or 0 if that is unknown.
 
         The `counted` files are weights of loaded models, which it can share.
         """
@@ -143,6 +147,7 @@ class History:
         return last.own + sum(file.size for file in last.mapped_weights if file.id not in shared)
 
     def note_size(self, url: str, size: LoadSize) -> None:
+        """Remember a load's size, and forget the oldest folder if there are too many."""
         self._sizes.pop(url, None)
         self._sizes[url] = size
         if len(self._sizes) > _MAX_FOLDERS:
@@ -167,17 +172,17 @@ class History:
             self._unloaded_at[url] = time.monotonic()
 
 
+@dataclass
 class MultiModel(BaseEndpoint):
     """Loads and unloads models on request. A 507 tells SageMaker to unload others first."""
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._numbers = itertools.count(1)
-        self._history = History()
-        self._downloads = Downloads()
-        self._shared: Layout | None = None
-        self._shared_python: Path | None = None
-        self._reservations: dict[str, Reservation] = {}  # Loading, loaded or unloading.
+    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    _history: History = field(default_factory=History)
+    _downloads: Downloads = field(default_factory=Downloads)
+    _shared: Layout | None = None  # The script for models that have none of their own.
+    _shared_python: Path | None = None
+    # Each model that is loading, loaded or unloading has a reservation, by its name.
+    _reservations: dict[str, Reservation] = field(default_factory=dict)
 
     async def start(self) -> None:
         settings, launcher = self._settings, self._launcher
@@ -194,7 +199,7 @@ class MultiModel(BaseEndpoint):
             self._shared_python = await self._installer.install(self._shared)
         if settings.hf_model_id:
             log.info("On a multi-model endpoint, HF_MODEL_ID only names the base of adapters.")
-        defaults = launcher.configure("", Layout(settings.model_folder))
+        defaults = self._configure("", Layout(settings.model_folder))
         await launcher.workers.start(self._shared_python, defaults)
         log.info("Models will be loaded from %s.", settings.model_folder)
         await launcher.engine.start()
@@ -205,6 +210,7 @@ class MultiModel(BaseEndpoint):
         self.check_health()
         while name in self._reservations and self._reservations[name].is_cancelled:
             await self._reservations[name].released.wait()
+            self.check_health()  # A stop may have begun meanwhile.
         if name in self._reservations:
             state = "loaded" if name in self.models else "loading"
             raise errors.Conflict(f"The model {name!r} is {state}.")
@@ -234,13 +240,15 @@ class MultiModel(BaseEndpoint):
         self._history.note_load(name, url)
 
     async def unload(self, name: str) -> None:
+        """Unload a model or cancel its load, and return once nothing of it is left."""
         if not (reservation := self._reservations.get(name)):
             raise errors.NotFound(f"The model {name!r} is not loaded.")
         reservation.cancel()
-        if not (model := self.models.pop(name, None)):  # The earlier load or unload clears up.
+        if not (model := self.models.pop(name, None)):  # The earlier load or unload cleans up.
             await reservation.released.wait()
             return
-        began, size = time.monotonic(), await self._remove(model)
+        began = time.monotonic()
+        size = await self._remove(model)
         self._history.note_unload(model.url)
         text = "Unloaded %r in %.2f s, freeing %d MiB."
         log.info(text, name, time.monotonic() - began, size // MIB, extra={"model": name})
@@ -253,7 +261,7 @@ class MultiModel(BaseEndpoint):
                 reservation.cancel("The server is stopping.")
 
     async def stop_workers(self) -> None:
-        """Stop all workers, and wait also for the models that an unload has taken off `models`."""
+        """Stop all workers, and wait also for the loads and unloads, which `models` lacks."""
         releases = [
             each.released.wait() for each in self._reservations.values() if each.is_cancelled
         ]
@@ -300,12 +308,13 @@ class MultiModel(BaseEndpoint):
         scratch = self._folder / f"model-{next(self._numbers)}"
         self._check_room(1)
         layout = await self._find(url, scratch, reservation)
-        config = await in_thread(launcher.configure, name, layout)
+        config = await in_thread(self._configure, name, layout)
         python = await self._installer.install(layout, base=self._shared_python)
         undo.callback(self._installer.release, python)
         layout = await with_download(
             layout, self._settings, python or self._shared_python, self._folder, self._downloads
         )
+        # A template is one more process, and forks another on the way to each worker.
         processes = config.min_workers + (2 if config.share_model else 0)
         threads = config.min_workers * config.slots if config.is_concurrent else 0
         if processes > 1 or config.is_concurrent:
@@ -318,7 +327,8 @@ class MultiModel(BaseEndpoint):
         need = max(last_size, reservation.taken)
         if need and (self.models or memory.claims):
             await memory.check_room(need)
-        claimed = undo.enter_context(contextlib.ExitStack())  # Undone after the model's removal.
+        # After a failure, the claim must last until the model's processes are gone.
+        claimed = undo.enter_context(contextlib.ExitStack())
         on_lost = functools.partial(self._drop, name)
         model = launcher.create(name, url, layout, config, scratch, python, on_lost)
         undo.callback(memory.footprint.set_weights, name, [])
@@ -334,6 +344,12 @@ class MultiModel(BaseEndpoint):
         own = await in_thread(memory.footprint.of_workers, model.pids)
         self._history.note_size(url, LoadSize(folder_fingerprint, own, model.mapped_weights))
         return model, await in_thread(memory.footprint.of_model, name, model.pids)
+
+    def _configure(self, name: str, layout: Layout) -> ModelConfig:
+        config = self._launcher.configure(name, layout)
+        for warning in config.warnings:
+            log.warning("%s", warning, extra={"model": name})
+        return config
 
     def _check_room(self, workers: int, more_threads: int = 0) -> None:
         """Raise 507 if descriptors or threads are short, before that strikes the JVM or a model."""
@@ -365,6 +381,7 @@ class MultiModel(BaseEndpoint):
         )
 
     def _folder_at(self, url: str) -> Path:
+        """Return the folder that a load names. One outside the store could run any code."""
         store, folder = self._settings.model_folder, Path(url).resolve()
         if not url.startswith("/") or store.resolve() not in folder.parents:
             raise errors.BadRequest(f"Its url must be a folder under {store}, not {url!r}.")
@@ -373,6 +390,7 @@ class MultiModel(BaseEndpoint):
         return folder
 
     async def _take_down(self, name: str) -> None:
+        """Undo every step of a model's load, and release its name."""
         try:
             await self._reservations[name].undo.aclose()
         finally:

@@ -58,8 +58,10 @@ class Scaler:
         await asyncio.gather(self._autoscale(settings), self._start_successors())
 
     async def _autoscale(self, settings: Settings) -> None:
+        """Keep adding a worker while requests wait, and removing one that has long been idle."""
         pool, config = self._pool, self._pool.config
         if config.gpu_ids and settings.multi_model and not self._scheduler.can_choose_gpu:
+            # The JVM might put an added worker on a GPU that this model already fills.
             return
         max_size = min(config.max_workers, len(config.gpu_ids) or config.max_workers)
         can_shrink = self._scheduler.can_remove_workers
@@ -89,7 +91,8 @@ class Scaler:
 
     async def _add_worker(self, max_size: int) -> bool:
         """Try to grow by one worker, and return whether it is worth trying again later."""
-        pool, memory, name, size = self._pool, self._memory, self._pool.name, self._pool.health.size
+        pool, memory = self._pool, self._memory
+        name, size = pool.name, pool.health.size
         try:
             need = await in_thread(memory.footprint.of_workers, pool.pids) // size
             await memory.check_room(need)
@@ -140,6 +143,7 @@ class Scaler:
         return worker.state is State.DRAINING and self._pool.needs_replacement(worker)
 
     async def _start_successor(self, worker: Worker) -> None:
+        """Load a draining worker's replacement, or raise if there is no room for both."""
         memory = self._memory
         need = await in_thread(memory.footprint.of_workers, _live_pids(worker))
         await memory.check_room(need)
@@ -149,7 +153,7 @@ class Scaler:
             return
         with memory.claim(need, functools.partial(_live_pids, successor)) as claim:
             try:
-                await memory.watch(claim, _overlap(worker, successor))
+                await memory.watch(claim, _wait_while_both_run(worker, successor))
             except OutOfResources as error:
                 if not successor.has_loaded and worker.state is not State.ENDED:
                     self._pool.stop_worker(successor, error)
@@ -160,7 +164,7 @@ def _live_pids(worker: Worker) -> list[int]:
     return [worker.pid] if is_running and worker.pid else []
 
 
-async def _overlap(worker: Worker, successor: Worker) -> None:
+async def _wait_while_both_run(worker: Worker, successor: Worker) -> None:
     """Wait until the successor's load is over, or the worker's end has made room for it."""
     while successor.state in (State.WAITING, State.LOADING) and worker.state is not State.ENDED:
         await asyncio.sleep(_SUCCESSOR_POLL_SECONDS)

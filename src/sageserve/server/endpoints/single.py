@@ -2,11 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Container
 
 from sageserve.config.model import MODEL_NAME, ModelConfig
 from sageserve.errors import ModelError, Unavailable
 from sageserve.logs import events
+from sageserve.logs.loggers import Throttle
 from sageserve.models.huggingface.hub import with_download
 from sageserve.models.huggingface.language_model import is_language_model
 from sageserve.models.huggingface.pretrained import holds_pretrained
@@ -19,8 +19,12 @@ from sageserve.system.tasks import in_thread
 log = logging.LoggerAdapter(logging.getLogger(__name__), {"model": MODEL_NAME})
 
 
+@dataclasses.dataclass
 class SingleModel(BaseEndpoint):
     """Loads its one model at the start, and is only as healthy as that model."""
+
+    # A language model is configured more than once, and each warning is logged only the first time.
+    _warnings: Throttle = dataclasses.field(default_factory=Throttle)
 
     async def start(self) -> None:
         settings, launcher = self._settings, self._launcher
@@ -36,7 +40,7 @@ class SingleModel(BaseEndpoint):
         )
         is_pretrained = await in_thread(holds_pretrained, layout.root)
         if layout.script or not (is_pretrained or settings.hf_model_id):
-            _ = launcher.engine  # This is no language model, so a lack of Java can show at once.
+            launcher.choose_default_engine()  # The model cannot turn out to be a language model.
         for note in layout.notes:
             log.info("%s", note)
         for warning in layout.warnings:
@@ -69,10 +73,11 @@ class SingleModel(BaseEndpoint):
         )
         self._add(model)
 
-    async def _configure(
-        self, layout: Layout, shares_steps: bool = False, logged: Container[str] = ()
-    ) -> ModelConfig:
-        config = await in_thread(self._launcher.configure, MODEL_NAME, layout, shares_steps, logged)
+    async def _configure(self, layout: Layout, shares_steps: bool = False) -> ModelConfig:
+        config = await in_thread(self._launcher.configure, MODEL_NAME, layout, shares_steps)
+        for warning in config.warnings:
+            if self._warnings.allow(warning):
+                log.warning("%s", warning)
         facts = dataclasses.asdict(dataclasses.replace(config, file={}))
         events.write("config", engine=self._launcher.settings.engine, **facts)
         return config
@@ -80,17 +85,18 @@ class SingleModel(BaseEndpoint):
     async def _load_language_model(self, layout: Layout, usual: ModelConfig) -> ServedModel:
         """Load with the defaults for shared steps, and again without if the model has none.
 
-        Only the load can tell. In one worker, such a model would answer one request at a time.
+        Only the load can tell. Those defaults have one worker, in which a model that cannot share
+        its steps would answer one request at a time.
         """
         self._launcher.expect_language_model()
-        config = await self._configure(layout, shares_steps=True, logged=usual.warnings)
+        config = await self._configure(layout, shares_steps=True)
         model = await self._load(layout, config)
         is_usual = (config.min_workers, config.slots) == (usual.min_workers, usual.slots)
         if model.pool.capabilities.shares_steps or is_usual:
             return model
         log.info("The model cannot share its steps, so it is loaded again with the usual defaults.")
         await model.remove()
-        return await self._load(layout, await self._configure(layout, logged=usual.warnings))
+        return await self._load(layout, await self._configure(layout))
 
     async def _load(self, layout: Layout, config: ModelConfig) -> ServedModel:
         scratch = self._folder / MODEL_NAME

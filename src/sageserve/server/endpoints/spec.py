@@ -20,6 +20,7 @@ def worker_spec(
     python: Path | None = None,
     gpus: list[str] | None = None,
 ) -> WorkerSpec:
+    """Gather all that a worker needs from the endpoint's settings and the model's own."""
     script = layout.script
     is_native = layout.native_handler is not None
     options = replace(settings.for_model(config.file), batch_mode=config.batch_mode)

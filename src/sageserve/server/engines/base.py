@@ -14,8 +14,8 @@ from sageserve.server.pool.worker import Worker
 class Scheduler(Dispatcher):
     """An engine's decisions for one model. The pool calls its `dispatch` in every turn."""
 
-    can_choose_gpu: bool
-    can_remove_workers: bool
+    can_choose_gpu: bool  # Whether the engine can keep a model's workers on different GPUs.
+    can_remove_workers: bool  # Whether an idle worker can be stopped for good.
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -41,7 +41,7 @@ class Scheduler(Dispatcher):
 class Engine(ABC):
     """What the models of one endpoint share: the maker of their schedulers."""
 
-    summary: str  # For the start-up line.
+    summary: str  # How the log's `Ready` line names the engine.
 
     @abstractmethod
     async def start(self) -> None:

@@ -86,7 +86,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, state: GatewayState) -> None:
         self._state = state
         self._parser = httptools.HttpRequestParser(self)
-        # The request that is being read. It becomes an exchange at the end of its head.
+        # These fields hold the request that is being read, until its head is whole.
         self._is_reading_request = self._expects_continue = False
         self._url = b""
         self._headers: frames.Headers = []
@@ -151,6 +151,7 @@ class Connection(asyncio.Protocol):
         return True
 
     def _parse(self, data: bytes | memoryview) -> None:
+        """Feed the parser, which calls the `on_` methods below, and refuse what it rejects."""
         self._unparsed += len(data)
         self.active_at = time.monotonic()
         try:
@@ -262,6 +263,7 @@ class Connection(asyncio.Protocol):
             self._dispatch()
 
     def _enqueue(self, exchange: Exchange, refusal: SageserveError | None) -> None:
+        """Begin a whole request, or stop reading if it has to wait for an earlier one."""
         self._requests.append((exchange, refusal))
         if len(self._requests) == 1 and not self._write_paused:
             self._begin(exchange, refusal)
@@ -364,14 +366,18 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_idle(self) -> bool:
-        """Whether it may be closed to free a descriptor. An active large upload may not."""
+        """Whether the connection may be closed to free a descriptor. A large upload may not."""
         has_file = self._incoming is not None and self._incoming.body.file is not None
         is_uploading = has_file and time.monotonic() - self.active_at < _SECONDS_UNDER_PRESSURE
         return not (self.is_busy or is_uploading)
 
     def tick(self, seconds: float) -> None:
-        """Count the time since the last tick, and drop the caller if it has stalled too long."""
-        state, before, self._unsent = self._state, self._unsent, self._count_unsent()
+        """Count the time since the last tick, and drop the caller if it has stalled too long.
+
+        Only a stall is limited. A whole upload or download takes as long as its size needs.
+        """
+        state, before = self._state, self._unsent
+        self._unsent = self._count_unsent()
         is_stalled = self._unsent and self._unsent == before
         self._unread_seconds = self._unread_seconds + seconds if is_stalled else 0
         if not self.is_busy:

@@ -41,11 +41,11 @@ _ID_PREFIX = str(uuid.uuid4())[:24]
 _counter = itertools.count()
 _REFUSAL_LOG_SECONDS = 60  # For each limit, since an overload refuses thousands a second.
 _refusals = Throttle(_REFUSAL_LOG_SECONDS)
-_ERROR_EVENTS = {  # How an error is framed in a stream, by the stream's header line.
-    f"content-type: {name}\r\n".encode(): framing
-    for kind, framing in [(Format.EVENT_STREAM, b"data: %s\n\n"), (Format.JSON_LINES, b"%s\n")]
-    for name in HUGGINGFACE_WRITABLE
-    if HUGGINGFACE_WRITABLE[name] is kind
+_ERROR_FRAMINGS = {Format.EVENT_STREAM: b"data: %s\n\n", Format.JSON_LINES: b"%s\n"}
+_ERROR_EVENTS = {  # How an error is framed in a stream of generated text, by its header line.
+    f"content-type: {name}\r\n".encode(): _ERROR_FRAMINGS[kind]
+    for name, kind in HUGGINGFACE_WRITABLE.items()
+    if kind in _ERROR_FRAMINGS
 }
 
 
@@ -72,7 +72,7 @@ class Exchange:
     _model: str | None = None
     _success_lines = b""
     _capabilities = Capabilities()  # Those of the model that is invoked.
-    _error_event: bytes | None = None  # How its stream can carry an error, as a format.
+    _error_event: bytes | None = None  # The template for an error inside the stream, if any.
     _on_hangup: Callable[[], None] | None = None
     _on_backpressure: Callable[[bool], None] | None = None
     _on_done: Callable[[int, float], None] | None = None
@@ -185,9 +185,11 @@ class Exchange:
             self._finish(status)
 
     def begin_stream(self, status: int, lines: bytes) -> None:
+        """Send the head of a reply whose body follows in chunks."""
         self.stream_status = status
         if self._capabilities.generates_text:
-            self._error_event = next((v for k, v in _ERROR_EVENTS.items() if k in lines), None)
+            events = (event for line, event in _ERROR_EVENTS.items() if line in lines)
+            self._error_event = next(events, None)
         if self._is_http_1_0 or status in _NO_BODY:  # Without chunks, closing marks the end.
             self.keep_alive = False
         else:
@@ -199,7 +201,7 @@ class Exchange:
             self._write(chunk if self._is_http_1_0 else b"%x\r\n%s\r\n" % (len(chunk), chunk))
 
     def end_stream(self) -> None:
-        self.send_chunk(b"")
+        self.send_chunk(b"")  # An empty chunk marks the end.
         self._finish(self.stream_status)
 
     def set_backpressure(self, is_on: bool) -> None:
@@ -218,6 +220,7 @@ class Exchange:
         self._finish(CallerGone.status)
 
     def _finish(self, status: int) -> None:
+        """Free the body, count the request, and let the connection go on to its next one."""
         if self.done:
             return
         self.done = True
@@ -228,7 +231,7 @@ class Exchange:
         self.peer.on_answered(self, status)
 
     def _status_of(self, error: SageserveError) -> int:
-        """Make a 429 of a full queue for the clients of language models, which retry only that."""
+        """Return an error's status. Clients of language models expect 429 for a full queue."""
         if not isinstance(error, QueueFull):
             return error.status
         is_language_model = self._capabilities.generates_text and not self._capabilities.hooks

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from sageserve.logs import output
 from sageserve.server.endpoints.base import BaseEndpoint
+from sageserve.server.pool.pool import Pool
 from sageserve.server.pool.stats import Histogram
 from sageserve.system.tasks import in_thread
 
@@ -92,33 +93,7 @@ async def render(endpoint: BaseEndpoint) -> bytes:
     used, headroom = await in_thread(lambda: (memory.footprint.of_server(), memory.headroom()))
     page = _Page()
     for name, model in endpoint.models.items():
-        stats, labels = model.pool.stats, {"model": name}
-        stats.flush_steps()
-        for status, count in stats.requests.items():
-            page.add("requests", count, {**labels, "status": str(status)})
-        page.add("request_seconds", stats.latency, labels)
-        page.add("queue_wait_seconds", stats.queue_wait, labels)
-        page.add("first_chunk_seconds", stats.first_chunk, labels)
-        for hook, seconds in stats.hooks.items():
-            page.add("hook_seconds", seconds, {**labels, "hook": hook})
-        page.add("batch_size", stats.batch_size, labels)
-        for family, count in vars(stats.usage).items() if stats.usage else ():
-            page.add(family, count, labels)
-        if model.pool.capabilities.generates_text or any(stats.first_token.counts):
-            held = (job for worker in model.pool.workers for job in worker.held.values())
-            page.add("running_sequences", sum(job.sequences for job in held), labels)
-            page.add("first_token_seconds", stats.first_token, labels)
-            page.add("token_gap_seconds", stats.token_gap, labels)
-        page.add("requests_in_flight", len(model.pool.jobs), labels)
-        page.add("queue_depth", model.pool.backlog, labels)
-        page.add("sessions", sum(len(worker.sessions) for worker in model.pool.workers), labels)
-        page.add("websockets", sum(job.is_websocket for job in model.pool.jobs.values()), labels)
-        page.add("workers", len(model.pool.pids), labels)
-        page.add("worker_restarts", stats.restarts, labels)
-        page.add("custom_dropped", stats.custom_dropped, labels)
-        page.add("model_memory_bytes", by_model.get(name, 0), labels)
-        for (kind, metric, dimensions), value in (stats.custom | stats.custom_times).items():
-            page.add(page.custom_family(kind, metric), value, {**dict(dimensions), **labels})
+        _add_model(page, model.pool, by_model.get(name, 0))
     for status, count in endpoint.loads.items():
         page.add("model_loads", count, {"status": str(status)})
     page.add("models", len(endpoint.models), {})
@@ -126,3 +101,36 @@ async def render(endpoint: BaseEndpoint) -> bytes:
     page.add("memory_headroom_bytes", headroom, {})
     page.add("log_lines_dropped", output.dropped_lines(), {})
     return await in_thread(generate_latest, page)
+
+
+def _add_model(page: _Page, pool: Pool, memory: int) -> None:
+    """Add all the series of one model, whose processes hold this many bytes."""
+    stats, labels = pool.stats, {"model": pool.name}
+    stats.flush_steps()
+    for status, count in stats.requests.items():
+        page.add("requests", count, {**labels, "status": str(status)})
+    page.add("request_seconds", stats.latency, labels)
+    page.add("queue_wait_seconds", stats.queue_wait, labels)
+    page.add("first_chunk_seconds", stats.first_chunk, labels)
+    for hook, seconds in stats.hooks.items():
+        page.add("hook_seconds", seconds, {**labels, "hook": hook})
+    page.add("batch_size", stats.batch_size, labels)
+    if stats.usage:
+        page.add("input_tokens", stats.usage.input_tokens, labels)
+        page.add("generated_tokens", stats.usage.generated_tokens, labels)
+        page.add("cut_inputs", stats.usage.cut_inputs, labels)
+    if pool.capabilities.generates_text or any(stats.first_token.counts):
+        held = (job for worker in pool.workers for job in worker.held.values())
+        page.add("running_sequences", sum(job.sequences for job in held), labels)
+        page.add("first_token_seconds", stats.first_token, labels)
+        page.add("token_gap_seconds", stats.token_gap, labels)
+    page.add("requests_in_flight", len(pool.jobs), labels)
+    page.add("queue_depth", pool.backlog, labels)
+    page.add("sessions", sum(len(worker.sessions) for worker in pool.workers), labels)
+    page.add("websockets", sum(job.is_websocket for job in pool.jobs.values()), labels)
+    page.add("workers", len(pool.pids), labels)
+    page.add("worker_restarts", stats.restarts, labels)
+    page.add("custom_dropped", stats.custom_dropped, labels)
+    page.add("model_memory_bytes", memory, labels)
+    for (kind, metric, dimensions), value in (stats.custom | stats.custom_times).items():
+        page.add(page.custom_family(kind, metric), value, {**dict(dimensions), **labels})

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import parse_qs, unquote_to_bytes
@@ -24,8 +25,9 @@ if TYPE_CHECKING:  # wsproto is imported with the first WebSocket.
 
 
 _WEBSOCKET = frames.WEBSOCKET.encode()
-_PAGE_SIZE = 100
-_MAX_NAME = 2048
+_INVOKE = re.compile(rb"/models/([^/]*)/invoke")
+_PAGE_SIZE = 100  # Models in one answer to GET /models.
+_MAX_NAME = 2048  # Bytes of a model's name.
 _USUAL_PAYLOAD_MB = 6
 _MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on payload times concurrency.
 
@@ -107,10 +109,8 @@ class Routes:
         path = exchange.url.partition(b"?")[0]
         if self._multi is None and path == b"/invocations":
             name = MODEL_NAME
-        elif self._multi and (parts := path.split(b"/"))[1::2] == [b"models", b"invoke"]:
-            if len(parts) != 4:
-                return None
-            name = _name(parts[2])
+        elif self._multi and (invoke := _INVOKE.fullmatch(path)):
+            name = _name(invoke[1])
         elif route := self._openai_route(path):
             name = MODEL_NAME
             exchange.route_to(route)
@@ -141,6 +141,7 @@ class Routes:
         return route if route in self._model(MODEL_NAME).pool.capabilities.routes else None
 
     def _model(self, name: str) -> ServedModel:
+        """Return a loaded model. Any other is 503 during the start or a stop, and else 404."""
         model = self._endpoint.models.get(name)
         if model is None:
             self._endpoint.check_health()
@@ -252,6 +253,7 @@ def _has_stream_fn(model: ServedModel) -> bool:
 
 
 def _name(segment: bytes) -> str:
+    """Decode a model's name, which is percent-encoded in a path."""
     return unquote_to_bytes(segment).decode(errors="replace")
 
 

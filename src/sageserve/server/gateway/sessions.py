@@ -10,7 +10,7 @@ from sageserve.server.pool.sessions import Session
 
 _PREFIX = b"x-amzn-sagemaker-"
 _NEW, _CLOSE = "NEW_SESSION", "CLOSE"
-_MAX_COMMAND = 1024  # Bytes. Longer bodies are not parsed here.
+_MAX_COMMAND = 1024  # A body of more bytes is no command, and is not parsed here.
 
 
 def submit(pool: Pool, exchange: Exchange) -> None:
@@ -19,7 +19,7 @@ def submit(pool: Pool, exchange: Exchange) -> None:
     if command == _NEW:
         session = pool.open_session()
         body = json.dumps({"sessionId": session.id, "expires": _expiry(session)})
-        exchange.respond(200, JSON + _announcement(session), body.encode())
+        exchange.respond(200, JSON + _new_session_headers(session), body.encode())
     elif command == _CLOSE:
         if id in (None, _NEW):
             raise BadRequest("To close a session, name it in X-Amzn-SageMaker-Session-Id.")
@@ -46,7 +46,7 @@ def _open_with(pool: Pool, exchange: Exchange) -> None:
             pool.close_session(session)
 
     exchange.assign_to(pool.name, pool.capabilities, on_done)
-    exchange.send_on_success(_announcement(session))
+    exchange.send_on_success(_new_session_headers(session))
     pool.submit(exchange, session)
 
 
@@ -79,7 +79,7 @@ def _expiry(session: Session) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(session.expires_at))
 
 
-def _announcement(session: Session) -> bytes:
+def _new_session_headers(session: Session) -> bytes:
     """Return both headers that name a new session, since AWS's containers differ on which."""
     value = f"{session.id}; Expires={_expiry(session)}".encode()
-    return b"".join(b"%s%ssession-id: %s\r\n" % (_PREFIX, new, value) for new in (b"new-", b""))
+    return b"%snew-session-id: %s\r\n%ssession-id: %s\r\n" % (_PREFIX, value, _PREFIX, value)

@@ -117,7 +117,8 @@ class WebSocket(Exchange):
         if self._listener and (self._unread or self.done):
             listener, self._listener = self._listener, None
             message = self._unread.popleft() if self._unread else None
-            self._unread_size -= 0 if message is None else len(message) + _OVERHEAD
+            if message is not None:
+                self._unread_size -= len(message) + _OVERHEAD
             listener(message)
         if not self.done:
             # While the caller reads nothing, even the answers to its pings would pile up.
@@ -140,6 +141,7 @@ class WebSocket(Exchange):
         self._close(CloseReason.NORMAL_CLOSURE, "", OPEN)
 
     def fail(self, error: Exception) -> None:
+        """Refuse the handshake, or close an open connection with the error as the reason."""
         if not self.stream_status:
             super().fail(error)
         elif isinstance(error, Unavailable):
@@ -153,6 +155,7 @@ class WebSocket(Exchange):
         self._offer()
 
     def _close(self, code: int, reason: str, status: int) -> None:
+        """Send a Close frame with this code, and count the connection under this status."""
         self._send(events.CloseConnection(code, reason.encode(errors="replace").decode()))
         self.cancel_work()
         self._finish(status)

@@ -9,7 +9,7 @@ GROWTH_SECONDS = 2  # For autoscaling to start a worker, when WebSockets fill al
 SHORT_DRAIN_SECONDS = 5  # Callers wait this long for a retired worker to end, and then get 503.
 
 # For a worker.
-SLOW_SECONDS = 0.05  # After this long on one request, it loses the others in its inbox.
+SLOW_SECONDS = 0.05  # After this long on one request, a worker loses the others in its inbox.
 SILENT_SECONDS = 1  # Between two checks of whether a silent worker has begun what it holds.
 FROZEN_SECONDS = 20  # For a worker to begin any of the requests that it is handed.
 CANCEL_SECONDS = 1  # For a hook to end once its time is up.

@@ -36,7 +36,7 @@ class Sessions:
     def __init__(self, config: ModelConfig) -> None:
         self.waiting = 0  # The requests in all the sessions' queues.
         self._config = config
-        # The oldest first. A session whose worker has ended stays, so that its caller is told so.
+        # The oldest comes first. A session outlasts its worker, so that its caller is told why.
         self._open: OrderedDict[str, Session] = OrderedDict()
         self._by_id: dict[str, Session] = {}  # Closed sessions stay here until they are freed.
         self._ended: set[Session] = set()  # Closed sessions whose workers are yet to be told.
@@ -57,6 +57,7 @@ class Sessions:
             raise Unavailable("No worker can take a session now. Try again shortly.")
         worker = min(candidates, key=lambda each: (self._is_unavailable(each), len(each.sessions)))
         seconds = self._config.session_seconds
+        # The id is random, since whoever knows it can use the session.
         session = Session(str(uuid.uuid4()), worker, now + seconds, time.time() + seconds)
         self._open[session.id] = self._by_id[session.id] = session
         worker.add_session(session.id)
@@ -67,6 +68,7 @@ class Sessions:
         return not worker.is_loaded or websockets >= self._config.websockets_per_worker
 
     def find(self, id: str, now: float) -> Session:
+        """Return an open session, or raise. One whose state is lost never starts again empty."""
         session = self._open.get(id)
         if session is None or now >= session.expires:
             raise BadRequest(
@@ -144,7 +146,7 @@ class Sessions:
             session.queue.move_to_end(job.number, last=False)
         turns = self._turns.setdefault(session.worker, OrderedDict())
         turns[session] = None
-        if job.message:  # It was taken back before it had begun, so the session keeps its turn.
+        if job.message:  # The job was taken back before it began, so the session keeps its turn.
             turns.move_to_end(session, last=False)
         self._earliest_arrival = min(self._earliest_arrival, job.caller.arrived)
         self.waiting += 1

@@ -50,7 +50,7 @@ class WorkerProcess(PoolEnd):
         super().__init__(on_message)
         self.id = id
         self.pid: int | None = None
-        self.is_ending = False  # It has been stopped or killed.
+        self.is_ending = False  # The process has been stopped or killed.
         self._ended = asyncio.Event()
         self._on_exit = on_exit
         self._request_kill = request_kill
@@ -61,6 +61,7 @@ class WorkerProcess(PoolEnd):
         ask_to_exit(self._live_pids, lambda: self.kill(show_stack=True))
 
     def kill(self, show_stack: bool) -> None:
+        """Have the fork server kill the process, now or as soon as it has been forked."""
         self.is_ending = True
         if self.pid is None and self._observer:
             self._observer.on_early_kill(self, is_overdue=show_stack)

@@ -10,16 +10,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from sageserve.protocol.messages import Generating, Usage
+from sageserve.protocol.messages import Generating, Sample, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 HOOK_SECONDS = (0.0001, 0.00025, 0.0005, *SECONDS)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
-_ANY_UNIT = [step * 10.0**power for power in range(-3, 6) for step in (1, 2, 5)]  # For scripts.
+# A script's values may be in any unit, so their buckets span nine powers of ten.
+_ANY_UNIT = [step * 10.0**power for power in range(-3, 6) for step in (1, 2, 5)]
 MAX_CUSTOM_SERIES = 200  # For each model.
 _MAX_TEXT = 100  # Characters of a custom metric's name, or of a label.
 _MAX_LABELS = 10
-_STEPS_PER_FLUSH = 256  # Counting them singly would take a tenth of the gateway's time.
+_STEPS_PER_FLUSH = 256  # Counting steps singly would take a tenth of the gateway's time.
 
 Labels = tuple[tuple[str, str], ...]
 SeriesKey = tuple[str, str, Labels]  # A custom metric's kind, name and labels.
@@ -111,7 +112,7 @@ class ModelStats:
                 histogram.observe_all(filter(None, times))
         self._unflushed.clear()
 
-    def record(self, samples: Iterable[tuple[str, str, Mapping[str, str], float, bool]]) -> None:
+    def record(self, samples: Iterable[Sample]) -> None:
         """Record a script's calls of `context.metrics`."""
         for name, kind, dimensions, value, is_time in samples:
             self._record_custom((kind, _identifier(name), _labels(dimensions)), value, is_time)

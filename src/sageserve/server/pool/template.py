@@ -141,7 +141,8 @@ class Template:
             self._process.stop()
         # Log lines, warnings and metrics go through one worker, so that they count once.
         concerns_all = isinstance(message, messages.Failed | messages.Unshared)
-        for worker in list(self._waiting) if concerns_all else self._waiting[:1]:
+        recipients = list(self._waiting) if concerns_all else self._waiting[:1]
+        for worker in recipients:
             worker.on_message(message)
 
     def _on_exit(self, code: int | None, exit_reason: str) -> None:

@@ -20,11 +20,11 @@ _SCAN_SECONDS = 0.05  # A worker may hold a thousand requests, too many to check
 class State(enum.Enum):
     """A worker's stage of life. It only moves down this list, and a crash skips to ENDED."""
 
-    WAITING = enum.auto()  # Not forked yet. After a failed first load, it waits for another's.
-    LOADING = enum.auto()  # From its fork, until it reports that the model is loaded.
-    READY = enum.auto()  # It takes requests.
-    DRAINING = enum.auto()  # It finishes what it has begun, and is then replaced.
-    STOPPING = enum.auto()  # From a failure or a dismissal, until its process is gone.
+    WAITING = enum.auto()  # Before the fork. After a failed first load, until another has loaded.
+    LOADING = enum.auto()  # From the fork, until the worker reports that the model is loaded.
+    READY = enum.auto()  # The worker takes requests.
+    DRAINING = enum.auto()  # The worker finishes what it has begun, and is then replaced.
+    STOPPING = enum.auto()  # From a failure or a dismissal, until the process is gone.
     ENDED = enum.auto()
 
 
@@ -67,25 +67,25 @@ class Worker:
         self.state = State.WAITING
         self.created_at = now
         self.state_since = now
-        self.progress_at = now  # Its last sign of life. Its timeouts count from then.
-        self.idle_since = now  # Meaningful only while it holds no request.
-        self.held: dict[int, Job] = {}  # What it runs, and then what lies in its inbox.
+        self.progress_at = now  # The worker's last sign of life, from which its timeouts count.
+        self.idle_since = now  # This time is valid only while `held` is empty.
+        self.held: dict[int, Job] = {}  # The running requests, and then those in the inbox.
         self.timed_out: dict[int, float] = {}  # When each held request was given up, by number.
-        self.sessions: set[str] = set()  # The ids of the sessions whose state it keeps.
-        self.ignored_seconds = 0.0  # How long it has held requests without beginning any.
+        self.sessions: set[str] = set()  # The ids of the sessions whose state is kept here.
+        self.ignored_seconds = 0.0  # How long the worker has held requests without beginning any.
         self.size_at_load = 0
-        self.supports_cancel = False  # It reads control messages while a request runs.
+        self.supports_cancel = False  # The worker reads control messages while a request runs.
         self.has_loaded = self.has_answered = False
-        self.has_successor = False  # Its replacement was started while it drained.
-        self.is_dismissed = False  # Its end is no failure, and it is not replaced.
-        self.failure: SageserveError | None = None  # Why it ends, if more is known than its exit.
+        self.has_successor = False  # A replacement was started while the worker drained.
+        self.is_dismissed = False  # The worker's end is no failure, and it is not replaced.
+        self.failure: SageserveError | None = None  # Why the worker ends, beyond its exit code.
         self._has_reported_failure = False
         self._config = config
         self._is_concurrent = config.is_concurrent
         self._clock = clock
-        self._busy_since = now  # The start of what it runs. A stream's chunks do not move this.
+        self._busy_since = now  # When the running request began. Its chunks do not move this time.
         self._taken_back_at = self._scanned_at = now
-        self._warmup_file: str | None = None  # The last warm-up request that it has begun.
+        self._warmup_file: str | None = None  # The warm-up request that was begun last.
 
     @property
     def pid(self) -> int | None:
@@ -101,7 +101,7 @@ class Worker:
 
     @property
     def can_exit_cleanly(self) -> bool:
-        """Whether it is past its load, good or failed, and so gets time for its exit hooks."""
+        """Whether the worker's load is over, even by a failure, so that it can run exit hooks."""
         return self.has_loaded or self._has_reported_failure
 
     @property
@@ -112,7 +112,7 @@ class Worker:
     def _running(self) -> Job:
         return next(iter(self.held.values()))
 
-    # Its life.
+    # The worker's life.
 
     def enter(self, state: State) -> None:
         """Move to a state, or begin the present one anew. Either counts as progress."""
@@ -161,12 +161,12 @@ class Worker:
             error.reword(f"The warm-up request {self._warmup_file} failed. {error}")
         return error
 
-    # Its requests and sessions.
+    # The worker's requests and sessions.
 
     def choose(self, waiting: Iterable[Job], count: int) -> list[Job]:
         """Pick the first `count` of these requests that the worker may be given now.
 
-        It gets a session's requests one at a time, since taking back can reorder them.
+        A worker gets a session's requests one at a time, since taking back can reorder them.
         Without concurrency, a WebSocket needs a worker to itself.
         """
         jobs = list(self.held.values())
@@ -264,7 +264,7 @@ class Worker:
         if self.is_loaded:
             self.process.send_control(Control.END_SESSION, 0, id.encode())
 
-    # Its deadlines.
+    # The worker's deadlines.
 
     def timeout_error(self, now: float) -> SageserveError | None:
         """The error for a load, or a request that cannot be cancelled, whose time has run out."""
@@ -319,7 +319,7 @@ class Worker:
         return self.supports_cancel and now - self.state_since > limit
 
     def is_stalled(self, max_load_seconds: float, now: float) -> bool:
-        """Whether its drain or its load is taking longer than new callers should wait."""
+        """Whether the worker's drain or load is taking longer than new callers should wait."""
         if self.state is State.DRAINING:
             return now - self.state_since > deadlines.SHORT_DRAIN_SECONDS
         return self.state is State.LOADING and now - self.state_since > max_load_seconds

@@ -1,7 +1,8 @@
 """The fork server: it imports torch once, and forks a worker or a template when the server asks.
 
-It computes nothing: one parallel tensor operation here, or a touch of CUDA, would hang every child.
-It also outlives a killed server, just long enough to clean up after it.
+That import is most of a worker's start and memory. The fork server computes nothing: one parallel
+tensor operation here, or a touch of CUDA, would hang every child. It also outlives a killed server,
+just long enough to clean up after it.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ class ForkServer:
         self._control = control
         self._adopts_orphans = adopts_orphans
         self._held = held
-        self._wakeup = socket.socketpair()  # SIGCHLD writes to it.
+        self._wakeup = socket.socketpair()  # SIGCHLD writes to this pair, which ends the `select`.
         # A template's workers announce themselves here, once they have become our children.
         self._births = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._ids: dict[int, int] = {}  # The server's id for each child, by pid.
@@ -96,7 +97,7 @@ class ForkServer:
             reason = "the system refuses prctl(PR_SET_CHILD_SUBREAPER), which sharing needs"
             WorkerEnd(*fds[:2]).report(messages.Unshared(reason))
             return
-        Startup(request.spec, request.gpu, False, *fds).run_warm(self._held)
+        Startup(request.spec, request.gpu, False, *fds).run_forked(self._held)
 
     def _on_birth(self, birth: lifecycle.Forked) -> None:
         self._ids[birth.pid] = birth.id
@@ -110,6 +111,7 @@ class ForkServer:
                 self._on_birth(birth)
 
     def _reap(self) -> None:
+        """Report each child that has ended, once the processes that it had started are gone."""
         with contextlib.suppress(ChildProcessError):
             while True:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -187,6 +189,7 @@ def _refuse(name: str, cause: str, effect: str) -> None:
 
 
 def main() -> None:
+    """Preload, serve until the server is gone, and then remove what it may have left."""
     control_fd, workspace, for_huggingface, *modules = sys.argv[1:]
     del sys.argv[1:]
     adopts_orphans = processes.adopt_orphans()

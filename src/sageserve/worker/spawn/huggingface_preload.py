@@ -75,7 +75,7 @@ def _import_optional(names: Iterable[str]) -> None:
 
 
 def _try_in_fork(steps: Iterable[Callable[[], None]]) -> list[str]:
-    """Take the steps in a fork until one does harm. Return that harm for each, or an empty text."""
+    """Take the steps in a fork until one has a fault. Return each step's fault, or "" for none."""
     with open(processes.memory_file("trial"), "w+", buffering=1) as report:
 
         def work() -> None:
@@ -83,7 +83,7 @@ def _try_in_fork(steps: Iterable[Callable[[], None]]) -> list[str]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), output)
             before = forking.try_as_worker()
             for step in steps:
-                print(fault := _harm_of(step, before), file=report)
+                print(fault := _fault_of(step, before), file=report)
                 if fault:
                     return
 
@@ -92,8 +92,8 @@ def _try_in_fork(steps: Iterable[Callable[[], None]]) -> list[str]:
         return [*report.read().splitlines(), f"crashes, or takes over {_TRIAL_SECONDS} s"]
 
 
-def _harm_of(step: Callable[[], None], before: int) -> str:
-    """Take a step, and say what it does to later forks. `before` is how one ended earlier."""
+def _fault_of(step: Callable[[], None], before: int) -> str:
+    """Take a step, and say what it does to later forks. `before` is an earlier fork's code."""
     threads = forking.thread_ids()
     try:
         step()

@@ -88,7 +88,7 @@ class TemplateProcess:
             return f"it could not be tried in a fork: {error}"
 
     def fork_workers(self) -> WorkerEnd:
-        """Fork a worker for each channel that arrives. Returns only in a worker, with its own."""
+        """Fork a worker for each channel that arrives. Only a worker returns, with its channel."""
         shutdown.freeze_for_forks()
         self._channel.report(messages.Shared())
         while True:
@@ -231,5 +231,8 @@ def _open_files() -> dict[int, os.stat_result]:
 def _shared_mappings() -> set[tuple[str, str]]:
     """List writable shared mappings by address and name. A write there reaches every fork."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    rows = (line.split(maxsplit=5) for line in lines)
-    return {(row[0], row[-1].removesuffix(" (deleted)")) for row in rows if row[1][1::2] == "ws"}
+    return {
+        (address, rest[-1].removesuffix(" (deleted)"))
+        for address, mode, *rest in (line.split(maxsplit=5) for line in lines)
+        if "w" in mode and "s" in mode
+    }

@@ -81,7 +81,7 @@ class JvmConnection(asyncio.Protocol):
         self.index = index  # A replacement's connection has the same index.
         self.owes_reply = False  # The JVM waits for the end of a load or a batch.
         self.takes_batches = False  # The load is answered, so the JVM gathers batches for it.
-        self.is_closed = False  # We have closed it. The JVM kills the shim once it has noticed.
+        self.is_closed = False  # Our side is closed. The JVM kills the shim once it has noticed.
         self._shim = shim
         self._listener = listener
         self._received = b""
@@ -100,6 +100,7 @@ class JvmConnection(asyncio.Protocol):
                 self._listener.on_load(self, number if number >= 0 else None)
 
     def reply(self) -> None:
+        """Tell the JVM that the load or the batch is done, so that it sends the next batch."""
         self.owes_reply, self.takes_batches = False, True
         if not self._transport.is_closing():
             self._transport.write(_DONE)

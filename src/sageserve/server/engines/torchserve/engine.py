@@ -86,6 +86,7 @@ class TorchServeEngine(Engine):
         (root / "metrics.yaml").write_text(
             "dimensions: []\nts_metrics: {counter: [{name: Unused, unit: Count, dimensions: []}]}\n"
         )
+        # The JVM gets none of the container's variables, since it needs no secret and reads TS_*.
         # malloc's arenas are limited because each worker costs the JVM four threads.
         return argv, {"PATH": str(root / "bin"), "LC_ALL": "C.UTF-8", "MALLOC_ARENA_MAX": "2"}
 

@@ -32,7 +32,7 @@ from sageserve.system import processes
 from sageserve.system.tasks import Spawn
 
 _CONFIG_FILE = "sageserve-config.yaml"
-_NOT_FOR_THE_JVM = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")  # These override its arguments.
+_NOT_FOR_THE_JVM = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")  # Both override its arguments.
 _SHOW_OUTPUT = "-Dorg.apache.logging.log4j.simplelog.MODEL_LOG.level=INFO"
 
 

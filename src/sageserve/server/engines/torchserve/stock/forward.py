@@ -64,6 +64,7 @@ class Forwarder:
             self._pool.mark_done(job)
 
     async def _forward(self, job: Job) -> None:
+        """Send one request to the JVM, and pass its reply on, whole or as a stream."""
         caller = job.caller
         if job.number not in self._pool.jobs:  # The caller has hung up, and the body is gone.
             return

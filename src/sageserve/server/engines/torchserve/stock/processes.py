@@ -49,7 +49,7 @@ class StockProcess:
         """Take a rank's report. The worker has loaded once all of its ranks have."""
         if line.startswith(b'["'):
             report = messages.decode(line)
-        else:  # faulthandler has written it.
+        else:  # faulthandler has written the line, at a crash.
             report = messages.Failed(line.decode(errors="replace").strip())
         if isinstance(report, messages.Loaded):
             self._loading -= 1
@@ -59,6 +59,7 @@ class StockProcess:
             self._on_message(report)
 
     def report_exit(self) -> None:
+        """Tell the pool that the worker has ended. Only the JVM learns its real exit code."""
         if self._loading:  # Only SIGKILL ends a load without a report of its failure.
             self._on_exit(-signal.SIGKILL, processes.describe_exit(-signal.SIGKILL))
         else:
