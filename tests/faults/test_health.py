@@ -116,7 +116,8 @@ def test_a_model_whose_replacements_keep_failing_is_dropped(endpoint):
     assert model.run("Path('ruined').touch(); os._exit(1)").status == 500
     refused = model.invoke({})
     assert (refused.status, server.get("/ping").status) == (503, 200)
-    assert "it is ruined" in refused.message
+    assert "keep failing to load" in refused.message and "ruined" not in refused.message
+    assert "failed to load: AssertionError: it is ruined" in server.log
     assert model.invoke({}).status == server.get(f"/models/{model.name}").status == 404
     assert f"The model {model.name!r} is dropped" in server.log
     assert endpoint.try_load(model.folder).status == 500

@@ -180,7 +180,8 @@ def test_health_follows_the_replacements(base, tmp_path):
         assert "SIGSEGV" in server.invoke(run("import ctypes; ctypes.string_at(0)")).message
         waiting = server.invoke({})
         assert (waiting.status, server.get("/ping").status) == (503, 503)
-        assert "the disk is gone" in waiting.message
+        assert "keep failing to load" in waiting.message and "disk" not in waiting.message
+        assert "failed to load: AssertionError: the disk is gone" in server.log
         broken.unlink()
         assert server.ready().invoke({}).status == 200
 

@@ -114,7 +114,7 @@ class Health:
             message = f"A replacement worker for {self._name!r} failed to load: {error}\n{shown}"
             self._log.error("%s", message.strip())
             if self._failures[index] >= _MAX_FAILED_LOADS:
-                self._give_up(index, error)
+                self._give_up(index)
             if self.outage:
                 self._on_lost()
         elif self.size > self._min_workers:  # Autoscaling had added this worker.
@@ -128,15 +128,15 @@ class Health:
                 "A worker failed to load, and will try again if another loads: %s", error
             )
 
-    def _give_up(self, index: int, error: SageserveError) -> None:
+    def _give_up(self, index: int) -> None:
         """Act on a worker whose replacements keep failing to load."""
         if len(self.loaded) > self._min_workers:
             self.forget(index)
             self._log.warning(
                 "A worker cannot be replaced, so %r is down to %d.", self._name, len(self.loaded)
             )
-        else:
-            self.unhealthy_reason = f"Replacement workers keep failing to load: {error}"
+        else:  # Any caller may read this, and the text of a script's exception may hold a secret.
+            self.unhealthy_reason = "Replacement workers keep failing to load. The log says why."
 
     def _clear_failures(self, index: int) -> None:
         del self._failures[index]
