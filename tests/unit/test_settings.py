@@ -33,6 +33,13 @@ def test_empty_means_unset():
     assert Settings.read({v.name: " " for v in variables().values()}) == Settings()
 
 
+@pytest.mark.parametrize(("multi_model", "mode"), [(False, "concat"), (True, "loop")])
+def test_a_backend_gets_the_batch_mode_that_wins(yaml, multi_model, mode):
+    environ = {"SAGESERVE_BATCH_MODE": "concat", "SAGEMAKER_MULTI_MODEL": str(multi_model)}
+    resolved = config(environ, file=yaml("batchMode: loop"))
+    assert Settings.read(environ).for_model(resolved.file).batch_mode == resolved.batch_mode == mode
+
+
 def test_a_models_settings_hold_no_secret():
     assert Settings(hf_token="a", vmargs=("-Dkey=b",)).for_model({}) == Settings(batch_mode="loop")
 

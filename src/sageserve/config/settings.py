@@ -53,7 +53,7 @@ IGNORED = {
     "LOG_LOCATION": "logs go to standard output",
     "METRICS_LOCATION": "metrics are at /metrics",
 }
-LANGUAGE_MODEL = "a language model"  # This is the source of an engine that the model has chosen.
+LANGUAGE_MODEL = "a language model"  # The source of an engine that the model has chosen.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -268,6 +268,7 @@ class Settings:
     # AWS's Hugging Face images run on Multi Model Server, and their guides have users set these.
     mms_workers: int | None = _alias(
         "MMS_DEFAULT_WORKERS_PER_MODEL", whole(0, 100_000), "SAGEMAKER_TS_MIN_WORKERS")
+    # That server counts this in minutes, but the guides give values such as 900, meant as seconds.
     mms_timeout: int | None = _alias(
         "MMS_DEFAULT_RESPONSE_TIMEOUT", SECONDS, "SAGEMAKER_TS_RESPONSE_TIMEOUT")
     mms_queue_size: int | None = _alias("MMS_JOB_QUEUE_SIZE", COUNT, "TS_JOB_QUEUE_SIZE")
@@ -373,19 +374,21 @@ class Settings:
 
         They are written to a file for its workers, so the secrets are left out.
         """
-        mode = self.batch_mode or model_yaml.get("batchMode") or "loop"
-        own_task = str(model_yaml.get("hfTask") or "") or None
-        dtype = self.weight_dtype
-        if (own_dtype := model_yaml.get("weightDtype")) and (self.multi_model or not dtype):
-            dtype = WEIGHT_DTYPE.parse(own_dtype, "weightDtype")
+
+        def choose(variable: str | None, key: str, validator: Validator) -> Any:
+            """The variable wins for a single model, and the yaml on a multi-model endpoint."""
+            own = model_yaml.get(key)
+            yaml_wins = own and (self.multi_model or not variable)
+            return validator.parse(own, key) if yaml_wins else variable
+
         secrets: dict[str, Any] = {
             name: None for name, variable in variables().items() if variable.validator is SECRET
         }
         return replace(
             self,
-            hf_task=(own_task or self.hf_task) if self.multi_model else (self.hf_task or own_task),
-            weight_dtype=dtype,
-            batch_mode=BATCH_MODE.parse(mode, "batchMode"),
+            hf_task=choose(self.hf_task, "hfTask", TEXT),
+            weight_dtype=choose(self.weight_dtype, "weightDtype", WEIGHT_DTYPE),
+            batch_mode=choose(self.batch_mode, "batchMode", BATCH_MODE) or "loop",
             csv_columns=csv_columns(model_yaml),
             base_model=model_yaml.get(BASE_KEY),
             base_model_revision=model_yaml.get(BASE_REVISION_KEY),
