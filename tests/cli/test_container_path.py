@@ -10,7 +10,7 @@ from support.capture import event
 from support.cli import run, serve
 from support.models import write_files, write_model
 
-from sageserve.models.files import container_path_advice
+from sageserve.models.container_path import container_path_advice
 from sageserve.testing import Endpoint
 
 QUICK = ("--engine", "direct")

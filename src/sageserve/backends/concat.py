@@ -1,4 +1,8 @@
-"""The concat batch mode, which joins inputs along their first axis and splits the output again."""
+"""The concat batch mode, which joins inputs along their first axis and splits the output again.
+
+Only the user can say that rows are independent, and comparing joined with single answers is no
+proof. A predict that fills gaps with a column's mean agrees until one caller sends a gap.
+"""
 
 import copy
 import itertools
@@ -25,14 +29,14 @@ class NotJoinable(Exception):
 
 
 class Ambiguous(Exception):
-    """This one output could be read in two ways, though the next may be clear."""
+    """An output could be shared out in two ways. Its requests run singly, and joining goes on."""
 
 
 class _Rows(NamedTuple):
     """One request's input, with what decides whether it can be joined with another."""
 
     data: Any
-    shape: Hashable  # What another input must match. It is None if this one cannot be joined.
+    shape: Hashable  # What another input must match, or None if this one cannot be joined.
     length: int
 
 
@@ -52,9 +56,9 @@ class ConcatBackend(Backend):
         self._warnings = Throttle(max_keys=_MAX_WARNINGS)
 
     def group(self, inputs: dict[Request, Any]) -> Iterator[dict[Request, Any]]:
-        """Group inputs by shape. They run alone until a joined call could be checked.
+        """Group inputs by shape, once `RowAxisCheck` can check their joined call.
 
-        For a new shape that takes one lone call, which is given to the input with the fewest rows.
+        A new shape needs one lone call for that. It goes to the input with the fewest rows.
         """
         by_shape: _ByShape = defaultdict(list)
         for request in list(inputs):

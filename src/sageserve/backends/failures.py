@@ -40,6 +40,7 @@ _INTERNAL_PATHS = (
     contextlib.__file__,
     threading.__file__,
 )
+_VAGUE_EXPORT_ERROR = "when deserializing the saved"  # See `keep_export_errors`.
 _hidden_by_export: list[BaseException] = []  # The latest error that torch.export has only logged.
 
 
@@ -54,7 +55,7 @@ def keep_export_errors() -> None:
     def warn_and_keep(*args: Any, **options: Any) -> None:
         logging.Logger.warning(logger, *args, **options)
         if options.get("exc_info") and (error := sys.exc_info()[1]):
-            _hidden_by_export[:] = [error.with_traceback(None)]  # Its frames hold the weights.
+            _hidden_by_export[:] = [error.with_traceback(None)]  # The frames hold the weights.
 
     logger.warning = warn_and_keep
 
@@ -66,9 +67,8 @@ def _leaf_errors(error: BaseException) -> Iterator[BaseException]:
         for member in error.exceptions:  # type: ignore[attr-defined]
             yield from _leaf_errors(member)
         return
-    # `torch.export.load` only logs why it failed, and then raises an error that says nothing.
-    is_mute = isinstance(error, RuntimeError) and "when deserializing the saved" in text_of(error)
-    yield _hidden_by_export[0] if is_mute and _hidden_by_export else error
+    from_export = isinstance(error, RuntimeError) and _VAGUE_EXPORT_ERROR in text_of(error)
+    yield _hidden_by_export[0] if from_export and _hidden_by_export else error
 
 
 def real_cause(error: BaseException) -> BaseException:
@@ -109,7 +109,8 @@ def describe(error: BaseException) -> tuple[int, str]:
         return 500, " ".join(text_of(cause).split())
     text = text_without_source(cause)
     message = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
-    return 507 if is_out_of_memory(error) else 500, message
+    status = 507 if is_out_of_memory(error) else 500
+    return status, message
 
 
 def text_without_source(error: BaseException) -> str:
@@ -171,9 +172,9 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     if policy.shows_details or isinstance(cause, _FOR_CALLERS):
         return status, message
     hook = _hook_in_traceback(error) or policy.steps.get(step) or "A hook"
-    lack = ", for lack of memory" if status == 507 else ""
+    reason = ", for reason of memory" if status == 507 else ""
     # The summary is short enough for a WebSocket's reason, which takes 123 bytes.
-    summary = f"{hook} raised {type(cause).__name__}{lack}. See the log for request {request.id}."
+    summary = f"{hook} raised {type(cause).__name__}{reason}. See the log for request {request.id}."
     return status, summary
 
 
@@ -188,6 +189,6 @@ def error_reply(request: Request, error: BaseException) -> Reply:
     status, message = log_failure(request, error)
     headers = request.get_response_headers()
     for name in [name for name in headers if str(name).lower().startswith("content-")]:
-        del headers[name]  # They describe a body that was never made.
+        del headers[name]  # These headers describe a body that was never made.
     headers["content-type"] = "application/json"
     return Reply(status, headers, error_body(status, message, request.id, request.route, error))

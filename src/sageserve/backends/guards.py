@@ -5,16 +5,14 @@ imported here, but patched when a user's code imports them.
 """
 
 import contextlib
-import importlib.abc
-import importlib.machinery
 import io
 import os
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
+from sageserve.backends.import_hooks import when_imported
 from sageserve.config.settings import Settings, variables
 from sageserve.errors import text_of
 
@@ -33,8 +31,8 @@ _PICKLE_IN_NPZ = (
 
 def install() -> None:
     """Guard both modules in this process and its forks, whether they are imported now or later."""
-    _when_imported("sagemaker_inference.decoder", _guard_decoder)
-    _when_imported("sagemaker_inference.transformer", _guard_transformer)
+    when_imported("sagemaker_inference.decoder", _guard_decoder)
+    when_imported("sagemaker_inference.transformer", _guard_transformer)
 
 
 # The decoder passes NPY bodies to `numpy.load` with `allow_pickle=True`, so any caller could run
@@ -136,60 +134,15 @@ def _original(given: Any) -> Any:
 
 def _handle_error(context: Any, inference_exception: Exception, trace: str) -> list[str]:
     """Log a failure in full, and return the body that its caller may see."""
-    # These are imported late, so that nothing is ahead of a model's own `sagemaker_inference`.
+    # These imports are late, so that none comes ahead of a model's own `sagemaker_inference`.
     from sageserve.backends.failures import log_failure
     from sageserve.backends.request import ErrorPolicy, Headers, Request
 
     request = context.request_processor[0]
-    if not isinstance(request, Request):  # This is TorchServe's own worker.
+    if not isinstance(request, Request):  # TorchServe's own worker has called the service.
         headers = Headers(request.get_request_properties())
         policy = ErrorPolicy(Settings.read(os.environ).error_details)
         request = Request(context.request_ids[0], headers, b"", None, None, policy)
     status, message = log_failure(request, _original(inference_exception))
     context.set_response_status(status, " ".join(message.split()))
     return [f"{message}\n{trace}" if request.error_policy.shows_details else message]
-
-
-# Patching a module without importing it.
-
-Patch = Callable[[ModuleType], None]
-
-
-def _when_imported(name: str, patch: Patch) -> None:
-    """Patch a module now if it is imported, and after any later import. Only one call counts."""
-    if not any(isinstance(each, _Finder) and each.name == name for each in sys.meta_path):
-        sys.meta_path.insert(0, _Finder(name, patch))
-        if module := sys.modules.get(name):
-            patch(module)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    """Finds the module where Python would, which may be in a copy that the model brings."""
-
-    def __init__(self, name: str, patch: Patch) -> None:
-        self.name = name
-        self._patch = patch
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != self.name:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path, target)
-        if spec and spec.loader:
-            spec.loader = _PatchingLoader(spec.loader, self._patch)
-        return spec
-
-
-class _PatchingLoader(importlib.abc.Loader):
-    """Runs a module through its real loader, and then patches it."""
-
-    def __init__(self, loader: importlib.abc.Loader, patch: Patch) -> None:
-        self._loader = loader
-        self._patch = patch
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._patch(module)

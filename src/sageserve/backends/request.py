@@ -58,7 +58,7 @@ class Reply:
 class ErrorPolicy:
     """What a caller is told of an exception that was not written for callers."""
 
-    shows_details: bool = False  # Otherwise its text, which may hold a secret, is only logged.
+    shows_details: bool = False  # Without this, the text is only logged, as it may hold a secret.
     steps: Mapping[int, str | None] = field(default_factory=dict)  # The name of each step.
 
 

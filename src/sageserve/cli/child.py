@@ -25,7 +25,7 @@ from sageserve.cli.sample import Response, Sample, SampleFailed, send_request
 from sageserve.cli.terminal import CommandError
 from sageserve.errors import SageserveError
 from sageserve.logs import events
-from sageserve.models.files import container_path_advice
+from sageserve.models.container_path import container_path_advice
 from sageserve.system import processes
 
 HOST = "127.0.0.1"

@@ -57,7 +57,8 @@ _KEYS = {  # The sources of each field of `ModelConfig`.
     "queue_size": _Key("jobQueueSize", COUNT, None, ("queue_size",), "mms_queue_size"),
     "share_model": _Key("shareModel", FLAG, "share_model"),
 }
-# The SAGEMAKER_TS_* variables. Setting any of them makes one worker the default.
+# The SAGEMAKER_TS_* variables. As in sagemaker-pytorch-inference, setting any of them makes one
+# worker the default, so that an endpoint that moves here does not load more copies of its model.
 _TS_FIELDS = ("batch_size", "max_batch_delay", "min_workers", "max_workers", "response_timeout")
 # These modes need TorchServe's stock worker, or several processes for one worker.
 _STOCK_MODES = ("parallelType", "asyncCommunication", "continuousBatching", "sequenceBatching")

@@ -1,7 +1,6 @@
 """Telling a model file's format by its content, since every kind is saved under every suffix."""
 
 import enum
-import json
 import os
 import re
 import zipfile
@@ -71,14 +70,3 @@ def describe_foreign_weights(folder: Path) -> str | None:
                     "load these with a model_fn in code/inference.py."
                 )
     return None
-
-
-def is_pretrained(folder: Path) -> bool:
-    """Return whether `save_pretrained` wrote a folder. Other models have a config.json too."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except OSError:
-        return False
-    except (ValueError, RecursionError):  # Leave a broken config for transformers to explain.
-        return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
-    return isinstance(config, dict) and ("model_type" in config or "architectures" in config)

@@ -219,6 +219,8 @@ def _bundled_handler() -> dict[str, Path]:
 
 
 def _manifest(layout: Layout, name: str, program: str | None) -> bytes:
+    """Write torch-model-archiver's manifest, with our own key for the script."""
+
     def relative(path: Path | None) -> str | None:
         return path.relative_to(layout.root).as_posix() if path else None
 
@@ -227,7 +229,8 @@ def _manifest(layout: Layout, name: str, program: str | None) -> bytes:
     manifest["createdOn"] = datetime(*DATE).strftime("%d/%m/%Y %H:%M:%S")
     # These keys are set here because the archiver cuts paths down to their base names. Only a yaml
     # of the user's own is named, since any yaml overrules the timeouts in config.properties.
-    for key, path in ("requirementsFile", layout.requirements), ("configFile", layout.config_file):
+    files = {"requirementsFile": layout.requirements, "configFile": layout.config_file}
+    for key, path in files.items():
         if path is not None:
             manifest["model"][key] = relative(path)
     script = layout.script

@@ -20,7 +20,7 @@ from sageserve.config.settings import Settings, misspellings
 from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, SageserveError, SettingError
 from sageserve.logs.loggers import log
-from sageserve.models.files import container_path_advice
+from sageserve.models.container_path import container_path_advice
 from sageserve.models.layout.find import find_layout
 from sageserve.protocol import messages
 from sageserve.protocol.frames import Control

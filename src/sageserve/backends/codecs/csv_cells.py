@@ -52,7 +52,7 @@ def parse_cell(cell: str, decimal_mark: str) -> float | None:
 
 def parse_cells(cells: Collection[str], delimiter: str) -> dict[str, float | None]:
     """Map each cell to its value, under the one decimal mark that fits them all."""
-    usual, other = ",." if delimiter == ";" else ".,"
+    usual, other = (",", ".") if delimiter == ";" else (".", ",")
     values = {cell: parse_cell(cell, usual) for cell in cells}
     if not any(other in cell for cell in cells) and None not in values.values():
         return values

@@ -1,7 +1,8 @@
 """Reads a CSV body as a table of numbers. Rows in messages count from the top of the body.
 
 A line is skipped only if it cannot be a record: it is blank, it is a `# ` comment, or it holds no
-value and either stands above the table or starts with `#`. A doubtful line stays, and is refused.
+value and either stands above the table or starts with `#`. A doubtful line stays, and is refused,
+since a lost row would shift every later answer onto the wrong record.
 """
 
 import csv

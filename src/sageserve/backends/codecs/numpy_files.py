@@ -45,7 +45,7 @@ def read_npy(body: Body, settings: Settings) -> Any:
     if count * dtype.itemsize > len(body) - start:
         raise _invalid(f"shape {shape} of {dtype} needs more than its {len(body) - start} bytes")
     array = np.ndarray(shape, dtype, body, start, order="F" if fortran_order else "C")
-    # This copies, because hooks edit in place and a retried batch reads the body again.
+    # `astype` makes a copy, because hooks edit in place and a retried batch reads the body again.
     array = array.astype(dtype.newbyteorder("="), order="C")
     if dtype.kind == "U" and (array.reshape(-1).view(np.uint32) > sys.maxunicode).any():
         raise _invalid("its strings are not Unicode")

@@ -69,7 +69,11 @@ class _Inputs:
 
 
 class ScriptInputs(_Inputs):
-    """Makes the inputs of a script's own predict_fn, which relies on fixed dtypes and shapes."""
+    """Makes the inputs of a script's own predict_fn.
+
+    Existing scripts rely on what sagemaker-pytorch-inference gave them: float32 for any text, and a
+    vector for a CSV of one row or column.
+    """
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device) -> None:
         super().__init__(dtype, device)
@@ -113,8 +117,7 @@ class ModelInputs(_Inputs):
         if isinstance(value, dict):
             return self._keywords(value, kind in _TEXT)
         if isinstance(value, tuple):
-            targets = [*self._signature.inputs.values(), *[Input()] * len(value)]
-            pairs = zip(value, targets, strict=False)
+            pairs = self._signature.positional(value)
             return tuple(self._argument(item, target, is_text=False) for item, target in pairs)
         if self._needs_several:
             raise BadRequest(

@@ -128,6 +128,7 @@ def _has_mlflow_file(folder: Path) -> bool:
 
 
 def _find_mlflow_file(mlflow: MlflowModel) -> Path:
+    """Return the file of an MLflow model, or raise if only MLflow could load it."""
     folder = mlflow.torch_folder()
     if folder is None:
         raise mlflow.needs_mlflow()
@@ -142,7 +143,7 @@ def _describe_no_file(folder: Path, entries: list[Path]) -> str:
     """Explain a folder that has no model file, by what it has in place of one."""
     for path in entries:
         if path.suffix.lower() in SUFFIXES and not path.is_dir():
-            refuse_damaged(path)  # This is a broken link.
+            refuse_damaged(path)  # A model file that was no candidate is a broken link.
         elif path.suffix == ".dvc" and path.stem.lower().endswith(SUFFIXES):
             refuse_damaged(path.with_suffix(""))
     if holds_pretrained(folder):
@@ -171,6 +172,7 @@ def _describe_no_file(folder: Path, entries: list[Path]) -> str:
 
 
 def _identify(path: Path) -> FileFormat:
+    """Return a file's format, or raise with what is wrong with the file."""
     if kind := identify(path):
         return kind
     refuse_damaged(path)

@@ -18,7 +18,7 @@ _BLIND_TO_LAYOUT = re.compile(  # The operators whose results do not depend on t
 )
 # These operators give a view or a copy, by the layout. A later edit in place would show which.
 _VIEW_OR_COPY = re.compile(r"aten::(reshape|flatten|contiguous|ravel)")
-EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # This is searched for in an operator's schema.
+EDITS_IN_PLACE = re.compile(r"Tensor\(\w+!")  # A schema marks an edited argument in this way.
 
 
 def worker_device(gpu_id: int | None) -> torch.device:
@@ -111,6 +111,7 @@ def _sees_layout(graph: Any) -> bool:
 
 
 def in_running_order(block: Any) -> Iterator[Any]:
+    """Yield all the nodes of a TorchScript graph, each after those that may run before it."""
     for node in block.nodes():
         yield node
         # A loop's body is visited twice, since its start also follows its end.

@@ -108,8 +108,7 @@ class Predictor:
             data = (data,)
         if any(item.by_name for item in inputs.values()) and len(data) == len(inputs):
             return self._arrange_named(dict(zip(inputs, data, strict=True)))
-        targets = [*inputs.values(), *[Input()] * len(data)]
-        return [self._fit(*pair) for pair in zip(data, targets, strict=False)], {}
+        return [self._fit(*pair) for pair in self._signature.positional(data)], {}
 
     def _arrange_named(self, data: Mapping[str, Any]) -> _Arguments:
         inputs = self._signature.inputs

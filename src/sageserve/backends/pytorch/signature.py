@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -43,6 +44,10 @@ class Signature:
     def first(self) -> Input:
         return next(iter(self.inputs.values()), Input())
 
+    def positional(self, values: Sequence[Any]) -> Iterator[tuple[Any, Input]]:
+        """Pair each value with the parameter at its position, or with one that takes anything."""
+        return zip(values, chain(self.inputs.values(), repeat(Input())), strict=False)
+
     def accepts(self, names: Collection[Any]) -> bool:
         """Whether a call with just these keywords fits."""
         if any(item.required and name not in names for name, item in self.inputs.items()):
@@ -51,6 +56,7 @@ class Signature:
 
 
 def read_signature(model: Any) -> Signature:
+    """Describe the inputs of a model in any of the forms that the default predict can call."""
     takes_any_name = False
     if isinstance(model, OnnxModel):
         inputs = [Input(name, bool(each.dtype), each.dtype) for name, each in model.inputs.items()]

@@ -185,7 +185,7 @@ def _evaluation_graph(module: Any) -> Any:
 
     `torch.jit.freeze` does that too, but it would also compute on the weights.
     """
-    graph = module._get_method("forward").inlined_graph  # This is a copy.
+    graph = module._get_method("forward").inlined_graph  # Each access makes a new graph.
     modules = {next(graph.inputs()).unique(): module}
     for node in graph.findAllNodes("prim::GetAttr"):
         owner, name, output = modules.get(node.input().unique()), node.s("name"), node.output()

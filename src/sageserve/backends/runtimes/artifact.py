@@ -35,9 +35,8 @@ class Host:
     def of(cls, device: torch.device) -> "Host":
         name = "the CPU"
         if device.type == "cuda":
-            name = "a GPU of compute capability {}.{}".format(
-                *torch.cuda.get_device_capability(device)
-            )
+            major, minor = torch.cuda.get_device_capability(device)
+            name = f"a GPU of compute capability {major}.{minor}"
         features = sorted(filter(_INSTRUCTIONS.fullmatch, machine.cpu_flags()))
         return cls(name, platform.machine(), features, str(torch.__version__))
 

@@ -86,9 +86,11 @@ class CallSignature:
     bounds: list[list[float]]
 
     def takes_shapes(self, shapes: Shapes) -> bool:
+        """Whether the shapes fit the axes and meet the conditions."""
         return self._cached_check(shapes)
 
     def takes_values(self, tensors: Tensors) -> bool:
+        """Whether each tensor lies within its bounds. NaN never does."""
         for tensor, (low, high) in zip(tensors, self.bounds, strict=True):
             lowest, highest = tensor.aminmax()
             if not (low <= lowest.item() and highest.item() <= high):

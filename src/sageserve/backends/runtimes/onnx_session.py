@@ -20,7 +20,7 @@ _FATAL = 4  # The library would log each failed call, which it also raises.
 
 
 def turn_off_telemetry() -> None:
-    """Keep the library from reporting each load to its makers. This precedes its import."""
+    """Keep the library from reporting each load to its makers. Call this before its import."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
@@ -46,6 +46,7 @@ class OnnxSession:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin between calls would take the cores from the other workers.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = _FATAL
         # The arena would keep the largest request's memory, and a pattern is kept for each shape.

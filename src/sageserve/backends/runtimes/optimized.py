@@ -9,7 +9,6 @@ import functools
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -36,6 +35,7 @@ from sageserve.models.files import digest_of
 from sageserve.models.optimized import FOLDER, NOT_USED, ArtifactRecord, describe_shapes
 
 _MAX_REASONS = 20
+_TENSOR = object()  # The place of a tensor in an output.
 
 
 def use_artifact(root: Path, has_script: bool, model: Any) -> None:
@@ -93,16 +93,16 @@ class OutputStructure:
 
     def __init__(self, example: Any) -> None:
         leaves, self._structure = pytree.tree_flatten(example)
-        self._leaves = [each if not torch.is_tensor(each) else ... for each in leaves]
-        # Any other value, such as a number, could depend on the call.
-        if odd := [
-            each for each in self._leaves if not isinstance(each, str | EllipsisType | None)
-        ]:
-            raise Unsupported(f"its forward returns a value of type {type(odd[0]).__name__}")
+        for leaf in leaves:
+            # Any other value, such as a number, could depend on the call.
+            if not isinstance(leaf, torch.Tensor | str | None):
+                raise Unsupported(f"its forward returns a value of type {type(leaf).__name__}")
+        self._leaves = [_TENSOR if torch.is_tensor(leaf) else leaf for leaf in leaves]
 
     def unflatten(self, tensors: Tensors) -> Any:
+        """Put new tensors in the places of the example's."""
         rest = iter(tensors)
-        leaves = [next(rest) if each is ... else each for each in self._leaves]
+        leaves = [next(rest) if leaf is _TENSOR else leaf for leaf in self._leaves]
         return pytree.tree_unflatten(leaves, self._structure)
 
 
@@ -197,14 +197,14 @@ class OptimizedForward:
         return getattr(self._original, name)
 
     def _compute(self, call: ForwardCall) -> Tensors:
+        """Answer a call with the artifact, or raise `Unsupported` if the original must."""
         signature = self._signature
         if call.structure != signature.structure:
             raise Unsupported("its arguments or their dtypes are not those of the samples")
         if not signature.takes_shapes(shapes_of(call.tensors)):
             raise Unsupported(f"the artifact takes only the shapes {self._shapes}")
-        if torch._C._is_any_autocast_enabled() or any(
-            t.device != self._device for t in call.tensors
-        ):
+        is_elsewhere = any(tensor.device != self._device for tensor in call.tensors)
+        if is_elsewhere or torch._C._is_any_autocast_enabled():
             raise Unsupported("it is under autocast, or on another device")
         if self._state and (changed := self._state.change()):
             raise Unsupported(f"there has been a change to {changed}")

@@ -26,7 +26,7 @@ WEIGHTS = "the weights"
 
 _CONTENTS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_HARMLESS_HOOKS = ("sageserve.", "torch.export.")  # These only check a call, or cancel it.
+_HARMLESS_HOOKS = ("sageserve.", "torch.export.")  # Their hooks only check or cancel a call.
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {*_CONTENTS, *_HOOKS, "training"}
 _MAX_COMPARED_BYTES = 4096  # An array up to this size is compared by value before each call.
 _SETTINGS = (type(None), bool, int, float, str, np.number, torch.dtype)
@@ -184,7 +184,7 @@ class _StateWalker:
             )
             yield from self._entries(owner, own[name], own[name])
         if module is self._module:
-            names -= {"forward"}  # This is ours, or soon will be.
+            names -= {"forward"}  # The artifact replaces this attribute.
         yield from self._entries(owner, own, names - {*_CONTENTS})
         for kind in classes:
             names = {name for name in vars(kind) if not name.startswith("__")}

@@ -15,6 +15,7 @@ from sageserve.errors import BadRequest, SageserveError
 from sageserve.protocol.frames import WEBSOCKET
 from sageserve.protocol.messages import Capabilities
 
+# Scripts for sagemaker-pytorch-inference expect text for just these types, with no charset after.
 _TEXT_TYPES = ("application/json", "text/csv")
 _MAX_MEMBERS = 200  # A larger dict is a lookup table, which is too slow to list for each request.
 _NEVER_JOINED = (
@@ -65,7 +66,7 @@ class ScriptBackend(Backend):
             results = by_record(inputs, lambda records: self._predict_batch(records, len(inputs)))
             return [Failure(each) if isinstance(each, Exception) else each for each in results]
         if predict_fn := self._hooks.get("predict_fn"):
-            (data,) = inputs
+            (data,) = inputs  # Gradients stay on, since a script may need them for its answer.
             if type(data) is Lines:
                 return [data.map(lambda record: self._copy_record(predict_fn(record, self._model)))]
             return [predict_fn(data, self._model)]

@@ -109,7 +109,7 @@ class _TaskHandle:
         self._requests = requests
         self._is_cancelled = False
         self._thread_work: set[concurrent.futures.Future[Any]] = set()
-        loop.call_soon_threadsafe(self._start, coroutine)  # This copies our context variables.
+        loop.call_soon_threadsafe(self._start, coroutine)  # The task gets our context variables.
         for request in requests:
             request.when_cancelled(self._cancel_if_unwanted)
 

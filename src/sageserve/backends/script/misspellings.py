@@ -9,7 +9,7 @@ from types import ModuleType
 
 from sageserve.models.source import parse
 
-# These are the ways to write or mistype `_fn`. Endings such as `_df` and `_nn` mean other things.
+# The ways to write or mistype `_fn`. Endings such as `_df` and `_nn` mean other things.
 _FN_SUFFIX = re.compile(r"(_f|_nf|_fm|_?(fn|fnn|fnc|fun|func|funct|function))s?_*$")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 

@@ -53,7 +53,7 @@ def naming_damage(found: Pretrained) -> Iterator[None]:
         raise
     except Exception as error:
         # A loader wraps the library's error in advice, which the damage makes pointless.
-        cause = error.__cause__ or error if isinstance(error, SageserveError) else error
+        cause = (error.__cause__ or error) if isinstance(error, SageserveError) else error
         damage = next(filter(None, _examine(found, cause)), None)
         if damage is None or damage in text_of(error):
             raise

@@ -13,7 +13,7 @@ from sageserve.models.huggingface.weight_files import all_weights, files_to_load
 
 _PICKLED_WEIGHTS = "pytorch_model*.bin*"
 _TORCH_FILES = ["*.pt", "*.pth"]  # Only a script or a model's own code can read these.
-# These are left out, since repositories often hold the same weights in several formats.
+# These formats are left out, since repositories often hold the same weights in several formats.
 _OTHER_FORMATS = [
     "*.ckpt",
     "*.gguf",
@@ -29,7 +29,10 @@ _OTHER_FORMATS = [
     "onnx/*",
     "original/*",
 ]
-_ONNX_WEIGHTS = ["model.onnx*", "onnx/model.onnx*"]  # These are the last resort.
+_ONNX_WEIGHTS = [
+    "model.onnx*",
+    "onnx/model.onnx*",
+]  # Fetched if there are no other weights.
 _TRAINING_STATE = ["checkpoint-*", "last-checkpoint/*", "optimizer.*", "rng_state*", "scheduler.pt"]
 _YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
@@ -39,8 +42,8 @@ class Source(NamedTuple):
 
     name: str  # A Hub id or a full path.
     revision: str | None
-    named_by: str  # These two tell a message what the user would have to change.
-    revision_named_by: str
+    named_by: str  # The setting that gave the name, which messages ask the user to change.
+    revision_named_by: str  # The same for the revision.
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Source | None":
@@ -104,16 +107,16 @@ def choose_cache(spare: Path) -> Path:
     return Path(HF_HUB_CACHE) if _is_writable(HF_HUB_CACHE) else spare / "hub"
 
 
-def download(source: Source, cache: Path, for_code: bool) -> Path:
+def download(source: Source, cache: Path, has_code: bool) -> Path:
     """Fetch a snapshot, with one form of its weights: safetensors, or else pickles, or else ONNX.
 
-    `for_code` says whether a script or the model's own code may read further files of weights.
+    `has_code` says whether a script or the model's own code may read further files of weights.
     """
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     name, revision = source.name, source.revision
-    skipped = [*_OTHER_FORMATS, *_TRAINING_STATE, *([] if for_code else _TORCH_FILES)]
+    skipped = [*_OTHER_FORMATS, *_TRAINING_STATE, *([] if has_code else _TORCH_FILES)]
 
     def fetch(**patterns: Any) -> Path:
         return Path(snapshot_download(name, revision=revision, cache_dir=cache, **patterns))

@@ -164,7 +164,7 @@ def _is_served(model_id: Source, root: Path, adapter: Adapter | None) -> bool:
     if named and named.is_relative_to(root) and _adapter_in(named):
         return True  # The variable chooses one of the folder's adapters or checkpoints.
     if adapter is None and any(file.name in ADAPTER_WEIGHTS for file in root.rglob("adapter_*")):
-        find_adapter(find_pretrained(root))  # This raises whatever keeps it from being applied.
+        find_adapter(find_pretrained(root))  # Raise with the reason why the adapter is unusable.
     return adapter is None
 
 

@@ -1,5 +1,6 @@
 """Finding a Hugging Face model where a trainer, MLflow, timm or the Hub's cache has left it."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from sageserve.models.files import (
     present,
     read_json,
 )
-from sageserve.models.formats import SUFFIXES, describe_foreign_weights, is_pretrained
+from sageserve.models.formats import SUFFIXES, describe_foreign_weights
 from sageserve.models.huggingface.checkpoints import choose_version, is_checkpoint
 from sageserve.models.huggingface.file_names import (
     ADAPTER_CONFIG,
@@ -267,11 +268,22 @@ def _is_huggingface(folder: Path) -> bool:
 
 def _is_model(folder: Path) -> bool:
     """Return whether a folder has the config of a model or an adapter, even a damaged one."""
-    if present(folder, ADAPTER_CONFIG) or is_pretrained(folder):
+    if present(folder, ADAPTER_CONFIG) or _has_transformers_config(folder):
         return True
     config = read_json(folder / CONFIG)
     is_unreadable = not config and bool(present(folder, CONFIG))
     return is_timm(config) or (is_unreadable and _has_weights(folder))
+
+
+def _has_transformers_config(folder: Path) -> bool:
+    """Return whether `save_pretrained` wrote a folder. Other models have a config.json too."""
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+    except OSError:
+        return False
+    except (ValueError, RecursionError):  # Leave a broken config for transformers to explain.
+        return not any(file.suffix.lower() in SUFFIXES for file in folder.iterdir())
+    return isinstance(config, dict) and ("model_type" in config or "architectures" in config)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -36,6 +36,7 @@ def find_layout(
     with _reading(folder):
         root = find_root(folder, wanted)
         layout = _own_layout(root, wanted, scratch, multi_model=multi_model)
+        # The submit directory comes last, since the SDK often sets it to a path on the client.
         if layout is None:
             if not multi_model:
                 mounted = folder.with_name("code")
