@@ -3,6 +3,8 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
+# Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 pytest.register_assert_rewrite("support")
 
 

@@ -168,6 +168,7 @@ def test_ten_times_more_callers_than_capacity(size, body_size, tmp_path):
     assert peak < (512 + 32 if body_size else 32) * MIB
 
 
+@pytest.mark.only_on("direct")
 def test_unread_replies_are_bounded(tmp_path):
     """Callers who read nothing ask for ten times the budget, and are all admitted beforehand."""
     budget, each, callers = 50 * MIB, 20 * MIB, 25  # The budget is twice the request limit.
@@ -198,6 +199,7 @@ def test_unread_replies_are_bounded(tmp_path):
         until(lambda: server.invoke({}).status == 200)
 
 
+@pytest.mark.only_on("direct")
 def test_a_full_budget_for_bodies_is_logged(tmp_path):
     # The budget is then twice the request limit, which Multi Model Server's variable sets here.
     variables = {"SAGESERVE_MEMORY_LIMIT_MB": 8, "MMS_MAX_REQUEST_SIZE": MIB}
@@ -212,6 +214,7 @@ def test_a_full_budget_for_bodies_is_logged(tmp_path):
         assert [answer(call).status for call in admitted] == [200, 200]
 
 
+@pytest.mark.only_on("direct")
 def test_a_script_that_prints_without_end(tmp_path):
     with Server(base_with(tmp_path, PUPPET), SAGEMAKER_TS_MIN_WORKERS=1) as server:
         pid = server.ready().invoke({"run": "reply = os.getpid()"}).json()

@@ -122,6 +122,7 @@ def test_a_busy_lock_is_no_such_limit(endpoint):
     assert refusal.status == 500 and "BlockingIOError" in refusal.message
 
 
+@pytest.mark.only_on("direct")
 def test_what_a_slow_load_has_taken_is_not_counted_twice(tmp_path):
     with Endpoint.started(tmp_path, SAGESERVE_MEMORY_LIMIT_MB=1000) as endpoint:
         endpoint.script(PUPPET)
@@ -141,6 +142,7 @@ def test_what_a_slow_load_has_taken_is_not_counted_twice(tmp_path):
         assert "waits for the others" not in endpoint.server.log
 
 
+@pytest.mark.only_on("direct")
 def test_loads_at_once_fare_as_they_would_one_by_one(tmp_path, size):
     with Endpoint.started(tmp_path, SAGESERVE_MEMORY_LIMIT_MB=1000) as endpoint:
         server, script = endpoint.server, f"{PUPPET}\n{ballast(150)}"
@@ -175,6 +177,7 @@ def test_loads_at_once_fare_as_they_would_one_by_one(tmp_path, size):
         assert together(innocent, hog, release)[:2] == [200, 507]
 
 
+@pytest.mark.only_on("direct")
 def test_memory_figures_follow_writes_to_shared_pages_and_forks(tmp_path):
     write_files(tmp_path, {"shared.py": "table = bytearray(b'x') * 300 * 2**20"})
     with Endpoint.started(tmp_path, SAGESERVE_PRELOAD="shared", PYTHONPATH=tmp_path) as endpoint:

@@ -47,6 +47,7 @@ def test_unread_output_holds_up_neither_replies_nor_a_stop(tmp_path):
         assert server.leftovers() == []
 
 
+@pytest.mark.only_on("direct")
 def test_dropped_lines_are_counted_and_the_rest_arrive(tmp_path):
     with with_unread_output(base_with(tmp_path, PUPPET)) as (server, pipe):
         dropped = server.metric("sageserve_log_lines_dropped_total")
@@ -56,6 +57,7 @@ def test_dropped_lines_are_counted_and_the_rest_arrive(tmp_path):
         assert 0 < dropped == int(notice[1]) == 40 - written
 
 
+@pytest.mark.only_on("direct")
 def test_the_cause_of_a_failure_goes_to_stderr_if_stdout_is_stuck(tmp_path):
     with with_unread_output(base_with(tmp_path, PUPPET)) as (server, _):
         server.child("forkserver").kill()

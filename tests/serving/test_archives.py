@@ -124,6 +124,7 @@ def test_an_unzipped_archive(endpoint):
     assert_predicts([endpoint.load(folder).invoke(ROWS[0]).json()], ROWS)
 
 
+@pytest.mark.only_on("direct")
 def test_a_missing_import_is_reported_and_the_archives_requirements_mend_it(endpoint):
     handler = "import dep\ndef handle(data, context): return [dep.word]"
     message = endpoint.try_load(archive(endpoint.folder(), handler)).message
@@ -186,18 +187,21 @@ def test_a_state_dict_gets_the_model_fn_to_write(endpoint):
     assert "def model_fn(model_dir):\n" in message
 
 
+@pytest.mark.only_on("direct")
 def test_a_named_program_that_is_missing_is_fatal(tmp_path):
     with Server(base_with(tmp_path, PUPPET), SAGEMAKER_PROGRAM="serve.py") as server:
         assert server.exit_code() == 3
         assert "code/inference.py" in server.log.splitlines()[-1]
 
 
+@pytest.mark.only_on("direct")
 def test_an_unnamed_script_is_fatal(tmp_path):
     with Server(base_with(tmp_path, files={"code/serve.py": PUPPET})) as server:
         assert server.exit_code() == 3
         assert "set SAGEMAKER_PROGRAM=serve.py" in server.log.splitlines()[-1]
 
 
+@pytest.mark.only_on("direct")
 def test_a_program_in_a_subfolder_with_requirements(tmp_path):
     base_with(tmp_path, files={"code/src/run.py": PUPPET, "code/src/sibling.py": "word = 'near'"})
     wheel = build_wheel(tmp_path / "model/code", "dep", "1.0", "word = 'installed'")
@@ -214,6 +218,7 @@ def test_a_program_in_a_subfolder_with_requirements(tmp_path):
         assert reply.json() == ["installed", "near"]
 
 
+@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("install", [True, False])
 def test_a_requirement_that_cannot_be_met(tmp_path, install):
     base_with(tmp_path, PUPPET, {"code/requirements.txt": "--no-index\nabsent==9"})

@@ -92,6 +92,7 @@ def test_a_restart_clears_what_a_crash_left(base, tmp_path):
         assert not left.exists()
 
 
+@pytest.mark.only_on("direct")
 def test_a_python_without_memfd_create_as_conda_builds_it(base):
     code = "import os, sageserve.entrypoint as e; vars(os).pop('memfd_create', 0); e.main()"
     with Server(base, (sys.executable, "-c", code), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
@@ -112,6 +113,7 @@ def test_a_sandbox_that_refuses_prctl_shares_no_model_and_still_replaces_workers
         assert (server.stop(), server.leftovers()) == (0, [])
 
 
+@pytest.mark.only_on("torchserve")
 def test_python_m_starts_us_and_notices_that_serve_is_overwritten(base, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     site = next(tmp_path.glob("env/lib/python*/site-packages"))

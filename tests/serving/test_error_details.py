@@ -190,6 +190,7 @@ def test_a_websockets_reason(tmp_path):
         assert server.logged(f"Request {id} failed with 500: OSError: {SECRET}")
 
 
+@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("details", [False, True])
 def test_a_handler_services_traceback_and_the_setting(tmp_path, details):
     variables = {

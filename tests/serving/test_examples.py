@@ -47,11 +47,13 @@ def assert_classifies(reply, base):
     )
 
 
+@pytest.mark.only_on("torchserve")
 def test_classifier(classifier):
     with Server(classifier) as server:
         assert_classifies(server.ready().invoke(WAVES.read_bytes()).json(), classifier)
 
 
+@pytest.mark.only_on("torchserve")
 def test_embeddings_do_not_depend_on_the_rest_of_the_batch(tmp_path):
     requests = [sample("embeddings"), {"inputs": ["Hi"]}, {"inputs": ["Rain fell all day. " * 9]}]
     with serve_pretrained("embeddings", tmp_path) as server:
@@ -71,6 +73,7 @@ def test_embeddings_do_not_depend_on_the_rest_of_the_batch(tmp_path):
         torch.testing.assert_close(torch.tensor(answer.json()), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.only_on("torchserve")
 def test_streaming_sends_what_generate_makes(tmp_path):
     request = sample("streaming")
     with serve_pretrained("streaming", tmp_path) as server:
@@ -136,6 +139,7 @@ def test_autocomplete_drops_a_suggestion_when_newer_text_comes(tmp_path):
     assert printed.splitlines()[-1] == f"The river runs to the -> {expected!r}"
 
 
+@pytest.mark.only_on("torchserve")
 def test_multi_model_driver_loads_and_evicts(classifier, tmp_path):
     store = tmp_path / "models"
     # The large model fits into the budget only once it is alone.

@@ -117,7 +117,9 @@ def test_with_concurrency(endpoint, tmp_path, as_python_does, config):
     assert saved_in(tmp_path / "out") == as_python_does
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.only_on("direct"))]
+)
 def test_at_a_stop(tmp_path, as_python_does, number):
     command = ["env", "--default-signal=HUP", SERVE]  # The tests may be running under `nohup`.
     with Server(base_with(tmp_path, SAVER), command, SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
@@ -248,6 +250,7 @@ def test_a_stop_waits_for_an_unload_whose_caller_has_left(tmp_path):
         assert server.stop() == 0 and (tmp_path / "exited").exists()
 
 
+@pytest.mark.only_on("direct")
 def test_a_failure_while_workers_exit_is_reported(tmp_path):
     with Server(base_with(tmp_path, PUPPET), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
         server.ready().invoke({"run": SLOW_EXIT})

@@ -102,6 +102,7 @@ def entry_script(folder, handler, before=""):
     return sys.executable, write_files(folder, {"entry.py": "\n".join(lines)}) / "entry.py"
 
 
+@pytest.mark.only_on("torchserve")
 def test_under_the_dlc_entrypoint_a_toolkit_script_is_served_and_stops_cleanly(tmp_path):
     # The folder that pip would make for the incumbent, without installing it.
     site = write_files(tmp_path / "site", {"sagemaker_pytorch_inference-2.0.25.dist-info/x": ""})
@@ -120,6 +121,7 @@ def test_without_the_incumbent_there_is_no_warning():
     assert not list(_conflict_warnings())
 
 
+@pytest.mark.only_on("torchserve")
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
@@ -165,6 +167,7 @@ def test_a_service_beside_the_entry_script_gets_each_request_of_a_batch_alone(tm
         assert server.stop() == 0
 
 
+@pytest.mark.only_on("direct")
 def test_a_service_given_by_file_may_subclass_the_default_hooks(tmp_path):
     files = {"doubling.py": SUBCLASSED_HOOKS, "service.py": SUBCLASSED_HOOKS_SERVICE}
     write_files(tmp_path / "elsewhere", files)
@@ -180,6 +183,7 @@ def test_a_service_given_by_file_may_subclass_the_default_hooks(tmp_path):
         assert_predicts(server.invoke(ROWS).json(), doubled)
 
 
+@pytest.mark.only_on("direct")
 def test_sagemaker_handler_names_the_service_of_every_model(tmp_path):
     variables = {
         "SAGEMAKER_MULTI_MODEL": "true",

@@ -186,7 +186,9 @@ def test_health_follows_the_replacements(base, tmp_path):
         assert server.ready().invoke({}).status == 200
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.only_on("direct"))]
+)
 def test_a_stop_finishes_running_and_queued_requests(base, tmp_path, number):
     with Server(base, SAGEMAKER_TS_MIN_WORKERS=1) as server:
         stray = "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)"

@@ -189,6 +189,7 @@ def test_the_shared_script_and_variables_are_defaults_for_every_model(tmp_path):
             assert_predicts(values, ROWS, seed)
 
 
+@pytest.mark.only_on("direct")
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [
@@ -208,6 +209,7 @@ def test_a_bad_preload_is_named_at_the_start(tmp_path, source, complaint):
         )
 
 
+@pytest.mark.only_on("direct")
 def test_a_preloaded_module_may_replace_standard_output(tmp_path):
     source = "import sys, types\nsys.stdout = types.SimpleNamespace(write=len, flush=int)"
     path = write_files(tmp_path, {"mine.py": source})

@@ -21,6 +21,8 @@ from sageserve.errors import ModelError
 from sageserve.models.packaging import package_tarball
 from sageserve.testing import Endpoint
 
+pytestmark = pytest.mark.only_on("direct")
+
 ROWS = [[1.0, 2.0, 3.0, 4.0], [0.5, -1.0, 0.0, 2.0]]
 
 

@@ -90,6 +90,7 @@ def test_a_native_handler_gets_no_pickle(endpoint):
     assert_takes_only_numbers(endpoint.load(native_archive(endpoint.folder())))
 
 
+@pytest.mark.only_on("direct")
 def test_a_handler_service_gets_no_pickle_from_a_preloaded_decoder(tmp_path):
     variables = {
         "SAGEMAKER_HANDLER": "service",
@@ -107,6 +108,7 @@ def test_a_handler_on_torchserves_own_worker_gets_no_pickle(tmp_path):
         assert_takes_only_numbers(stock.load(native_archive(stock.folder())))
 
 
+@pytest.mark.only_on("direct")
 def test_the_variable_lets_pickles_in(tmp_path):
     variables = {"SAGESERVE_ALLOW_PICKLE": "true", "SAGEMAKER_MODEL_SERVER_WORKERS": 1}
     with Server(base_with(tmp_path, DECODERS["name"] + ECHO), **variables) as server:

@@ -81,6 +81,7 @@ def test_dotenv_finds_the_file_beside_the_script(endpoint):
     assert model.run("reply = [os.environ.get('THRESHOLD')]").json() == ["0.9"]
 
 
+@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_multiprocessing_runs_a_scripts_functions(endpoint, method):
     model = endpoint.script(PUPPET, {"code/work.py": "def double(n): return 2 * n"})

@@ -277,6 +277,7 @@ def test_prints_and_info_logging_reach_the_log_and_debug_does_not(puppet):
     assert [word in log for word in ("adebug", "aninfo", "ownline", "aprint")] == [0, 1, 1, 1]
 
 
+@pytest.mark.only_on("direct")
 def test_thread_variables_set_by_the_script_take_effect(endpoint):
     model = endpoint.script("""
         import os
@@ -292,6 +293,7 @@ def test_the_variables_that_scikit_learn_sets_cause_no_second_import(endpoint):
     assert endpoint.server.log.count("imported!") == 1
 
 
+@pytest.mark.only_on("direct")
 def test_a_cold_worker_keeps_its_share_of_the_threads(endpoint):
     script = f"{PUPPET}\nos.environ['OMP_PROC_BIND'] = 'false'"
     model = endpoint.script(script, {"model-config.yaml": "maxWorkers: 4096"})

@@ -3,7 +3,10 @@
 import io
 import warnings
 
+import pytest
 import torch
+
+pytestmark = pytest.mark.only_on("direct")
 
 DROPOUT = """
     import torch
