@@ -39,6 +39,8 @@ _MAX_KEPT_LINES = 200
 class Child:
     """A server on a private loopback port. It starts at once, and stops when its block ends.
 
+    Its replies show the text of exceptions, since the only caller is the model's own developer.
+
     Create it on the main thread, because the kernel kills it when the creating thread ends.
     """
 

@@ -20,23 +20,24 @@ R = TypeVar("R")
 _MAX_THREADS = 256
 _PREFETCH_PER_THREAD = 16  # Lets the other threads go on while the oldest item is slow.
 _RETRY_SECONDS = 0.1
-_USUAL_DEFAULT_BATCH = 16  # Larger batches of short texts gain little more.
+_DEFAULT_BATCH_SIZE = 16  # For a model that batches by default. Larger ones gain little.
 
 
 class Feeder:
     """Sends requests to a ready server, and knows how many at once keep its workers busy."""
 
     def __init__(self, child: Child) -> None:
-        config = child.facts()["config"]
+        facts = child.facts()
+        config = facts["config"]
         self.child = child
         self.workers: int = config["max_workers"]
         self.timeout: int = config["response_timeout"]
         # Twice the workers' slots, so that each worker finds its next batch waiting.
         slots = max(config["batch_size"], config["worker_concurrency"])
         threads = 2 * self.workers * slots
-        if child.facts()["load"]["batch_tokens"]:  # More than the queue admits would be refused.
-            room = config["min_workers"] + config["queue_size"]
-            threads = min(threads * _USUAL_DEFAULT_BATCH, room)
+        if facts["load"]["batch_tokens"]:
+            room = config["min_workers"] + config["queue_size"]  # More would be refused.
+            threads = min(threads * _DEFAULT_BATCH_SIZE, room)
         self.threads: int = min(threads, _MAX_THREADS)
 
     def send(self, sample: Sample) -> Response:

@@ -72,9 +72,9 @@ class Endpoint:
         given = {name.lower() for name in headers or ()}  # These win, in any letter case.
         defaults = {"Content-Type": content_type, "Accept": accept}
         kept = {name: value for name, value in defaults.items() if name.lower() not in given}
-        calls = [LocalExchange(body, {**kept, **(headers or {})}) for body in bodies]
-        server.run(calls)
-        return [call.reply() for call in calls]
+        exchanges = [LocalExchange(body, {**kept, **(headers or {})}) for body in bodies]
+        server.run(exchanges)
+        return [exchange.reply() for exchange in exchanges]
 
     @contextlib.contextmanager
     def session(self) -> Iterator["EndpointSession"]:

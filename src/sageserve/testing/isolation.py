@@ -34,8 +34,8 @@ class Isolation:
         self._state = _read_state() | {"folder": root, "gradients": True, "no_bytecode": True}
         self._path: list[str] = []  # `sys.path` as the script has left it.
         self._packages: set[str] = set()  # The top-level names of the script's own modules.
-        # The script's modules while it is not active, and else the modules that they displace.
-        self._aside: dict[str, ModuleType] = {}
+        self._parked: dict[str, ModuleType] = {}  # The script's modules, while it is not active.
+        self._displaced: dict[str, ModuleType] = {}  # Modules of the same names, while it is.
         importlib.invalidate_caches()  # A test may just have written the script.
 
     @contextlib.contextmanager
@@ -48,7 +48,7 @@ class Isolation:
             _open.pop(self, None)
             if _active is self:
                 self._deactivate()
-            self._aside = {}
+            self._parked = {}
             if _open:  # Activate the previous endpoint, since a test may patch it before using it.
                 with next(reversed(_open))._own_imports():
                     pass
@@ -79,15 +79,18 @@ class Isolation:
         outer = sys.path[:]
         if _active is not self:
             self._activate()
-        sys.path[:] = first = self._path or sys.path[:]
-        before = dict(sys.modules)
+        if self._path:
+            sys.path[:] = self._path
+        path_before, modules_before = sys.path[:], dict(sys.modules)
         try:
             yield
         finally:
             # Libraries stay imported, as many cannot be imported twice, so their paths stay too.
-            outer += [each for each in sys.path if each not in first and "-packages" in str(each)]
+            added = [each for each in sys.path if each not in path_before]
+            outer += [each for each in added if "-packages" in str(each)]
             folders = {*self._import_paths, *(each for each in sys.path if each not in outer)}
-            new = [name for name, each in [*sys.modules.items()] if before.get(name) is not each]
+            modules = dict(sys.modules)
+            new = [name for name in modules if modules_before.get(name) is not modules[name]]
             self._packages |= {name for name in new if "." not in name and _lies_in(name, folders)}
             self._path, sys.path[:] = sys.path[:], outer
 
@@ -96,19 +99,21 @@ class Isolation:
         global _active
         if _active:
             _active._deactivate()
-        before, own = dict(sys.modules), self._aside
+        before = dict(sys.modules)
         importer.put_first(self._import_paths)
         _take_modules(self._packages)
-        self._aside = {name: before[name] for name in before.keys() - sys.modules.keys()}
-        sys.modules.update(own)
+        self._displaced = {name: before[name] for name in before.keys() - sys.modules.keys()}
+        sys.modules.update(self._parked)
+        self._parked = {}
         _active = self
         _open[self] = _open.pop(self, None)  # This moves the endpoint to the end.
 
     def _deactivate(self) -> None:
         """Take the script's modules out of `sys.modules`, and put back what they displaced."""
         global _active
-        displaced, self._aside = self._aside, _take_modules(self._packages)
-        sys.modules.update(displaced)
+        self._parked = _take_modules(self._packages)
+        sys.modules.update(self._displaced)
+        self._displaced = {}
         _active = None
 
 
@@ -120,9 +125,9 @@ def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
 def _lies_in(name: str, folders: set[str]) -> bool:
     """Whether a module lies directly in one of the folders, and not in a venv below one."""
     attributes = getattr(sys.modules.get(name), "__dict__", {})
-    places = [*attributes.get("__path__", ())] or [attributes.get("__file__") or ""]
-    homes = {os.path.realpath(os.path.dirname(place)) for place in places if place}
-    return bool(homes) and homes <= set(map(os.path.realpath, folders))
+    paths = [*attributes.get("__path__", ())] or [attributes.get("__file__") or ""]
+    parents = {os.path.realpath(os.path.dirname(path)) for path in paths if path}
+    return bool(parents) and parents <= set(map(os.path.realpath, folders))
 
 
 def _set_variables(values: Mapping[str, str | None]) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from sageserve.backends import loader
 from sageserve.backends.loader import LoadedModel
-from sageserve.config.model import MODEL_NAME, resolve_for
+from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
 from sageserve.config.settings import Settings, misspellings
 from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, SageserveError, SettingError
@@ -24,6 +24,7 @@ from sageserve.models.container_path import container_path_advice
 from sageserve.models.layout.find import find_layout
 from sageserve.protocol import messages
 from sageserve.protocol.frames import Control
+from sageserve.protocol.spec import WorkerSpec
 from sageserve.server.endpoints.spec import worker_spec
 from sageserve.server.gateway import sessions
 from sageserve.server.gateway.body import too_large
@@ -52,50 +53,75 @@ class LocalServer:
         self,
         folder: Path,
         env: Mapping[str, str],
-        undo: contextlib.ExitStack,
+        cleanup: contextlib.ExitStack,
         replace_forward: Callable[[Any], None] | None = None,
     ) -> None:
-        """Load the model as `load_backend` does, and leave its clean-up on `undo`."""
-        scratch = undo.enter_context(tempfile.TemporaryDirectory(prefix="sageserve-"))
-        self._configure(folder, env, Path(scratch))
-        spec = self._spec
-        self._isolation = Isolation(spec.root, spec.import_paths, env)
-        undo.callback(self._isolation.close)
+        """Load and warm up the model, and leave on `cleanup` all that must be undone.
+
+        `replace_forward` is as for `load_backend`.
+        """
+        scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sageserve-"))
+        self.settings, self.config, spec = _configure(folder, env, Path(scratch))
         self._folder = folder
-        with self._isolation.running():
+        self._isolation = Isolation(spec.root, spec.import_paths, env)
+        cleanup.callback(self._isolation.close)
+        gpu = next(iter(self.config.gpu_ids), None)
+        with self.isolated():
             try:
-                self._load(undo, replace_forward)
+                warmup, metrics = Warmup(spec), Metrics(spec.name, spec.settings.metrics_config)
+                code = loader.import_code(spec)
+                context = loader.make_context(spec, code, gpu, metrics)
+                model = loader.load_backend(spec, code, context, _warn, replace_forward)
+                cleanup.callback(self._close_backend, model)
+                warmup.run(model, lambda _: None)
             except Exception as error:
                 self._add_path_advice(error)
                 raise
+            self._start_pool(spec.name, model, gpu)
 
     @property
     def batches_by_default(self) -> bool:
         return self._pool.batches_by_default
 
-    def in_scripts_process(self) -> contextlib.AbstractContextManager[None]:
+    def isolated(self) -> contextlib.AbstractContextManager[None]:
         """Give a block the variables, import path and working folder that the script has."""
         return self._isolation.running()
 
-    def run(self, calls: list[LocalExchange]) -> None:
+    def run(self, exchanges: list[LocalExchange]) -> None:
         """Answer requests that arrive together."""
-        with self._isolation.running(), _Failures(calls):
-            for call in calls:
-                self._submit(call)
+        with self.isolated(), _ExceptionCollector(exchanges):
+            for exchange in exchanges:
+                self._submit(exchange)
             (worker,) = self._pool.workers
             try:
-                while self._hand_over(worker, len(calls)):
+                while self._hand_over(worker, len(exchanges)):
                     self._worker.run()
             finally:  # A hook may have raised what no server catches, such as `pytest.fail`.
-                for call in calls:
-                    call.hang_up()
+                for exchange in exchanges:
+                    exchange.hang_up()
                 worker.release(worker.held)
                 self._worker.forget()
             self._pool.run_turn()
             self._worker.run()  # This drops the state of the sessions that the turn has ended.
-        for call in calls:
-            if call.exception:
-                self._add_path_advice(call.exception)
+        for exchange in exchanges:
+            if exchange.exception:
+                self._add_path_advice(exchange.exception)
+
+    def _start_pool(self, name: str, model: LoadedModel, gpu: int | None) -> None:
+        """Start a pool whose one worker runs the loaded model."""
+
+        def fork(gpu: int | None, on_message: OnMessage, on_exit: OnExit) -> LocalWorker:
+            self._worker = LocalWorker(model, on_message)
+            return self._worker
+
+        self._pool = Pool(name, self.config, fork, lambda _: _StoppedTimer())
+        self._pool.start_worker(0, gpu)
+        self._pool.run_turn()
+        self._worker.report_load()
+
+    def _close_backend(self, model: LoadedModel) -> None:
+        with self.isolated():
+            model.backend.close()
 
     def _hand_over(self, worker: Worker, count: int) -> int:
         if self.batches_by_default:
@@ -110,61 +136,41 @@ class LocalServer:
             vars(error)["__notes__"] = [*notes, advice]
             log.warning("%s", advice)
 
-    def _configure(self, folder: Path, env: Mapping[str, str], scratch: Path) -> None:
-        """Read the settings and the model's layout as a server would, but for one worker."""
-        if not folder.is_dir():
-            raise ModelError(f"{folder} is not a folder. Give the model's folder, unpacked.")
-        environ = {"SAGESERVE_ERROR_DETAILS": "true", **os.environ, **env, **_FORCED}
-        user = UserConfig.read(environ)
-        settings = self.settings = Settings.read(environ, user.properties)
-        if settings.hf_model_id:
-            raise SettingError(
-                "Endpoint does not download HF_MODEL_ID. Unset it, and give a folder."
-            )
-        layout = find_layout(
-            folder,
-            program=settings.program,
-            submit_directory=settings.submit_directory,
-            scratch=scratch,
-        )
-        gpus = torch.cuda.device_count() if settings.number_of_gpu != 0 else 0
-        config = resolve_for(settings, user, 1, gpus, MODEL_NAME, layout.config_file)
-        config.check_engine(settings)
-        _warn([*misspellings(env), *layout.warnings, *config.warnings])
-        self.config = replace(config, min_workers=1, max_workers=1, worker_concurrency=1)
-        self._spec = worker_spec(settings, MODEL_NAME, layout, self.config)
-
-    def _load(
-        self, undo: contextlib.ExitStack, replace_forward: Callable[[Any], None] | None
-    ) -> None:
-        """Load and warm up the model, and start a pool whose one worker runs it."""
-        spec, gpu = self._spec, next(iter(self.config.gpu_ids), None)
-        warmup, metrics = Warmup(spec), Metrics(spec.name, spec.settings.metrics_config)
-        code = loader.import_code(spec)
-        context = loader.make_context(spec, code, gpu, metrics)
-        model = loader.load_backend(spec, code, context, _warn, replace_forward)
-        undo.callback(self._isolation.running()(model.backend.close))
-        warmup.run(model, lambda _: None)
-
-        def fork(gpu: int | None, on_message: OnMessage, on_exit: OnExit) -> LocalWorker:
-            self._worker = LocalWorker(model, on_message)
-            return self._worker
-
-        self._pool = Pool(spec.name, self.config, fork, lambda _: _StoppedTimer())
-        self._pool.start_worker(0, gpu)
-        self._pool.run_turn()
-        self._worker.report_load()
-
-    def _submit(self, call: LocalExchange) -> None:
+    def _submit(self, exchange: LocalExchange) -> None:
         try:
-            if len(call.body.data) > (limit := self.settings.max_request_size):
+            if len(exchange.body.data) > (limit := self.settings.max_request_size):
                 raise too_large(limit)
             if self.settings.sessions:
-                sessions.submit(self._pool, call)
+                sessions.submit(self._pool, exchange)
             else:
-                self._pool.submit(call)
+                self._pool.submit(exchange)
         except SageserveError as error:
-            call.fail(error)
+            exchange.fail(error)
+
+
+def _configure(
+    folder: Path, env: Mapping[str, str], scratch: Path
+) -> tuple[Settings, ModelConfig, WorkerSpec]:
+    """Read the settings and the model's layout as a server would, but for one worker."""
+    if not folder.is_dir():
+        raise ModelError(f"{folder} is not a folder. Give the model's folder, unpacked.")
+    environ = {"SAGESERVE_ERROR_DETAILS": "true", **os.environ, **env, **_FORCED}
+    user = UserConfig.read(environ)
+    settings = Settings.read(environ, user.properties)
+    if settings.hf_model_id:
+        raise SettingError("Endpoint does not download HF_MODEL_ID. Unset it, and give a folder.")
+    layout = find_layout(
+        folder,
+        program=settings.program,
+        submit_directory=settings.submit_directory,
+        scratch=scratch,
+    )
+    gpus = torch.cuda.device_count() if settings.number_of_gpu != 0 else 0
+    config = resolve_for(settings, user, 1, gpus, MODEL_NAME, layout.config_file)
+    config.check_engine(settings)
+    _warn([*misspellings(env), *layout.warnings, *config.warnings])
+    config = replace(config, min_workers=1, max_workers=1, worker_concurrency=1)
+    return settings, config, worker_spec(settings, MODEL_NAME, layout, config)
 
 
 class _StoppedTimer:
@@ -180,12 +186,12 @@ class _StoppedTimer:
         pass
 
 
-class _Failures(logging.Handler):
-    """Gives each call its exception from the log. A worker keeps none, since they pin memory."""
+class _ExceptionCollector(logging.Handler):
+    """Gives each exchange its exception from the log, since a worker keeps none alive."""
 
-    def __init__(self, calls: list[LocalExchange]) -> None:
+    def __init__(self, exchanges: list[LocalExchange]) -> None:
         super().__init__()
-        self._calls = {call.id: call for call in calls}
+        self._exchanges = {exchange.id: exchange for exchange in exchanges}
 
     def __enter__(self) -> None:
         log.setLevel(logging.INFO)
@@ -195,9 +201,9 @@ class _Failures(logging.Handler):
         log.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        call = self._calls.get(getattr(record, "request_id", ""))
-        if call and (error := getattr(record, "error", None)) is not None:
-            call.record_exception(error)
+        exchange = self._exchanges.get(getattr(record, "request_id", ""))
+        if exchange and (error := getattr(record, "error", None)) is not None:
+            exchange.record_exception(error)
 
 
 def _warn(warnings: list[str]) -> None:

@@ -157,6 +157,7 @@ def _parse_event(line: str, source: str, accept: str | None) -> Case | Skipped:
         return Skipped(source, "damaged", str(error))
     sample = Sample(sent, {name: value for name, value in headers.items() if value})
     event_id = metadata.get("eventId")
+    # The status is not recorded either, so every recorded reply counts as a success.
     return Case(source, str(event_id) if event_id else None, sample, Response(200, got_type, got))
 
 

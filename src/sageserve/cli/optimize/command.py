@@ -132,7 +132,7 @@ def optimize(
     check_output(output, model)
     environ = options.single_model_environment(given)
     with open_model(model) as source, temp_folder() as work:
-        folders = Folders(_own_files(source, environ, work), work)
+        folders = Folders(_model_files(source, environ, work), work)
         environ.pop("HF_MODEL_ID", None)  # The output holds the model's files.
         deadline = time.monotonic() + budget
         with terminal.steps() as announce:
@@ -161,7 +161,7 @@ def _read_samples(
     return open_capture(capture, accept)
 
 
-def _own_files(source: ModelFolder, environ: dict[str, str], work: Path) -> ModelFolder:
+def _model_files(source: ModelFolder, environ: dict[str, str], work: Path) -> ModelFolder:
     """Return the folder with the model's files, which may lie in a .mar or on the Hub."""
     settings = options.read_settings(environ)
     if settings.hf_model_id:

@@ -1,4 +1,4 @@
-"""Measures how far a candidate's replies lie from the original's, in the model's own terms."""
+"""Measure how far a candidate's replies lie from the original's, in the model's own terms."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ MAX_CLASSES = 100  # A longer vector may be an embedding, whose largest entry me
 DEFAULT_AGREEMENT = 0.95
 DEFAULT_ERROR_SHARE = 0.05
 
-Keys = tuple[str, ...]  # These lead to a field of the replies. A list's items are all one field.
+FieldPath = tuple[str, ...]  # The keys that lead to a field. A list's items are all one field.
 Replies = tuple[str, Response, Response]  # A record's name, and its old and its new reply.
 
 
@@ -28,18 +28,18 @@ class Bounds:
 
 
 @dataclass
-class _Numbers:
-    """The floats of one field."""
+class _FloatErrors:
+    """The errors of the floats in one field."""
 
     count: int = 0
     largest: float = 0
     largest_error: float = 0
     total_error: float = 0
-    is_bare: bool = False  # Neither a cosine nor a label says anything about them.
+    is_standalone: bool = False  # The floats are in no vector, and are not a label's score.
 
-    def add(self, old: float, new: float, is_bare: bool) -> None:
+    def add(self, old: float, new: float, is_standalone: bool) -> None:
         self.count += 1
-        self.is_bare |= is_bare
+        self.is_standalone |= is_standalone
         if math.isfinite(old):
             self.largest = max(self.largest, abs(old))
         if old != new and not (math.isnan(old) and math.isnan(new)):
@@ -49,12 +49,20 @@ class _Numbers:
 
     def share(self, error: float) -> float:
         """Return an error as a share of the largest number."""
-        return error / self.largest if self.largest else math.inf if error else 0
+        if not self.largest:
+            return math.inf if error else 0
+        return error / self.largest
 
     @property
     def drift_share(self) -> float:
-        """The mean error, since one score near a boundary may move far, or else the largest."""
-        return self.share(self.largest_error if self.is_bare else self.total_error / self.count)
+        """The share that the default bound applies to.
+
+        For vectors and scores that is the mean error, since one score near a boundary may move far.
+        Standalone floats have no cosine or label to guard them, so there it is the largest.
+        """
+        return self.share(
+            self.largest_error if self.is_standalone else self.total_error / self.count
+        )
 
 
 class Drift:
@@ -62,13 +70,14 @@ class Drift:
 
     def __init__(self, replies: Sequence[Replies], ignored: IgnoredFields, are_embeddings: bool):
         self.records = len(replies)
-        self.cosine: float | None = None  # This is the lowest of any vector.
+        self.cosine: float | None = None  # The lowest cosine of any vector.
         self._are_embeddings = are_embeddings
         self._unequal: str | None = None  # The first record that differs in more than its floats.
-        self._unreadable: str | None = None  # The first that differs, and cannot be measured.
-        self._numbers: dict[Keys, _Numbers] = defaultdict(_Numbers)
-        self._labels: dict[Keys, list[bool]] = defaultdict(list)  # Whether each is the same.
-        self._long_vectors: set[Keys] = set()
+        self._unreadable: str | None = None  # The first record whose drift cannot be measured.
+        self._numbers: dict[FieldPath, _FloatErrors] = defaultdict(_FloatErrors)
+        # Each label of a field, as whether it is the same.
+        self._labels: dict[FieldPath, list[bool]] = defaultdict(list)
+        self._long_vectors: set[FieldPath] = set()
         for source, old, new in replies:
             if (old.status, old.content_type) != (new.status, new.content_type):
                 self._unreadable = self._unreadable or source
@@ -100,8 +109,8 @@ class Drift:
         if self.cosine is not None and self.cosine < bounds.cosine:
             return f"a cosine below {bounds.cosine:g} (--min-cosine)"
         for keys, labels in self._labels.items():
-            usual = 0 if keys in self._long_vectors else DEFAULT_AGREEMENT
-            least = usual if bounds.agreement is None else bounds.agreement
+            default = 0 if keys in self._long_vectors else DEFAULT_AGREEMENT
+            least = default if bounds.agreement is None else bounds.agreement
             if statistics.fmean(labels) < least:
                 return f"under {100 * least:g}% the same top label (--min-agreement)"
         if bounds.error is not None:
@@ -128,9 +137,10 @@ class Drift:
             self._unreadable = self._unreadable or source
         self._add(before.value, after.value, ())
 
-    def _add(self, old: Any, new: Any, keys: Keys, is_beside_label: bool = False) -> None:
+    def _add(self, old: Any, new: Any, keys: FieldPath, is_score: bool = False) -> None:
+        """Walk two values together, and count each part as a float, a vector or a label."""
         if type(old) is type(new) is float:
-            self._numbers[keys].add(old, new, is_bare=not is_beside_label)
+            self._numbers[keys].add(old, new, is_standalone=not is_score)
         elif _is_vector(old) and _is_vector(new) and len(old) == len(new):
             self._add_vector(old, new, keys)
         elif _is_ranking(old) and _is_ranking(new):
@@ -150,9 +160,9 @@ class Drift:
         if isinstance(old, list) and old and isinstance(old[0], dict) and not _is_ranking(old):
             self._labels[keys].append(True)  # The entities of a text are as many as before.
 
-    def _add_vector(self, old: list[float], new: list[float], keys: Keys) -> None:
+    def _add_vector(self, old: list[float], new: list[float], keys: FieldPath) -> None:
         for before, after in zip(old, new, strict=True):
-            self._numbers[keys].add(before, after, is_bare=False)
+            self._numbers[keys].add(before, after, is_standalone=False)
         norms = math.hypot(*old) * math.hypot(*new)
         cosine = sum(a * b for a, b in zip(old, new, strict=True)) / norms if norms else math.nan
         if math.isnan(cosine):
@@ -163,12 +173,12 @@ class Drift:
         if len(old) > MAX_CLASSES:
             self._long_vectors.add(keys)
 
-    def _add_ranking(self, old: list[Any], new: list[Any], keys: Keys) -> None:
+    def _add_ranking(self, old: list[Any], new: list[Any], keys: FieldPath) -> None:
         """Compare the best of two lists of labels with scores, and the scores of equal labels."""
         before, after = (dict(_scores(side)) for side in (old, new))
         self._labels[keys].append(next(iter(before)) == next(iter(after)))
         for label in before.keys() & after.keys():
-            self._numbers[(*keys, "score")].add(before[label], after[label], is_bare=False)
+            self._numbers[(*keys, "score")].add(before[label], after[label], is_standalone=False)
 
 
 def _may_be_rounding(pair: tuple[object, Any, Any]) -> bool:

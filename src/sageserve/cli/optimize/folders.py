@@ -37,7 +37,7 @@ class Folders:
         self._files = {name: path for name, path in files if name.split("/")[0] != FOLDER}
 
     def stage(self, name: str, artifact: Path | None = None) -> ModelFolder:
-        """Make a folder to serve. Its weights may be large, and so are links to one copy."""
+        """Make a folder to serve. Its weights are links to one copy, since they may be large."""
         folder, copy = self._work / name / "model", self._work / "copy"
         try:
             if not copy.exists():

@@ -1,4 +1,4 @@
-"""Reads the records that `optimize` builds from, compares on and times."""
+"""Read the records that `optimize` builds from, compares on and times."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _MAX_BYTES = 256 * MIB
 
 
 def first_records(items: Iterable[Case | Skipped], limit: int, splits_lines: bool) -> list[Case]:
-    """Return the first different requests, since a repeat would be no news to a calibration."""
+    """Return the first different requests, since a repeat adds nothing to a calibration."""
     records: dict[object, Case] = {}
     size, skipped = 0, None
     for item in items:
@@ -28,11 +28,11 @@ def first_records(items: Iterable[Case | Skipped], limit: int, splits_lines: boo
                 records[key] = replace(case, recorded=None)
                 size += len(case.sample.body)
             if len(records) == limit or size > _MAX_BYTES:
-                return [*records.values()]
+                return list(records.values())
     if not records:
         why = f" In {printable(skipped.source)}, {skipped.detail}." if skipped else ""
         raise InputError(f"The samples hold no request.{why} Give some that the model answers.")
-    return [*records.values()]
+    return list(records.values())
 
 
 def _is_json_lines(case: Case) -> bool:

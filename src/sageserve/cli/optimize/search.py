@@ -26,7 +26,7 @@ _ANSWERS_SHARE = 0.02  # Of the budget, one pass over the records may take this 
 _BUILDS_SHARE = 0.6  # Of the time that is then left, the builds may take this share.
 _MAX_BUILD_RECORDS = 48
 _BUSY_SHARE = 0.25  # Above this share of the machine in other use, the speeds get a warning.
-_BATCHES = {"SAGEMAKER_TS_BATCH_SIZE": "8", "SAGEMAKER_TS_MAX_BATCH_DELAY": "20"}
+_TRIAL_BATCHING = {"SAGEMAKER_TS_BATCH_SIZE": "8", "SAGEMAKER_TS_MAX_BATCH_DELAY": "20"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class Search:
                     "pass, such as an encoder. To choose its settings, use `sageserve tune`."
                 )
             original = Original(child, self.criteria, self.deadline, self.announce)
-            original.answer(self.cases, needed, _ANSWERS_SHARE * (self.deadline - child.started_at))
+            seconds = _ANSWERS_SHARE * (self.deadline - child.started_at)
+            original.collect_replies(self.cases, needed, seconds)
         except TimeoutError:
             raise SageserveError(
                 "The time has run out before the original had answered the records. Raise --budget."
@@ -90,6 +91,7 @@ class Search:
         return original
 
     def _try(self, original: Original, job: BuildJob, candidate: Candidate) -> Result:
+        """Serve a candidate beside the original. Any failure becomes its row's problem."""
         if job.failure(candidate).exists():
             reason = job.failure(candidate).read_text()
             return Result(candidate, reason if reason == OUT_OF_TIME else f"not built: {reason}")
@@ -101,7 +103,7 @@ class Search:
                 result = original.try_candidate(candidate, child)
             if not (candidate.is_exact or result.problem) and original.has_unused_batch_hook:
                 # The script may pad its batches, and rounding magnifies what little that changes.
-                with Child(source, {**self.environ, **_BATCHES}, self.echo) as child:
+                with Child(source, {**self.environ, **_TRIAL_BATCHING}, self.echo) as child:
                     child.wait_until_ready(self.deadline)
                     result = replace(result, problem=original.compare(candidate, child)[1])
             record = ArtifactRecord.read(job.artifact(candidate))

@@ -1,11 +1,11 @@
-"""Serves each candidate beside the original, compares their replies, and times them in turns."""
+"""Serve each candidate beside the original, compare their replies, and time them in turns."""
 
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sageserve.cli.child import Child
 from sageserve.cli.compare.cases import Case
@@ -21,8 +21,7 @@ from sageserve.cli.terminal import printable
 from sageserve.config.settings import MIB
 from sageserve.models.optimized import NOT_USED
 
-MIN_GAIN = 1.1
-
+_MIN_GAIN = 1.1  # A smaller gain may be noise, and is not worth a second runtime in memory.
 _MIN_LONE_SPEED = 0.97  # A batch delay can hide the whole gain from a lone caller.
 _MAX_CALLERS = 32
 _MAX_REPLY_BYTES = 32 * MIB  # Comparing so much takes several seconds.
@@ -37,7 +36,7 @@ class Result:
 
     candidate: Candidate | None  # The original's row has none.
     problem: str | None = None  # Why it must not be written.
-    speed: float | None = None  # This is for enough callers to keep every worker busy.
+    speed: float | None = None  # Measured with enough callers to keep every worker busy.
     lone_speed: float | None = None
     per_second: float | None = None
     memory_bytes: int | None = None
@@ -94,10 +93,12 @@ class Original:
         return "batch_predict_fn" in facts["load"]["hooks"] and facts["config"]["batch_size"] == 1
 
     def result(self) -> Result:
+        """Return the original's own row of the report."""
         rate = statistics.median(self._rates) if self._rates else None
-        return Result(None, None, 1, 1, rate, self._child.memory()["worker_memory_bytes"])
+        memory = self._child.memory()["worker_memory_bytes"]
+        return Result(None, speed=1, lone_speed=1, per_second=rate, memory_bytes=memory)
 
-    def answer(self, cases: list[Case], at_least: int, seconds: float) -> None:
+    def collect_replies(self, cases: list[Case], at_least: int, seconds: float) -> None:
         """Get the replies to the records. If they are slow or large, `at_least` are enough."""
         self._announce("Sending the records to the original")
         stop, size = time.monotonic() + seconds, 0
@@ -124,23 +125,29 @@ class Original:
 
     def try_candidate(self, candidate: Candidate, child: Child) -> Result:
         """Compare and time a candidate whose server is ready."""
-        result = Result(candidate)
         if unused := [each for each in child.warnings() if each.startswith(NOT_USED)]:
-            return replace(result, problem=f"its server warns: {unused[0]}")
+            return Result(candidate, f"its server warns: {unused[0]}")
         self._announce(f"Comparing {candidate.value}")
         drift, problem = self.compare(candidate, child)
         self._announce(f"Timing {candidate.value}")
-        speeds, rate = self._time(child, min(self._feeder.threads, _MAX_CALLERS), MIN_GAIN)
+        speeds, rate = self._time(child, min(self._feeder.threads, _MAX_CALLERS), _MIN_GAIN)
         lone_speeds, _ = self._time(child, 1, _MIN_LONE_SPEED)
         self._rates.append(rate)
         speed, lone_speed = statistics.median(speeds), statistics.median(lone_speeds)
-        if speed < MIN_GAIN or sorted(speeds)[len(speeds) // 4] <= 1:
+        lower_quartile = sorted(speeds)[len(speeds) // 4]
+        if speed < _MIN_GAIN or lower_quartile <= 1:
             problem = problem or ("slower" if speed < 1 else "not clearly faster")
         if lone_speed < _MIN_LONE_SPEED:
             problem = problem or "slower for a lone caller"
-        memory = child.memory()["worker_memory_bytes"]
-        result = replace(result, speed=speed, lone_speed=lone_speed, per_second=rate * speed)
-        return replace(result, problem=problem, memory_bytes=memory, drift=drift)
+        return Result(
+            candidate,
+            problem,
+            speed=speed,
+            lone_speed=lone_speed,
+            per_second=rate * speed,
+            memory_bytes=child.memory()["worker_memory_bytes"],
+            drift=drift,
+        )
 
     def compare(self, candidate: Candidate, child: Child) -> tuple[Drift, str | None]:
         """Return a candidate's drift, and what is wrong with its answers, if anything."""
@@ -187,8 +194,8 @@ class Original:
         """
         requests = itertools.cycle([encode(case.sample) for case in self.answered])
 
-        def rate(server: Child, some: list[bytes]) -> float:
-            point = measure(server.port, iter(some), callers, math.inf, self._deadline)
+        def rate(server: Child, turn: list[bytes]) -> float:
+            point = measure(server.port, iter(turn), callers, math.inf, self._deadline)
             if point.errors:
                 raise SampleFailed("requests fail under load: see --verbose")
             return point.per_second
@@ -199,9 +206,9 @@ class Original:
         speeds: list[float] = []
         rates: list[float] = []
         while len(speeds) < _MAX_ROUNDS:
-            some = list(itertools.islice(requests, count))
+            turn = list(itertools.islice(requests, count))
             order = (child, self._child) if len(speeds) % 2 else (self._child, child)
-            measured = {server: rate(server, some) for server in order}
+            measured = {server: rate(server, turn) for server in order}
             speeds.append(measured[child] / measured[self._child])
             rates.append(measured[self._child])
             count = max(2 * callers, math.ceil(_TURN_SECONDS * rates[-1]))

@@ -78,7 +78,7 @@ class SearchSpace:
         yield self._with_workers(base, min(base.workers * 2, self._max_workers))
         yield replace(batched, batch_size=second_size)
         yield from (replace(base, mode=mode) for mode in self._modes)
-        delay = 1 if base.delay_ms is None else base.delay_ms
+        delay = 1 if base.delay_ms is None else base.delay_ms  # The automatic delay is short.
         yield from (replace(base, delay_ms=ms) for ms in delays if ms / 5 <= delay <= ms * 5)
         yield replace(base, threads=max(base.threads // 2, 1))
         yield replace(base, threads=min(base.threads * 2, self._cores_per_worker(base.workers)))

@@ -64,6 +64,7 @@ class Choice:
     def variables(self) -> dict[str, str]:
         """Return the environment variables that select this choice."""
         # The workers are always named, since setting a batch size alone would make it one worker.
+        # A batch size of None is left out, since any value would turn default batches off.
         values: dict[str, object] = {
             "SAGESERVE_ENGINE": self.engine,
             "SAGEMAKER_TS_BATCH_SIZE": self.batch_size,

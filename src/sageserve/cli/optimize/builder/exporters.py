@@ -1,4 +1,4 @@
-"""Turns a module's `forward` into an ONNX file or a compiled package, and tells what that takes."""
+"""Turn a `forward` into an ONNX file or a compiled package, and describe the calls it takes."""
 
 import contextlib
 import importlib.util
@@ -14,14 +14,16 @@ from sageserve.backends.runtimes.artifact import input_name
 from sageserve.backends.runtimes.calls import CallSignature, Tensors, Unsupported
 from sageserve.backends.runtimes.onnx_session import import_onnxruntime
 from sageserve.cli.optimize.builder import torchscript
-from sageserve.cli.optimize.builder.subject import Axis, Subject
+from sageserve.cli.optimize.builder.target import DynamicAxis, ExportTarget
 from sageserve.errors import ModelError
 
-_OPSET = 20  # This is the first with Gelu.
-_BEYOND_ANY_TABLE = 2**31 - 1
+_OPSET = 20  # No earlier opset has Gelu.
+_INVALID_INDEX = 2**31 - 1
 
 
-def to_onnx(subject: Subject, example: Tensors, axes: list[Axis], file: Path) -> CallSignature:
+def to_onnx(
+    target: ExportTarget, example: Tensors, axes: list[DynamicAxis], file: Path
+) -> CallSignature:
     """Write an ONNX file, in which these axes may have any size."""
     try:
         import_onnxruntime()
@@ -30,11 +32,11 @@ def to_onnx(subject: Subject, example: Tensors, axes: list[Axis], file: Path) ->
     except (ImportError, ModelError):
         raise Unsupported("it needs the extra onnx: pip install 'sageserve[onnx]'") from None
     names = [input_name(index) for index in range(len(example))]
-    if isinstance(subject.module, torch.jit.ScriptModule):
-        conditions = torchscript.to_onnx(subject, example, axes, names, file, _OPSET)
-        return _signature(subject, example, axes, conditions)
+    if isinstance(target.module, torch.jit.ScriptModule):
+        conditions = torchscript.to_onnx(target, example, axes, names, file, _OPSET)
+        return _signature(target, example, axes, conditions)
     with _without_assumptions_on_size_1(), _with_recurrence_of_any_length():
-        program = _export(subject, example, axes)
+        program = _export(target, example, axes)
         converted = torch.onnx.export(
             program,
             input_names=names,
@@ -47,14 +49,16 @@ def to_onnx(subject: Subject, example: Tensors, axes: list[Axis], file: Path) ->
     # The exporter's metadata and docstrings hold the paths of the machine that builds.
     ClearMetadataAndDocStringPass()(converted.model)
     converted.save(file, external_data=True)
-    return _signature(subject, example, axes, list(_conditions(program, axes)))
+    return _signature(target, example, axes, list(_conditions(program, axes)))
 
 
-def to_compiled(subject: Subject, example: Tensors, axes: list[Axis], file: Path) -> CallSignature:
+def to_compiled(
+    target: ExportTarget, example: Tensors, axes: list[DynamicAxis], file: Path
+) -> CallSignature:
     """Write an AOTInductor package, in which these axes may have any size."""
     from torch._inductor import aoti_compile_and_package, config
 
-    if isinstance(subject.module, torch.jit.ScriptModule):
+    if isinstance(target.module, torch.jit.ScriptModule):
         raise Unsupported("it needs torch.export, which does not take TorchScript")
     if not any(shutil.which(name) for name in config.cpp.cxx if name):
         raise Unsupported("there is no C++ compiler: install g++")
@@ -67,9 +71,9 @@ def to_compiled(subject: Subject, example: Tensors, axes: list[Axis], file: Path
         "aot_inductor.precompile_headers": False,
     }
     with _without_assumptions_on_size_1():
-        program = _export(subject, example, axes)
+        program = _export(target, example, axes)
         aoti_compile_and_package(program, package_path=str(file), inductor_configs=options)
-    return _signature(subject, example, axes, list(_conditions(program, axes)))
+    return _signature(target, example, axes, list(_conditions(program, axes)))
 
 
 def _strict_embedding(
@@ -83,7 +87,7 @@ def _strict_embedding(
     from onnxscript import opset18
 
     op: Any = opset18
-    zero, beyond = (op.CastLike(op.Constant(value_int=n), indices) for n in (0, _BEYOND_ANY_TABLE))
+    zero, beyond = (op.CastLike(op.Constant(value_int=n), indices) for n in (0, _INVALID_INDEX))
     return op.Gather(weight, op.Where(op.Less(indices, zero), beyond, indices))
 
 
@@ -125,7 +129,9 @@ def _without_assumptions_on_size_1() -> Any:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-def _export(subject: Subject, example: Tensors, axes: list[Axis]) -> torch.export.ExportedProgram:
+def _export(
+    target: ExportTarget, example: Tensors, axes: list[DynamicAxis]
+) -> torch.export.ExportedProgram:
     """Capture a `forward`. Unlike tracing, this fails on a branch that depends on the data."""
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -135,55 +141,59 @@ def _export(subject: Subject, example: Tensors, axes: list[Axis]) -> torch.expor
     )
     inputs = tuple(each.clone(memory_format=torch.contiguous_format) for each in example)
     try:
-        with _with_symbolic_len(subject.module):
-            return torch.export.export(subject.flat, inputs, dynamic_shapes=(shapes,), strict=False)
+        with _with_symbolic_len(target.module):
+            return torch.export.export(target.flat, inputs, dynamic_shapes=(shapes,), strict=False)
     except GuardOnDataDependentSymNode:
-        raise Unsupported("its forward's course depends on the values in a tensor") from None
+        raise Unsupported("its forward's control flow depends on the values in a tensor") from None
 
 
-def _conditions(program: torch.export.ExportedProgram, axes: list[Axis]) -> Iterator[str]:
+def _conditions(program: torch.export.ExportedProgram, axes: list[DynamicAxis]) -> Iterator[str]:
     """Yield all that torch has assumed about the sizes. No artifact checks that by itself."""
     import sympy
     from torch.utils._sympy.printers import PythonPrinter
 
     names = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-    ours: dict[Any, Any] = {}  # Our symbols, by torch's.
-    facts: list[Any] = []
-    environment = None
+    our_symbols: dict[Any, Any] = {}  # Each axis's symbol, by the one that torch has given it.
+    constraints: list[Any] = []
+    shape_env = None
     for axis in axes:
         symbol = sympy.Symbol(axis.name, integer=True)
         for size in (inputs[number].shape[axis.dim] for number in axis.tensors):
             if isinstance(size, torch.SymInt):
-                environment, size = size.node.shape_env, size.node.expr
+                shape_env, size = size.node.shape_env, size.node.expr
             if isinstance(size, sympy.Symbol):
-                ours.setdefault(size, symbol)
-            facts.append(sympy.Eq(symbol, size))
-    if environment:
-        checks = [each for group in environment.deferred_runtime_asserts.values() for each in group]
-        facts += [environment.replace(each.expr) for each in (*environment.guards, *checks)]
-        for symbol in ours:
-            low, high = (limits := environment.var_to_range[symbol]).lower, limits.upper
-            facts += [symbol >= max(low, 1), *([symbol <= high] if high < sys.maxsize else [])]
-    for fact in dict.fromkeys(each.xreplace(ours) for each in facts):
-        unknown = {each.name for each in fact.free_symbols} - {axis.name for axis in axes}
+                our_symbols.setdefault(size, symbol)
+            constraints.append(sympy.Eq(symbol, size))
+    if shape_env:
+        checks = [each for group in shape_env.deferred_runtime_asserts.values() for each in group]
+        constraints += [shape_env.replace(each.expr) for each in (*shape_env.guards, *checks)]
+        for symbol in our_symbols:
+            limits = shape_env.var_to_range[symbol]
+            low, high = limits.lower, limits.upper
+            constraints.append(symbol >= max(low, 1))
+            if high < sys.maxsize:
+                constraints.append(symbol <= high)
+    for constraint in dict.fromkeys(each.xreplace(our_symbols) for each in constraints):
+        unknown = {each.name for each in constraint.free_symbols} - {axis.name for axis in axes}
         if any(name.startswith("u") for name in unknown):
             continue  # torch gives this letter to a size that depends on the data, not on the call.
         if unknown:
-            raise Unsupported(f"its shapes have a condition that cannot be checked, {fact}")
-        if fact is not sympy.true:
-            yield PythonPrinter().doprint(fact)
+            raise Unsupported(f"its shapes have a condition that cannot be checked, {constraint}")
+        if constraint is not sympy.true:
+            yield PythonPrinter().doprint(constraint)
 
 
 def _signature(
-    subject: Subject, example: Tensors, axes: list[Axis], conditions: list[str]
+    target: ExportTarget, example: Tensors, axes: list[DynamicAxis], conditions: list[str]
 ) -> CallSignature:
+    """Describe the calls that an export takes. One with a negative id is left to the original."""
     shapes: list[list[int | str]] = [list(each.shape) for each in example]
     for axis in axes:
         for number in axis.tensors:
             shapes[number][axis.dim] = axis.name
     bounds = []
-    for tensor, (low, _) in zip(example, subject.ranges, strict=True):
+    for tensor, (low, _) in zip(example, target.ranges, strict=True):
         may_be_index = not tensor.is_floating_point() and low >= 0
         bounds.append([0 if may_be_index else -sys.float_info.max, sys.float_info.max])
-    return CallSignature(subject.structure, shapes, conditions, bounds)
+    return CallSignature(target.structure, shapes, conditions, bounds)

@@ -6,7 +6,6 @@ import pickle
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,8 +18,8 @@ from sageserve.errors import text_of
 from sageserve.testing.exchange import LocalExchange
 from sageserve.testing.local_server import LocalServer
 
-_FIRST_TORCH = "2.8"
-_MAX_REASON = 200
+_MIN_TORCH_VERSION = "2.8"
+_MAX_REASON_LENGTH = 200
 
 
 def main() -> None:
@@ -30,30 +29,26 @@ def main() -> None:
 
 def run(job: BuildJob) -> None:
     """Give each candidate its artifact or its failure, or else the job its refusal."""
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as cleanup:
         try:
-            server, recorder = _record(job, undo)
+            server, recorder = _record(job, cleanup)
         except Exception as error:
             _write_reason(job.refusal, error)
             return
-        with server.in_scripts_process(), torch.no_grad():
+        with server.isolated(), torch.no_grad():
             builder = ArtifactBuilder(job, recorder)
             for candidate in job.candidates:
                 _build(job, builder, candidate)
 
 
-def _record(job: BuildJob, undo: contextlib.ExitStack) -> tuple[LocalServer, Recorder]:
+def _record(job: BuildJob, cleanup: contextlib.ExitStack) -> tuple[LocalServer, Recorder]:
     """Load the model, and send it the samples. The first comes twice, to show any state."""
-    if torch.__version__ < _FIRST_TORCH:
+    if torch.__version__ < _MIN_TORCH_VERSION:
         raise Unsupported(
-            f"that needs torch {_FIRST_TORCH} or later, and this is {torch.__version__}"
+            f"that needs torch {_MIN_TORCH_VERSION} or later, and this is {torch.__version__}"
         )
-    recorders: list[Recorder] = []
-
-    def watch(model: Any) -> None:
-        recorders.append(Recorder(model))
-
-    server = LocalServer(job.model, {}, undo, watch)
+    recorders: list[Recorder] = []  # The backend offers its model during the load, or never.
+    server = LocalServer(job.model, {}, cleanup, lambda model: recorders.append(Recorder(model)))
     if not recorders:
         raise Unsupported("a handler for TorchServe loads it. Give it a script with a model_fn")
     with recorders[0].recording():
@@ -81,7 +76,7 @@ def _write_reason(file: Path, error: BaseException) -> None:
         while error.__cause__:
             error = error.__cause__
         first_line = text_of(error).strip().partition("\n")[0].rstrip(".")
-        reason = f"it fails with {type(error).__name__}: {first_line:.{_MAX_REASON}}"
+        reason = f"it fails with {type(error).__name__}: {first_line:.{_MAX_REASON_LENGTH}}"
     draft = file.with_suffix(".new")
     draft.write_text(reason, errors="replace")
     os.replace(draft, file)

@@ -1,4 +1,4 @@
-"""Rounds an ONNX file to 8 bits, in ways that leave each row's answer its own.
+"""Quantize an ONNX file to 8 bits, in ways that leave each row's answer its own.
 
 ONNX Runtime's own dynamic quantization takes one scale from all the rows of a call, so a caller's
 answer would depend on its neighbours. Weights get 7 bits, since on a processor without VNNI a sum
@@ -17,26 +17,26 @@ from onnx import helper, numpy_helper
 from sageserve.backends.runtimes.artifact import input_name
 from sageserve.backends.runtimes.calls import Tensors, Unsupported
 
-_CONTRIBUTED = "com.microsoft"  # This is the domain of ONNX Runtime's own operators.
+_CONTRIB_DOMAIN = "com.microsoft"  # The domain of ONNX Runtime's own operators.
 _PLAIN_PRODUCT = {"alpha": 1, "beta": 1, "transA": 0}
 _MAX_WEIGHT, _MAX_INPUT = 63, 127
 _MIN_WEIGHTS = 2**13  # A smaller layer gains nothing, and is often the one that decides a label.
 
 
 def quantize_by_row(source: Path, file: Path) -> None:
-    """Round the dense layers. Each row of their inputs gets its own scale when it arrives."""
+    """Quantize the dense layers. Each row of their inputs gets its own scale when it arrives."""
     model = onnx.load(source)
-    graph = _RowQuantizer(model.graph)
-    if graph.dense_weights <= _convolution_weights(model.graph) // 10:
+    quantizer = _RowQuantizer(model.graph)
+    if quantizer.dense_weights <= _convolution_weights(model.graph) // 10:
         raise Unsupported("it has no large dense layers")
-    graph.rewrite()
-    if all(each.domain != _CONTRIBUTED for each in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_CONTRIBUTED, 1))
+    quantizer.rewrite()
+    if all(each.domain != _CONTRIB_DOMAIN for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_CONTRIB_DOMAIN, 1))
     onnx.save(model, file, save_as_external_data=True, location=f"{file.name}.data")
 
 
 def quantize_calibrated(source: Path, file: Path, calls: list[Tensors]) -> None:
-    """Round all layers, with fixed scales that come from these calls. Convolutions need that."""
+    """Quantize all layers, with fixed scales that come from these calls. Convolutions need that."""
     from onnxruntime import quantization
 
     model = onnx.load(source)
@@ -98,23 +98,23 @@ class _RowQuantizer:
             self._graph.initializer.remove(self._matrices[name])
 
     def _is_dense(self, node: Any) -> bool:
-        options = _options_of(node)
+        options = _attributes_of(node)
         if node.op_type not in ("MatMul", "Gemm") or node.input[1] not in self._matrices:
             return False
-        return all(options.get(name, usual) == usual for name, usual in _PLAIN_PRODUCT.items())
+        return all(options.get(name, plain) == plain for name, plain in _PLAIN_PRODUCT.items())
 
     def _product(self, node: Any) -> Iterator[Any]:
         (rows, matrix, *bias), (result,) = node.input, node.output
-        yield from self._round_rows(rows)
-        weights = self._round_weights(matrix, bool(_options_of(node).get("transB")))
+        yield from self._quantize_rows(rows)
+        weights = self._quantize_weights(matrix, bool(_attributes_of(node).get("transB")))
         inputs = [f"{rows}.int8", weights, self._one, f"{weights}.scale", self._zero_point]
         unscaled, product = f"{result}.unscaled", f"{result}.product" if any(bias) else result
-        yield helper.make_node("MatMulIntegerToFloat", inputs, [unscaled], domain=_CONTRIBUTED)
+        yield helper.make_node("MatMulIntegerToFloat", inputs, [unscaled], domain=_CONTRIB_DOMAIN)
         yield helper.make_node("Mul", [unscaled, f"{rows}.scale"], [product])
         if any(bias):
             yield helper.make_node("Add", [product, *bias], [result])
 
-    def _round_rows(self, rows: str) -> Iterator[Any]:
+    def _quantize_rows(self, rows: str) -> Iterator[Any]:
         if f"{rows}.int8" in self._made:
             return
         self._made.add(f"{rows}.int8")
@@ -131,7 +131,7 @@ class _RowQuantizer:
         ):
             yield helper.make_node(operator, inputs, [f"{rows}.{output}"])
 
-    def _round_weights(self, name: str, is_transposed: bool) -> str:
+    def _quantize_weights(self, name: str, is_transposed: bool) -> str:
         matrix = numpy_helper.to_array(self._matrices[name])
         matrix, name = (matrix.T, f"{name}.T") if is_transposed else (matrix, name)
         scales = np.maximum(np.abs(matrix).max(0), np.float32(1e-30)) / np.float32(_MAX_WEIGHT)
@@ -153,7 +153,7 @@ class _RowQuantizer:
         return name
 
 
-def _options_of(node: Any) -> dict[str, Any]:
+def _attributes_of(node: Any) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 

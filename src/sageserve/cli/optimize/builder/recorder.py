@@ -1,4 +1,4 @@
-"""Watches a model's `forward` answer the samples, and refuses one that no artifact can replace."""
+"""Watch a model's `forward` answer the samples, and refuse one that no artifact can replace."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,14 +26,14 @@ class Recorder:
         refuse_hooks(self.module)
         self.calls: list[ForwardCall] = []
         self.attributes: set[str] = set()  # The names that `forward` has read on any layer.
-        self.training: list[str] = []
+        self.training: list[str] = []  # The names of the layers that are in training mode.
         self._is_recording = False
         self._state: ModuleState | None = None
         self._first_digests: tuple[ModuleState, dict[str, str]] | None = None
         self._refusal: Unsupported | None = None
         self._unusable: Unsupported | None = None  # Why some call could not be kept.
         self._original = self.module.forward
-        self._was_own = "forward" in vars(self.module)
+        self._had_instance_forward = "forward" in vars(self.module)
         set_forward(self.module, self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ class Recorder:
         self._is_recording = True
         yield
         vars(self.module)["forward"] = self._original
-        if not self._was_own:
+        if not self._had_instance_forward:
             del vars(self.module)["forward"]
         if self._refusal:
             raise self._refusal
@@ -110,6 +110,7 @@ class Recorder:
         return output
 
     def _keep(self, call: ForwardCall) -> None:
+        """Keep a call, and the module's state after it for the next call to be compared with."""
         if len(self.calls) < _MAX_CALLS:
             self.calls.append(call)
         if self._state and (changed := self._state.change()):

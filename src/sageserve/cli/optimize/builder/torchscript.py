@@ -1,4 +1,4 @@
-"""Converts TorchScript to ONNX, unless its graph has something that the conversion would lose."""
+"""Convert TorchScript to ONNX, unless its graph has something that the conversion would lose."""
 
 import re
 from collections.abc import Iterator
@@ -9,25 +9,30 @@ import torch
 
 from sageserve.backends.pytorch.placement import EDITS_IN_PLACE, in_running_order
 from sageserve.backends.runtimes.calls import Tensors, Unsupported
-from sageserve.cli.optimize.builder.subject import Axis, Subject
+from sageserve.cli.optimize.builder.target import DynamicAxis, ExportTarget
 
-_GIVES_VIEW = re.compile(r"-> \(?Tensor\(\w\)")  # This is searched for in an operator's schema.
+_GIVES_VIEW = re.compile(r"-> \(?Tensor\(\w\)")  # Matches the schema of such an operator.
 _READS_RANK = ("aten::dim", "prim::dtype", "prim::device", "aten::__is__", "aten::__isnot__")
 _READS_SIZES = ("aten::size", "aten::len", "aten::numel")
 
 
 def to_onnx(
-    subject: Subject, example: Tensors, axes: list[Axis], names: list[str], file: Path, opset: int
+    target: ExportTarget,
+    example: Tensors,
+    axes: list[DynamicAxis],
+    names: list[str],
+    file: Path,
+    opset: int,
 ) -> list[str]:
     """Write the file, and return its conditions on the axes.
 
     The module's own graph is converted, with its branches. Only the wrapper around it is traced.
     """
-    module: Any = subject.module
+    module: Any = target.module
     is_freezable = getattr(module, "training", None) is False
-    graph = (
-        torch.jit.freeze(module, optimize_numerics=False) if is_freezable else module
-    ).inlined_graph
+    if is_freezable:
+        module = torch.jit.freeze(module, optimize_numerics=False)
+    graph = module.inlined_graph
     if graph.findNode("prim::SetAttr"):
         raise Unsupported("its forward can change its attributes")
     if _edits_a_view(graph):
@@ -40,7 +45,7 @@ def to_onnx(
         for number, name in enumerate(names)
     }
     torch.onnx.export(
-        torch.jit.trace(subject.flat, tuple(example), check_trace=False),  # type: ignore[no-untyped-call]
+        torch.jit.trace(target.flat, tuple(example), check_trace=False),  # type: ignore[no-untyped-call]
         tuple(example),
         str(file),
         input_names=names,
@@ -48,8 +53,10 @@ def to_onnx(
         opset_version=opset,
         dynamo=False,
     )
+    if not checked:
+        return []
     # ONNX drops the module's checks of sizes, so the original keeps the sizes that go untried.
-    return [f"{axis.name} <= {subject.trial_sizes(axis)[-1]}" for axis in axes if checked]
+    return [f"{axis.name} <= {target.trial_sizes(axis)[-1]}" for axis in axes]
 
 
 def _edits_a_view(graph: Any) -> bool:
@@ -70,12 +77,11 @@ def _sources(value: Any) -> Iterator[int]:
     """Yield the numbers of the values that may be this very tensor."""
     yield value.unique()
     node = value.node()
+    is_unpacked = node.kind() in ("prim::ListUnpack", "aten::__getitem__")
     if node.kind() == "prim::If":
         for block in node.blocks():
             yield from _sources(list(block.outputs())[value.offset()])
-    elif node.kind() in ("prim::ListUnpack", "aten::__getitem__") or EDITS_IN_PLACE.search(
-        node.schema()
-    ):
+    elif is_unpacked or EDITS_IN_PLACE.search(node.schema()):
         yield from _sources(node.inputsAt(0))
 
 

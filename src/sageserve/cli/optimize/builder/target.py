@@ -13,7 +13,7 @@ from sageserve.backends.runtimes.optimized import tensors_in
 from sageserve.backends.runtimes.probe import largest_in
 
 
-class Axis(NamedTuple):
+class DynamicAxis(NamedTuple):
     """An axis that may have any size, in all the tensors whose sizes there were always equal."""
 
     name: str
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
         return tensors[self.tensors[0]].shape[self.dim]
 
 
-class Flat(torch.nn.Module):
+class FlatForward(torch.nn.Module):
     """Calls a module's `forward` with one structure of arguments. It takes and gives tensors."""
 
     def __init__(self, module: torch.nn.Module, structure: Any) -> None:
@@ -38,7 +38,7 @@ class Flat(torch.nn.Module):
         return tuple(tensors_in(self.module.forward(*args, **kwargs)))
 
 
-class Subject:
+class ExportTarget:
     """A module with the commonest kind of call that it has had. The smallest call is first."""
 
     def __init__(self, module: torch.nn.Module, calls: list[ForwardCall]) -> None:
@@ -46,12 +46,12 @@ class Subject:
         alike = [call for call in calls if _kind_of(call) == commonest]
         self.module = module
         self.structure = alike[0].structure
-        self.flat = Flat(module, self.structure)
-        self.calls: list[Tensors] = sorted((call.tensors for call in alike), key=size_of)
+        self.flat = FlatForward(module, self.structure)
+        self.calls: list[Tensors] = sorted((call.tensors for call in alike), key=_size_of)
         self.device = self.calls[0][0].device
 
     @functools.cached_property
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[DynamicAxis]:
         """The first axes, those of ids and masks, and any whose size varies in the samples."""
         groups = defaultdict(list)
         for number, tensor in enumerate(self.calls[0]):
@@ -61,7 +61,7 @@ class Subject:
                 if index == 0 or is_ids or len(set(sizes)) > 1:
                     groups[index, sizes].append(number)
         return [
-            Axis(f"n{count}", index, tuple(numbers))
+            DynamicAxis(f"n{count}", index, tuple(numbers))
             for count, ((index, _), numbers) in enumerate(groups.items())
         ]
 
@@ -84,10 +84,11 @@ class Subject:
 
     @property
     def some_calls(self) -> list[Tensors]:
-        """A few calls of all sizes."""
-        return self.calls[:: -max(len(self.calls) // 4, 1)]
+        """A few calls of all sizes, the largest first."""
+        step = max(len(self.calls) // 4, 1)
+        return self.calls[::-step]
 
-    def trial_sizes(self, axis: Axis) -> list[int]:
+    def trial_sizes(self, axis: DynamicAxis) -> list[int]:
         """List the sizes above 1 at which an artifact is checked, the largest last."""
         largest = max(map(axis.size_in, self.calls))
         return sorted({2, 3, 7, largest + 1, 2 * largest + 1})
@@ -101,7 +102,7 @@ class Subject:
         return outputs
 
 
-def resized(tensors: Tensors, sizes: Mapping[Axis, int]) -> Tensors:
+def resized(tensors: Tensors, sizes: Mapping[DynamicAxis, int]) -> Tensors:
     """Cut or repeat tensors along some axes. Repeated floats are varied, so that rows differ."""
     result = list(tensors)
     for axis, size in sizes.items():
@@ -115,7 +116,7 @@ def resized(tensors: Tensors, sizes: Mapping[Axis, int]) -> Tensors:
     return result
 
 
-def size_of(tensors: Tensors) -> int:
+def _size_of(tensors: Tensors) -> int:
     return sum(each.numel() for each in tensors)
 
 
