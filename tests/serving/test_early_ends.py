@@ -41,6 +41,14 @@ def test_a_scripts_own_fork_leaves_the_exit_hooks_to_the_worker(endpoint, tmp_pa
     assert files_in(tmp_path) == {"kept": "buffered;hooked;"}
 
 
+@pytest.mark.parametrize("config", ["shareModel: false", "shareModel: true"])
+def test_a_failed_load_runs_its_exit_hooks_and_keeps_its_cause(endpoint, tmp_path, config):
+    script = f"import sys\n{SAVES.format(folder=str(tmp_path))}\nraise KeyError('weights')"
+    refusal = endpoint.refusal(script, {"model-config.yaml": config})
+    assert refusal.status == 500 and "KeyError: 'weights'" in refusal.message
+    assert files_in(tmp_path) == {"kept": "buffered;hooked;"}
+
+
 def test_a_stop_cancels_a_load(tmp_path):
     script = f"import time; open({str(tmp_path / 'begun')!r}, 'w'); time.sleep(600)"
     with Endpoint.started(tmp_path) as endpoint:
