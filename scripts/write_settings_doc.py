@@ -44,8 +44,9 @@ These variables are ignored: {ignored}.
 
 ## model-config.yaml
 
-This file lies in the model's root or in `code/`. Keys of your own reach
-`context.model_yaml_config`, and TorchServe's `deviceType` and `deviceIds` work too.
+This file lies in the model's root or in `code/`. A TorchServe archive's manifest names its own.
+Keys of your own reach `context.model_yaml_config`, and TorchServe's `deviceType` and `deviceIds`
+work too.
 
 ```yaml
 batchSize: 16

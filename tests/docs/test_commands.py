@@ -48,7 +48,7 @@ def lay_out(page, reader, tutorial):
         write_files(folder, {"rows.csv": "7,1,2,3,4\n"})
     elif page == "docs/guides/migration.md":
         write_files(folder, {"capture/a.jsonl": capture()})
-        shutil.make_archive(folder / "model", "gztar", write_model(folder / "my-model"))
+        shutil.make_archive(folder / "model", "gztar", write_model(folder / "old"))
     elif page == "README.md":
         assert reader.type("python examples/classifier/train.py")[0] == 0
 

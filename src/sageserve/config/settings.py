@@ -90,7 +90,8 @@ class Settings:
 
     engine: str = _var(
         "SAGESERVE_ENGINE", one_of("torchserve", "direct"), "torchserve",
-        "The [engine](engines.md): `torchserve`, or `direct`, which needs no Java.")
+        "The [engine](engines.md): `torchserve`, or `direct`, which needs no Java.",
+        "`torchserve`, unless a feature needs `direct`")
     stock_worker: bool = _var(
         "SAGESERVE_STOCK_WORKER", FLAG, False,
         "Run archives on TorchServe's own worker, and forward requests to its JVM.")
@@ -252,7 +253,8 @@ class Settings:
     input_dtype: str | None = _var(
         "SAGESERVE_INPUT_DTYPE",
         one_of("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"),
-        None, "The dtype of decoded numbers, such as `float16` or `int64`.", "what the model needs")
+        None, "The dtype of decoded numbers: `float16`, `bfloat16`, `float32`, `float64`, `int32`, "
+        "`int64`, `uint8` or `bool`.", "what the model needs")
     channels_last: bool = _var(
         "SAGESERVE_CHANNELS_LAST", FLAG, True,
         "Speed up TorchScript convolutions on a CPU, under the default loader and predict.",
