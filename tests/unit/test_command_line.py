@@ -38,6 +38,7 @@ def test_help_gives_each_option_a_sentence_and_its_default(name):
         if isinstance(option, click.Option):
             _, text = option.get_help_record(click.Context(command))
             assert re.match(r"\w.{10,}\.($|  \[)", text), text
+            assert "](" not in text  # The defaults come from the settings' Markdown.
             is_plain = option.required or option.is_flag or option.multiple
             if not (is_plain or option.name in WITHOUT_A_DEFAULT):
                 assert re.search(r"\[default: (?!.*or None\b)", text), text

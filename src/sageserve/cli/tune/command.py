@@ -80,8 +80,9 @@ def tune(
     """Find the settings that give MODEL the most throughput within a p99 latency.
 
     It starts real servers, one after another, and sends each the sample from more and more
-    callers. Your own variables for workers, threads, concurrency and batching are set aside. It
-    tries both engines unless you name one. If nothing meets the target, the exit code is 5.
+    callers. Your own variables for workers, threads, concurrency and batching are set aside.
+    Unless you name an engine, the direct one is tried beside TorchServe. If nothing meets the
+    target, the exit code is 5.
 
     Run it on the kind of machine that you will deploy to, with nothing else running.
 
