@@ -1,7 +1,6 @@
-"""Runs the requests of a task that generates, which take the pipeline only for moments."""
+"""Runs the requests of a task that generates, in shared steps or through `generate`."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Generator, Sequence
 
@@ -11,7 +10,7 @@ from sageserve.backends.huggingface.generation.meter import Meter
 from sageserve.backends.huggingface.generation.one_by_one import OneByOne
 from sageserve.backends.huggingface.runner import Pending, Runner, Work
 from sageserve.backends.huggingface.tasks.generation import Generation
-from sageserve.backends.huggingface.tasks.interface import Answer, prefixing_refusals
+from sageserve.backends.huggingface.tasks.interface import Answer, Parameters, prefixing_refusals
 from sageserve.backends.huggingface.tasks.limits import Budget
 from sageserve.backends.huggingface.text_streamer import stream_text
 
@@ -48,13 +47,13 @@ class GenerationRunner(Runner):
             for number, item in enumerate(items):
                 pending = Pending(item, work, number)
                 if job := self._job_for(pending):
-                    work.record(number, Answer(None, task.usage(item)))  # Its caller may leave.
+                    # The prompt counts as read even if its caller leaves before the answer.
+                    work.record(number, Answer(None, task.usage(item)))
                     jobs.start(job, functools.partial(work.fill_in, number))
                     yield from jobs.read(leaving=_MAX_RUNNING - 1 if task.steps else 0)
                     continue
                 yield from jobs.read()
-                metered = dataclasses.replace(item, parameters=item.parameters | {"meter": meter})
-                call = functools.partial(self._call_alone, pending._replace(item=metered), is_long)
+                call = functools.partial(self._call_pipeline, pending, meter, is_long)
                 if is_streamed:
                     stops = item.parameters.get("stop", ())
                     yield from stream_text(task.pipeline.tokenizer, stops, call)
@@ -67,3 +66,15 @@ class GenerationRunner(Runner):
         place = work.entries[number].place
         with self._turn([work], is_long=False), prefixing_refusals(place), self._blaming_caller():
             return self._task.job_for(item, is_served=work.request is not None)
+
+    def _call_pipeline(
+        self, pending: Pending, meter: Meter, is_long: bool, extra: Parameters
+    ) -> None:
+        item, work, number = pending
+        place = work.entries[number].place
+        with (
+            self._turn([work], is_long) as turn,
+            prefixing_refusals(place),
+            self._blaming_caller(turn),
+        ):
+            work.record(number, self._task.generate(item, meter, extra))

@@ -28,16 +28,16 @@ def takes_media(model: Any) -> bool:
     return has_processor and getattr(model, "task", "") not in ("text-to-audio", "text-to-speech")
 
 
-def refuse_locations(value: Any, key: str = "inputs") -> None:
+def refuse_locations(data: Any) -> None:
     """Refuse URLs and paths in place of media, and leave all other strings as they were sent."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            refuse_locations(item, name)
-    elif isinstance(value, list):
-        for item in value:
-            refuse_locations(item, key)
-    elif _is_media(value, key) and _is_location(value):
-        raise _refusal(value)
+    entries = [("inputs", data)]
+    for key, value in entries:  # The list grows, so depth costs no recursion.
+        if isinstance(value, dict):
+            entries += value.items()
+        elif isinstance(value, list):
+            entries += ((key, item) for item in value if isinstance(item, str | list | dict))
+        elif _is_media(value, key) and _is_location(value):
+            raise _refusal(value)
 
 
 class MediaReader:

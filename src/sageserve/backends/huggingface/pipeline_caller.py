@@ -15,7 +15,7 @@ from sageserve.backends.huggingface.formats.interface import BodyFormat, Record
 from sageserve.backends.huggingface.formats.rerank import RerankFormat
 from sageserve.backends.huggingface.formats.toolkit import ToolkitFormat
 from sageserve.backends.huggingface.generation_runner import GenerationRunner
-from sageserve.backends.huggingface.runner import Runner, Work
+from sageserve.backends.huggingface.runner import TOO_DEEP, Runner, Work
 from sageserve.backends.huggingface.tasks.catalog import task_for
 from sageserve.backends.huggingface.tasks.encoder_task import EncoderTask
 from sageserve.backends.huggingface.tasks.generation import Generation
@@ -150,7 +150,10 @@ def _formats_for(task: Task, model_name: str) -> list[BodyFormat]:
 def _read_as(body_format: BodyFormat, data: Any, place: str) -> Record:
     if body_format.unsupported_reason:
         raise BadRequest(body_format.unsupported_reason)
-    return body_format.read(data, place)
+    try:
+        return body_format.read(data, place)
+    except RecursionError:  # JSON that could just be parsed may be too deep to quote or compare.
+        raise BadRequest(TOO_DEEP) from None
 
 
 def _replies(records: list[Record], work: Work) -> Iterator[Any]:

@@ -28,6 +28,7 @@ from sageserve.errors import BadRequest, SageserveError
 from sageserve.protocol.messages import Usage
 
 SMALL_WORK = 32  # Work of up to so many short texts never waits for larger work.
+TOO_DEEP = "The request is nested too deeply. Flatten it."
 
 
 class RawInput(NamedTuple):
@@ -105,7 +106,12 @@ class Runner:
         """Yield the text for one input as it is made, and then give the work its answer."""
         with self._turn([work], is_long=False) as turn:
             (item,) = self._check(work.entries, Budget(self._task.settings), turn)
-        call = functools.partial(self._call_alone, Pending(item, work, 0), False)
+
+        def call(extra: Parameters) -> None:
+            streamed = dataclasses.replace(item, parameters=item.parameters | extra)
+            with self._turn([work], is_long=False) as turn:
+                self._call([Pending(streamed, work, 0)], 1, turn)
+
         yield from stream_text(self._task.pipeline.tokenizer, (), call)
 
     @contextlib.contextmanager
@@ -113,12 +119,6 @@ class Runner:
         requests = [work.request for work in works if work.request]
         with self._lock.take(requests, is_long) as turn, torch.no_grad():
             yield turn
-
-    def _call_alone(self, pending: Pending, is_long: bool, extra: Parameters) -> None:
-        """Run an input in a turn of its own, with some more parameters."""
-        item = dataclasses.replace(pending.item, parameters=pending.item.parameters | extra)
-        with self._turn([pending.work], is_long) as turn:
-            self._call([pending._replace(item=item)], 1, turn)
 
     def _check(self, entries: list[RawInput], budget: Budget, turn: Turn) -> list[CheckedInput]:
         task, items = self._task, []
@@ -186,6 +186,8 @@ class Runner:
             has_begun = turn and (turn.has_called_model or not self._lock.sees_model_calls)
             if has_begun or status != 500 or not is_from_libraries(error):
                 raise
+            if isinstance(error, RecursionError):
+                raise BadRequest(TOO_DEEP) from error
             raise BadRequest(
                 f"The {self._task.name} pipeline refused the request: "
                 f"{' '.join(complaint.split()).rstrip('.'):.500}. Check its inputs and parameters."

@@ -20,7 +20,6 @@ from sageserve.backends.huggingface.generation.grammar import (
     calls_grammar,
     json_grammar,
 )
-from sageserve.backends.huggingface.generation.sequence import FinishReason
 from sageserve.backends.huggingface.generation.text import Vocabulary
 from sageserve.backends.huggingface.generation.tool_calls import CallReader, CallSyntax, find_syntax
 from sageserve.backends.huggingface.runner import RawInput
@@ -94,20 +93,10 @@ class ChatFormat(OpenAIFormat):
         )
         vocabulary = None if top_logprobs is None else self._completer.vocabulary
         names = [tool.function.name for tool in tools]
-        return [RawInput(completion, {}, place)], lambda _: _Writer(vocabulary, syntax, names).write
-
-    def whole_choice(self, parts: list[Fields]) -> Fields:
-        message = {key: value for part in parts for key, value in part["delta"].items()}
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        if "tool_calls" in message and not message["content"].strip():
-            message["content"] = None
-        reason = parts[-1]["finish_reason"]
-        return {"message": message, "logprobs": parts[1]["logprobs"], "finish_reason": reason}
+        return [RawInput(completion, {}, place)], lambda _: _Writer(vocabulary, syntax, names)
 
     @property
     def _template(self) -> ChatTemplate:
-        assert self._completer.template
         return self._completer.template
 
     @functools.cached_property
@@ -131,13 +120,12 @@ class ChatFormat(OpenAIFormat):
             refusal = limit.refusal(f"over {limit.tokens}", "Send fewer messages")
             raise too_long(refusal, "messages")
         for name in ("tools", "response_format"):
-            if reading.has_more_values(fields.get(name), _MAX_VALUES):
-                raise BadRequest(f"{name} has over {_MAX_VALUES} values. Shorten it.", param=name)
+            reading.check_json(fields.get(name), name, _MAX_VALUES)
 
     def _for_template(self, messages: list[Fields]) -> list[Fields]:
         """Give a developer's message a known role, and refuse calls that would be left out."""
         for index, message in enumerate(messages):
-            if message["role"] == "developer" and not self._template.names("developer"):
+            if message["role"] == "developer" and not self._template.mentions("developer"):
                 message["role"] = "system"
             if message["role"] == "tool" or "tool_calls" in message:
                 self._require_syntax(f"messages[{index}]")
@@ -170,40 +158,52 @@ class ChatFormat(OpenAIFormat):
 
 
 class _Writer:
-    """Turns one choice's deltas into its parts of chunks. Calls come whole, after the text."""
+    """Writes one choice of a chat. In a stream, calls come whole, after the text."""
 
     def __init__(
         self, vocabulary: Vocabulary | None, syntax: CallSyntax | None, names: list[str]
     ) -> None:
-        """With a vocabulary, the parts have logprobs."""
+        """With a vocabulary, the choice has logprobs. With a syntax, it may call these names."""
         self._vocabulary = vocabulary
         self._syntax = syntax
         self._reader = CallReader(syntax, names) if syntax else None
-        # OpenAI's SDK would count twice any logprobs in the first part of a later choice.
-        self._head = [_part({"role": "assistant", "content": ""})]
+        self._has_begun = False
 
-    def write(self, delta: Delta) -> list[Fields]:
-        text = self._reader.add(delta.text) if self._reader else delta.text
-        rest, calls = self._reader.finish() if self._reader and delta.finish_reason else ("", [])
-        head, self._head = self._head, []
-        parts = [*head, _part({"content": text + rest}, logprobs=self._logprobs(delta.tokens))]
-        if calls and self._syntax:
-            entries = [
-                {
-                    "index": index,
-                    "id": self._syntax.new_id(),
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for index, call in enumerate(calls)
-            ]
-            parts.append(_part({"tool_calls": entries}))
+    def chunks(self, delta: Delta) -> list[Fields]:
+        parts = []
+        if not self._has_begun:
+            # OpenAI's SDK would count twice any logprobs in the first chunk of a later choice.
+            parts.append(_part({"role": "assistant", "content": ""}))
+            self._has_begun = True
+        content, calls = self._read(delta)
+        parts.append(_part({"content": content}, logprobs=self._logprobs(delta.tokens)))
+        if calls:
+            numbered = [{"index": index} | call for index, call in enumerate(calls)]
+            parts.append(_part({"tool_calls": numbered}))
         if delta.finish_reason:
-            has_called = calls and delta.finish_reason is not FinishReason.LENGTH
-            parts.append(
-                _part({}, reason="tool_calls" if has_called else openai_reason(delta.finish_reason))
-            )
+            parts.append(_part({}, reason=_reason(delta, calls)))
         return parts
+
+    def whole(self, delta: Delta) -> Fields:
+        content, calls = self._read(delta)
+        message: Fields = {"role": "assistant", "content": content}
+        if calls:
+            message |= {"content": content if content.strip() else None, "tool_calls": calls}
+        logprobs = self._logprobs(delta.tokens)
+        return {"message": message, "logprobs": logprobs, "finish_reason": _reason(delta, calls)}
+
+    def _read(self, delta: Delta) -> tuple[str, list[Fields]]:
+        """Divide a delta's text into content and calls, which are known only at the end."""
+        if not (self._reader and self._syntax):
+            return delta.text, []
+        content = self._reader.add(delta.text)
+        if not delta.finish_reason:
+            return content, []
+        rest, calls = self._reader.finish()
+        return content + rest, [
+            {"id": self._syntax.new_id(), "type": "function", "function": call._asdict()}
+            for call in calls
+        ]
 
     def _logprobs(self, placed: Sequence[PlacedToken]) -> Fields | None:
         if not (vocabulary := self._vocabulary):
@@ -221,6 +221,11 @@ class _Writer:
                 for token, _ in placed
             ]
         }
+
+
+def _reason(delta: Delta, calls: list[Fields]) -> str | None:
+    reason = openai_reason(delta)
+    return "tool_calls" if calls and reason == "stop" else reason
 
 
 def _part(delta: Fields, logprobs: Fields | None = None, reason: str | None = None) -> Fields:

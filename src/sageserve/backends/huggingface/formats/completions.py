@@ -12,6 +12,7 @@ from sageserve.backends.huggingface.formats.openai import (
     openai_reason,
 )
 from sageserve.backends.huggingface.generation.choice import Delta, PlacedToken
+from sageserve.backends.huggingface.generation.text import Vocabulary
 from sageserve.backends.huggingface.runner import RawInput
 from sageserve.backends.huggingface.tasks import parameters as types
 from sageserve.backends.huggingface.tasks.interface import prefixing_refusals, text_of
@@ -65,22 +66,8 @@ class CompletionsFormat(OpenAIFormat):
         with prefixing_refusals("echo repeats each prompt n times. "):
             Budget(self._task.settings).add_reply(count * sum(map(len, echoes)))
 
-        def make_writer(index: int) -> Writer:
-            unsent = echoes[index // count]
-
-            def write(delta: Delta) -> list[Fields]:
-                nonlocal unsent
-                logprobs = None if top_logprobs is None else self._logprobs(delta.tokens)
-                reason = delta.finish_reason and openai_reason(delta.finish_reason)
-                text, unsent = unsent + delta.text, ""
-                return [{"text": text, "logprobs": logprobs, "finish_reason": reason}]
-
-            return write
-
-        return entries, make_writer
-
-    def whole_choice(self, parts: list[Fields]) -> Fields:
-        return parts[0]
+        vocabulary = None if top_logprobs is None else self._completer.vocabulary
+        return entries, lambda index: _Writer(vocabulary, echoes[index // count])
 
     def _text_of(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self._completer.vocabulary.decode(prompt)
@@ -97,21 +84,39 @@ class CompletionsFormat(OpenAIFormat):
             )
         return list(prompt)
 
-    def _logprobs(self, placed: Sequence[PlacedToken]) -> Fields:
-        def name(id: int) -> str:
-            spelling = self._completer.vocabulary.spelling(id)
-            try:
-                return spelling.decode()
-            except UnicodeDecodeError:  # Different parts of characters need different names.
-                return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-        tokens = [each.token for each in placed]
-        return {
-            "tokens": [name(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {name(id): value for id, value in (*token.top_logprobs, (token.id, token.logprob))}
-                for token in tokens
-            ],
-            "text_offset": [each.offset for each in placed],
-        }
+class _Writer:
+    """Writes one choice of a completion, which has the same shape in a stream."""
+
+    def __init__(self, vocabulary: Vocabulary | None, echo: str) -> None:
+        """With a vocabulary, the choice has logprobs. The echo goes before its first text."""
+        self._vocabulary = vocabulary
+        self._echo = echo
+
+    def chunks(self, delta: Delta) -> list[Fields]:
+        return [self.whole(delta)]
+
+    def whole(self, delta: Delta) -> Fields:
+        text, self._echo = self._echo + delta.text, ""
+        logprobs = _logprobs(self._vocabulary, delta.tokens) if self._vocabulary else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": openai_reason(delta)}
+
+
+def _logprobs(vocabulary: Vocabulary, placed: Sequence[PlacedToken]) -> Fields:
+    def name(id: int) -> str:
+        spelling = vocabulary.spelling(id)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:  # Different parts of characters need different names.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    tokens = [each.token for each in placed]
+    return {
+        "tokens": [name(token.id) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [
+            {name(id): value for id, value in (*token.top_logprobs, (token.id, token.logprob))}
+            for token in tokens
+        ],
+        "text_offset": [each.offset for each in placed],
+    }

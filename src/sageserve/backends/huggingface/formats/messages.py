@@ -1,13 +1,14 @@
 """Reads the messages, the tools and the `response_format` of a request in OpenAI's chat format."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sageserve.backends.huggingface.formats.interface import given_keys
 from sageserve.backends.huggingface.generation.grammar import Function, Schema
-from sageserve.backends.huggingface.tasks.interface import SURROGATE
+from sageserve.backends.huggingface.tasks.interface import refuse_half_character
 from sageserve.errors import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -39,6 +40,21 @@ def has_more_values(given: Any, limit: int) -> bool:
     return False
 
 
+def check_json(given: Any, place: str, max_values: float = math.inf) -> None:
+    """Refuse JSON that is too large or too deep to pass on as it is, or has half of a character."""
+    level, left = [given], max_values
+    for _ in range(_MAX_DEPTH):
+        _text("".join(each for each in level if isinstance(each, str)), place)
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if (left := left - sum(map(len, containers))) < 0:
+            raise BadRequest(f"{place} has over {max_values} values. Shorten it.", param=place)
+        level = [member for each in containers for member in each]  # An object gives its keys.
+        level += (value for each in containers if isinstance(each, dict) for value in each.values())
+        if not level:
+            return
+    raise BadRequest(f"{place} is nested over {_MAX_DEPTH} levels deep. Flatten it.", param=place)
+
+
 def read_messages(given: Any) -> list[dict[str, Any]]:
     """Return the messages as transformers' templates take them, each with a text as its content."""
     if not (isinstance(given, list) and given):
@@ -47,6 +63,7 @@ def read_messages(given: Any) -> list[dict[str, Any]]:
 
 
 def read_tools(given: Any) -> list[Tool]:
+    """Read the tools, which `check_json` has passed."""
     if not (isinstance(given, list) and len(given) <= _MAX_TOOLS):
         raise _wrong("tools", given, f"a list of up to {_MAX_TOOLS} tools")
     tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(given)]
@@ -78,7 +95,7 @@ def read_response_format(given: Any) -> Schema | None:
     if kind == "json_schema":
         place = "response_format.json_schema"
         about = _object(fields.get(kind), place, "name", "description", "schema", "strict")
-        return _schema(about.get("schema"), f"{place}.schema")
+        return _any_object(about.get("schema"), f"{place}.schema")
     if kind not in ("text", "json_object") or "json_schema" in fields:
         raise _wrong("response_format.type", kind, '"text", "json_object" or "json_schema"')
     return {"type": "object"} if kind == "json_object" else None
@@ -86,10 +103,10 @@ def read_response_format(given: Any) -> Schema | None:
 
 def _message(given: Any, place: str) -> dict[str, Any]:
     # Clients send a reply back with every key that they know, and leave the unused ones empty.
-    pairs = given.items() if isinstance(given, dict) else None
-    filled = {k: v for k, v in pairs if v or k == "content"} if pairs else given
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if value or key == "content"}
     known = ("role", "content", "tool_calls", "parsed", "provider_specific_fields", *_TEXT_KEYS)
-    fields = _object(filled, place, *known)
+    fields = _object(given, place, *known)
     if (role := fields.get("role")) not in _ROLES:
         raise _wrong(f"{place}.role", role, f"one of {', '.join(_ROLES)}")
     content = fields.get("content", "" if role == "assistant" else None)
@@ -110,9 +127,8 @@ def _content(given: Any, place: str) -> str:
     texts = []
     for index, part in enumerate(given):
         if not (isinstance(part, dict) and part.get("type") == "text"):
-            raise _wrong(
-                f"{place}[{index}]", part, 'of the type "text", as the model reads no other'
-            )
+            allowed = 'of the type "text", as the model reads no other'
+            raise _wrong(f"{place}[{index}]", part, allowed)
         _object(part, f"{place}[{index}]", "type", "text", "cache_control")
         texts.append(_text(part.get("text"), f"{place}[{index}].text"))
     return "\n".join(texts)
@@ -128,12 +144,13 @@ def _call(given: Any, place: str) -> dict[str, Any]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         raise _wrong(f"{place}.function.arguments", arguments, "a JSON object") from None
+    check_json(arguments, f"{place}.function.arguments")
     return {
         "id": _text(fields.get("id", ""), f"{place}.id"),
         "type": "function",
         "function": {
             "name": _text(function.get("name"), f"{place}.function.name"),
-            "arguments": _schema(arguments, f"{place}.function.arguments"),
+            "arguments": _any_object(arguments, f"{place}.function.arguments"),
         },
     }
 
@@ -147,7 +164,7 @@ def _tool(given: Any, place: str) -> Tool:
     if not re.fullmatch(r"[\w.:-]{1,128}", name := _text(function.get("name"), f"{place}.name")):
         raise _wrong(f"{place}.name", name, "1 to 128 letters, digits, dots, dashes or underscores")
     _text(function.get("description", ""), f"{place}.description")
-    arguments = _schema(function.get("parameters", _NO_ARGUMENTS), f"{place}.parameters")
+    arguments = _any_object(function.get("parameters", _NO_ARGUMENTS), f"{place}.parameters")
     is_strict = bool(function.pop("strict", False))
     for_template = {"type": "function", "function": function}
     return Tool(Function(name, {"type": "object", **arguments}, is_strict), for_template)
@@ -164,29 +181,16 @@ def _object(given: Any, place: str, *keys: str) -> dict[str, Any]:
     return fields
 
 
-def _schema(given: Any, place: str) -> Mapping[str, Any]:
-    """Check an object that is passed on as it is."""
+def _any_object(given: Any, place: str) -> Mapping[str, Any]:
     if not isinstance(given, dict):
         raise _wrong(place, given, "a JSON object")
-    level: list[Any] = [given]
-    for _ in range(_MAX_DEPTH):
-        _text("".join(each for each in level if isinstance(each, str)), place)
-        objects = [[*each, *each.values()] for each in level if isinstance(each, dict)]
-        lists = [each for each in level if isinstance(each, list)]
-        if not (level := [member for each in objects + lists for member in each]):
-            return given
-    raise BadRequest(f"{place} is nested over {_MAX_DEPTH} levels deep. Flatten it.", param=place)
+    return given
 
 
 def _text(given: Any, place: str) -> str:
     if not isinstance(given, str):
         raise _wrong(place, given, "a text")
-    if not given.isascii() and (half := SURROGATE.search(given)):
-        raise BadRequest(
-            f"{place} has half of a character, {half[0]!a}. Do not cut a text between the two "
-            "halves of a surrogate pair.",
-            param=place,
-        )
+    refuse_half_character(given, place, param=place)
     return given
 
 

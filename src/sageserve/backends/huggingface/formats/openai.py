@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from sageserve.backends.huggingface.bodies import ServerSentEvents
 from sageserve.backends.huggingface.formats.interface import (
@@ -28,8 +28,6 @@ from sageserve.backends.huggingface.tasks.text_generation import TextGeneration
 from sageserve.errors import BadRequest
 
 Fields = dict[str, Any]
-# A writer turns one choice's deltas into that choice's parts of chunks.
-Writer = Callable[[Delta], list[Fields]]
 
 TOP_LOGPROBS = integer(0, 20)
 
@@ -44,6 +42,16 @@ _UNUSED = (
     "prompt_cache_options",
     "prompt_cache_retention",
 )
+
+
+class Writer(Protocol):
+    """Writes one choice, either in a stream or in a whole reply."""
+
+    def chunks(self, delta: Delta) -> list[Fields]:
+        """Return the choice's entries in the chunks for its next delta."""
+
+    def whole(self, delta: Delta) -> Fields:
+        """Return the choice's entry in a whole reply, for a delta with all of its text."""
 
 
 class OpenAIFormat(BodyFormat):
@@ -95,7 +103,7 @@ class OpenAIFormat(BodyFormat):
             return head | {
                 "object": self.whole_object,
                 "choices": [
-                    {"index": index} | self.whole_choice(make_writer(index)(choice.whole))
+                    {"index": index} | make_writer(index).whole(choice.whole)
                     for index, choice in enumerate(choices)
                 ],
                 "usage": usage,
@@ -107,7 +115,7 @@ class OpenAIFormat(BodyFormat):
             for delta in deltas:
                 if delta.number not in writers:
                     writers[delta.number] = make_writer(delta.number)
-                for part in writers[delta.number](delta):
+                for part in writers[delta.number].chunks(delta):
                     yield frame | {"choices": [{"index": delta.number} | part]}
             if fields.get("stream_options", {}).get("include_usage"):
                 yield frame | whole()
@@ -123,10 +131,6 @@ class OpenAIFormat(BodyFormat):
         self, fields: Fields, place: str
     ) -> tuple[list[RawInput], Callable[[int], Writer]]:
         """Return the inputs, and what makes the writer for the choice with an index."""
-
-    @abstractmethod
-    def whole_choice(self, parts: list[Fields]) -> Fields:
-        """Join what a writer has made of all of a choice's text, for a reply that is no stream."""
 
     @property
     def _completer(self) -> Completer:
@@ -180,17 +184,23 @@ class OpenAIFormat(BodyFormat):
         )
 
 
-def openai_reason(finish_reason: FinishReason) -> str:
-    return "length" if finish_reason is FinishReason.LENGTH else "stop"
+def openai_reason(delta: Delta) -> str | None:
+    """Return OpenAI's `finish_reason`, which does not tell an end token from a stop string."""
+    if delta.finish_reason is None:
+        return None
+    return "length" if delta.finish_reason is FinishReason.LENGTH else "stop"
 
 
 def _sampling(fields: Fields) -> dict[str, Any]:
     """Translate the fields for `generate`. One that only matters for sampling turns that on."""
-    options = {name: fields[name] for name in ("repetition_penalty",) if name in fields}
-    given = {name: max(fields[name], 0) for name in _SAMPLING if name in fields}
-    if given.get("temperature", 1) < GREEDY_BELOW:
+    options = {name: fields[name] for name in fields.keys() & {"repetition_penalty"}}
+    if fields.get("temperature", 1) < GREEDY_BELOW:
         return options | {"do_sample": False}
-    return options | given | ({"do_sample": True} if given or fields.get("n", 1) > 1 else {})
+    # A `top_k` of -1 is none, as one of 0 is.
+    given = {name: max(fields[name], 0) for name in _SAMPLING if name in fields}
+    if given or fields.get("n", 1) > 1:
+        options["do_sample"] = True
+    return options | given
 
 
 def _logit_bias(vocabulary_size: int) -> ParameterType:

@@ -72,8 +72,9 @@ class RerankFormat(BodyFormat):
 
     def read(self, data: Any, place: str) -> Record:
         body = given_keys(data)
-        if "truncation" in body:  # Embeddings take this spelling too.
-            body.setdefault("truncate", body.pop("truncation"))
+        truncation = body.pop("truncation", None)  # Embeddings take this name too.
+        if truncation is not None and body.setdefault("truncate", truncation) != truncation:
+            raise BadRequest("truncate and truncation contradict each other. Give only one.")
         if len(keys := body.keys() & _OPTIONS) != 1:
             raise BadRequest(
                 'To rerank, send "query" with either "texts" or "documents", or else "text_pairs". '

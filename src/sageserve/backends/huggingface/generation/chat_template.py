@@ -1,5 +1,7 @@
 """Writes a chat as a model's tokens, in which only the template's own text can mark a turn."""
 
+import contextlib
+import functools
 import itertools
 import re
 import secrets
@@ -12,6 +14,8 @@ from sageserve.errors import BadRequest
 _PRIVATE_USE = range(0xF0000, 0x110000)  # These characters stand in for others.
 # A reply holds these marks, which begin no turn. So they stay tokens when a caller sends it back.
 _THOUGHT_MARKS = ("<think>", "</think>")
+_BRACKETED = re.compile(r"<+[^<>\s]+>+|\[[^][\s]+\]")
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
 class Chat(NamedTuple):
@@ -19,7 +23,9 @@ class Chat(NamedTuple):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    options: Mapping[str, Any] = {}
+    options: Mapping[str, Any] = {}  # These go to `apply_chat_template`.
+    # The assistant's messages are as the model wrote them, so their control tokens stay tokens.
+    has_raw_replies: bool = False
 
 
 class ChatTemplate:
@@ -39,15 +45,11 @@ class ChatTemplate:
         names = sorted(self._tokens, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
-    def render(self, chat: Chat, asks_for_reply: bool = True) -> str:
+    def render(self, chat: Chat) -> str:
+        """Write a chat as text, which asks for a reply unless the chat's options say otherwise."""
+        options = {"add_generation_prompt": True, **chat.options, "tokenize": False}
         try:
-            text = self._tokenizer.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                add_generation_prompt=asks_for_reply,
-                tokenize=False,
-                **chat.options,
-            )
+            text = self._tokenizer.apply_chat_template(chat.messages, tools=chat.tools, **options)
         except Exception as error:  # A template may raise anything for a chat that it cannot write.
             raise BadRequest(
                 f"The model's chat template cannot write these messages: {error!s:.300}",
@@ -58,14 +60,20 @@ class ChatTemplate:
     def encode(self, chat: Chat, text: str) -> list[int]:
         """Tokenise a chat that renders as `text`. What its messages spell stays text.
 
-        The chat is rendered again with a character of each control token replaced in its messages,
-        so that every such token that is left is the template's own.
+        The chat is rendered again with a character of each marker replaced in its messages, so that
+        every marker that is left is the template's own. A marker that is plain text has no other
+        spelling in tokens, so a message that holds one is refused.
         """
         stand_ins = self._stand_ins(text)
-        messages = [_masked(message, stand_ins) for message in chat.messages]
-        masked = chat._replace(messages=messages, tools=_translated(chat.tools, stand_ins))
-        parts = self.split(self.render(masked))
-        ids = self._ids(text)
+        masked = self.render(_masked(chat, stand_ins))
+        for marker in self._plain_markers:
+            if text.count(marker) > masked.count(marker):
+                raise BadRequest(
+                    f"A message holds {marker!r}, with which the model's chat template marks a "
+                    "turn, so the model would take it for one. Take it out of the message.",
+                    param="messages",
+                )
+        parts, ids = self.split(masked), self._ids(text)
         if [self._names[id] for id in ids if id in self._names] == parts[1::2]:
             return ids
         originals = {stand_in: original for original, stand_in in stand_ins.items()}
@@ -84,7 +92,7 @@ class ChatTemplate:
         """The ids of the control tokens around a model's thoughts, if it has such."""
         return [self.id_of(name) for name in _THOUGHT_MARKS if name in self._tokens]
 
-    def names(self, word: str) -> bool:
+    def mentions(self, word: str) -> bool:
         """Whether the template's code has this word as a whole string, such as a role."""
         return f"'{word}'" in self.source or f'"{word}"' in self.source
 
@@ -110,9 +118,29 @@ class ChatTemplate:
     def _is_marker(self, name: str) -> bool:
         return name in self.source and re.fullmatch(r"<.+>|\[.+\]", name) is not None
 
+    @functools.cached_property
+    def _plain_markers(self) -> list[str]:
+        """The words that mark a turn and are no tokens of their own, such as Llama 2's [/INST]."""
+        probe, markers = "(probe)", set()
+        for roles in (("user", "assistant", "user"), ("system", "user")):
+            with contextlib.suppress(BadRequest):  # Some templates take no system message.
+                text = self.render(Chat([{"role": role, "content": probe} for role in roles]))
+                for boundary in text.split(probe)[1:-1]:
+                    plain = self.split(boundary)[::2]
+                    markers.update(_BRACKETED.findall(" ".join(plain)))
+                    if len(plain) == 1:  # No control token keeps a message from spelling all of it.
+                        markers.add(boundary.strip())
+        # A bare word or a bare sign would be found in ordinary messages.
+        return sorted(
+            marker
+            for marker in markers.difference(_THOUGHT_MARKS)
+            if _PUNCTUATION.search(marker) and any(map(str.isalpha, marker))
+        )
+
     def _stand_ins(self, text: str) -> dict[int, int]:
-        """Map a character of each control token to one that is not in the text."""
-        signs = {(re.findall(r"[^\w\s]", name) or name)[0] for name in self._tokens}
+        """Map a character of each marker to one that is not in the text."""
+        markers = (*self._tokens, *self._plain_markers)
+        signs = {(_PUNCTUATION.findall(marker) or marker)[0] for marker in markers}
         used = set(text)
         unused = (code for code in _PRIVATE_USE if chr(code) not in used)
         if len(codes := list(itertools.islice(unused, len(signs)))) < len(signs):
@@ -150,13 +178,20 @@ class ChatTemplate:
         return list(encoding["input_ids"])
 
 
-def _masked(message: dict[str, Any], table: dict[int, int]) -> dict[str, Any]:
-    """Replace characters in all that a caller has written freely in a message."""
-    masked: dict[str, Any] = {key: _translated(value, table) for key, value in message.items()}
-    masked["role"] = message["role"]
-    for mark in _THOUGHT_MARKS if message["role"] == "assistant" else ():
-        masked["content"] = masked["content"].replace(mark.translate(table), mark)
-    return masked
+def _masked(chat: Chat, table: dict[int, int]) -> Chat:
+    """Replace characters in all that a caller has written freely in a chat."""
+    messages = []
+    for message in chat.messages:
+        masked = {key: _translated(value, table) for key, value in message.items()}
+        masked["role"] = message["role"]
+        if message["role"] == "assistant" and chat.has_raw_replies:
+            masked["content"] = message["content"]
+        elif message["role"] == "assistant":
+            for mark in _THOUGHT_MARKS:
+                masked["content"] = masked["content"].replace(mark.translate(table), mark)
+        messages.append(masked)
+    options = {name: _translated(value, table) for name, value in chat.options.items()}
+    return Chat(messages, _translated(chat.tools, table), options)
 
 
 def _translated(value: Any, table: dict[int, int]) -> Any:

@@ -121,8 +121,8 @@ def _rendered_calls(template: ChatTemplate, count: int, id_form: tuple[str, int]
 
     def render(*replies: dict[str, Any]) -> str:
         messages = [{"role": "user", "content": "Hi"}, *replies]
-        chat = Chat(messages, [{"type": "function", "function": _TOOL}])
-        return template.render(chat, asks_for_reply=not replies)
+        tools = [{"type": "function", "function": _TOOL}]
+        return template.render(Chat(messages, tools, {"add_generation_prompt": not replies}))
 
     function = {"name": _NAME, "arguments": _ARGUMENTS}
     calls = [

@@ -12,7 +12,7 @@ from sageserve.backends.huggingface.generation.plan import Plan, one_sequence, p
 from sageserve.backends.huggingface.generation.sampling import Constraint, Penalties, draw_seed
 from sageserve.backends.huggingface.generation.text import Detokenizer, Vocabulary
 from sageserve.backends.huggingface.tasks.decoding import Decoding
-from sageserve.backends.huggingface.tasks.interface import prefixing_refusals
+from sageserve.backends.huggingface.tasks.interface import prefixing_refusals, refuse_half_character
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
 from sageserve.backends.huggingface.tasks.tokens import TokenCounter
 from sageserve.errors import BadRequest
@@ -55,14 +55,18 @@ class Completer:
         self._counter = counter
         self._decoding = decoding
         self._tokenize = tokenize
-        tokenizer = pipeline.tokenizer
+        self._tokenizer = tokenizer = pipeline.tokenizer
         self.vocabulary = Vocabulary(tokenizer)
-        self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         # A fine-tuned chat model often ends its turn with a token that only its tokenizer names.
         ends = model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
         self._end_tokens.discard(None)
         self._compiler = GrammarCompiler(tokenizer, decoding.vocabulary_size, self._end_tokens)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        """The model's chat template, which it must have."""
+        return ChatTemplate(self._tokenizer)
 
     def job_for(self, completion: Completion, budget: Budget) -> GenerationJob:
         """Raise `BadRequest` if the model cannot take the input. The answer is the choices."""
@@ -92,15 +96,19 @@ class Completer:
             top_logprobs=top_logprobs,
         )
 
+    def chat_ids(self, chat: Chat) -> list[int]:
+        """Tokenise a chat, or raise `BadRequest` if the model cannot take it."""
+        text = self.template.render(chat)
+        refuse_half_character(text, "The chat")
+        return self._checked_ids(chat, text, functools.partial(self.template.encode, chat))
+
     def _prompt_ids(self, prompt: str | list[int] | Chat) -> list[int]:
         if isinstance(prompt, list):
             self._check_length(len(prompt), len(prompt), prompt)
             return prompt
-        if not isinstance(prompt, Chat):
+        if isinstance(prompt, str):
             return self._checked_ids(prompt, prompt, self._tokenize)
-        assert self.template
-        encode = functools.partial(self.template.encode, prompt)
-        ids = self._checked_ids(prompt, self.template.render(prompt), encode)
+        ids = self.chat_ids(prompt)
         if (index := self.template.left_out(prompt)) is not None:
             raise BadRequest(
                 f"The model's chat template would leave out messages[{index}]. Put its text into "

@@ -37,6 +37,14 @@ _MOVED_SEARCHES = (
     "force_words_ids",
     "low_memory",
 )
+# These parameters can forbid every token, or make a score overflow.
+_SCORE_CHANGERS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "exponential_decay_length_penalty",
+)
+_MAX_SCORE = 1e30  # The lowest temperature still leaves this a number.
 _MOVED = "that search needs code from the Hub. For it, pin transformers<4.56 and write a predict_fn"
 
 
@@ -130,6 +138,10 @@ class Decoding:
         if isinstance(temperature, float) and temperature < GREEDY_BELOW:
             del parameters["temperature"]
             parameters["do_sample"] = False
+        if not parameters.keys().isdisjoint(_SCORE_CHANGERS):
+            from transformers import LogitsProcessorList
+
+            parameters["logits_processor"] = LogitsProcessorList([_check_scores])
         stops = [as_list(parameters.pop(name, [])) for name in ("stop_strings", "stop_sequence")]
         if any(stops):
             from transformers import StoppingCriteriaList
@@ -197,13 +209,15 @@ class StopTexts:
     transformers' own first matches each text with the whole vocabulary, which can take seconds.
     """
 
-    def __init__(self, tokenizer: Any, stops: list[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: list[str], start: int = 0) -> None:
+        """The tokens before `start` are no part of any match. transformers' own reads them too."""
         self._tokenizer = tokenizer
+        self._start = start
         self._stops = stops
         self._span = max(len(stop.encode()) for stop in stops) + 2  # A token has at least one byte.
 
     def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        ends = tokens[:, -self._span :].tolist()
+        ends = tokens[:, self._start :][:, -self._span :].tolist()
         return torch.tensor(list(map(self._has_stopped, ends)), device=tokens.device)
 
     def _has_stopped(self, ids: list[int]) -> bool:
@@ -213,6 +227,19 @@ class StopTexts:
         )
         known = len(before.rstrip("\N{REPLACEMENT CHARACTER}"))  # A character may be incomplete.
         return any(stop in text[max(known - len(stop) + 1, 0) :] for stop in self._stops)
+
+
+def _check_scores(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Refuse scores from which no token can be chosen. This is a logits processor.
+
+    transformers would pick a forbidden token, or fail in its draw, which would break a GPU.
+    """
+    if not (scores.amax(-1).abs() < _MAX_SCORE).all():
+        raise BadRequest(
+            "The settings forbid every token that could come next, or make a score overflow. "
+            f"Ask for less with {', '.join(_SCORE_CHANGERS)}."
+        )
+    return scores
 
 
 def _defaults(pipeline: Any) -> Mapping[str, Any]:

@@ -31,13 +31,12 @@ from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest
 from sageserve.protocol.messages import Usage
 
-# No pipeline knows these parameters. The runner adds the last.
-_OWN_PARAMETERS = ("stop", "seed", "details", "meter")
+_OWN_PARAMETERS = ("stop", "seed", "details")  # No pipeline knows these.
 _SHORT = {"max_new_tokens": 8, "min_length": 0}
 
 
 class Generation(Task):
-    """A task that generates for each input by itself."""
+    """A task that generates for each input by itself, through `job_for` or else `generate`."""
 
     can_stream = is_slow = True
     steps: SharedSteps | None = None  # Set if the model's sequences can share their steps.
@@ -66,43 +65,47 @@ class Generation(Task):
         return self.decoding.resolve(parameters)
 
     def job_for(self, item: CheckedInput, is_served: bool) -> GenerationJob | None:
-        """Return the job for an input, or None if `run` is to call the pipeline for it.
+        """Return the job for an input, or None if `generate` is to call the pipeline for it.
 
-        An input that is not served is a trial, or comes from a script's own call.
+        An input that is not served is a trial, or comes from a script's own call. It must not start
+        the thread of the shared steps, since workers may yet be forked from this process.
         """
         return None
 
-    def run(self, items: list[CheckedInput], batch_size: int) -> list[Answer]:
+    def generate(self, item: CheckedInput, meter: Meter, extra: Parameters) -> Answer:
+        """Answer an input with transformers' own loop, which gets the `extra` options."""
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
-        (item,) = items
-        options = for_pipeline(item.parameters)
-        steps = _StepCounter(self._room(item), item.parameters["meter"])
-        criteria = [steps, *options.get("stopping_criteria", ())]
-        if stops := item.parameters.get("stop"):
-            criteria.append(StopTexts(self.pipeline.tokenizer, stops))
-        options["stopping_criteria"] = StoppingCriteriaList(criteria)
+        parameters, start = item.parameters, self._tokens_before(item)
+        steps = _StepCounter(self.decoding.room(start), meter)
+        criteria = [steps, *parameters.get("stopping_criteria", ())]
+        if stops := parameters.get("stop"):
+            criteria.append(StopTexts(self.pipeline.tokenizer, stops, start))
+        extra = extra | {"stopping_criteria": StoppingCriteriaList(criteria)}
         with contextlib.ExitStack() as stack:
-            stack.callback(steps.meter.end, id(steps))
-            if "seed" in item.parameters:
-                options["logits_processor"] = LogitsProcessorList(
-                    [_Seeding(item.parameters["seed"])]
-                )
+            stack.callback(meter.end, steps)
+            if "seed" in parameters:
+                processors = [*parameters.get("logits_processor", ()), _Seeding(parameters["seed"])]
+                extra["logits_processor"] = LogitsProcessorList(processors)
                 stack.callback(torch.seed)  # Later requests must not go on from that seed.
-            results = self.finish(item, self.pipeline(item.value, **options))
+            results = self._cut_at_stops(item, self._call_pipeline(item, extra))
         usage = self.usage(item) + Usage(generated_tokens=steps.count * len(results))
-        return [Answer(results, usage)]
+        return Answer(results, usage)
 
-    def finish(self, item: CheckedInput, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _tokens_before(self, item: CheckedInput) -> int:
+        """Return how many tokens of a generated sequence come before the new ones."""
+        raise NotImplementedError
+
+    def _call_pipeline(self, item: CheckedInput, extra: Parameters) -> list[dict[str, Any]]:
+        return list(self.pipeline(item.value, **for_pipeline(item.parameters) | extra))
+
+    def _cut_at_stops(self, item: CheckedInput, results: list[Any]) -> list[Any]:
         """Cut the pipeline's texts before their stop strings."""
         stops = item.parameters.get("stop", ())
         return [
             {k: before_stop(v, stops) if isinstance(v, str) else v for k, v in result.items()}
             for result in results
         ]
-
-    def _room(self, item: CheckedInput) -> int:
-        raise NotImplementedError
 
 
 class TextToText(Generation):
@@ -123,14 +126,12 @@ class TextToText(Generation):
         pipeline, counter = self.pipeline, self.counter
         self._check_languages(parameters)
         short = counter.shorten(text_of(value))
-        options = (
-            pipeline._preprocess_params
-            | pipeline._sanitize_parameters(**for_pipeline(parameters))[0]
-        )
+        own = pipeline._sanitize_parameters(**for_pipeline(parameters))[0]
+        options = pipeline._preprocess_params | own
         ids = pipeline.preprocess(short, **options)["input_ids"][0].tolist()
         if len(ids) > counter.limit.tokens:
             raise counter.refusal([value], len(ids), ASK_TO_TRUNCATE)
-        counter.check_ids(ids)
+        counter.check_row({"input_ids": ids})
         is_cut = truncates(options) and len(counter.ids(short)) > len(ids)
         return CheckedInput(short, parameters, len(ids), is_cut=is_cut)
 
@@ -139,8 +140,8 @@ class TextToText(Generation):
             return [each[0] for each in answers]
         return super().join(answers, inputs, parameters, is_list)
 
-    def _room(self, item: CheckedInput) -> int:
-        return self.decoding.room(1)
+    def _tokens_before(self, item: CheckedInput) -> int:
+        return 1
 
     @property
     def _translates(self) -> bool:
@@ -163,7 +164,7 @@ class TextToText(Generation):
                 raise BadRequest(f"The model has no language {code!r}. See its card for the codes.")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _StepCounter:
     """A stopping criterion that counts new tokens, and holds a model's own default to the limit."""
 
@@ -174,7 +175,7 @@ class _StepCounter:
 
     def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         checkpoint()  # A compiled model skips the one before each of its calls.
-        self.meter.count_token(id(self), time.monotonic())
+        self.meter.count_token(self, time.monotonic())
         if self._start is None:
             self._start = tokens.shape[1] - 1
         self.count = tokens.shape[1] - self._start
@@ -193,6 +194,7 @@ class _Seeding:
 
 
 def for_pipeline(parameters: Parameters) -> Parameters:
+    """Leave out the parameters that are sageserve's own."""
     return {name: value for name, value in parameters.items() if name not in _OWN_PARAMETERS}
 
 

@@ -30,7 +30,7 @@ Parameters = dict[str, Any]
 
 _SHORT_TEXT = 100  # The unit of work is a text of this many characters.
 CHARACTERS_PER_TOKEN = 4  # This is for estimates of work.
-SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_SORTED = 1024  # A longer list is sorted in parts of this many inputs.
 EXAMPLE_TEXT = "Anna liked the new bridge in Cologne."
 
@@ -46,7 +46,7 @@ class CheckedInput:
     is_cut: bool = False
     runs_alone: bool = False  # It cannot share a model call with other inputs.
     original: Any = None  # The text as it was sent, if `value` is only a part of that.
-    row: Row | None = None  # Its tokens, if they are kept for the model.
+    row: Row | None = None  # Its tokens, unless the request has too many to keep.
 
 
 class Group(NamedTuple):
@@ -214,12 +214,18 @@ def text_of(value: Any, name: str = "An input") -> str:
     if not isinstance(value, str):
         advice = 'Send such as {"inputs": "Some text"}.'
         raise BadRequest(f"{name} is {value!r:.100}, which is not a text. {advice}")
-    if not value.isascii() and (half := SURROGATE.search(value)):
+    refuse_half_character(value, name)
+    return value
+
+
+def refuse_half_character(text: str, name: str, param: str | None = None) -> None:
+    """Refuse a lone surrogate, which JSON can spell and no tokenizer can read."""
+    if not text.isascii() and (half := _SURROGATE.search(text)):
         raise BadRequest(
             f"{name} has half of a character, {half[0]!a}, at position {half.start()}. Do not cut "
-            "a text between the two halves of a surrogate pair."
+            "a text between the two halves of a surrogate pair.",
+            param=param,
         )
-    return value
 
 
 @contextlib.contextmanager

@@ -147,7 +147,8 @@ def _is_template(value: Any) -> bool:
 
 def labels(count: int) -> ParameterType:
     """Allow up to so many labels, as a list or between commas."""
-    several = list_of(either(TEXT, where("a number", lambda v: type(v) in (int, float))), count, 1)
+    finite = where("a number", lambda value: type(value) in (int, float) and abs(value) < math.inf)
+    several = list_of(either(TEXT, finite), count, 1)
 
     def convert(value: Any) -> Any:
         if isinstance(value, str):

@@ -10,6 +10,7 @@ import torch
 
 from sageserve.backends.huggingface.attention import CannotPack
 from sageserve.backends.huggingface.generation.allocator import CacheBudget
+from sageserve.backends.huggingface.generation.chat_template import Chat
 from sageserve.backends.huggingface.generation.choice import GeneratedChoice
 from sageserve.backends.huggingface.generation.jobs import GenerationJob
 from sageserve.backends.huggingface.generation.plan import Plan, can_plan, plan_of
@@ -50,7 +51,7 @@ class TextGeneration(Generation):
 
     @functools.cached_property
     def completer(self) -> Completer:
-        tokenize = functools.partial(self._tokenize, parameters=_UNCUT)
+        tokenize = functools.partial(self._preprocess, parameters=_UNCUT)
         return Completer(self.pipeline, self.counter, self.decoding, tokenize)
 
     @property
@@ -105,32 +106,12 @@ class TextGeneration(Generation):
         if isinstance(value, Completion):
             job = self.completer.job_for(value, budget)
             return CheckedInput(job, parameters, len(job.plan.prompt))
-        if is_chat(value):  # Cutting off a chat's end would lose its question.
-            parameters = parameters | {"truncation": False}
-        options = self.defaults | parameters
-        keeps_end = options.get("handle_long_generation") == "hole"
-        advice = "Send fewer or shorter messages" if is_chat(value) else ASK_TO_TRUNCATE
-        text = self._render(value, options) if is_chat(value) else text_of(value)
-        short = self.counter.shorten(text, "left" if keeps_end else None)
-        if len(short) < len(text) and (is_chat(value) or not (keeps_end or truncates(options))):
-            raise self.counter.refusal([text], 0, advice)
-        prompt = value if is_chat(value) else short
-
-        ids = uncut = self._tokenize(prompt, parameters | _UNCUT)
-        cutting: Parameters = {}
-        if keeps_end or truncates(options):
+        if not is_chat(value) and self._may_cut(parameters):
             parameters = self._with_default_length(parameters)
-            if truncates(options) and len(uncut) > (kept := self._kept_tokens(parameters)):
-                cutting["max_length"] = kept  # Here the pipeline hands it to the tokenizer.
-            ids = self._tokenize(prompt, parameters | cutting)
-        if len(ids) > self.counter.limit.tokens:
-            raise self.counter.refusal([text], len(ids), advice)
-        if self.decoding.room(len(ids)) < 1:
-            raise self.decoding.no_room(len(ids), advice)
-        self.counter.check_ids(ids)
-        parameters = self.decoding.with_length(parameters, max(len(ids), 1)) | cutting
-        is_cut = len(ids) < len(uncut)
-        return CheckedInput(prompt, parameters, len(ids), is_cut=is_cut, original=value)
+        ids, is_cut = self._tokenize(value, parameters)
+        self.decoding.with_length(parameters, max(len(ids), 1))  # This refuses too long a reply.
+        row = {"input_ids": ids} if budget.may_keep(len(ids)) else None
+        return CheckedInput(value, parameters, len(ids), is_cut=is_cut, row=row)
 
     def job_for(self, item: CheckedInput, is_served: bool) -> GenerationJob | None:
         if isinstance(item.value, GenerationJob):
@@ -139,22 +120,22 @@ class TextGeneration(Generation):
         is_wanted = (self.steps and is_served) or "seed" in given or given.get("details")
         if not (is_wanted and can_plan()):
             return None
-        inputs = self._preprocess(item.value, given)
-        _, options, last_options = self.pipeline._sanitize_parameters(**for_pipeline(given))
-        options = self.pipeline._forward_params | options
+        inputs, options, last_options = self._arguments_of_steps(item)
         plan = plan_of(functools.partial(self.pipeline.forward, dict(inputs), **options))
         if plan.unsupported_reason:
             self._explain(plan.unsupported_reason, given)
             return None
-        plan = plan._replace(max_length=min(plan.max_length, len(plan.prompt) + self._room(item)))
+        longest = len(plan.prompt) + self.decoding.room(item.tokens)
+        plan = plan._replace(max_length=min(plan.max_length, longest))
         seed = given["seed"] if "seed" in given else draw_seed()
 
         def answer(choices: list[GeneratedChoice]) -> Any:
-            ids = inputs["input_ids"] if inputs["input_ids"].numel() else None
-            outputs = {"input_ids": ids, "prompt_text": inputs["prompt_text"]}
-            outputs["generated_sequence"] = _as_generated(plan, choices)
-            options = self.pipeline._postprocess_params | last_options
-            results = self.finish(item, self.pipeline.postprocess(outputs, **options))
+            outputs = {
+                "input_ids": inputs["input_ids"] if item.tokens else None,
+                "prompt_text": inputs["prompt_text"],
+                "generated_sequence": _as_generated(plan, choices),
+            }
+            results = self._cut_at_stops(item, self.pipeline.postprocess(outputs, **last_options))
             if given.get("details"):
                 for index, choice in enumerate(choices):
                     results[index]["details"] = self._details(choice, seed + index, plan)
@@ -165,33 +146,57 @@ class TextGeneration(Generation):
         top_logprobs = 0 if given.get("details") else None
         return GenerationJob(plan, seed, stops, detokenizer, answer, top_logprobs=top_logprobs)
 
-    def finish(self, item: CheckedInput, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Cut each new text before its stop string, and echo the whole of a shortened prompt."""
-        stops = item.parameters.get("stop", ())
-        echoes = (self.defaults | item.parameters).get("return_full_text", True)
+    def _tokens_before(self, item: CheckedInput) -> int:
+        return item.tokens
+
+    def _call_pipeline(self, item: CheckedInput, extra: Parameters) -> list[dict[str, Any]]:
+        inputs, options, last_options = self._arguments_of_steps(item)
+        outputs = self.pipeline.forward(inputs, **options | extra)
+        return list(self.pipeline.postprocess(outputs, **last_options))
+
+    def _cut_at_stops(self, item: CheckedInput, results: list[Any]) -> list[Any]:
+        """Cut each new text before its stop string, and leave whole what repeats the prompt."""
+        prompt, stops = item.value, item.parameters.get("stop", ())
+
+        def cut(text: str, echo: str) -> str:
+            return echo + before_stop(text[len(echo) :], stops)
+
+        echoes = isinstance(prompt, str) and item.parameters.get("return_full_text", True)
         for result in results:
             text = result.get("generated_text")
-            if isinstance(text, list) and isinstance(content := text[-1].get("content"), str):
-                old = item.value[-1]["content"] if len(text) == len(item.value) else ""
-                text[-1]["content"] = old + before_stop(content[len(old) :], stops)
-            elif isinstance(text, str) and echoes and text.startswith(item.value):
-                result["generated_text"] = item.original + before_stop(
-                    text[len(item.value) :], stops
-                )
-            elif isinstance(text, str):
-                result["generated_text"] = before_stop(text, stops)
+            if isinstance(text, str):
+                echo = prompt if echoes and text.startswith(prompt) else ""
+                result["generated_text"] = cut(text, echo)
+            elif isinstance(text, list) and isinstance(content := text[-1].get("content"), str):
+                echo = prompt[-1]["content"] if len(text) == len(prompt) else ""
+                text[-1]["content"] = cut(content, echo)
         return results
 
-    def _explain(self, unsupported_reason: str, given: Parameters) -> None:
+    def _arguments_of_steps(self, item: CheckedInput) -> tuple[Parameters, Parameters, Parameters]:
+        """Return the inputs and options of the pipeline's `forward`, and its last step's options.
+
+        Its first step is skipped, since `check` has made the tokens.
+        """
+        from transformers.pipelines.text_generation import Chat as PipelineChat
+
+        pipeline, value = self.pipeline, item.value
+        ids = item.row["input_ids"] if item.row else self._tokenize(value, item.parameters)[0]
+        input_ids = torch.tensor([ids], dtype=torch.long)
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": torch.ones_like(input_ids),
+            "prompt_text": PipelineChat(value) if is_chat(value) else value,
+        }
+        parameters = self.decoding.with_length(for_pipeline(item.parameters), max(len(ids), 1))
+        _, forward, last = pipeline._sanitize_parameters(**parameters)
+        return inputs, pipeline._forward_params | forward, pipeline._postprocess_params | last
+
+    def _explain(self, reason: str, given: Parameters) -> None:
         """Say once why such inputs go to `generate`, or refuse one that needs our sequences."""
         if given.get("details"):
-            raise BadRequest(
-                f"details cannot be given with {unsupported_reason}. Leave one of them out."
-            )
-        if self.steps and self._notices.allow(unsupported_reason):
-            log.info(
-                "Requests with %s run one by one, outside the shared steps.", unsupported_reason
-            )
+            raise BadRequest(f"details cannot be given with {reason}. Leave one of them out.")
+        if self.steps and self._notices.allow(reason):
+            log.info("Requests with %s run one by one, outside the shared steps.", reason)
 
     def _details(self, choice: GeneratedChoice, seed: int, plan: Plan) -> dict[str, Any]:
         """Describe a sequence as Text Generation Inference does."""
@@ -212,8 +217,34 @@ class TextGeneration(Generation):
             ],
         }
 
-    def _room(self, item: CheckedInput) -> int:
-        return self.decoding.room(item.tokens)
+    def _tokenize(self, value: Any, parameters: Parameters) -> tuple[list[int], bool]:
+        """Return an input's tokens and whether they are cut, or refuse it.
+
+        A chat is never cut, since that would lose its instructions or its question.
+        """
+        options, counter = self.defaults | parameters, self.counter
+        if is_chat(value):
+            return self.completer.chat_ids(self._as_chat(value, options)), False
+        keeps_end = options.get("handle_long_generation") == "hole"
+        short = counter.shorten(text_of(value), "left" if keeps_end else None)
+        if len(short) < len(value) and not self._may_cut(parameters):
+            raise counter.refusal([value], 0, ASK_TO_TRUNCATE)
+        ids = uncut = self._preprocess(short, parameters | _UNCUT)
+        if truncates(options) and len(uncut) > (kept := self._kept_tokens(parameters)):
+            # Here the pipeline hands `max_length` to the tokenizer.
+            ids = self._preprocess(short, parameters | {"max_length": kept})
+        elif keeps_end:
+            ids = self._preprocess(short, parameters)
+        if len(ids) > counter.limit.tokens:
+            raise counter.refusal([value], len(ids), ASK_TO_TRUNCATE)
+        if self.decoding.room(len(ids)) < 1:
+            raise self.decoding.no_room(len(ids), ASK_TO_TRUNCATE)
+        counter.check_ids(ids)
+        return ids, len(ids) < len(uncut)
+
+    def _may_cut(self, parameters: Parameters) -> bool:
+        options = self.defaults | parameters
+        return options.get("handle_long_generation") == "hole" or truncates(options)
 
     def _with_default_length(self, parameters: Parameters) -> Parameters:
         """Fix the number of new tokens, since it decides how much of a long prompt is kept."""
@@ -231,47 +262,48 @@ class TextGeneration(Generation):
         asked = parameters.get("max_length", math.inf) - (0 if new_tokens else 1)
         return int(max(min(longest, left, asked), 1))
 
-    def _render(self, chat: list[Any], options: Parameters) -> str:
-        """Write a chat as the text that is to be tokenised, to learn whether it is far too long."""
+    def _as_chat(self, messages: list[Any], options: Parameters) -> Chat:
+        """Check a chat under `inputs`, and give it the options that the pipeline would."""
         if not self.pipeline.tokenizer.chat_template:
             raise BadRequest('This model has no chat template. Send a text under "inputs".')
-        if len(chat) > self.counter.limit.tokens:
-            raise self.counter.limit.refusal(f"over {len(chat)}", "Send fewer messages")
-        extras = {name: options[name] for name in ("tools", "documents") if name in options}
-        try:
-            return str(self.pipeline.tokenizer.apply_chat_template(chat, tokenize=False, **extras))
-        except Exception as error:  # A template may raise anything for a chat that it cannot write.
-            raise BadRequest(
-                f"The model's chat template cannot write these messages: {error!s:.300}. "
-                'Each needs a "role" and, for most models, a text as its "content".'
-            ) from None
+        if len(messages) > self.counter.limit.tokens:
+            raise self.counter.limit.refusal(f"over {len(messages)}", "Send fewer messages")
+        for message in messages:
+            if not (isinstance(message, dict) and message.keys() >= {"role", "content"}):
+                raise BadRequest(f'The message {message!r:.100} needs a "role" and a "content".')
+        last = messages[-1]
+        if (continues := options.get("continue_final_message")) is None:
+            continues = last["role"] == "assistant"
+        # The pipeline adds the new text to that of the last message.
+        is_extended = continues and options.get("return_full_text", True)
+        if is_extended and not isinstance(last["content"], str):
+            raise BadRequest('The last message is continued, so its "content" must be a text.')
+        for_template = {
+            "add_generation_prompt": not continues,
+            "continue_final_message": continues,
+            "documents": options.get("documents"),
+            **(options.get("tokenizer_encode_kwargs") or {}),
+        }
+        return Chat(messages, options.get("tools"), for_template, has_raw_replies=True)
 
-    def _tokenize(self, prompt: Any, parameters: Parameters) -> list[int]:
-        return list(self._preprocess(prompt, parameters)["input_ids"][0].tolist())
-
-    def _preprocess(self, prompt: Any, parameters: Parameters) -> Any:
-        """Tokenise through the pipeline, whose rules for prefixes and chats vary by version."""
-        from transformers.pipelines.text_generation import Chat
-
+    def _preprocess(self, text: str, parameters: Parameters) -> list[int]:
+        """Tokenise through the pipeline, whose rules for prefixes vary by version."""
         pipeline, parameters = self.pipeline, for_pipeline(parameters)
         options = pipeline._preprocess_params | pipeline._sanitize_parameters(**parameters)[0]
         options |= {name: parameters[name] for name in _UNCUT if name in parameters}
-        return pipeline.preprocess(Chat(prompt) if is_chat(prompt) else prompt, **options)
+        options.pop("padding", None)  # A prompt runs by itself, with no mask.
+        return list(pipeline.preprocess(text, **options)["input_ids"][0].tolist())
 
 
 def _as_generated(plan: Plan, choices: list[GeneratedChoice]) -> torch.Tensor:
     """Write sequences as the pipeline's last step gets them from `generate`."""
     longest = max(len(choice.tokens) for choice in choices)
     rows = [[token.id for token in choice.tokens] for choice in choices]
-    return torch.tensor(
-        [[plan.prompt + row + [plan.padding] * (longest - len(row)) for row in rows]]
-    )
+    padded = [plan.prompt + row + [plan.padding] * (longest - len(row)) for row in rows]
+    return torch.tensor([padded])
 
 
 def is_chat(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and "role" in value[0]
-    )
+    """Whether an input is a list of messages."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "role" in first
