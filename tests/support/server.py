@@ -44,11 +44,11 @@ def clean_environment():
 
 def until(condition, seconds=60, what=None):
     """Poll until the condition gives something true, and return that."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             pytest.fail(f"Still waiting after {seconds} s for {what or condition}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 10, 0.15))  # Polls take CPU time from what they wait for.
     return result
 
 
