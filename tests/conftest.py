@@ -5,6 +5,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
 # Tests run side by side, and torch's idle threads would spin on the cores that the others need.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"  # No test needs a fast package.
 pytest.register_assert_rewrite("support")
 
 

@@ -12,6 +12,8 @@ from support.websocket import Socket
 from sageserve import testing
 from sageserve.models.packaging import package_mar
 
+pytestmark = pytest.mark.only_on("direct")
+
 SECRET = "cannot reach db://shop:secret@orders"
 FAIL = f"raise OSError({SECRET!r})"
 HOOKS = f"""
@@ -179,7 +181,6 @@ def test_a_loads_cause_keeps_its_text(endpoint):
     assert "Odd: (its text cannot be shown" in endpoint.refusal(mute).message
 
 
-@pytest.mark.only_on("direct")
 def test_a_websockets_reason(tmp_path):
     script = f"def stream_fn(messages, model):\n    {FAIL}\n    yield"
     with Server(base_with(tmp_path, script), SAGEMAKER_MODEL_SERVER_WORKERS=1) as server:
@@ -190,7 +191,6 @@ def test_a_websockets_reason(tmp_path):
         assert server.logged(f"Request {id} failed with 500: OSError: {SECRET}")
 
 
-@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("details", [False, True])
 def test_a_handler_services_traceback_and_the_setting(tmp_path, details):
     variables = {
@@ -228,7 +228,6 @@ def test_on_torchserves_own_worker(tmp_path):
         assert stock.server.logged(SECRET)
 
 
-@pytest.mark.only_on("direct")
 def test_an_endpoint_in_a_test_shows_the_text_unless_told_not_to(tmp_path):
     folder = write_model(tmp_path, HOOKS)
     for env, is_shown in [({}, True), ({"SAGESERVE_ERROR_DETAILS": "false"}, False)]:

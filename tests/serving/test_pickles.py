@@ -20,6 +20,8 @@ from support.server import Server
 
 from sageserve.testing import Endpoint
 
+pytestmark = pytest.mark.only_on("direct")
+
 NUMBERS, OBJECTS = np.array([[1, 2]]), np.array([{"a": None}])
 PICKLES = [npy(OBJECTS), pickle.dumps(OBJECTS), saved(np.savez, NUMBERS, OBJECTS)]
 ECHO = """
@@ -90,7 +92,6 @@ def test_a_native_handler_gets_no_pickle(endpoint):
     assert_takes_only_numbers(endpoint.load(native_archive(endpoint.folder())))
 
 
-@pytest.mark.only_on("direct")
 def test_a_handler_service_gets_no_pickle_from_a_preloaded_decoder(tmp_path):
     variables = {
         "SAGEMAKER_HANDLER": "service",
@@ -108,14 +109,12 @@ def test_a_handler_on_torchserves_own_worker_gets_no_pickle(tmp_path):
         assert_takes_only_numbers(stock.load(native_archive(stock.folder())))
 
 
-@pytest.mark.only_on("direct")
 def test_the_variable_lets_pickles_in(tmp_path):
     variables = {"SAGESERVE_ALLOW_PICKLE": "true", "SAGEMAKER_MODEL_SERVER_WORKERS": 1}
     with Server(base_with(tmp_path, DECODERS["name"] + ECHO), **variables) as server:
         assert server.ready().invoke(npy(OBJECTS), NPY).body == b"[{'a': None}]"
 
 
-@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("decoder", DECODERS.values(), ids=DECODERS)
 def test_each_endpoint_in_one_process_follows_its_own_variable(tmp_path, decoder):
     folder = write_model(tmp_path, decoder + ECHO)
@@ -145,7 +144,6 @@ def test_a_scripts_own_files_may_still_hold_pickles(endpoint):
     assert reply.json() == OBJECTS.tolist()
 
 
-@pytest.mark.only_on("direct")
 def test_the_guard_imports_nothing_heavy():
     source = "import sys, sageserve.backends.guards as g; g.install(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", source], text=True).split()

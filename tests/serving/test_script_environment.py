@@ -9,6 +9,8 @@ from support.models import PUPPET, assert_predicts, base_with, write_model
 from support.server import Server
 from support.wheels import build_wheel
 
+pytestmark = pytest.mark.only_on("direct")
+
 ROWS = [[1.0, 2.0, 3.0, 4.0]]
 TOKEN = "made-up-session-token"
 USE_BOTO3 = """
@@ -26,7 +28,6 @@ def needing(folder, *wheels):
     return write_model(folder, PUPPET, {"code/requirements.txt": "\n".join(lines)})
 
 
-@pytest.mark.only_on("direct")
 @pytest.mark.parametrize(
     ("level", "script"),
     [
@@ -81,7 +82,6 @@ def test_dotenv_finds_the_file_beside_the_script(endpoint):
     assert model.run("reply = [os.environ.get('THRESHOLD')]").json() == ["0.9"]
 
 
-@pytest.mark.only_on("direct")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_multiprocessing_runs_a_scripts_functions(endpoint, method):
     model = endpoint.script(PUPPET, {"code/work.py": "def double(n): return 2 * n"})
@@ -115,8 +115,12 @@ def test_a_script_without_hooks_gets_a_warning_and_is_named_in_a_load_error(endp
     assert "Did you mean model_fn?" in message
 
 
-@pytest.mark.parametrize("alone", [True, False], ids=["single", "multi"])
-def test_the_models_environment_is_active(endpoint, tmp_path, alone):
+@pytest.mark.parametrize(
+    "alone",
+    [pytest.param(True, marks=pytest.mark.only_on("torchserve")), False],
+    ids=["single", "multi"],
+)
+def test_the_models_environment_is_active(request, tmp_path, alone):
     wheel = ("tool", "1.0", "def main(): print('built')", (), {"tool": "tool:main"})
     code = """if True:
         from subprocess import check_output as ask
@@ -128,11 +132,11 @@ def test_the_models_environment_is_active(endpoint, tmp_path, alone):
         with Server(tmp_path, SAGEMAKER_TS_MIN_WORKERS=1) as server:
             reply = server.ready().invoke({"run": code})
     else:
+        endpoint = request.getfixturevalue("endpoint")
         reply = endpoint.load(needing(endpoint.folder(), wheel)).run(code)
     assert reply.json() == ["built\n", True]
 
 
-@pytest.mark.only_on("direct")
 def test_pins_that_our_worker_cannot_run_with_give_way(endpoint):
     pins = [("sagemaker-inference", "1.5.0"), ("orjson", "2.0"), ("other", "1.0")]
     model = endpoint.load(needing(endpoint.folder(), *pins))
@@ -141,14 +145,12 @@ def test_pins_that_our_worker_cannot_run_with_give_way(endpoint):
     assert "asks for orjson 2.0, sagemaker-inference 1.5.0, which" in endpoint.server.log
 
 
-@pytest.mark.only_on("direct")
 def test_a_pin_that_breaks_the_worker_is_named(endpoint):
     pins = [("typing-extensions", "3.7"), ("iniconfig", "0.1")]
     message = endpoint.try_load(needing(endpoint.folder(), *pins)).message
     assert "with typing-extensions 3.7, and then our worker cannot start: " in message
 
 
-@pytest.mark.only_on("direct")
 def test_a_missing_wheel_gets_one_sentence_with_its_path(tmp_path):
     files = {"code/requirements.txt": "--no-index\nwheels/gone-1.0-py3-none-any.whl"}
     with Server(base_with(tmp_path, files=files)) as server:

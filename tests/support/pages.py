@@ -1,6 +1,7 @@
 """The manual's pages, and a reader who types what they show."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -38,6 +39,7 @@ class Block:
         return [(line, "") for line in text.splitlines()] if self.language == "sh" else []
 
 
+@functools.cache
 def tokens(page):
     return MarkdownIt("commonmark").enable("table").parse((ROOT / page).read_text())
 
