@@ -25,12 +25,12 @@ from sageserve.worker.intermediate import read_chunks
 TOKENS = [b"\r\n", b"\\", b"\\u", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"$$", b"{", b"[" * 999]
 
 
-def mutate(chance, sample):
+def mutate(rng, sample):
     data = bytearray(sample)
-    for _ in range(chance.randrange(1, 5)):
-        at, other = chance.randrange(len(data) + 1), chance.randrange(len(sample))
-        pieces = [b"", chance.randbytes(1), chance.choice(TOKENS), sample[other : other + 40]]
-        data[at : at + chance.choice([0, 1, 4, 20])] = chance.choice(pieces)
+    for _ in range(rng.randrange(1, 5)):
+        at, other = rng.randrange(len(data) + 1), rng.randrange(len(sample))
+        pieces = [b"", rng.randbytes(1), rng.choice(TOKENS), sample[other : other + 40]]
+        data[at : at + rng.choice([0, 1, 4, 20])] = rng.choice(pieces)
     return bytes(data)
 
 
@@ -63,15 +63,15 @@ class Echo:
         return lambda *args: None
 
 
-def http(chance, data):
-    asyncio.run(converse(chance, data))
+def http(rng, data):
+    asyncio.run(converse(rng, data))
 
 
-async def converse(chance, data):
+async def converse(rng, data):
     echo, limits = Echo(), BodyLimits(10_000, 20_000, Descriptors())
     connection = Connection(GatewayState(echo, limits, 1, False))
     connection.connection_made(echo)
-    step = chance.choice([1, 7, 10_000])
+    step = rng.choice([1, 7, 10_000])
     for at in range(0, len(data), step):
         connection.data_received(data[at : at + step])
         while echo.is_paused:  # The connection works through the rest in later turns of the loop.
@@ -81,16 +81,16 @@ async def converse(chance, data):
     assert limits.free == 20_000
 
 
-def batch(chance, data):
+def batch(rng, data):
     connection.read_command(data)
 
 
-def intermediate(chance, data):
+def intermediate(rng, data):
     with contextlib.suppress(SageserveError, UnicodeDecodeError):
         read_chunks(data)
 
 
-def config(chance, data):
+def config(rng, data):
     with tempfile.NamedTemporaryFile() as file, contextlib.suppress(SettingError):
         Path(file.name).write_bytes(data)
         user = UserConfig.read({"TS_CONFIG_FILE": file.name, "A": "1"})
@@ -112,18 +112,22 @@ SAMPLES = {
     config: b'# c\na\\ b = \\u00e9$$A$$\nmodels={"m": {"1": {\\\n "batchSize": 2}}}\r\nc:\\ud83d\n',
 }
 
-if __name__ == "__main__":
-    seconds, seed = [*map(int, sys.argv[1:]), *(15, 0)[len(sys.argv) - 1 :]]
-    chance = random.Random(seed)
+
+def main(seconds=15, seed=0):
+    rng = random.Random(seed)
     for target, sample in SAMPLES.items():
         cases, deadline = 0, time.monotonic() + seconds
         while (began := time.monotonic()) < deadline:
-            data = mutate(chance, sample)
+            data = mutate(rng, sample)
             try:
-                target(chance, data)
+                target(rng, data)
                 assert time.monotonic() - began < 5, "too slow"
             except Exception:
                 print(f"{target.__name__} fails on {data!r}")
                 raise
             cases += 1
         print(f"{target.__name__}: {cases} cases")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -46,6 +46,27 @@ def test_half_of_a_character_in_a_chat_under_inputs_is_named(llama):
     assert "half of a character" in llama.refusal({"inputs": [lm.user("\ud800")]})
 
 
+@pytest.mark.parametrize(
+    ("task", "head", "body"),
+    [
+        (
+            "question-answering",
+            "QuestionAnswering",
+            {"question": "a", "context": "a " * 40_000 + "\ud800"},
+        ),
+        (
+            "token-classification",
+            "TokenClassification",
+            {"inputs": ["\ud800"], "is_split_into_words": True},
+        ),
+    ],
+    ids=["late in a context", "in a word"],
+)
+def test_half_of_a_character_is_refused_before_the_model_runs(task, head, body, tmp_path):
+    folder = tiny_models.save(tiny_models.bert(getattr(transformers, f"BertFor{head}")), tmp_path)
+    assert "half of a character" in Served(task, folder).refusal(body)
+
+
 def test_deep_nesting_is_refused_by_that_name(llama, tmp_path):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)

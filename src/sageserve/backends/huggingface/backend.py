@@ -75,7 +75,8 @@ class HuggingFaceBackend(ModelBackend):
         if not isinstance(task := caller.task, PassThroughTask):
             self._columns = bodies.Columns(task.parts, {"parameters", *task.parameter_types})
         setup.replace_forward(model)
-        # Packing needs the model's own layers, and a quantized runtime gets its inputs singly.
+        # Packing needs the model's own layers. A quantized runtime gets its inputs singly, since
+        # it may scale them together.
         runtime = _runtime_of(model)
         if runtime is None or runtime.is_exact:
             task.prove_grouping(SpeedupLimits() if runtime else _speedup_limits(setup))
@@ -117,7 +118,7 @@ class HuggingFaceBackend(ModelBackend):
         return data
 
     def group(self, inputs: dict[Request, Any]) -> Iterator[dict[Request, Any]]:
-        """Run the small requests together and first, and then each large one by itself."""
+        """Run the small requests together and first, so that none waits for a large one."""
         if len(inputs) == 1:
             yield inputs
             return

@@ -175,7 +175,8 @@ class Runner:
     def _blaming_caller(self, turn: Turn | None = None) -> Iterator[None]:
         """Make a 400 of what transformers raises before the model begins.
 
-        A pipeline does checks of its own, but has no type of exception for a bad input.
+        A pipeline does checks of its own, but has no type of exception for a bad input. So the
+        lock's hook on the model decides: from its first call on, a failure is ours.
         """
         try:
             yield

@@ -1,7 +1,8 @@
 """Has transformers' `generate` do its set-up for a prompt, and stops it before its loop.
 
 The set-up merges the settings of a request, a pipeline and a model, and makes logits processors of
-them. Since version 4.56 it can hand these to a function of ours, in place of its own loop.
+them. Since version 4.56 it can hand these to a function of ours, in place of its own loop. So
+every setting means here what it means to `generate`.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 A step is one call of the model. It reads the latest token of each running sequence, and a chunk of
 the prompts that have come, so that a long prompt holds up no stream. Between two steps, sequences
 join and leave.
+
+transformers' `generate_batch` would not do. Its constructor differs between versions, and all of
+its requests share one random generator, so that no seed could repeat a text.
 """
 
 import threading

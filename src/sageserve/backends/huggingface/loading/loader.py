@@ -125,7 +125,6 @@ class _Loader:
             import transformers
 
             from sageserve.backends.huggingface.loading import onnx_weights, task_names
-            from sageserve.backends.huggingface.pipelines import cross_encoder
 
             trust, asked = self.trusts_code, self.settings.hf_task
             config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust)
@@ -139,10 +138,7 @@ class _Loader:
             options = {part: str(folder), "trust_remote_code": trust} | self.options
             name = task_names.pipeline_name(task, config, asked)
             pipeline = transformers.pipeline(name, model, **options | {"device": "cpu"})
-            cross_encoder.attach_settings(pipeline, folder)
-            model.name_or_path = config.name_or_path = str(found.model)
-            if "tokenizer" not in self.options and _lacks_vocabulary(pipeline.tokenizer, folder):
-                raise _no_tokenizer(found.model)
+            self._finish(pipeline, folder, found.model)
         return pipeline
 
     def load_with_adapter(self, found: Pretrained, adapter: Adapter, base_folder: Path) -> Any:
@@ -198,7 +194,6 @@ class _Loader:
         import transformers
 
         from sageserve.backends.huggingface.loading import shared_base, task_names, weights
-        from sageserve.backends.huggingface.pipelines import cross_encoder
 
         transformers.logging.disable_progress_bar()  # Progress bars would clutter the log.
         trust, asked = self.trusts_code, self.settings.hf_task
@@ -222,14 +217,20 @@ class _Loader:
             if is_tokenizers and not ("tokenizer" in options or present(folder, *TOKENIZER_FILES)):
                 raise _no_tokenizer(source) from error
             raise
-        cross_encoder.attach_settings(pipeline, folder)
-        pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
         weights.refuse_wrapped_model(report, source)
         weights.remove_random_pooler(report, pipeline)
         weights.release_files(pipeline.model)
-        if "tokenizer" not in options and _lacks_vocabulary(pipeline.tokenizer, folder):
-            raise _no_tokenizer(source)
+        self._finish(pipeline, folder, source)
         return pipeline, task, report
+
+    def _finish(self, pipeline: Any, folder: Path, source: Path) -> None:
+        """Take the last steps that need `folder`, which may be gone after the load."""
+        from sageserve.backends.huggingface.pipelines import cross_encoder
+
+        if "tokenizer" not in self.options and _lacks_vocabulary(pipeline.tokenizer, folder):
+            raise _no_tokenizer(source)
+        cross_encoder.attach_settings(pipeline, folder)
+        pipeline.model.name_or_path = pipeline.model.config.name_or_path = str(source)
 
     def _can_share(self, config: Any) -> bool:
         """Return whether other models could use the very pages of this one's weights."""

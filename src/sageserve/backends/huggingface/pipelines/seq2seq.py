@@ -1,4 +1,7 @@
-"""The pipeline from text to text, with the replies of transformers 4.57."""
+"""The pipeline from text to text, with the replies of transformers 4.57.
+
+That version's pipeline overrules a model's own `num_beams` and `max_length`. This one follows them.
+"""
 
 from typing import Any
 

@@ -13,6 +13,7 @@ from sageserve.backends.huggingface.tasks.interface import (
     Parameters,
     SpeedupLimits,
     Task,
+    refuse_half_character,
 )
 from sageserve.backends.huggingface.tasks.limits import Budget, OverLimit
 from sageserve.backends.huggingface.tasks.parameters import FLAG, ParameterType, integer
@@ -56,6 +57,8 @@ class ExtractiveAnswering(Task):
         question, context = fields.get("question", ""), fields.get("context", "")
         if not (_has_text(question) and _has_text(context)):
             raise BadRequest('Each input must be like {"question": "...", "context": "..."}.')
+        refuse_half_character(question, "The question")
+        refuse_half_character(context, "The context")
         counter = self.counter
         length, overlap = self._windowing(parameters)
         # The dash stands for the context, so that the count has all special tokens of a pair.

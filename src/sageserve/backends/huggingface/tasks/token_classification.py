@@ -132,7 +132,7 @@ class TokenClassification(EncoderTask):
     def _check_words(self, words: Any, parameters: Parameters) -> CheckedInput:
         if not (isinstance(words, list) and words and all(isinstance(w, str) for w in words)):
             raise BadRequest("With is_split_into_words, an input must be a list of words.")
-        text = " ".join(words)
+        text = text_of(" ".join(words))
         is_whole = len(self.counter.shorten(text)) == len(text)
         ids = self.counter.ids(words, is_split_into_words=True) if is_whole else []  # type: ignore[arg-type]
         if not is_whole or len(ids) > self._max_length:
