@@ -74,9 +74,9 @@ def freeze_for_forks() -> None:
     Buffers are emptied, or each fork would write their contents again. The objects are frozen, or
     a fork's garbage collections would write to the page of every one.
     """
-    _flush_buffers()
     _frozen_buffers.extend(map(weakref.ref, _own_buffers()))
     gc.freeze()
+    _flush_buffers()  # After the freeze, this need not search all of torch's objects again.
 
 
 def disown_finalizers() -> None:
