@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -49,3 +50,7 @@ def pytest_collection_modifyitems(items):
         return not only or item.callspec.params["engine"] in only.args
 
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full garbage collection would otherwise walk through all the libraries.

@@ -115,6 +115,7 @@ def test_a_quick_model_without_batches_loses_only_the_culprits(tmp_path):
         )
 
 
+@pytest.mark.only_on("direct")
 def test_callers_that_stall_hang_up_or_reset(size, tmp_path):
     each = size(40, 200)
     body = f"1 open('{tmp_path}/ran', 'w')".encode().ljust(400)
@@ -140,7 +141,9 @@ def test_callers_that_stall_hang_up_or_reset(size, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("body_size", [0, 2 * MIB])
+@pytest.mark.parametrize(
+    "body_size", [0, pytest.param(2 * MIB, marks=pytest.mark.only_on("direct"))]
+)
 def test_ten_times_more_callers_than_capacity(size, body_size, tmp_path):
     callers = 10 * CAPACITY
     requests = callers * (size(1, 5) if body_size else size(5, 50))

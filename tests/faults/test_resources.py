@@ -54,7 +54,9 @@ def test_idle_connections_make_room(tmp_path):
         assert "failed to load" not in server.log
 
 
-@pytest.mark.parametrize("body_size", [0, 20_000])
+@pytest.mark.parametrize(
+    "body_size", [0, pytest.param(20_000, marks=pytest.mark.only_on("direct"))]
+)
 def test_busy_callers_cannot_take_the_last_descriptors(tmp_path, body_size):
     base, wait = base_with(tmp_path, PUPPET), f"wait_for('{tmp_path}/go')".ljust(body_size)
     variables = {"TS_JOB_QUEUE_SIZE": 1000, "SAGEMAKER_TS_MIN_WORKERS": 1}

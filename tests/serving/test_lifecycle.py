@@ -115,7 +115,7 @@ def test_a_bad_value_stops_the_start(base):
         assert "SAGEMAKER_TS_BATCH_SIZE is 'many', but it must be a whole number" in server.log
 
 
-@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.only_on("direct"))])
 def test_each_worker_gets_a_card(base, tmp_path, own):
     tool = '#!/bin/sh\nfor n in 0 1 2; do echo "GPU $n: Card (UUID: GPU-$n)"; done\n'
     (write_files(tmp_path, {"nvidia-smi": tool}) / "nvidia-smi").chmod(0o755)

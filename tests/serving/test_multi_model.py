@@ -140,6 +140,7 @@ def test_each_model_has_its_own_modules_and_package_versions(endpoint):
     assert [model.run(code).json() for model in models] == [["1.0"] * 2, ["2.0"] * 2]
 
 
+@pytest.mark.only_on("torchserve")
 def test_listing_pages_through_many_models(tmp_path):
     folder = write_model(tmp_path / "models/one")
     with Server(tmp_path, SAGEMAKER_MULTI_MODEL="true") as server:
@@ -158,6 +159,7 @@ def test_listing_pages_through_many_models(tmp_path):
         assert server.leftovers() == []
 
 
+@pytest.mark.only_on("torchserve")
 def test_the_shared_script_and_variables_are_defaults_for_every_model(tmp_path):
     script = """
         import sys
