@@ -49,6 +49,7 @@ def test_a_failed_load_runs_its_exit_hooks_and_keeps_its_cause(endpoint, tmp_pat
     assert files_in(tmp_path) == {"kept": "buffered;hooked;"}
 
 
+@pytest.mark.only_on("torchserve", "direct")
 def test_a_stop_cancels_a_load(tmp_path):
     script = f"import time; open({str(tmp_path / 'begun')!r}, 'w'); time.sleep(600)"
     with Endpoint.started(tmp_path) as endpoint:

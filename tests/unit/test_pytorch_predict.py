@@ -100,6 +100,12 @@ def test_a_mask_of_integers_is_not_added_to_the_scores_of_attention(make, rows):
         run(make(Attending()), json.dumps({"rows": rows, "mask": [[1, 0], [1, 0]]}))
 
 
+def test_a_mask_of_integers_is_known_by_its_position_too():
+    body = saved(np.savez, np.array([[1, 2], [5, 3]]), np.array([[1, 0], [1, 0]]))
+    with pytest.raises(BadRequest, match="no mask of integers"):
+        run(Attending(), body, NPZ)
+
+
 def test_a_mask_becomes_floats_if_the_model_needs_that():
     class Pooling(Attending):
         def forward(self, rows, mask):

@@ -172,7 +172,7 @@ def log_failure(request: Request, error: BaseException) -> tuple[int, str]:
     if policy.shows_details or isinstance(cause, _FOR_CALLERS):
         return status, message
     hook = _hook_in_traceback(error) or policy.steps.get(step) or "A hook"
-    reason = ", for reason of memory" if status == 507 else ""
+    reason = ", for lack of memory" if status == 507 else ""
     # The summary is short enough for a WebSocket's reason, which takes 123 bytes.
     summary = f"{hook} raised {type(cause).__name__}{reason}. See the log for request {request.id}."
     return status, summary

@@ -145,8 +145,9 @@ class Predictor:
         if self._dtype or self._first.dtype:
             raise error
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        names = dict(enumerate(self._signature.inputs))  # These name the positional arguments.
         ranks = {
-            key: ("mask" in str(key).lower(), value.dtype is torch.bool)
+            key: ("mask" in str(names.get(key, key)).lower(), value.dtype is torch.bool)
             for key, value in arguments.items()
             if _is_integer(value)
         }

@@ -77,7 +77,7 @@ class SingleModel(BaseEndpoint):
         config = await in_thread(self._launcher.configure, MODEL_NAME, layout, shares_steps)
         for warning in config.warnings:
             if self._warnings.allow(warning):
-                log.warning("%s", warning)
+                log.warning("%s", warning, extra={"model": MODEL_NAME})
         facts = dataclasses.asdict(dataclasses.replace(config, file={}))
         events.write("config", engine=self._launcher.settings.engine, **facts)
         return config

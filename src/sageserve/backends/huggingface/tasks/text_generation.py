@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -271,6 +272,9 @@ class TextGeneration(Generation):
         for message in messages:
             if not (isinstance(message, dict) and message.keys() >= {"role", "content"}):
                 raise BadRequest(f'The message {message!r:.100} needs a "role" and a "content".')
+            # A template writes the role beside its own markers, so a role could forge a turn.
+            if not (isinstance(role := message["role"], str) and re.fullmatch(r"[\w-]+", role)):
+                raise BadRequest(f'The role {role!r:.100} must be one word, such as "user".')
         last = messages[-1]
         if (continues := options.get("continue_final_message")) is None:
             continues = last["role"] == "assistant"
