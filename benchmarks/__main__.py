@@ -5,45 +5,37 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import contenders, environments, isolation, machine, ratios
+from benchmarks import environments, isolation, machine, summary
 from benchmarks.plan import MODELS, WORK, Failed, Plan
 from benchmarks.results import Results
 from benchmarks.suites import (
     adapters,
-    batch_delay,
-    bodies,
     chat,
     concurrency,
     cpu,
     footprint,
-    huggingface,
+    latency,
     llama_tuning,
     multi_model,
     optimize,
-    packaging,
     search,
     serving,
     sharing,
-    short_rows,
 )
 
 SUITES = {
     "serving": serving,
+    "latency": latency,
     "footprint": footprint,
-    "cpu": cpu,
-    "batch-delay": batch_delay,
-    "concurrency": concurrency,
-    "huggingface": huggingface,
     "search": search,
     "llama-tuning": llama_tuning,
     "chat": chat,
     "optimize": optimize,
     "multi-model": multi_model,
     "adapters": adapters,
-    "packaging": packaging,
+    "concurrency": concurrency,
     "sharing": sharing,
-    "bodies": bodies,
-    "short-rows": short_rows,
+    "cpu": cpu,
 }
 
 
@@ -54,89 +46,105 @@ def positive(text):
 
 
 def parse_arguments():
-    workloads = {row[0]: None for suite in SUITES.values() for row in suite.measurements(Plan())}
-    names = dict.fromkeys([*serving.CONTENDERS, *search.CONTENDERS, *chat.LABELS])
+    steps = [step for suite in SUITES.values() for step in suite.steps(Plan(commit="HEAD"))]
+    workloads = dict.fromkeys(step.workload for step in steps)
+    contenders = dict.fromkeys(name for step in steps for name in step.contenders)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
-    add("--only", action="append", choices=names, help="may be repeated")
+    add("--only", action="append", choices=contenders, help="may be repeated")
     add("--workload", action="append", choices=workloads, help="may be repeated")
-    add("--seconds", type=positive, default=3, help="the length of a run (default: 3)")
-    add("--repeats", type=positive, default=3, help="runs of each measurement (default: 3)")
-    add("--commit", metavar="REV", help="add this commit to the suites that compare with one")
-    add("--no-latency", action="store_true", help="in the first two, measure only the capacity")
+    add("--seconds", type=positive, default=3, help="scales the timed load (default: 3)")
+    add("--repeats", type=positive, default=3, help="scales the number of rounds (default: 3)")
+    add("--commit", metavar="REV", help="add this commit of sageserve to the serving suite")
     add("--prepare", action="store_true", help="install and write models, but measure nothing")
     add("--results", metavar="FILE", type=Path, default=WORK / "results.json", help="the figures")
+    add("--resume", action="store_true", help="keep that file, and measure only what it lacks")
     add("--report", action="store_true", help="print that file, and measure nothing")
-    add("--chart", metavar="FILE", help="draw capacity and memory")
+    add("--chart", metavar="FILE", help="draw the opening table")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
     if args.report and not args.results.exists():
         parser.error(f"there are no results in {args.results}")
-    args.suites = [] if args.report else args.suites or list(SUITES)
     return args
 
 
+def choose_steps(args):
+    """The steps that the command line asks for, each after its suite's name."""
+    plan = Plan(args.only, args.seconds, args.repeats, args.commit)
+    steps = [
+        (suite, step)
+        for suite in args.suites or SUITES
+        for step in SUITES[suite].steps(plan)
+        if plan.select(step.contenders) and (not args.workload or step.workload in args.workload)
+    ]
+    if not steps:
+        sys.exit("Those suites have no measurement with that --only and --workload.")
+    return steps
+
+
 def prepare(steps, commit):
-    names = [name for key, _, _ in steps for name in key[2].split("+")]
-    for name in sorted(set(map(contenders.environment_of, names))):
+    for name in sorted({environments.of(each) for _, step in steps for each in step.contenders}):
         environments.install(name, commit)
-    for name in sorted({model for _, model, _ in steps if not (MODELS / model).exists()}):
+    for name in sorted({step.model for _, step in steps if not (MODELS / step.model).exists()}):
         from benchmarks import models  # Only here, since it imports torch.
 
         models.write(name)
 
 
-def measure(steps, file):
-    """Returns the steps that failed. The others still run."""
-    failed, results = [], Results(machine.describe())
-    for number, (key, _, action) in enumerate(steps, 1):
-        print(f"[{number}/{len(steps)}]", *key, end=": ", file=sys.stderr, flush=True)
-        began = time.monotonic()
+def begin_results(file, resumes):
+    """The results to add to: none yet, or those of the run that is resumed."""
+    results = Results(machine.describe())
+    if not (resumes and file.exists()):
+        return results
+    earlier = Results.read(file)
+    if earlier.machine != results.machine:
+        sys.exit(f"{file} was measured on {earlier.machine}, but this is {results.machine}.")
+    return earlier
+
+
+def measure(steps, results, file):
+    """Take the steps that `results` lacks, saving after each. Returns those that have failed."""
+    failed = []
+    results.write(file)
+    for number, (suite, step) in enumerate(steps, 1):
+        if step.workload in results.of(suite):
+            continue
+        name, began = f"{suite} {step.workload}", time.monotonic()
+        print(f"[{number}/{len(steps)}] {name}", end=": ", file=sys.stderr, flush=True)
         try:
-            results.rows.append([*key, action()])
-            print(f"took {time.monotonic() - began:.0f} s", file=sys.stderr)
-        except Failed as error:
-            failed.append(" ".join(key))
+            results.add(suite, step.workload, step.measure())
+        except (Failed, ConnectionError) as error:
+            failed.append(name)
             print(f"FAILED. {error}", file=sys.stderr)
-        results.write(file)
+        else:
+            results.write(file)
+            print(f"took {time.monotonic() - began:.0f} s", file=sys.stderr)
     return failed
 
 
 def report(results):
     parts = [
         f"Measured on {results.machine}.\n"
-        "Figures are medians, with the lowest and highest run in brackets.\n",
-        ratios.table(results),
+        "Figures are medians over the rounds. Brackets hold the quartiles of a ratio.\n",
+        summary.table(results),
         *(table for name, suite in SUITES.items() for table in suite.tables(results.of(name))),
     ]
     return "\n".join(filter(None, parts))
 
 
 def main():
-    args = parse_arguments()
-    plan = Plan(
-        args.only, args.workload, args.seconds, args.repeats, args.commit, not args.no_latency
-    )
-    steps = [
-        ((suite, workload, contender), model, action)
-        for suite in args.suites
-        for workload, contender, model, action in SUITES[suite].measurements(plan)
-        if plan.includes(workload, contender)
-    ]
-    if args.suites and not steps:
-        sys.exit("Those suites have no measurement with that --only and --workload.")
-
-    failed = []
-    if steps:
+    args, failed = parse_arguments(), []
+    if not args.report:
+        steps = choose_steps(args)
         if not isolation.is_inside():
             prepare(steps, args.commit)  # This needs the network.
             if args.prepare:
                 return
             isolation.enter()
         isolation.settle_in()
-        failed = measure(steps, args.results)
+        failed = measure(steps, begin_results(args.results, args.resume), args.results)
     results = Results.read(args.results)
     print(report(results))
     if args.chart:
@@ -144,7 +152,7 @@ def main():
 
         chart.draw(results, args.chart)
     if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+        sys.exit(f"Failed: {', '.join(failed)}. Add --resume to measure only those again.")
 
 
 if __name__ == "__main__":

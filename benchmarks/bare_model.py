@@ -4,14 +4,16 @@ import contextlib
 import subprocess
 
 from benchmarks import contenders
-from benchmarks.plan import LIMIT, Failed
+from benchmarks.plan import BARE_MODEL, Failed
 
 
 class BareModel(contextlib.ExitStack):
+    """One process of `servers/bare.py` for each worker. Use it in a `with`."""
+
     def __init__(self, workload):
         super().__init__()
-        command, settings = contenders.single_model(LIMIT, workload)
-        variables = contenders.variables(LIMIT, settings)
+        command, settings = contenders.single_model(BARE_MODEL, workload)
+        variables = contenders.variables(BARE_MODEL, settings)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._loops = [
             self.enter_context(subprocess.Popen(command, env=variables, **pipes))
@@ -29,4 +31,4 @@ class BareModel(contextlib.ExitStack):
         return {"rate": rate, "answers": rate * seconds}
 
     def ask(self):
-        """It leaves no request behind."""
+        """Do nothing, since the loops leave no request behind."""

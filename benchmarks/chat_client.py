@@ -1,4 +1,4 @@
-"""Streamed, greedy chat requests, in OpenAI's format or the toolkit's, with each piece's time."""
+"""Greedy chat requests, with the time at which each piece of their answers comes."""
 
 import contextlib
 import http.client
@@ -10,8 +10,6 @@ from benchmarks.client import NoAnswer
 from benchmarks.plan import JSON, MODELS, Failed
 
 _TIMEOUT = 300
-# A stream would end or fall silent at one of SmolLM2's markers for a text's end and for turns.
-_NO_MARKERS = {"logit_bias": {"0": -100, "1": -100, "2": -100}}
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,12 @@ class Prompt:
 
 
 def read_prompts():
-    """The short prompts, and the long one."""
-    prompts = json.loads((MODELS / "chat" / "prompts.json").read_text())
-    return [Prompt(**each) for each in prompts["short"]], Prompt(**prompts["long"])
+    return [Prompt(**each) for each in json.loads((MODELS / "chat" / "prompts.json").read_text())]
 
 
 @dataclass
 class Reply:
-    """It grows while `pieces` is consumed. A subclass has one format's `_body` and `_take`."""
+    """One request and its answer. A subclass has one format's `_body` and `_take`."""
 
     port: int
     prompt: Prompt
@@ -41,28 +37,22 @@ class Reply:
     text: str = ""
     tokens: int = 0
 
-    def pieces(self):
-        """Send the request, and yield after each piece of text. Closing this hangs up."""
+    def read(self):
+        """Send the request, and read its answer to the end."""
         self.sent = perf_counter()
-        with contextlib.closing(_events(self.port, self.path, self._body())) as events:
-            for event in events:
-                if piece := self._take(event):
-                    self.text += piece
-                    self.times.append(perf_counter())
-                    yield
+        for event in _events(self.port, self.path, self._body()):
+            if piece := self._take(event):
+                self.text += piece
+                self.times.append(perf_counter())
         self.ended = perf_counter()
         if not self.tokens:
             raise Failed(f"A stream ended with no count of its tokens, after {self.text!r}.")
-
-    def read(self):
-        for _ in self.pieces():
-            pass
         return self
 
     def agrees(self):
         """Whether the text is `generate`'s, as far as both go if their limits differ."""
         ours, theirs = self.text.strip(), self.prompt.answer.strip()
-        if self.ended and self.tokens < self.max_tokens:
+        if self.tokens < self.max_tokens:
             return False  # No answer of `generate`'s ends early.
         return bool(ours) and (ours.startswith(theirs) or theirs.startswith(ours))
 
@@ -89,24 +79,17 @@ class OpenAIReply(Reply):
         return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
 
 
-class EndlessReply(OpenAIReply):
-    def _body(self):
-        return super()._body() | _NO_MARKERS
-
-
-class ToolkitReply(Reply):
-    """This format has no count of tokens, so the request fixes their number."""
+class GenerateReply(Reply):
+    """The reply of `servers/with_generate.py`, which comes whole, with as many tokens as asked."""
 
     path = "/invocations"
 
     def _body(self):
         counts = {"min_new_tokens": self.max_tokens, "max_new_tokens": self.max_tokens}
         parameters = {"do_sample": False, **counts}
-        return {"inputs": self.prompt.text, "parameters": parameters, "stream": True}
+        return {"inputs": self.prompt.text, "parameters": parameters}
 
     def _take(self, event):
-        if "token" in event:
-            return event["token"]["text"]
         self.text = event["generated_text"].removeprefix(self.prompt.text)
         self.tokens = self.max_tokens
         return ""

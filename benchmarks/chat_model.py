@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import random
 
 import torch
 
-from benchmarks.plan import CHAT_CALLERS, LONG_PROMPT_TOKENS, NEW_TOKENS
+from benchmarks.plan import CHAT_CALLERS, NEW_TOKENS
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # System messages and their questions. No two prompts begin alike, and two are spares.
@@ -92,35 +91,21 @@ def write(folder):
 
 
 def _prompts(model, tokenizer):
-    """The short prompts are those whose answers do not end early."""
-    answered = (_answer(model, tokenizer, _messages(*chat), NEW_TOKENS) for chat in CHATS.items())
-    short = list(itertools.islice(filter(None, answered), CHAT_CALLERS))
-    if len(short) < CHAT_CALLERS:
-        raise ValueError(f"Only {len(short)} answers have {NEW_TOKENS} tokens. Add some chats.")
-    return {"short": short, "long": _answer(model, tokenizer, _long_messages(tokenizer), 1)}
+    """The chats whose answers do not end early."""
+    answered = (_answer(model, tokenizer, *chat) for chat in CHATS.items())
+    prompts = list(itertools.islice(filter(None, answered), CHAT_CALLERS))
+    if len(prompts) < CHAT_CALLERS:
+        raise ValueError(f"Only {len(prompts)} answers have {NEW_TOKENS} tokens. Add some chats.")
+    return prompts
 
 
-def _messages(system, user):
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
-
-
-def _render(tokenizer, messages):
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-
-
-def _long_messages(tokenizer):
-    system = "Summarise these questions."
-    room = LONG_PROMPT_TOKENS - len(tokenizer.encode(_render(tokenizer, _messages(system, ""))))
-    text = " ".join(random.Random(0).choices(list(CHATS.values()), k=room // 10))
-    return _messages(system, tokenizer.decode(tokenizer.encode(text)[:room]))
-
-
-def _answer(model, tokenizer, messages, new_tokens):
+def _answer(model, tokenizer, system, user):
     """The prompt with its greedy answer, or None if that answer ends early."""
-    text = _render(tokenizer, messages)
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     inputs = tokenizer(text, return_tensors="pt")
     length = inputs.input_ids.shape[1]
-    new = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)[0, length:]
+    new = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)[0, length:]
     if tokenizer.eos_token_id in new:
         return None
     return {"messages": messages, "text": text, "tokens": length, "answer": tokenizer.decode(new)}

@@ -18,11 +18,11 @@ class NoAnswer(Failed):
     """A request failed, as it will while a server is starting."""
 
 
-def call(method, path, body=None, content_type=JSON, accept=JSON, port=PORT):
+def call(method, path, body=None, content_type=JSON, port=PORT):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT)
     try:
         with contextlib.closing(connection):
-            connection.request(method, path, body, {"Content-Type": content_type, "Accept": accept})
+            connection.request(method, path, body, {"Content-Type": content_type, "Accept": JSON})
             response = connection.getresponse()
             reply = response.read()
     except (OSError, http.client.HTTPException) as error:
@@ -66,6 +66,10 @@ class Caller:
             raise Failed(f"{self._path} answered no array of numbers: {reply[:500]}") from None
         if got.shape != expected.shape or not np.allclose(got, expected, rtol=1e-4, atol=1e-5):
             raise Failed(f"{self._path} did not answer as torch does: {reply[:500]}")
+
+    def ask_each(self):
+        for number in range(len(self._files)):
+            self.ask(number)
 
     def ask_together(self, count=CONNECTIONS):
         """Different requests at once, so that a batch that crosses its answers is caught."""

@@ -31,22 +31,39 @@ PACKAGES = {
         "transformers<4.49",  # This release of Optimum refuses a later one.
     ],
     "library": ["sentence-transformers==6.3.0"],
+    "ray": ["ray[serve]==2.61.0", "orjson"],
     "mosec": ["mosec==0.9.8", "orjson"],
     "litserve": ["litserve==0.2.19", "orjson"],
 }
 LLAMA_PACKAGE = "llama.cpp=9222=cpu*"
+NATIVE = "native"  # Nothing is installed for it.
+
+
+def of(contender):
+    """The name of the environment that a contender runs in."""
+    return contender.partition("-")[0]
+
+
+def is_available(contender):
+    """Whether a contender can be measured. A native llama-server is the user's to build."""
+    return of(contender) != NATIVE or bool(os.environ.get("LLAMA_SERVER"))
 
 
 def program(environment, name="python"):
     return WORK / "envs" / environment / "bin" / name
 
 
-def llama_server():
-    return os.environ.get("LLAMA_SERVER") or str(program(LLAMA, "llama-server"))
+def llama_server(contender):
+    if of(contender) == NATIVE:
+        return os.environ["LLAMA_SERVER"]
+    return str(program(LLAMA, "llama-server"))
 
 
 def install(environment, commit):
-    """Does nothing unless the list of packages has changed."""
+    """Install an environment, unless it already has the packages that are wanted."""
+    if environment == NATIVE:
+        _check_native()
+        return
     if environment == LLAMA:
         _install_llama()
         return
@@ -73,19 +90,21 @@ def install(environment, commit):
     stamp.write_text(wanted)
 
 
+def _check_native():
+    given = os.environ["LLAMA_SERVER"]
+    if not (os.path.isabs(given) and shutil.which(given)):
+        sys.exit(f"LLAMA_SERVER must be the full path of a program, and {given!r} is not.")
+
+
 def _install_llama():
-    if given := os.environ.get("LLAMA_SERVER"):
-        if not (os.path.isabs(given) and shutil.which(given)):
-            sys.exit(f"LLAMA_SERVER must be the full path of a program, and {given!r} is not.")
-        return
     folder = program(LLAMA).parents[1]
     stamp = folder / "installed"
     if stamp.exists() and stamp.read_text() == LLAMA_PACKAGE:
         return
     if not shutil.which("micromamba"):
         sys.exit(
-            "llama-server is installed with micromamba, which is not on the PATH. Get it from "
-            "https://mamba.readthedocs.io, or set LLAMA_SERVER to the full path of a llama-server."
+            "llama-server is installed with micromamba, which is not on the PATH. "
+            "Get it from https://mamba.readthedocs.io."
         )
     print(f"Installing {LLAMA} in {folder}", file=sys.stderr)
     create = ["micromamba", "create", "--quiet", "--yes", "--prefix", folder.resolve()]

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import random
-import runpy
 import shutil
 import sys
 import warnings
@@ -17,14 +16,14 @@ import torch
 from benchmarks import chat_model
 from benchmarks.networks import mlp, resnet18
 from benchmarks.plan import HERE, MODELS
-from benchmarks.suites import adapters
-from benchmarks.suites.cpu import UPLOADS
-from benchmarks.suites.multi_model import CROWD, RESNETS
+from benchmarks.suites import adapters, multi_model
 
 REQUESTS = 8
 TEXTS = 200
 PASSAGES = 32
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILBERT_BASE = "distilbert/distilbert-base-uncased"
+DISTILBERT_FILES = ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_FILES = ["config.json", "model.safetensors", "*token*.json", "vocab.txt"]
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
@@ -55,9 +54,6 @@ def model_fn(model_dir):
     model = networks.resnet18()
     model.load_state_dict(torch.load(f"{model_dir}/weights.pth"))
     return model.eval()
-"""
-_COUNTING = """def model_fn(model_dir): pass
-def transform_fn(model, body, content_type, accept): return [len(body)]
 """
 
 
@@ -91,19 +87,16 @@ def write_scripted(build, shape, encode, folder, seed=0):
 
 
 write_tiny = partial(write_scripted, partial(mlp, 32, 64, 10), [32], as_json)
-write_linear = partial(write_scripted, partial(mlp, 32, 10), [32], as_json)
-write_narrow = partial(write_scripted, partial(mlp, 2, 1), [2], as_json)
 write_wide = partial(write_scripted, partial(mlp, 256, 4096, 4096, 10), [256], as_json)
 write_heavy = partial(write_scripted, partial(mlp, 256, *[4062] * 7, 10), [256], as_json)  # 400 MB
 write_resnet = partial(write_scripted, resnet18, [3, 224, 224], as_npy)
 
 
-def write_both_resnets(folder):
+def write_channels_last_resnet(folder):
     """sageserve would put channels last by itself. Saved so, every server has that gain."""
     write_scripted(
         lambda: resnet18().to(memory_format=torch.channels_last), [3, 224, 224], as_npy, folder
     )
-    write_resnet(folder / "channels-first")
 
 
 def write_resnet_script(folder):
@@ -118,12 +111,10 @@ def write_resnet_script(folder):
 
 
 def write_minilm(folder):
-    from huggingface_hub import snapshot_download
-
     from benchmarks.servers import minilm
 
     model = folder / "model"
-    shutil.copytree(snapshot_download(MINILM, allow_patterns=MINILM_FILES), model / "weights")
+    copy_from_hub(MINILM, MINILM_FILES, model / "weights")
     (model / "code").mkdir()
     shutil.copy(HERE / "servers" / "minilm.py", model / "code" / "inference.py")
     loaded = minilm.model_fn(model)
@@ -134,22 +125,9 @@ def write_minilm(folder):
     )
 
 
-def short(chance):
-    return chance.randint(1, 1)
-
-
-def skewed(chance):
-    return min(1 + int(chance.expovariate(0.5)), 10)
-
-
-def mixed(chance):
-    return chance.randint(1, 10)
-
-
-def draw_texts(count_sentences):
-    """`count_sentences` draws a text's length."""
+def draw_texts(max_sentences):
     chance = random.Random(0)
-    counts = [count_sentences(chance) for _ in range(TEXTS)]
+    counts = [chance.randint(1, max_sentences) for _ in range(TEXTS)]
     return [" ".join(chance.choices(SENTENCES, k=count)) for count in counts]
 
 
@@ -159,16 +137,13 @@ def copy_from_hub(name, patterns, folder):
     snapshot_download(name, allow_patterns=patterns, local_dir=folder)
 
 
-def write_distilbert(count_sentences, folder):
+def write_distilbert(max_sentences, folder):
     """The answers are from lone pipeline calls."""
-    from huggingface_hub import hf_hub_download
     from transformers import pipeline
 
-    (folder / "model").mkdir(parents=True)
-    for name in ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"):
-        shutil.copy(hf_hub_download(DISTILBERT, name), folder / "model" / name)
+    copy_from_hub(DISTILBERT, DISTILBERT_FILES, folder / "model")
     classify = pipeline("text-classification", str(folder / "model"))
-    texts = draw_texts(count_sentences)
+    texts = draw_texts(max_sentences)
     results = [classify(text)[0] for text in texts]
     write_cases(
         folder,
@@ -177,13 +152,13 @@ def write_distilbert(count_sentences, folder):
     )
 
 
-def write_embedder(count_sentences, folder):
+def write_embedder(max_sentences, folder):
     """The answers are from lone calls of `encode`. Infinity gets them in OpenAI's format."""
     from sentence_transformers import SentenceTransformer
 
     copy_from_hub(MINILM, ["*.json", "model.safetensors", "vocab.txt"], folder / "model")
     copy_from_hub(MINILM_ONNX, ["*.json", "onnx/model.onnx", "vocab.txt"], folder / "onnx")
-    model, texts = SentenceTransformer(str(folder / "model")), draw_texts(count_sentences)
+    model, texts = SentenceTransformer(str(folder / "model")), draw_texts(max_sentences)
     vectors = [model.encode(text) for text in texts]
     for place, key in {folder: "inputs", folder / "openai": "input"}.items():
         write_cases(place, [json.dumps({key: text}).encode() for text in texts], vectors)
@@ -229,58 +204,69 @@ def write_waiting(folder):
         (folder / name / "model" / "code" / "inference.py").write_text(script)
 
 
-def write_uploads(folder):
-    """A script that only counts a body's bytes, so that little but the gateway is at work."""
-    for name, size in UPLOADS.items():
-        (code := folder / name / "model" / "code").mkdir(parents=True)
-        (code / "inference.py").write_text(_COUNTING)
-        write_cases(folder / name, [b" " * size], np.array([[size]]))
-
-
-def write_streaming(folder):
-    example = runpy.run_path(str(HERE.parent / "examples" / "download.py"))
-    example["download"]("streaming", folder / "model")
-
-
-def write_large(folder):
-    """The tiny model beside 1 GB of float32 weights that it never reads."""
-    write_tiny(folder)
-    with (folder / "model" / "weights.bin").open("wb") as file:
-        for _ in range(100):
-            (0.02 * torch.randn(2_500_000)).numpy().tofile(file)
-
-
 def write_store(folder):
     """Every model has its own weights, so that an answer from the wrong one is seen."""
-    for number in range(CROWD):
+    for number in range(multi_model.TINIES):
         write_tiny(folder / "models" / f"tiny-{number}", seed=number)
-    for number in range(RESNETS):
+    for number in range(multi_model.RESNETS):
         write_resnet(folder / "models" / f"resnet-{number}", seed=number)
+
+
+def write_adapters(folder):
+    """A base, LoRA adapters for it and whole models, each with its library's answers."""
+    import peft
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # Each load would report its new head.
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    base, store = folder / "base", folder / "models"
+    copy_from_hub(DISTILBERT_BASE, DISTILBERT_FILES, base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    for number in range(adapters.ADAPTERS):
+        torch.manual_seed(number)  # Each has its own weights, so that a crossed answer is seen.
+        config = peft.LoraConfig(
+            task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"], init_lora_weights=False
+        )
+        model = peft.get_peft_model(load(base, id2label={0: "NEGATIVE", 1: "POSITIVE"}), config)
+        torch.nn.init.normal_(model.classifier.modules_to_save["default"].weight, std=0.2)
+        place = store / f"adapter-{number}"
+        model.save_pretrained(place / "model")
+        model.config.save_pretrained(place / "model")
+        (place / "model/model-config.yaml").write_text(f"baseModel: {adapters.FOLDER / 'base'}\n")
+        write_sentiments(model.eval(), tokenizer, place, number)
+    for number in range(adapters.WHOLE_MODELS):
+        place = store / f"whole-{number}"
+        copy_from_hub(DISTILBERT, DISTILBERT_FILES, place / "model")
+        write_sentiments(load(place / "model"), tokenizer, place, number)
+
+
+@torch.no_grad()
+def write_sentiments(model, tokenizer, folder, shift):
+    """Texts of 1 to 30 sentences, with the signed scores that `replies.numbers` reads."""
+    texts = [" ".join((SENTENCES * 12)[shift : shift + n]) for n in (1, 1, 1, 2, 3, 5, 10, 30)]
+    logits = [model(**tokenizer(text, return_tensors="pt")).logits for text in texts]
+    scores = torch.cat(logits).softmax(1).numpy()
+    signed = np.where(scores[:, 1:] > 0.5, scores[:, 1:], -scores[:, :1])
+    write_cases(folder, [json.dumps({"inputs": text}).encode() for text in texts], signed)
 
 
 WRITERS = {
     "tiny": write_tiny,
-    "linear": write_linear,
-    "narrow": write_narrow,
     "wide": write_wide,
     "heavy": write_heavy,
-    "resnet": write_both_resnets,
+    "resnet": write_channels_last_resnet,
     "resnet-script": write_resnet_script,
     "embed-prose": partial(write_with_prose, MINILM),
     "classify-prose": partial(write_with_prose, DISTILBERT),
     "minilm": write_minilm,
-    "short-texts": partial(write_distilbert, short),
-    "skewed-texts": partial(write_distilbert, skewed),
-    "mixed-texts": partial(write_distilbert, mixed),
-    "embed-short": partial(write_embedder, short),
-    "embed-mixed": partial(write_embedder, mixed),
+    "short-texts": partial(write_distilbert, 1),
+    "mixed-texts": partial(write_distilbert, 10),
+    "embed-short": partial(write_embedder, 1),
+    "embed-mixed": partial(write_embedder, 10),
     "rerank": write_reranker,
     "waiting": write_waiting,
-    "uploads": write_uploads,
-    "streaming": write_streaming,
-    "large": write_large,
     "store": write_store,
-    "adapters": adapters.write,
+    "adapters": write_adapters,
     "chat": chat_model.write,
 }
 

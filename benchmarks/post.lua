@@ -19,11 +19,10 @@ end
 function done(summary, latency)
   local errors = summary.errors
   print(string.format(
-    '{"answers": %d, "failures": %d, "rate": %f, "p50_ms": %f, "p99_ms": %f}',
+    '{"answers": %d, "failures": %d, "rate": %f, "p50_ms": %f}',
     summary.requests,
     errors.connect + errors.read + errors.write + errors.status + errors.timeout,
     summary.requests / summary.duration * 1e6,
-    latency:percentile(50) / 1000,
-    latency:percentile(99) / 1000
+    latency:percentile(50) / 1000
   ))
 end

@@ -1,4 +1,4 @@
-"""One run's figures. Runs never add up, since the machine's speed drifts between them."""
+"""One run's figures, as a file."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,20 +7,22 @@ from dataclasses import dataclass, field
 @dataclass
 class Results:
     machine: str
-    # A suite, a workload, the contenders and their figures. A figure is a list, by round.
-    rows: list = field(default_factory=list)
+    # The figures by suite and workload. Each figure is a list, with a value for each round.
+    suites: dict = field(default_factory=dict)
 
     @classmethod
     def read(cls, file):
         return cls(**json.loads(file.read_text()))
 
     def write(self, file):
-        file.write_text(json.dumps(vars(self)))
+        """Replace the file in one step, so that an interruption leaves a whole one."""
+        unfinished = file.with_name(f"{file.name}.unfinished")
+        unfinished.write_text(json.dumps(vars(self)))
+        unfinished.replace(file)
+
+    def add(self, suite, workload, figures):
+        self.suites.setdefault(suite, {})[workload] = figures
 
     def of(self, suite):
-        """The figures by workload and contenders."""
-        return {(row[1], row[2]): row[3] for row in self.rows if row[0] == suite}
-
-    def by_workload(self, suite):
-        """For a suite that measures all of a workload's contenders together."""
-        return {workload: figures for (workload, _), figures in self.of(suite).items()}
+        """A suite's figures by workload."""
+        return self.suites.get(suite, {})

@@ -15,14 +15,17 @@ _START_SECONDS = 120
 
 
 class Server:
-    """Use it in a `with`. Its end ends all that are running, and its figures count them all."""
+    """A contender's processes. Use it in a `with`.
+
+    Daemons cannot be told apart, so its end ends all servers, and its figures count them all.
+    """
 
     def __init__(self, contender, command, settings):
         self._folder = tempfile.TemporaryDirectory(prefix="bench")
         self._log = Path(self._folder.name, "log")
-        self.temp = Path(self._folder.name, "tmp")
-        self.temp.mkdir()
-        settings = settings | {"TMPDIR": self.temp, "TEMP": self.temp}  # TorchServe reads TEMP.
+        temp = Path(self._folder.name, "tmp")
+        temp.mkdir()
+        settings = settings | {"TMPDIR": temp, "TEMP": temp}  # TorchServe reads TEMP.
         with self._log.open("wb") as log:
             self._began = time.perf_counter()
             self._process = subprocess.Popen(
@@ -34,15 +37,11 @@ class Server:
                 stderr=log,
             )
 
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
-
     def __enter__(self):
         return self
 
     def __exit__(self, _, error, __):
-        log = self.log[-3000:] if error else ""
+        log = self._log.read_text(errors="replace")[-3000:] if error else ""
         # More than one round, since a server may replace a worker just before it dies itself.
         while processes := self.processes():
             for process in processes:
@@ -68,27 +67,11 @@ class Server:
                 time.sleep(0.02)
 
     def processes(self):
-        """We are the first process of our namespace, so even a daemon stays our descendant."""
+        """Every server's processes. A daemon too stays a descendant of the namespace's first."""
         return _each(lambda p: p if p.name() != "wrk" else None, psutil.Process().children(True))
 
     def pss_mb(self):
         return sum(_each(lambda p: p.memory_full_info().pss, self.processes())) / 1e6
-
-    def memory_files_mb(self):
-        """A large body lies in one of the gateway's, which is in no process's PSS."""
-        size = 0
-        for link in Path(f"/proc/{self._process.pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                size += link.stat().st_size if "memfd:" in str(link.readlink()) else 0
-        return size / 1e6
-
-    def holdings(self):
-        return {
-            "pss_mb": self.pss_mb(),
-            "processes": len(self.processes()),
-            "descriptors": sum(_each(psutil.Process.num_fds, self.processes())),
-            "temp_files": len(list(self.temp.rglob("*"))),
-        }
 
 
 def _each(look, processes):

@@ -3,87 +3,95 @@
 import contextlib
 import math
 from collections import defaultdict
-from statistics import mean, median
+from statistics import mean
 
 from benchmarks import contenders
 from benchmarks.bare_model import BareModel
 from benchmarks.client import Caller
-from benchmarks.plan import CONNECTIONS, LIMIT, MODELS, PORT, Failed
+from benchmarks.plan import BARE_MODEL, MODELS, PORT, Failed
 from benchmarks.server import Server
 
 # A turn loses the calls that its end cuts off, so it must be long enough for many.
-_ENOUGH_CALLS = 25
-_LONGEST_TURN = 10
+_MIN_CALLS = 25
+_MAX_TURN_SECONDS = 10
+_LONE_ROUNDS = 2
 
 
 class Turns:
-    """Use it in a `with`. `entrants` has a contender and a workload for each label."""
+    """Warm servers that wrk loads one after the other. Use it in a `with`.
+
+    `entrants` has a contender and a workload for each label.
+    """
 
     def __init__(self, entrants, plan):
         self.callers = {}
+        self.warm_up_rates = {}  # For each server, so not for the bare model.
         self._entrants = entrants
         self._plan = plan
-        self._seconds = {}
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            for port, (label, entrant) in enumerate(self._entrants.items(), PORT):
-                self.callers[label], self._seconds[label] = self._start(stack, *entrant, port)
+            for port, (label, (contender, workload)) in enumerate(self._entrants.items(), PORT):
+                if contender == BARE_MODEL:
+                    self.callers[label] = stack.enter_context(BareModel(workload))
+                else:
+                    self._start(stack, label, port)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error):
         return self._stack.__exit__(*error)
 
-    def _start(self, stack, contender, workload, port):
-        """A warm server's caller, and the seconds of its turn."""
-        if contender == LIMIT:
-            return stack.enter_context(BareModel(workload)), 1
+    def under_load(self, crowd, repeats):
+        """The figures for so many callers, who send again as soon as they have an answer."""
+        seconds = {label: self._turn_seconds(label) for label in self.callers}
+        # Short turns are noisy, and there is time for more of them.
+        rounds = round(max(self._plan.seconds / mean(seconds.values()), 1) * repeats)
+        return self._take_turns(seconds, crowd, rounds)
+
+    def lone_caller(self):
+        """The servers' figures for one caller, who sends one request after another."""
+        return self._take_turns(dict.fromkeys(self.warm_up_rates, 1), 1, _LONE_ROUNDS)
+
+    def _start(self, stack, label, port):
+        contender, workload = self._entrants[label]
         start = contenders.single_model(contender, workload, port)
         server = stack.enter_context(Server(contender, *start))
-        caller = Caller(MODELS / workload.model, workload.content_type, port=port)
+        caller = self.callers[label] = Caller(
+            MODELS / workload.model, workload.content_type, port=port
+        )
         server.wait_for(caller.ask)
         caller.ask_together()
         runs = workload.jvm_warm_up_runs if contenders.has_jvm(contender) else 1
-        rate = caller.load(self._plan.seconds * runs)["rate"]
+        self.warm_up_rates[label] = max(caller.load(self._plan.seconds * runs)["rate"], 1)
         caller.ask()
-        at_once = CONNECTIONS  # With no settings, the workers may hold every request.
-        if workload.batch_size:
-            at_once = workload.workers * (workload.concurrency or workload.batch_size)
-        enough = _ENOUGH_CALLS * at_once
-        return caller, min(math.ceil(enough / max(rate, 1)), _LONGEST_TURN)
 
-    def rounds_for(self, repeats):
-        """Short turns are noisy, and there is time for more of them."""
-        return round(max(self._plan.seconds / mean(self._seconds.values()), 1) * repeats)
+    def _turn_seconds(self, label):
+        if label not in self.warm_up_rates:
+            return 1
+        _, workload = self._entrants[label]
+        at_once = workload.workers * (workload.concurrency or workload.batch_size)
+        return min(math.ceil(_MIN_CALLS * at_once / self.warm_up_rates[label]), _MAX_TURN_SECONDS)
 
-    def closed_loop(self, crowds, labels=None, rounds=None):
-        """Figures for each number of callers, who send again as soon as they have an answer."""
-        labels, figures = labels or list(self.callers), defaultdict(list)
-        for order in alternating(labels, rounds or self.rounds_for(self._plan.repeats)):
-            for crowd in crowds:
-                for label in order:
-                    caller = self.callers[label]
-                    run = caller.load(self._seconds[label], connections=crowd)
-                    if not run.pop("answers"):
-                        raise Failed(f"A turn of {label} ended before its first answer.")
-                    caller.ask()  # Waits out the requests that wrk abandoned.
-                    for name, value in run.items():
-                        figures[f"{name} {label} {crowd}"].append(value)
+    def _take_turns(self, seconds, crowd, rounds):
+        figures = defaultdict(list)
+        for order in alternating(list(seconds), rounds):
+            for label in order:
+                caller = self.callers[label]
+                run = caller.load(seconds[label], connections=crowd)
+                if not run.pop("answers"):
+                    raise Failed(f"A turn of {label} ended before its first answer.")
+                caller.ask()  # This waits out the requests that wrk has abandoned.
+                for name, value in run.items():
+                    figures[f"{name} {label} {crowd}"].append(value)
         return figures
 
 
-def measure(entrants, crowds, plan):
+def measure(entrants, crowd, plan):
     with Turns(entrants, plan) as turns:
-        return turns.closed_loop(crowds)
+        return turns.under_load(crowd, plan.repeats)
 
 
 def alternating(labels, rounds):
     """The order of each round: forth and back, so that nobody always follows the same other."""
     return [labels[:: -1 if number % 2 else 1] for number in range(rounds)]
-
-
-def ratio(figures, name, crowd, label, against):
-    """The median over the rounds."""
-    ours, theirs = (figures[f"{name} {each} {crowd}"] for each in (label, against))
-    return median(a / b for a, b in zip(ours, theirs, strict=True))

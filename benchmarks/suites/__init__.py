@@ -1,5 +1,5 @@
-"""One module for each suite, with two generators.
+"""One module for each suite.
 
-`measurements(plan)` yields a workload's name, its contenders joined by `+`, the model folder that
-must exist, and a function that returns the figures. `tables(results)` yields Markdown.
+`steps(plan)` yields a `Step` for each workload, and `tables(results)` yields Markdown from those
+steps' figures. A suite that is in the opening table also has `comparisons(results)`.
 """

@@ -1,157 +1,105 @@
-"""SmolLM2 with no settings, beside llama-server, `generate` and another commit. All take turns."""
+"""SmolLM2 with no settings, beside llama-server and `generate`. All take turns."""
 
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import contenders, llama, markdown, turns
+from benchmarks import environments, llama, markdown, turns
 from benchmarks.chat_server import ChatServer
+from benchmarks.comparisons import compare
 from benchmarks.plan import (
     CHAT_CALLERS,
-    EARLIER,
+    DIRECT,
     GENERATE,
     LLAMA,
-    LLAMA_FLOAT16,
-    LLAMA_FLOAT32,
-    LONG_PROMPT_TOKENS,
+    NATIVE_LLAMA,
+    NATIVE_LLAMA_FLOAT16,
     NO_SETTINGS,
     OURS,
     PORT,
+    Step,
     Workload,
 )
 
-TWO_WORKERS = "sageserve-2-workers"
-TRUE_FLOAT32 = "sageserve-float32"
-SMALL_BATCHES = "llama-float32-small-batches"
-LABELS = {
+_TWO_WORKERS = "sageserve-2-workers"
+_TRUE_FLOAT32 = "sageserve-float32"
+_TITLES = {
     OURS: "sageserve",
-    TWO_WORKERS: "sageserve, 2 workers",
-    TRUE_FLOAT32: "sageserve, weights that need float32",
-    EARLIER: "Earlier commit, float32",
-    LLAMA_FLOAT32: "llama-server, float32",
-    SMALL_BATCHES: "llama-server, float32, batches of 64",
-    LLAMA_FLOAT16: "llama-server, float16",
-    GENERATE: "`generate`, float32",
+    _TWO_WORKERS: "sageserve, two workers",
+    _TRUE_FLOAT32: "sageserve, weights that need float32",
+    LLAMA: "conda-forge's `llama-server`",
+    NATIVE_LLAMA: "A native `llama-server`",
+    NATIVE_LLAMA_FLOAT16: "A native `llama-server`, float16",
+    GENERATE: "`generate`",
 }
 _WORKLOADS = {
     OURS: Workload("chat", **NO_SETTINGS),
-    TWO_WORKERS: Workload("chat", workers=2, batch_size=None),
-    TRUE_FLOAT32: Workload("chat/float32", **NO_SETTINGS),
-    EARLIER: Workload("chat/float32", **NO_SETTINGS),
+    _TWO_WORKERS: Workload("chat", workers=2, batch_size=None),
+    _TRUE_FLOAT32: Workload("chat/float32", **NO_SETTINGS),
     GENERATE: Workload("chat", workers=1),
 }
-_OURS = [OURS, TWO_WORKERS, TRUE_FLOAT32]
-_RIVALS = [EARLIER, LLAMA_FLOAT32, LLAMA_FLOAT16]
-LONG_PROMPT = "chat-long-prompt"
+_RIVALS = {_TITLES[LLAMA]: [LLAMA], _TITLES[NATIVE_LLAMA]: [NATIVE_LLAMA, NATIVE_LLAMA_FLOAT16]}
+_CROWDS = {"chat-crowd": CHAT_CALLERS, "chat-lone": 1}
 
 
-@dataclass(frozen=True)
-class Case:
-    callers: int
-    turn: Callable
-    contenders: list
+def steps(plan):
+    for name, callers in _CROWDS.items():
+        names = plan.select(filter(environments.is_available, _TITLES))
+        # `generate` answers one caller at a time, so a crowd would only repeat its lone figure.
+        names = [each for each in names if each != GENERATE or callers == 1]
+        yield Step(name, names, "chat", partial(_measure, names, callers, plan))
 
 
-CASES = {
-    "chat-crowd": Case(CHAT_CALLERS, ChatServer.time_crowd, [*_OURS, *_RIVALS]),
-    "chat-lone": Case(1, ChatServer.time_lone, [*_OURS, *_RIVALS, GENERATE]),
-    LONG_PROMPT: Case(1, ChatServer.time_long_prompt, [OURS, LLAMA_FLOAT32, SMALL_BATCHES]),
-}
-
-
-def measurements(plan):
-    for name, case in CASES.items():
-        entrants = [
-            contender
-            for contender in case.contenders
-            if plan.includes(name, contender) and (plan.commit or contender != EARLIER)
-        ]
-        yield name, "+".join(entrants), "chat", partial(_measure, name, entrants, plan)
-
-
-def _llama_setup(name, contender):
-    """The set-up, and whether it comes from a tuning."""
-    callers = CHAT_CALLERS if name == LONG_PROMPT else CASES[name].callers
-    setup = llama.best(callers)
-    if name == LONG_PROMPT:
-        setup = replace(setup, processes=1, slots=2, slot_tokens=1024)
-    if contender == SMALL_BATCHES:  # A stream waits for a whole batch, so these shorten its gaps.
-        setup = replace(setup, batch=64, micro_batch=64)
-    return setup, llama.is_tuned(callers)
-
-
-def _measure(name, entrants, plan):
-    case, figures, ports, servers = CASES[name], defaultdict(list), itertools.count(PORT), {}
+def _measure(names, callers, plan):
+    figures, ports, servers = defaultdict(list), itertools.count(PORT), {}
     with contextlib.ExitStack() as stack:
-        for contender in entrants:
-            if contenders.environment_of(contender) == LLAMA:
-                setup, is_tuned = _llama_setup(name, contender)
-                note = "" if is_tuned else " (not tuned)"
-                figures[f"setup {contender}"].append(f"{setup}{note}")
-                workload = setup.workload
+        for name in names:
+            if name in _WORKLOADS:
+                workload = _WORKLOADS[name]
             else:
-                workload = _WORKLOADS[contender]
-            servers[contender] = ChatServer(stack, contender, workload, ports)
+                setup = llama.best(name, callers)
+                note = "" if llama.is_tuned(name, callers) else " (not tuned)"
+                figures[f"setup {name} {callers}"].append(f"{setup}{note}")
+                workload = setup.workload
+            servers[name] = ChatServer(stack, name, workload, ports)
         for server in servers.values():
-            server.warm_up(case.callers)
-        for number, order in enumerate(turns.alternating(entrants, plan.repeats)):
-            for contender in order:
-                for figure, value in case.turn(servers[contender], number).items():
-                    figures[f"{figure} {contender} {case.callers}"].append(value)
+            server.warm_up(callers)
+        for number, order in enumerate(turns.alternating(names, plan.repeats)):
+            for name in order:
+                for figure, value in servers[name].time_turn(callers, number).items():
+                    figures[f"{figure} {name} {callers}"].append(value)
     return figures
 
 
-def tables(results):
-    results = {name: (names.split("+"), figures) for (name, names), figures in results.items()}
-    heads = ["Callers", "Against", *(LABELS[contender] for contender in _OURS)]
-    rows = [row for name in results if name != LONG_PROMPT for row in _ratios(name, *results[name])]
-    yield markdown.table("Chat: new tokens a second, over each rival", heads, rows)
+def comparisons(results):
+    """With no settings, a language model is served by the direct engine."""
+    for workload, figures in results.items():
+        yield from compare(figures, "rate", _CROWDS[workload], "chat", {DIRECT: OURS}, _RIVALS)
 
-    columns = {"rate": "New tokens a second", "first_ms": "Median first token, ms"}
-    for name, title in {"chat-crowd": f"{CHAT_CALLERS} callers", "chat-lone": "one caller"}.items():
-        yield _each_server(f"Chat with {title}", name, columns, results)
+
+def tables(results):
+    figures = {key: rounds for each in results.values() for key, rounds in each.items()}
     columns = {
-        "gap_share": "Longest gap, over the prompt alone",
-        "longest_gap_ms": "Longest gap, ms",
-        "usual_gap_ms": "Gap before it, ms",
-        "alone_ms": "The prompt alone, ms",
-        "beside_ms": "Beside the stream, ms",
+        f"New tokens a second: {CHAT_CALLERS} callers": ("rate", CHAT_CALLERS),
+        "One caller": ("rate", 1),
+        f"First token of {CHAT_CALLERS}, ms": ("first_ms", CHAT_CALLERS),
     }
-    title = f"A stream while a prompt of {LONG_PROMPT_TOKENS:,} tokens arrives"
-    yield _each_server(title, LONG_PROMPT, columns, results)
+    rows = []
+    for name, title in _TITLES.items():
+        agreeing, texts = (
+            sum(sum(figures.get(f"{figure} {name} {callers}", ())) for callers in _CROWDS.values())
+            for figure in ("agreeing", "texts")
+        )
+        cells = [figures.get(f"{figure} {name} {callers}") for figure, callers in columns.values()]
+        if texts:
+            rows.append([title, *map(markdown.middle, cells), f"{agreeing}/{texts}"])
+    yield markdown.table("Chat", ["Server", *columns, "Texts as `generate`'s"], rows)
 
     rows = [
-        [name, LABELS[contender], setup]
-        for name, (entrants, figures) in results.items()
-        for contender in entrants
-        for setup in figures.get(f"setup {contender}", ())
+        [_TITLES[name], callers, setup]
+        for name in (LLAMA, NATIVE_LLAMA)
+        for callers in _CROWDS.values()
+        for setup in figures.get(f"setup {name} {callers}", ())
     ]
-    yield markdown.table("Chat: llama-server's set-ups", ["Workload", "Server", "Set-up"], rows)
-
-
-def _ratios(name, entrants, figures):
-    callers = CASES[name].callers
-    for rival in entrants if set(entrants) & set(_OURS) else ():
-        if rival not in _OURS:
-            ratios = [
-                f"{turns.ratio(figures, 'rate', callers, ours, rival):.2f}\N{MULTIPLICATION SIGN}"
-                if ours in entrants
-                else markdown.MISSING
-                for ours in _OURS
-            ]
-            yield [callers, LABELS[rival], *ratios]
-
-
-def _each_server(title, name, columns, results):
-    rows, (entrants, figures) = [], results.get(name, ((), {}))
-    for contender in entrants:
-        *measured, agreeing, texts = (
-            figures.get(f"{figure} {contender} {CASES[name].callers}")
-            for figure in (*columns, "agreeing", "texts")
-        )
-        agreement = f"{sum(agreeing)} of {sum(texts)}"
-        rows.append([LABELS[contender], *map(markdown.spread, measured), agreement])
-    return markdown.table(title, ["Server", *columns.values(), "Texts as `generate`'s"], rows)
+    yield markdown.table("llama-server's set-ups", ["Server", "Callers", "Flags"], rows)

@@ -6,23 +6,19 @@ from statistics import median
 
 from benchmarks import contenders, markdown, turns
 from benchmarks.client import Caller
-from benchmarks.plan import DIRECT, MODELS, OURS, WORKLOADS, Workload
+from benchmarks.plan import ENGINES, MODELS, WORKLOADS, Step
 from benchmarks.server import Server
 
-UPLOADS = {"100-kB": 10**5, "1-MB": 10**6, "10-MB": 10**7}
-PARTS = ("Gateway", "JVM", "Workers")
+_PARTS = ("Gateway", "JVM", "Workers")
 
 
-def measurements(plan):
-    for name in ("tiny", "tiny-batch"):
-        yield name, OURS, "tiny", partial(_measure, [OURS, DIRECT], WORKLOADS[name], plan)
-    for name in UPLOADS:
-        workload = Workload(f"uploads/{name}")
-        yield name, OURS, "uploads", partial(_measure, [DIRECT], workload, plan)
+def steps(plan):
+    names = plan.select(ENGINES)
+    yield Step("tiny", names, "tiny", partial(_measure, names, WORKLOADS["tiny"], plan))
 
 
 def _measure(names, workload, plan):
-    caller, figures = Caller(MODELS / workload.model, workload.content_type), defaultdict(list)
+    caller, figures = Caller(MODELS / workload.model), defaultdict(list)
     for order in turns.alternating(names, plan.repeats):
         for name in order:
             with Server(name, *contenders.single_model(name, workload)) as server:
@@ -37,7 +33,7 @@ def _measure(names, workload, plan):
 
 
 def _cpu_seconds(server):
-    seconds, (gateway, *others) = dict.fromkeys(PARTS, 0), server.processes()
+    seconds, (gateway, *others) = defaultdict(float), server.processes()
     for process in (gateway, *others):
         part = "Gateway" if process is gateway else "JVM" if process.name() == "java" else "Workers"
         seconds[part] += sum(process.cpu_times()[:2])
@@ -45,12 +41,16 @@ def _cpu_seconds(server):
 
 
 def tables(results):
-    rows = []
-    for (workload, _), figures in results.items():
-        for name in (name for name in (OURS, DIRECT) if f"Gateway {name}" in figures):
-            gateway, jvm, workers = (figures[f"{part} {name}"] for part in PARTS)
-            cells = map(markdown.spread, (gateway, jvm if any(jvm) else None, workers))
-            rows.append([workload, name, *cells, markdown.number(1e6 / median(gateway))])
-    heads = ["Workload", "Server", *(f"{part}, µs" for part in PARTS)]
+    rows = [
+        [
+            f"{title}, {workload}",
+            *(markdown.middle(figures.get(f"{part} {name}")) for part in _PARTS),
+            markdown.number(1e6 / median(figures[f"Gateway {name}"])),
+        ]
+        for workload, figures in results.items()
+        for name, title in ENGINES.items()
+        if f"Gateway {name}" in figures
+    ]
+    heads = ["Server", *(f"{part}, µs" for part in _PARTS)]
     last = "Requests a second that fill the gateway's core"
     yield markdown.table("CPU time for a request", [*heads, last], rows)

@@ -6,19 +6,27 @@ from functools import partial
 
 from benchmarks import contenders, markdown, turns
 from benchmarks.client import Caller
-from benchmarks.plan import BASELINE, DIRECT, MODELS, OURS, WORKLOADS, Workload
+from benchmarks.plan import (
+    ENGINES,
+    INCUMBENT,
+    LITSERVE,
+    MODELS,
+    MOSEC,
+    RAY,
+    TITLES,
+    WORKLOADS,
+    Step,
+)
 from benchmarks.server import Server
 
-CONTENDERS = [OURS, DIRECT, BASELINE, "mosec", "litserve"]
-_LARGE = "tiny beside 1 GB of unread weights"
+_CONTENDERS = [*ENGINES, INCUMBENT, RAY, MOSEC, LITSERVE]
+_MEASURES = {"first_answer_s": "first answer, s", "pss_mb": "memory, MB"}
 
 
-def measurements(plan):
-    names = [name for name in CONTENDERS if not plan.only or name in plan.only]
+def steps(plan):
+    names = plan.select(_CONTENDERS)
     for name in ("tiny", "resnet"):
-        yield name, "+".join(names), name, partial(_measure, names, WORKLOADS[name], plan)
-    names = [name for name in names if not contenders.is_peer(name)]
-    yield "large", "+".join(names), "large", partial(_measure, names, Workload("large"), plan)
+        yield Step(name, names, name, partial(_measure, names, WORKLOADS[name], plan))
 
 
 def _measure(names, workload, plan):
@@ -28,24 +36,18 @@ def _measure(names, workload, plan):
         for name in order:
             with Server(name, *contenders.single_model(name, workload)) as server:
                 figures[f"first_answer_s {name}"].append(server.wait_for(caller.ask))
-                if workload.model != "large":
-                    run = caller.load(plan.seconds + 1, lambda: {"pss_mb": server.pss_mb()})
-                    figures[f"pss_mb {name}"].append(run["pss_mb"])
+                run = caller.load(plan.seconds + 1, lambda: {"pss_mb": server.pss_mb()})
+                figures[f"pss_mb {name}"].append(run["pss_mb"])
     return figures
 
 
 def tables(results):
     rows = [
         [
-            _LARGE if workload == "large" else workload,
-            name,
-            *(
-                markdown.spread(figures.get(f"{each} {name}"))
-                for each in ("first_answer_s", "pss_mb")
-            ),
+            f"{workload}: {title}",
+            *(markdown.middle(figures.get(f"{measure} {name}")) for name in _CONTENDERS),
         ]
-        for (workload, names), figures in results.items()
-        for name in names.split("+")
+        for measure, title in _MEASURES.items()
+        for workload, figures in results.items()
     ]
-    heads = ["Model", "Server", "First answer, s", "PSS under load, MB"]
-    yield markdown.table("Start-up and memory", heads, rows)
+    yield markdown.table("Start-up and memory", ["Measure", *map(TITLES.get, _CONTENDERS)], rows)

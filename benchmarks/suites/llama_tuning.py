@@ -5,9 +5,9 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import llama, markdown
+from benchmarks import environments, llama
 from benchmarks.chat_server import ChatServer
-from benchmarks.plan import CHAT_CALLERS, LLAMA_FLOAT32, PORT
+from benchmarks.plan import CHAT_CALLERS, LLAMA, NATIVE_LLAMA, PORT, Step
 
 _MIN_GAIN = 1.02  # A smaller one is noise.
 _CACHE = [
@@ -25,44 +25,33 @@ _CROWD = [
     {"slots": CHAT_CALLERS // 2},
 ]
 _LONE = [*_CACHE, {"threads": 1}, {"micro_batch": 16}]  # Under 32 rows, a prompt skips BLAS.
-CASES = {
-    "chat-crowd": (CHAT_CALLERS, ChatServer.time_crowd, _CROWD),
-    "chat-lone": (1, ChatServer.time_lone, _LONE),
-}
+_CHANGES = {"crowd": (CHAT_CALLERS, _CROWD), "lone": (1, _LONE)}
 
 
-def measurements(plan):
-    for name, case in CASES.items():
-        yield name, LLAMA_FLOAT32, "chat", partial(_tune, *case)
+def steps(plan):
+    for contender in filter(environments.is_available, (LLAMA, NATIVE_LLAMA)):
+        for name, case in _CHANGES.items():
+            yield Step(f"{contender}-{name}", [contender], "chat", partial(_tune, contender, *case))
 
 
-def _tune(callers, turn, changes):
+def _tune(contender, callers, changes):
     best, rates = llama.Setup(slots=callers), {}
     for change in [{}, *changes]:
         if (setup := replace(best, **change)) not in rates:
-            rates[setup] = _rate(setup, callers, turn)
+            rates[setup] = _rate(contender, setup, callers)
             if rates[setup] > _MIN_GAIN * rates[best]:
                 best = setup
-    llama.keep(callers, best)
-    return {
-        "setup": list(map(str, rates)),
-        "rate": list(rates.values()),
-        "kept": [setup == best for setup in rates],
-    }
+    llama.keep(contender, callers, best)
+    return {"setup": list(map(str, rates)), "rate": list(rates.values())}
 
 
-def _rate(setup, callers, turn):
+def _rate(contender, setup, callers):
     with contextlib.ExitStack() as stack:
-        server = ChatServer(stack, LLAMA_FLOAT32, setup.workload, itertools.count(PORT))
+        server = ChatServer(stack, contender, setup.workload, itertools.count(PORT))
         server.warm_up(callers)
-        return turn(server)["rate"]
+        return server.time_turn(callers)["rate"]
 
 
 def tables(results):
-    rows = [
-        [CASES[name][0], setup, markdown.number(rate), "yes" if kept else ""]
-        for (name, _), figures in results.items()
-        for setup, rate, kept in zip(*map(figures.get, ("setup", "rate", "kept")), strict=True)
-    ]
-    heads = ["Callers", "Set-up", "New tokens a second", "Kept"]
-    yield markdown.table("llama-server in float32: the set-ups tried", heads, rows)
+    """There are none: `chat` prints the set-ups that were kept, and the results hold the rest."""
+    return ()

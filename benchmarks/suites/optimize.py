@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks import contenders, markdown
 from benchmarks.environments import program
-from benchmarks.plan import BATCH_DELAY_MS, JSON, MODELS, NPY, OURS, Failed
+from benchmarks.plan import BATCH_DELAY_MS, JSON, MODELS, NPY, OURS, Failed, Step
 
 _CONCAT = ["--batch-size=16", f"--batch-delay={BATCH_DELAY_MS}", "--batch-mode=concat"]
 # Each workload's model, the type of its requests, and further options.
-CASES = {
+_CASES = {
     "optimize-resnet": ("resnet", NPY, []),
     "optimize-wide": ("wide", JSON, ["--workers=2", *_CONCAT]),
     "optimize-script": ("resnet-script", NPY, []),
@@ -23,9 +23,9 @@ _BUDGET_SECONDS = 3600
 _NOTHING_FASTER = 5
 
 
-def measurements(plan):
-    for name, case in CASES.items():
-        yield name, OURS, case[0], partial(_measure, *case)
+def steps(plan):
+    for name, case in _CASES.items():
+        yield Step(name, [OURS], case[0], partial(_measure, *case))
 
 
 def _measure(model, content_type, options):
@@ -46,12 +46,12 @@ def _measure(model, content_type, options):
 def tables(results):
     rows = [
         [name.removeprefix("optimize-"), *_cells(candidate, report)]
-        for (name, _), report in results.items()
+        for name, report in results.items()
         for candidate in report["candidates"]
         if candidate["speed"]
     ]
     heads = ["Workload", "Candidate", "Under load", "A lone caller", "Memory", "Largest difference"]
-    yield markdown.table("Optimized, over the same model as it is", [*heads, "Verdict"], rows)
+    yield markdown.table("Optimized models", heads, rows)
 
 
 def _cells(candidate, report):
@@ -62,7 +62,6 @@ def _cells(candidate, report):
     if "int8" in candidate["name"] and drift["cosine"] is not None:
         difference += f", cosine {drift['cosine']:.3f}"
     if "int8" in candidate["name"] and drift["same_top_label"] is not None:
-        difference += f", {drift['same_top_label']:.1%} the same label"
-    verdict = "written" if report["written"] == candidate["name"] else candidate["problem"]
-    shown = [f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios]
-    return [candidate["name"], *shown, difference, verdict or "passes"]
+        difference += f", {drift['same_top_label']:.1%} same label"
+    name = candidate["name"] + (" (written)" if report["written"] == candidate["name"] else "")
+    return [name, *map(markdown.times, ratios), difference]
