@@ -93,6 +93,11 @@ class Plan:
     repeats: int = 3
     commit: str | None = None  # For the contenders EARLIER and EARLIER_DIRECT.
 
+    @property
+    def starts(self):
+        """How often servers are started anew. A process can be slow for as long as it lives."""
+        return min(self.repeats, 2)
+
     def select(self, contenders):
         """Those of these contenders that are to be measured."""
         return [each for each in contenders if not self.only or each in self.only]

@@ -66,6 +66,17 @@ class Server:
                     raise Failed(f"No answer after {_START_SECONDS} s: {error}") from None
                 time.sleep(0.02)
 
+    def suspend(self):
+        _each(psutil.Process.suspend, self._own_processes())
+
+    def resume(self):
+        _each(psutil.Process.resume, self._own_processes())
+
+    def _own_processes(self):
+        """This server's processes, apart from any daemons."""
+        process = psutil.Process(self._process.pid)
+        return [process, *process.children(recursive=True)]
+
     def processes(self):
         """Every server's processes. A daemon too stays a descendant of the namespace's first."""
         return _each(lambda p: p if p.name() != "wrk" else None, psutil.Process().children(True))

@@ -8,7 +8,7 @@ from statistics import mean
 from benchmarks import contenders
 from benchmarks.bare_model import BareModel
 from benchmarks.client import Caller
-from benchmarks.plan import BARE_MODEL, MODELS, PORT, Failed
+from benchmarks.plan import BARE_MODEL, LITSERVE, MODELS, PORT, Failed
 from benchmarks.server import Server
 
 # A turn loses the calls that its end cuts off, so it must be long enough for many.
@@ -27,6 +27,7 @@ class Turns:
         self.callers = {}
         self.warm_up_rates = {}  # For each server, so not for the bare model.
         self._entrants = entrants
+        self._suspended = {}  # The servers that run only in their own turns, by label.
         self._plan = plan
 
     def __enter__(self):
@@ -42,11 +43,11 @@ class Turns:
     def __exit__(self, *error):
         return self._stack.__exit__(*error)
 
-    def under_load(self, crowd, repeats):
+    def under_load(self, crowd):
         """The figures for so many callers, who send again as soon as they have an answer."""
         seconds = {label: self._turn_seconds(label) for label in self.callers}
         # Short turns are noisy, and there is time for more of them.
-        rounds = round(max(self._plan.seconds / mean(seconds.values()), 1) * repeats)
+        rounds = round(max(self._plan.seconds / mean(seconds.values()), 1) * self._plan.repeats)
         return self._take_turns(seconds, crowd, rounds)
 
     def lone_caller(self):
@@ -65,6 +66,9 @@ class Turns:
         runs = workload.jvm_warm_up_runs if contenders.has_jvm(contender) else 1
         self.warm_up_rates[label] = max(caller.load(self._plan.seconds * runs)["rate"], 1)
         caller.ask()
+        if contender == LITSERVE:  # While idle it polls, with a third of a core.
+            self._suspended[label] = server
+            server.suspend()
 
     def _turn_seconds(self, label):
         if label not in self.warm_up_rates:
@@ -77,19 +81,27 @@ class Turns:
         figures = defaultdict(list)
         for order in alternating(list(seconds), rounds):
             for label in order:
-                caller = self.callers[label]
-                run = caller.load(seconds[label], connections=crowd)
-                if not run.pop("answers"):
-                    raise Failed(f"A turn of {label} ended before its first answer.")
-                caller.ask()  # This waits out the requests that wrk has abandoned.
-                for name, value in run.items():
+                for name, value in self._take_turn(label, seconds[label], crowd).items():
                     figures[f"{name} {label} {crowd}"].append(value)
         return figures
+
+    def _take_turn(self, label, seconds, crowd):
+        caller, suspended = self.callers[label], self._suspended.get(label)
+        if suspended:
+            suspended.resume()
+            caller.ask()
+        run = caller.load(seconds, connections=crowd)
+        if not run.pop("answers"):
+            raise Failed(f"A turn of {label} ended before its first answer.")
+        caller.ask()  # This waits out the requests that wrk has abandoned.
+        if suspended:
+            suspended.suspend()
+        return run
 
 
 def measure(entrants, crowd, plan):
     with Turns(entrants, plan) as turns:
-        return turns.under_load(crowd, plan.repeats)
+        return turns.under_load(crowd)
 
 
 def alternating(labels, rounds):

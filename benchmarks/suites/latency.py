@@ -30,7 +30,7 @@ def steps(plan):
 
 def _measure(workload, plan):
     figures, times = defaultdict(list), defaultdict(list)
-    for order in turns.alternating(_PAIR, plan.repeats):
+    for order in turns.alternating(_PAIR, plan.starts):
         with turns.Turns({name: (name, workload) for name in order}, plan) as servers:
             for rate, turn_times in _take_rounds(servers, plan, seed=len(figures["rate"])):
                 figures["rate"].append(rate)
@@ -47,7 +47,7 @@ def _take_rounds(servers, plan, seed):
     callers, capacities = servers.callers, defaultdict(list)
     capacity = min(servers.warm_up_rates.values())
     seconds = math.ceil(_MIN_ARRIVALS / (_LOAD * capacity))
-    orders = turns.alternating(_PAIR, math.ceil(3 * plan.seconds / seconds))
+    orders = turns.alternating(_PAIR, math.ceil(plan.repeats * plan.seconds / seconds))
     for number, order in enumerate(orders, seed):
         # wrk would find a higher capacity, since it takes less of the cores than `arrivals` does.
         timed = range(max(round(capacity / 2), CONNECTIONS))

@@ -45,11 +45,10 @@ def steps(plan):
 
 
 def _measure(names, workload, plan):
-    """Each repeat starts the servers anew, since a process can be slow for as long as it lives."""
     figures = defaultdict(list)
-    for order in turns.alternating(names, plan.repeats):
+    for order in turns.alternating(names, plan.starts):
         with turns.Turns({name: (name, workload) for name in order}, plan) as servers:
-            measured = servers.under_load(CONNECTIONS, repeats=2) | servers.lone_caller()
+            measured = servers.under_load(CONNECTIONS) | servers.lone_caller()
         for name, rounds in measured.items():
             figures[name] += rounds
     return figures
