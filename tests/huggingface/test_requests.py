@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import random
 import re
@@ -467,6 +468,23 @@ def test_a_scripts_image_pipeline_opens_no_path(tmp_path):
         assert model.invoke({"images": path}).status == 400
         assert_same(model.ask(base64.b64encode(file.read_bytes()).decode()), wanted)
         assert_same(Served(None, tmp_path, script(**hooks), allow_urls=True).ask(path), wanted)
+
+    def predict_fn(data, model):  # This closure does not give the pipeline away.
+        return next(pipelines)(data["inputs"])
+
+    pipelines = itertools.repeat(classify)
+    for hidden in (
+        {"model_fn": lambda _: {"classify": classify}},
+        {"model_fn": lambda _: types.SimpleNamespace(steps=[classify])},
+        {"model_fn": lambda _: None, "classify": classify},
+    ):
+        for toolkit, allow_urls in itertools.product(("pytorch", "huggingface"), (False, True)):
+            hooks = script(predict_fn=predict_fn, **hidden)
+            executor, _ = executor_for(hooks, tmp_path, toolkit=toolkit, allow_urls=allow_urls)
+            body = json.dumps({"inputs": path}).encode()
+            ((_, reply),) = executor.run([request(body, "application/json")])
+            assert reply.status == (200 if allow_urls else 400)
+            assert allow_urls or b"SAGESERVE_ALLOW_URLS" in reply.body
 
     thin = hub.saved(Image.new("RGB", (1, 500_000)))
     assert "at the model's scale" in Served(None, tmp_path).refusal(thin, "image/png")

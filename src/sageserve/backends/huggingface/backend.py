@@ -63,7 +63,9 @@ class HuggingFaceBackend(ModelBackend):
         dtype = str(weights).removeprefix("torch.") if weights else None
         self.capabilities = Capabilities(task=task_name(model), dtype=dtype)
         # A script's predict_fn hands its input to the pipeline, which would open any URL or path.
-        is_exposed = setup.script_predicts and media.takes_media(model)
+        is_exposed = setup.script_predicts and (
+            media.takes_media(model) or media.holds_media_pipeline(setup, model)
+        )
         self._refuses_locations = is_exposed and not settings.allow_urls
         self._columns = bodies.NO_COLUMNS
         if setup.script_predicts:

@@ -3,6 +3,7 @@
 import base64
 import os
 import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from sageserve.backends.codecs.values import as_numbers
 from sageserve.backends.huggingface.bodies import decode_image, is_image
 from sageserve.backends.huggingface.tasks.limits import Budget
+from sageserve.backends.interface import ModelSetup
+from sageserve.backends.object_search import instances_in
 from sageserve.config.settings import Settings
 from sageserve.errors import BadRequest, SageserveError
 
@@ -26,6 +29,14 @@ def takes_media(model: Any) -> bool:
     """Whether a pipeline reads images, audio or video, and so would open a URL or a path."""
     has_processor = any(getattr(model, name, None) is not None for name in _PROCESSORS)
     return has_processor and getattr(model, "task", "") not in ("text-to-audio", "text-to-speech")
+
+
+def holds_media_pipeline(setup: ModelSetup, model: Any) -> bool:
+    """Whether such a pipeline is the model, or lies inside it or among the script's globals."""
+    if (pipelines := sys.modules.get("transformers.pipelines")) is None:
+        return False
+    roots = [model, vars(setup.script) if setup.script else None]
+    return any(map(takes_media, instances_in(roots, pipelines.Pipeline)))
 
 
 def refuse_locations(data: Any) -> None:

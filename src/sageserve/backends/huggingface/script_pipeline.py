@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sageserve.backends.huggingface.media import refuse_locations, takes_media
+from sageserve.backends.huggingface.media import takes_media
 from sageserve.backends.huggingface.pipeline_caller import PipelineCaller, without_reply_limit
 from sageserve.backends.huggingface.tasks.interface import SpeedupLimits
 from sageserve.backends.interface import Failure, ModelSetup
@@ -20,26 +20,19 @@ class ScriptPipeline:
         if not setup.script_predicts:
             self._caller = PipelineCaller(pipeline, without_reply_limit(setup.settings))
             self._caller.task.prove_grouping(SpeedupLimits())
-        self._knows_task = self._caller is not None and not self._caller.task.is_custom
+        self.knows_task = self._caller is not None and not self._caller.task.is_custom
         self._has_output_fn = setup.has_hook("output_fn")  # The default one writes no stream.
-        has_media = takes_media(pipeline)
         # An input_fn may hand the pipeline a file that it has written itself.
-        self._may_get_own_files = has_media and setup.has_hook("input_fn")
-        self._is_exposed = has_media and not (self._knows_task or setup.settings.allow_urls)
-
-    def check_body(self, data: Any) -> None:
-        """Refuse URLs and paths that would reach the pipeline unchecked, as it would open them."""
-        if self._is_exposed:
-            refuse_locations(data)
+        self._may_get_own_files = takes_media(pipeline) and setup.has_hook("input_fn")
 
     def takes(self, data: Any) -> bool:
         """Whether `predict` is to get this input. Others, such as arrays, go to the pipeline."""
         if self._caller is None:
             return False
         if isinstance(data, dict) and data.keys() & {"inputs", "parameters"}:
-            return self._knows_task or "parameters" in data or not self._signature.accepts(data)
+            return self.knows_task or "parameters" in data or not self._signature.accepts(data)
         is_json = isinstance(data, str | list | dict)
-        return is_json and self._knows_task and not self._may_get_own_files
+        return is_json and self.knows_task and not self._may_get_own_files
 
     def predict(self, data: Any) -> Any:
         assert self._caller

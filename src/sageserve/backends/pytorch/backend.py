@@ -7,6 +7,7 @@ import torch
 
 from sageserve.backends.codecs.bodies import is_one_line, read_body, write_body
 from sageserve.backends.codecs.json_text import read_tables
+from sageserve.backends.huggingface.media import holds_media_pipeline, refuse_locations
 from sageserve.backends.huggingface.script_pipeline import ScriptPipeline
 from sageserve.backends.huggingface.tasks.catalog import is_pipeline
 from sageserve.backends.interface import ModelBackend, ModelSetup, Tables
@@ -55,6 +56,9 @@ class PyTorchBackend(ModelBackend):
                 self._is_channels_last = placement.put_channels_last(model)
             self._signature = read_signature(model)
         self._pipeline = ScriptPipeline(setup, model) if is_pipeline(model) else None
+        # A pipeline opens any URL or path that reaches it without the checks of a known task.
+        is_safe = settings.allow_urls or (self._pipeline and self._pipeline.knows_task)
+        self._refuses_locations = not is_safe and holds_media_pipeline(setup, model)
         if self._pipeline and predicts_here:
             self.capabilities = Capabilities(supports_cancel=True)
         # A model that a script has placed out of sight is most likely on plain `cuda`.
@@ -79,8 +83,8 @@ class PyTorchBackend(ModelBackend):
     def decode(self, request: Request) -> Any:
         body, content_type = request.body, request.content_type
         data = self.read(body, content_type)
-        if self._pipeline:
-            self._pipeline.check_body(data)
+        if self._refuses_locations:
+            refuse_locations(data)
         if self._settings.batch_transform and is_one_line(body, parse_content_type(content_type)):
             request.mark_as_one_record()
         return data

@@ -6,18 +6,15 @@ the mode in its operators' arguments, where `eval()` has no effect. So has a scr
 code leaves the mode out, as `F.dropout(x, 0.5)` does.
 """
 
-import contextlib
-import functools
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
+from sageserve.backends.object_search import instances_in
 from sageserve.errors import ModelError
 
 _Call = tuple[str, dict[str, Any]]  # An operator, and its arguments by name.
@@ -28,8 +25,6 @@ _MODE_OPERATORS = re.compile(
 )
 # AOTInductor names each kernel after its operators, and these two exist only in training mode.
 _TRAINING_KERNELS = {_DROPOUT: "native_dropout", _BATCH_NORM: "batch_norm_legit_functional"}
-# What model_fn returns may hold a large table, so the search for modules is bounded.
-_MAX_ITEMS_EACH, _MAX_OBJECTS = 200, 5000
 _HOW_TO_SAVE = (
     "eval() before you trace or export it, and give any F.dropout the argument "
     "training=self.training"
@@ -48,7 +43,7 @@ def refuse_compiled_training(path: Path, source: str) -> None:
 
 def training_mode_warnings(model: Any) -> list[str]:
     """Warn about what a script's model_fn has returned, which may hold several modules."""
-    modules = list(_modules_in(model))
+    modules = list(instances_in(model, torch.nn.Module))
     if recorded := {layer for module in modules for layer in _recorded_layers(module)}:
         return [
             f"The model from model_fn was scripted, traced or exported with {_names(recorded)} in "
@@ -76,40 +71,6 @@ def _refuse(path: Path, layers: set[str]) -> None:
 
 def _names(layers: Iterable[str]) -> str:
     return " and ".join(sorted(layers))
-
-
-def _modules_in(model: Any) -> Iterator[torch.nn.Module]:
-    """Yield the outermost modules in an object, its containers, attributes and functions."""
-    waiting, seen = deque([model]), set[int]()
-    while waiting and len(seen) < _MAX_OBJECTS:
-        value = waiting.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        # Only the type is examined, since a lazy proxy would run code for `isinstance` or `vars`.
-        kind = type(value)
-        if issubclass(kind, torch.nn.Module):
-            yield value
-        elif kind is MethodType:
-            waiting.append(value.__self__)
-        elif kind is FunctionType:
-            waiting.extend(_variables_of(value))
-        elif kind is functools.partial:
-            waiting.extend((value.func, value.args, value.keywords))
-        elif issubclass(kind, dict | list | tuple):
-            items = dict.values(value) if issubclass(kind, dict) else value
-            waiting.extend(islice(items, _MAX_ITEMS_EACH))
-        elif kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
-            with contextlib.suppress(AttributeError, TypeError):
-                waiting.append(object.__getattribute__(value, "__dict__"))
-
-
-def _variables_of(function: FunctionType) -> Iterator[Any]:
-    """Yield the globals that a function names, and the variables that it has captured."""
-    yield from map(function.__globals__.get, function.__code__.co_names)
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            yield cell.cell_contents
 
 
 def _submodules(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
