@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from sageserve.config.misspellings import misspellings
 from sageserve.config.model import resolve
-from sageserve.config.settings import MIB, Settings, misspellings, variables
+from sageserve.config.settings import MIB, Settings, variables
 from sageserve.config.validators import MAX_INT
 from sageserve.errors import ModelError, SettingError
 from sageserve.server.gateway.routes import execution_parameters
@@ -65,10 +66,39 @@ def test_a_bad_value_is_named(name, value):
     assert str(error.value).startswith(f"{name} is {value!r}, but it must be ")
 
 
-def test_misspellings():
-    environ = {"SAGESERVE_QUEUE_TIMOUT": "1", "SAGESERVE_HOST": "a", "SAGEMAKER_REGION": "b"}
-    (warning,) = misspellings(environ)
-    assert warning.endswith("Did you mean SAGESERVE_QUEUE_TIMEOUT?")
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("SAGESERVE_QUEUE_TIMOUT", "SAGESERVE_QUEUE_TIMEOUT"),
+        ("SAGESERVE_LOG_LEVEL", "SAGEMAKER_CONTAINER_LOG_LEVEL"),
+        ("SAGESERVE_BATCH_SIZE", "SAGEMAKER_TS_BATCH_SIZE"),
+        ("SAGESERVE_WORKERS", "SAGEMAKER_TS_MIN_WORKERS or SAGEMAKER_TS_MAX_WORKERS"),
+        ("SAGEMAKER_TS_JOB_QUEUE_SIZE", "TS_JOB_QUEUE_SIZE"),
+        ("SAGESERVER_ENGINE", "SAGESERVE_ENGINE"),
+        ("SAGEMAKER_MODEL_SERVER_WORKER", "SAGEMAKER_MODEL_SERVER_WORKERS"),
+        ("TS_MAX_REQEST_SIZE", "TS_MAX_REQUEST_SIZE"),
+        ("HF_MODEL_REVISON", "HF_MODEL_REVISION"),
+        ("hf_task", "HF_TASK"),
+    ],
+)
+def test_a_misspelt_variable_names_the_right_one(name, meant):
+    (warning,) = misspellings({name: "1"})
+    assert warning == f"{name} is not one of sageserve's settings. Did you mean {meant}?"
+
+
+def test_nothing_unrelated_is_suggested():
+    (warning,) = misspellings({"SAGESERVE_COLOUR": "red"})
+    assert warning.endswith("`sageserve config` lists them.")
+
+
+def test_other_programs_variables_get_no_warning():
+    names = """
+        SAGESERVE_HOST SAGEMAKER_REGION SAGEMAKER_SERVING_MODULE SAGEMAKER_ENV SAGEMAKER_MODEL_DIR
+        SAGEMAKER_REQUIREMENTS SAGEMAKER_ENABLE_CLOUDWATCH_METRICS SAGEMAKER_MULTI_CONTAINER
+        HF_HOME HF_MODEL_DIR HF_TOKEN_PATH HF_HUB_OFFLINE HF_MODEL_QUANTIZE
+        TS_METRICS_MODE TS_DISABLE_TOKEN_AUTHORIZATION TS_ENABLE_METRICS_API PATH
+    """
+    assert not list(misspellings(dict.fromkeys(names.split(), "1")))
 
 
 @pytest.mark.parametrize(("mb", "limit"), [("6", 25 * MIB), ("100", 100 * MIB), ("0", MAX_INT)])

@@ -13,8 +13,9 @@ from sageserve.cli import options, terminal
 from sageserve.cli.data_files import is_s3
 from sageserve.cli.hub_model import HubId, ModelArgument, fetch_configs, resolve_model
 from sageserve.cli.model_folder import open_model, temp_folder
+from sageserve.config.misspellings import misspellings
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
-from sageserve.config.settings import IGNORED, Settings, misspellings, variables
+from sageserve.config.settings import IGNORED, Settings, variables
 from sageserve.config.user import UserConfig
 from sageserve.config.validators import SECRET
 from sageserve.models.huggingface.language_model import is_language_model
@@ -73,6 +74,7 @@ def config(model: Path | HubId | None, given: dict[str, str], as_json: bool) -> 
     terminal.show_table(table)
     if properties:
         terminal.out.print("\n# config.properties", style="bold")
+        click.echo("# sageserve itself enforces the size and queue limits in the table above.")
         click.echo(properties.rstrip())
     for warning in warnings:
         terminal.show_warning(warning)

@@ -3,9 +3,8 @@
 `scripts/write_settings_doc.py` writes `docs/reference/settings.md` from these declarations.
 """
 
-import difflib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -432,17 +431,3 @@ def _choose_engine(values: dict[str, Any], sources: dict[str, str]) -> None:
 def variables() -> dict[str, Variable]:
     """Return the declarations, by field name."""
     return {f.name: f.metadata["variable"] for f in fields(Settings) if f.metadata}
-
-
-def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
-    """Yield a warning for each variable that looks like one of ours and is not."""
-    known = [variable.name for variable in variables().values()]
-    for name in sorted(environ):
-        if name in known:
-            continue
-        if name.upper().startswith("MMS_"):
-            followed = ", ".join(each for each in known if each.startswith("MMS_"))
-            yield f"{name} has no effect. Of Multi Model Server's variables, {followed} work here."
-        elif name.upper().startswith(("SAGEMAKER_TS_", "SAGESERVE_")):
-            nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
-            yield f"{name} is not a setting, so it has no effect. Did you mean {nearest}?"

@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 import uvloop
 
-from sageserve.config.settings import IGNORED, Settings, misspellings
+from sageserve.config.misspellings import misspellings
+from sageserve.config.settings import IGNORED, Settings
 from sageserve.config.user import UserConfig
 from sageserve.errors import SageserveError
 from sageserve.logs import output

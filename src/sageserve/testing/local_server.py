@@ -15,8 +15,9 @@ import torch
 
 from sageserve.backends import loader
 from sageserve.backends.loader import LoadedModel
+from sageserve.config.misspellings import misspellings
 from sageserve.config.model import MODEL_NAME, ModelConfig, resolve_for
-from sageserve.config.settings import Settings, misspellings
+from sageserve.config.settings import Settings
 from sageserve.config.user import UserConfig
 from sageserve.errors import ModelError, SageserveError, SettingError
 from sageserve.logs.loggers import log
