@@ -4,6 +4,7 @@ import re
 import tarfile
 
 import pytest
+import torch
 from support.cli import run
 from support.models import assert_predicts, write_files, write_model
 
@@ -60,6 +61,14 @@ def test_what_works_only_on_a_laptop_is_pointed_out(sample, tmp_path):
     ):
         assert words in result.out
     assert "\x1b" not in result.out + result.err
+
+
+def test_a_fix_of_several_lines_is_shown_once(tmp_path):
+    torch.save(torch.nn.Linear(4, 2).state_dict(), tmp_path / "weights.pth")
+    result = run("check", tmp_path, "--workers", 2, "--engine", "direct")
+    assert result.code == 3
+    assert result.out.count("def model_fn") == 1
+    assert "    def model_fn(model_dir):" in result.out.splitlines()
 
 
 DROPOUT = "import torch\ndef predict_fn(d, m): return torch.nn.Dropout()(torch.ones(99))"

@@ -73,6 +73,12 @@ def test_the_containers_own_routes_take_the_users_paths(models, server, invoke):
     assert_predicts(invoke("c"), ROWS, seed=3)
 
 
+def test_the_single_models_route_names_the_one_that_loads_models(server):
+    reply = server.invoke(ROWS)
+    assert reply.status == 404
+    assert "POST /endpoints/local/invocations" in reply.json()["message"]
+
+
 def test_a_wrong_target_is_a_validation_error(models, runtime, invoke):
     (models / "junk.tar.gz").write_text("junk")
     for target, words in [

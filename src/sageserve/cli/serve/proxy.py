@@ -14,7 +14,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from sageserve.cli.serve.runtime_api import RuntimeApi
 from sageserve.cli.serve.targets import TargetModels
 from sageserve.cli.serve.upstream import Upstream
-from sageserve.errors import BodyTooLarge, SageserveError, Unavailable, error_body
+from sageserve.errors import BodyTooLarge, NotFound, SageserveError, Unavailable, error_body
 from sageserve.protocol.frames import WEBSOCKET
 
 # Hop-by-hop headers describe one connection, so a proxy does not forward them.
@@ -46,6 +46,11 @@ async def _forward(
             raise Unavailable("The server is starting. Try again when /ping answers 200.")
         if request.path == WEBSOCKET and web.WebSocketResponse().can_prepare(request).ok:
             return await _relay_websocket(upstream, request)
+        if targets and request.path == "/invocations":
+            raise NotFound(
+                "This is a multi-model endpoint. Use POST /endpoints/local/invocations, and name "
+                "the model in the header X-Amzn-SageMaker-Target-Model."
+            )
         body = await _read(request)
         if targets and (request.method, request.path) == ("POST", "/models"):
             body = await _with_staged_url(targets, body)

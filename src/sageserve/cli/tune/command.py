@@ -185,6 +185,8 @@ def _show_trials(trials: list[Trial], verdict: Verdict) -> None:
             remarks, style = ["best", *remarks], "bold green"
         table.add_row(*(str(row[name]) for name in names), ", ".join(remarks), style=style)
     terminal.show_table(table)
+    if any(trial.is_repeat for trial in trials):
+        terminal.out.print('A row with "again" replaces the earlier one, which may have had luck.')
 
 
 def _cells(trial: Trial) -> dict[str, object]:

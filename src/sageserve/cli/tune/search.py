@@ -226,4 +226,4 @@ class Verdict:
         if len(trials) == 1:
             yield "Only the defaults were measured. A larger --budget tries more."
         elif self.best.meets_target and not (self.best.is_default or self.best.is_repeat):
-            yield "These settings were measured only once. A larger --budget measures them again."
+            yield "The best row was measured only once. A larger --budget measures it again."

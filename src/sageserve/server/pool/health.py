@@ -124,8 +124,9 @@ class Health:
         elif self._failures[index] > 1 or len(self._failures) == self.size:
             self._settle(error)
         elif not self._settled.is_set():
+            cause = str(error).partition("\n")[0]  # The rest is logged if the load fails for good.
             self._log.warning(
-                "A worker failed to load, and will try again if another loads: %s", error
+                "A worker failed to load, and will try again if another loads: %s", cause
             )
 
     def _give_up(self, index: int) -> None:
