@@ -9,6 +9,8 @@ from support.models import expected, write_files, write_model
 from support.pages import PAGES, ROOT, Reader, blocks, can_run
 from support.pretrained import SENTIMENT, downloaded
 
+from sageserve.testing import Endpoint
+
 ROW = [1, 2, 3, 4]
 TUTORIAL = "docs/guides/tutorial.md"
 # These guides go on from the tutorial's model.
@@ -48,7 +50,7 @@ def lay_out(page, reader, tutorial):
         write_files(folder, {"rows.csv": "7,1,2,3,4\n"})
     elif page == "docs/guides/migration.md":
         write_files(folder, {"capture/a.jsonl": capture()})
-        shutil.make_archive(folder / "model", "gztar", write_model(folder / "old"))
+        shutil.make_archive(folder / "old", "gztar", write_model(folder / "old"))
     elif page == "README.md":
         assert reader.type("python examples/classifier/train.py")[0] == 0
 
@@ -81,6 +83,11 @@ def test_the_commands_work_and_print_what_the_page_shows(page, tutorial, tmp_pat
                     # The pages' models are too small for `optimize` to gain, except by chance.
                     assert code in ({0, 5} if " optimize " in command else usual), command
                     assert not shown or without_figures(output) == without_figures(shown)
+
+
+def test_the_tutorials_script_refuses_a_missing_number(tutorial):
+    with Endpoint(tutorial / "my-model") as endpoint:
+        assert endpoint.invoke("0.9,,0.1,0.2", "text/csv").status == 400
 
 
 def follow(code, reader):

@@ -250,7 +250,7 @@ def test_deploying_many_models(code, monkeypatch, capsys):
         server.ready()
         point_aws_at(url, monkeypatch)
         run(code)
-    assert capsys.readouterr().out.splitlines()[-1:] == shown_output(code)
+        assert capsys.readouterr().out.splitlines()[-1:] == shown_output(code)
     assert calls["CreateModel"]["PrimaryContainer"]["Mode"] == "MultiModel"
     assert calls["DeleteEndpoint"]["EndpointName"] == calls["CreateEndpoint"]["EndpointName"]
 
