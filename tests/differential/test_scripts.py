@@ -21,6 +21,7 @@ KNOWN = {
     "scheduler": "Workers run under SCHED_BATCH.",
     "status SigBlk": "The JVM leaves SIGQUIT blocked.",
     "status SigIgn": "The JVM leaves a signal of the C library ignored.",
+    "variable _SAGESERVE_WORKSPACE": "It tells the worker where the server keeps its temp files.",
     "variable OMP_NUM_THREADS": "The cores are divided among the workers.",
     "variable PYTHONDONTWRITEBYTECODE": "The model's folder is not ours to write to.",
     "variable PYTHONPATH": "It has each of the model's folders once, and none of the toolkit's.",
