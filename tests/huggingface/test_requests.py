@@ -473,13 +473,15 @@ def test_a_scripts_image_pipeline_opens_no_path(tmp_path):
         return next(pipelines)(data["inputs"])
 
     pipelines = itertools.repeat(classify)
+    predicting = {"predict_fn": predict_fn}
     for hidden in (
-        {"model_fn": lambda _: {"classify": classify}},
-        {"model_fn": lambda _: types.SimpleNamespace(steps=[classify])},
-        {"model_fn": lambda _: None, "classify": classify},
+        predicting | {"model_fn": lambda _: {"classify": classify}},
+        predicting | {"model_fn": lambda _: types.SimpleNamespace(steps=[classify])},
+        predicting | {"model_fn": lambda _: None, "classify": classify},
+        {"model_fn": lambda _: lambda inputs: classify(inputs)},
     ):
         for toolkit, allow_urls in itertools.product(("pytorch", "huggingface"), (False, True)):
-            hooks = script(predict_fn=predict_fn, **hidden)
+            hooks = script(**hidden)
             executor, _ = executor_for(hooks, tmp_path, toolkit=toolkit, allow_urls=allow_urls)
             body = json.dumps({"inputs": path}).encode()
             ((_, reply),) = executor.run([request(body, "application/json")])

@@ -86,8 +86,9 @@ def test_a_misspelt_variable_names_the_right_one(name, meant):
     assert warning == f"{name} is not one of sageserve's settings. Did you mean {meant}?"
 
 
-def test_nothing_unrelated_is_suggested():
-    (warning,) = misspellings({"SAGESERVE_COLOUR": "red"})
+@pytest.mark.parametrize("name", ["SAGESERVE_COLOUR", "SAGESERVE_MAX", "SAGESERVE_TS"])
+def test_nothing_unrelated_is_suggested(name):
+    (warning,) = misspellings({name: "1"})
     assert warning.endswith("`sageserve config` lists them.")
 
 

@@ -9,6 +9,7 @@ _OUR_PREFIXES = ("SAGESERVE_", "SAGEMAKER_TS_")
 # SageMaker, TorchServe, Hugging Face's libraries and scripts have such variables of their own.
 _SHARED_PREFIXES = ("SAGE", "TS_", "HF_")
 _TYPO_SIMILARITY = 0.9  # Names such as HF_MODEL_DIR and HF_MODEL_ID lie just below this.
+_MAX_SUGGESTIONS = 4
 
 
 def misspellings(environ: Mapping[str, str]) -> Iterator[str]:
@@ -33,7 +34,8 @@ def _with_same_words(guess: str) -> list[str]:
     """Return the settings whose names have all the words of a guess, apart from its prefix."""
     words = set(guess.split("_")) - {"SAGESERVE", "SAGEMAKER", "TS"}
     names = (variable.name for variable in variables().values() if not variable.alias_of)
-    return [name for name in names if words <= set(name.split("_"))]
+    found = [name for name in names if words <= set(name.split("_"))]
+    return found if len(found) <= _MAX_SUGGESTIONS else []
 
 
 def _warning(name: str, meant: list[str]) -> str:

@@ -62,11 +62,11 @@ class HuggingFaceBackend(ModelBackend):
         weights = getattr(getattr(model, "model", None), "dtype", None)
         dtype = str(weights).removeprefix("torch.") if weights else None
         self.capabilities = Capabilities(task=task_name(model), dtype=dtype)
-        # A script's predict_fn hands its input to the pipeline, which would open any URL or path.
-        is_exposed = setup.script_predicts and (
+        # A script's own code hands its input to the pipeline, which would open any URL or path.
+        is_safe = settings.allow_urls or (is_pipeline(model) and not setup.script_predicts)
+        self._refuses_locations = not is_safe and (
             media.takes_media(model) or media.holds_media_pipeline(setup, model)
         )
-        self._refuses_locations = is_exposed and not settings.allow_urls
         self._columns = bodies.NO_COLUMNS
         if setup.script_predicts:
             setup.replace_forward(model)

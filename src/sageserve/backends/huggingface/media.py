@@ -23,6 +23,10 @@ _PROCESSORS = ("image_processor", "feature_extractor", "video_processor", "proce
 _KEYS = ("image", "audio", "video", "url", "path", "base64", "inputs")
 _RATES = (8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000)
 _MIN_AUDIO_SECONDS = 0.05  # Less would not fill the first convolution of most models.
+_HOW_TO_ALLOW = (
+    "URLs and paths work only with SAGESERVE_ALLOW_URLS=true, which lets every caller read what "
+    "this server can."
+)
 
 
 def takes_media(model: Any) -> bool:
@@ -32,7 +36,7 @@ def takes_media(model: Any) -> bool:
 
 
 def holds_media_pipeline(setup: ModelSetup, model: Any) -> bool:
-    """Whether such a pipeline is the model, or lies inside it or among the script's globals."""
+    """Whether a pipeline that takes media is the model, or is in it or in the script's globals."""
     if (pipelines := sys.modules.get("transformers.pipelines")) is None:
         return False
     roots = [model, vars(setup.script) if setup.script else None]
@@ -48,7 +52,11 @@ def refuse_locations(data: Any) -> None:
         elif isinstance(value, list):
             entries += ((key, item) for item in value if isinstance(item, str | list | dict))
         elif _is_media(value, key) and _is_location(value):
-            raise _refusal(value)
+            raise BadRequest(
+                f"{value!r:.100} is a URL or a path, which the script's pipeline for images or "
+                "audio could open. Send a file as base64, and such a text under a key like "
+                f'"text". {_HOW_TO_ALLOW}'
+            )
 
 
 class MediaReader:
@@ -146,6 +154,5 @@ def _is_location(text: str) -> bool:
 def _refusal(text: str) -> BadRequest:
     return BadRequest(
         f"{text!r:.100} is not base64. Send the file itself under its Content-Type, or as base64. "
-        "URLs and paths work only with SAGESERVE_ALLOW_URLS=true, which lets every caller read "
-        "what this server can."
+        f"{_HOW_TO_ALLOW}"
     )
