@@ -1,6 +1,7 @@
 """Requests of the kinds that scripts/fuzz_requests.py has found to get no clear refusal."""
 
 import math
+import sys
 
 import pytest
 import transformers
@@ -71,7 +72,8 @@ def test_deep_nesting_is_refused_by_that_name(llama, tmp_path):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
     transformers.ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained(tmp_path)
-    message = Served("image-classification", tmp_path).refusal({"inputs": nested(700, 1)})
+    depth = sys.getrecursionlimit() * 7 // 10  # A library of an earlier test may have raised it.
+    message = Served("image-classification", tmp_path).refusal({"inputs": nested(depth, 1)})
     assert "nested too deeply" in message
     for body in ({"prompt": nested(9999, "a")}, {"inputs": "a", "top_k": nested(99_999, 1)}):
         (failure,) = llama.executor.backend.predict([body])
