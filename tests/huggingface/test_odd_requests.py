@@ -2,6 +2,7 @@
 
 import math
 import sys
+import types
 
 import pytest
 import transformers
@@ -9,7 +10,7 @@ from support import language_models as lm
 from support import tiny_models
 from support.tiny_tasks import Served
 
-from sageserve.backends.huggingface.media import refuse_locations
+from sageserve.backends.huggingface.media import refuse_locations, takes_media
 from sageserve.errors import BadRequest
 
 
@@ -97,3 +98,8 @@ def test_a_url_is_found_at_any_depth():
 def test_settings_that_leave_no_token_to_choose_are_the_callers_fault(llama, settings, search):
     answer = llama.invoke({"inputs": "a", "max_new_tokens": 140, **settings, **search})
     assert answer.status == 400 and "forbid every token" in answer.message
+
+
+def test_a_tokenizer_is_no_processor_of_media():
+    assert not takes_media(types.SimpleNamespace(processor=lm.tokenizer()))
+    assert takes_media(types.SimpleNamespace(processor=transformers.ConvNextImageProcessor()))

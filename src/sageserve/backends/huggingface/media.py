@@ -31,7 +31,9 @@ _HOW_TO_ALLOW = (
 
 def takes_media(model: Any) -> bool:
     """Whether a pipeline reads images, audio or video, and so would open a URL or a path."""
-    has_processor = any(getattr(model, name, None) is not None for name in _PROCESSORS)
+    parts = (getattr(model, name, None) for name in _PROCESSORS)
+    # A SentenceTransformer for text calls its tokenizer a processor.
+    has_processor = any(part is not None and not hasattr(part, "tokenize") for part in parts)
     return has_processor and getattr(model, "task", "") not in ("text-to-audio", "text-to-speech")
 
 
