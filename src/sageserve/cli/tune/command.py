@@ -185,7 +185,7 @@ def _show_trials(trials: list[Trial], verdict: Verdict) -> None:
             remarks, style = ["best", *remarks], "bold green"
         table.add_row(*(str(row[name]) for name in names), ", ".join(remarks), style=style)
     terminal.show_table(table)
-    if any(trial.is_repeat and trial.points and not trial.error for trial in trials):
+    if any(trial.is_repeat and trial.is_usable for trial in trials):
         terminal.out.print('A row marked "again" replaces the first, which may have been lucky.')
 
 

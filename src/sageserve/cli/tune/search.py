@@ -176,8 +176,8 @@ class Verdict:
 
     @classmethod
     def of(cls, trials: list[Trial]) -> "Verdict":
-        # A repeat replaces the first measurement, unless it was cut short.
-        latest = {t.choice: t for t in trials if t.points and not (t.is_repeat and t.error)}
+        # A repeat replaces the first measurement.
+        latest = {trial.choice: trial for trial in trials if trial.is_usable}
         default = latest[trials[0].choice]
         best = max(latest.values(), key=lambda trial: trial.score)
         verdict = cls(best, default)

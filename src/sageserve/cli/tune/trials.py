@@ -144,6 +144,11 @@ class Trial:
         return point.p99_ms <= self.target_ms and not point.errors
 
     @property
+    def is_usable(self) -> bool:
+        """Whether the trial has figures to judge by. A repeat that was cut short has none."""
+        return bool(self.points) and not (self.is_repeat and self.error)
+
+    @property
     def meets_target(self) -> bool:
         return any(map(self.allows, self.points))
 
