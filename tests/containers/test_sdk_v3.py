@@ -84,6 +84,7 @@ def test_the_archive_of_an_inference_spec_is_served(aws_calls, tmp_path, monkeyp
 
     # As SageMaker does, unpack what was uploaded, and set the variables that the model names.
     with tarfile.open(fileobj=io.BytesIO(aws_calls["PUT"])) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
         archive.extractall(tmp_path / "ml/model")
     assert (tmp_path / "ml/model/code/serve.pkl").is_file()
     model = json.loads(aws_calls["CreateModel"])
